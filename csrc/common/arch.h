@@ -1,0 +1,38 @@
+// What each compiled architecture can do. Plain C++: host and device read the same table.
+#pragma once
+
+#ifdef __CUDACC__
+#define EBBTIDE_HOST_DEVICE __host__ __device__
+#else
+#define EBBTIDE_HOST_DEVICE
+#endif
+
+namespace ebbtide {
+
+constexpr int kWarpSize = 32;
+
+struct Arch {
+  int max_cluster;        // CTAs in a portable cluster; 1 where there are no clusters
+  bool dependent_launch;  // a kernel may start while its predecessor drains
+};
+
+// `compute` is the target that the code was compiled for (80 for compute_80), whichever GPU runs
+// it.
+EBBTIDE_HOST_DEVICE constexpr Arch arch_for(int compute) {
+  return compute >= 90 ? Arch{8, true} : Arch{1, false};
+}
+
+#ifdef __CUDA_ARCH__
+constexpr int kCompiledCompute = __CUDA_ARCH__ / 10;
+#else
+constexpr int kCompiledCompute = 0;
+#endif
+
+struct Device {
+  int compute;  // target of the code that the driver loads for this GPU; 0 if none fits
+  int multiprocessors;
+};
+
+EBBTIDE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+}  // namespace ebbtide

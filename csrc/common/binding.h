@@ -1,0 +1,153 @@
+// For binding files: checks a torch tensor, naming the argument, and turns it into a View.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <vector>
+
+#include "common/device.h"
+#include "common/view.h"
+
+namespace ebbtide {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+struct Shape : std::vector<int64_t> {
+  using vector::vector;
+  static constexpr int64_t kAny = -1;
+
+  Shape followed_by(int64_t size) const {
+    Shape longer = *this;
+    longer.push_back(size);
+    return longer;
+  }
+
+  friend std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+    stream << "[";
+    for (size_t i = 0; i < shape.size(); ++i) {
+      stream << (i ? ", " : "") << (shape[i] == kAny ? "*" : std::to_string(shape[i]));
+    }
+    return stream << "]";
+  }
+};
+
+template <typename... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) return;
+  std::ostringstream text;
+  ((text << "ebbtide: ") << ... << message);
+  throw std::runtime_error(text.str());
+}
+
+inline void require_success(cudaError_t status) {
+  if (status != cudaSuccess) require(false, "CUDA error: ", cudaGetErrorString(status));
+}
+
+class Argument {
+ public:
+  Argument(const char* name, const Tensor& tensor, const Tensor& state)
+      : name_(name), tensor_(tensor), sizes_(tensor.sizes()), strides_(tensor.strides()) {
+    require(tensor.device() == state.device(), name, " must be on the same device as state");
+  }
+
+  int rank() const { return sizes_.size(); }
+  int64_t size(int axis) const { return sizes_[axis]; }
+
+  const Argument& shaped(const Shape& expected) const {
+    const auto fits = [](int64_t want, int64_t got) { return want == Shape::kAny || want == got; };
+    if (!std::ranges::equal(expected, sizes_, fits)) {
+      require(false, name_, " must have shape ", expected, ", got ", shape());
+    }
+    return *this;
+  }
+
+  const Argument& typed(ScalarType expected, const char* description) const {
+    require(type() == expected, name_, " must be ", description, ", got ", type());
+    return *this;
+  }
+
+  const Argument& int32() const { return typed(ScalarType::Int, "int32"); }
+
+  const Argument& floating() const {
+    const ScalarType t = type();
+    require(t == ScalarType::Float || t == ScalarType::BFloat16 || t == ScalarType::Half, name_,
+            " must be float32, bfloat16 or float16, got ", t);
+    return *this;
+  }
+
+  const Argument& writable() const {
+    for (int axis = 0; axis < rank(); ++axis) {
+      require(sizes_[axis] <= 1 || strides_[axis] != 0 || tensor_.numel() == 0, name_,
+              " is written to, so it can't be an expanded tensor");
+    }
+    return *this;
+  }
+
+  // The last two axes are dense matrices, each at a multiple of 16 bytes.
+  const Argument& aligned_matrices() const {
+    const int last = rank() - 1;
+    require(strides_[last] == 1 && strides_[last - 1] == sizes_[last], name_,
+            " must be contiguous in its last two dimensions");
+    uint64_t offsets = reinterpret_cast<uintptr_t>(tensor_.data_ptr());
+    for (int axis = 0; axis < last - 1; ++axis) offsets |= sizes_[axis] > 1 ? byte_stride(axis) : 0;
+    require(offsets % 16 == 0, name_, " must have its address and strides aligned to 16 bytes");
+    return *this;
+  }
+
+  // Axes that the tensor lacks get stride 0, and those beyond Rank are left out.
+  template <int Rank>
+  View<Rank> view() const {
+    View<Rank> view{static_cast<char*>(tensor_.data_ptr()), {}, dtype()};
+    for (int axis = 0; axis < std::min(Rank, rank()); ++axis) view.stride[axis] = byte_stride(axis);
+    return view;
+  }
+
+ private:
+  Shape shape() const { return Shape(sizes_.begin(), sizes_.end()); }
+  ScalarType type() const { return tensor_.scalar_type(); }
+  int64_t byte_stride(int axis) const { return strides_[axis] * tensor_.element_size(); }
+
+  DType dtype() const {
+    switch (type()) {
+      case ScalarType::BFloat16:
+        return DType::kBFloat16;
+      case ScalarType::Half:
+        return DType::kFloat16;
+      case ScalarType::Float8_e4m3fn:
+        return DType::kFloat8;
+      case ScalarType::Int:
+        return DType::kInt32;
+      default:
+        return DType::kFloat32;
+    }
+  }
+
+  const char* name_;
+  const Tensor& tensor_;
+  torch::headeronly::IntHeaderOnlyArrayRef sizes_, strides_;
+};
+
+// Calls run(device, stream) on the tensor's GPU and torch's current stream there.
+template <typename Run>
+void run_on_device_of(const Tensor& tensor, Run run) {
+  const int32_t index = tensor.get_device_index();
+  const torch::stable::accelerator::DeviceGuard guard(index);
+  Device device;
+  require_success(describe_current_device(device));
+  require(device.compute != 0,
+          "this build has no code for this GPU; reinstall with TORCH_CUDA_ARCH_LIST set to its "
+          "compute capability");
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &stream));
+  require_success(run(device, static_cast<cudaStream_t>(stream)));
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,44 @@
+#include <map>
+#include <mutex>
+
+#include "common/device.h"
+
+namespace ebbtide {
+namespace {
+
+// Built for the same targets as every other kernel, so the driver picks the same one for it.
+__global__ void probe_kernel() {}
+
+cudaError_t query(int index, Device& device) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    cudaGetLastError();
+    device.compute = 0;
+  } else if (status == cudaSuccess) {
+    device.compute = attributes.ptxVersion;
+  } else {
+    return status;
+  }
+  return cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index);
+}
+
+}  // namespace
+
+cudaError_t describe_current_device(Device& device) {
+  static std::mutex mutex;
+  static std::map<int, Device> known;
+
+  int index;
+  if (const cudaError_t status = cudaGetDevice(&index)) return status;
+  const std::lock_guard lock(mutex);
+  if (!known.contains(index)) {
+    if (const cudaError_t status = query(index, device)) return status;
+    known[index] = device;
+  }
+  device = known[index];
+  return cudaSuccess;
+}
+
+}  // namespace ebbtide

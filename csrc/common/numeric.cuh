@@ -1,0 +1,84 @@
+// Scalars whose type is known at run time, activations, and warp reductions.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "common/ptx.cuh"
+#include "common/view.h"
+
+namespace ebbtide {
+
+// An fp32, bf16 or fp16 value, or 0 if it isn't wanted. Loading and reading are separate steps, so
+// that several loads can be in flight before the first conversion waits for one.
+class Loaded {
+ public:
+  Loaded() = default;
+
+  __device__ Loaded(const char* address, DType dtype, bool wanted = true) : dtype_(dtype) {
+    if (wanted && dtype == DType::kFloat32) wide_ = ptx::load_u32(address);
+    if (wanted && dtype != DType::kFloat32) narrow_ = ptx::load_u16(address);
+  }
+
+  __device__ float value() const {
+    const float half = __half2float(__ushort_as_half(narrow_));
+    return dtype_ == DType::kFloat16 ? half : __uint_as_float(wide_ | narrow_ << 16);
+  }
+
+ private:
+  uint32_t wide_ = 0;
+  uint32_t narrow_ = 0;
+  DType dtype_ = DType::kFloat32;
+};
+
+// Rounds to nearest and stores as fp32, bf16 or fp16.
+__device__ inline void store_float(char* address, DType dtype, float value) {
+  const uint16_t bits = dtype == DType::kFloat16 ? __half_as_ushort(__float2half_rn(value))
+                                                 : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+  if (dtype == DType::kFloat32) {
+    *reinterpret_cast<float*>(address) = value;
+  } else {
+    *reinterpret_cast<uint16_t*>(address) = bits;
+  }
+}
+
+// The same for several values, or as e4m3, saturating at 448.
+template <int Count>
+__device__ inline void store_outputs(char* address, int64_t stride, DType dtype,
+                                     const float (&values)[Count]) {
+  const auto store_as = [&]<typename T>() {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) *reinterpret_cast<T*>(address + i * stride) = T(values[i]);
+  };
+  if (dtype == DType::kBFloat16) return store_as.template operator()<__nv_bfloat16>();
+  if (dtype == DType::kFloat8) return store_as.template operator()<__nv_fp8_e4m3>();
+  if (dtype == DType::kFloat16) return store_as.template operator()<__half>();
+  store_as.template operator()<float>();
+}
+
+__device__ inline int load_index(const char* address) {
+  return *reinterpret_cast<const int32_t*>(address);
+}
+
+__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+__device__ inline float silu(float x) { return x * sigmoid(x); }
+
+// Decay compounds over thousands of tokens, so this one keeps full precision.
+__device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
+
+// Through a shuffle, so that the compiler knows it to be the same in every lane.
+__device__ inline int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / kWarpSize, 0); }
+
+// Sum over each aligned group of `Lanes` lanes, returned to all of them.
+template <int Lanes = kWarpSize>
+__device__ inline float segment_sum(float value) {
+#pragma unroll
+  for (int offset = Lanes / 2; offset > 0; offset /= 2) {
+    value += __shfl_xor_sync(0xffffffffu, value, offset);
+  }
+  return value;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,141 @@
+// Thin PTX wrappers. Those that need sm_90 compile to nothing on older targets, where the
+// architecture table keeps them from being reached.
+#pragma once
+
+#include <cstdint>
+
+#if __CUDA_ARCH__ >= 900
+#define EBBTIDE_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define EBBTIDE_SM90_ASM(...)
+#endif
+
+namespace ebbtide::ptx {
+
+// Dependent launch
+
+// No global memory may be touched before this returns.
+__device__ inline void wait_for_previous_kernel() {
+  EBBTIDE_SM90_ASM("griddepcontrol.wait;" :: : "memory");
+}
+
+__device__ inline void allow_next_kernel() {
+  EBBTIDE_SM90_ASM("griddepcontrol.launch_dependents;");
+}
+
+// Global memory
+
+__device__ inline void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Loads that are issued where they stand, not sunk to their first use.
+__device__ inline uint32_t load_u32(const void* address) {
+  uint32_t value;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ inline uint32_t load_u16(const void* address) {
+  uint32_t value;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+#ifndef LD_HINT
+#define LD_HINT ".L1::no_allocate"
+#endif
+#ifndef ST_HINT
+#define ST_HINT ""
+#endif
+
+// Loads and stores of data that is touched once.
+template <int Words>
+__device__ inline void load_streaming(uint32_t (&w)[Words], const void* address) {
+  static_assert(Words == 1 || Words == 2 || Words == 4);
+  if constexpr (Words == 4) {
+    asm volatile("ld.global" LD_HINT ".v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(address));
+  } else if constexpr (Words == 2) {
+    asm volatile("ld.global" LD_HINT ".v2.b32 {%0, %1}, [%2];"
+                 : "=r"(w[0]), "=r"(w[1])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global" LD_HINT ".b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  }
+}
+
+template <int Words>
+__device__ inline void store_streaming(void* address, const uint32_t (&w)[Words]) {
+  static_assert(Words == 1 || Words == 2 || Words == 4);
+  if constexpr (Words == 4) {
+    asm volatile("st.global" ST_HINT ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(w[0]),
+                 "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  } else if constexpr (Words == 2) {
+    asm volatile("st.global" ST_HINT ".v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]),
+                 "r"(w[1]));
+  } else {
+    asm volatile("st.global" ST_HINT ".b32 [%0], %1;" ::"l"(address), "r"(w[0]));
+  }
+}
+
+// Clusters
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline void cluster_arrive_relaxed() {
+  EBBTIDE_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+}
+
+__device__ inline void cluster_wait() { EBBTIDE_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
+
+// A single-use mbarrier that counts the bytes other CTAs of the cluster send to this one. Unlike a
+// releasing cluster barrier, it doesn't wait for the senders' global stores to land.
+struct Mailbox {
+  uint64_t barrier;
+
+  // One thread. A cluster barrier must follow before any CTA sends.
+  __device__ void open() {
+    EBBTIDE_SM90_ASM(
+        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+        "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)) : "memory");
+  }
+
+  // One thread, once, before or after the bytes arrive.
+  __device__ void expect(uint32_t bytes) {
+    EBBTIDE_SM90_ASM(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+        "r"(bytes) : "memory");
+  }
+
+  // Copies four floats of this CTA's shared memory to the same place in CTA `rank`.
+  __device__ void send(const float* source, int rank) {
+    [[maybe_unused]] const float4 value = *reinterpret_cast<const float4*>(source);
+    EBBTIDE_SM90_ASM(
+        "{\n"
+        ".reg .b32 target, barrier;\n"
+        "mapa.shared::cluster.u32 target, %0, %2;\n"
+        "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        " [target], {%3, %4, %5, %6}, [barrier];\n"
+        "}" ::"r"(shared_address(source)),
+        "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
+        "f"(value.w) : "memory");
+  }
+
+  // Returns once every expected byte is visible to the calling thread.
+  __device__ void wait() {
+    EBBTIDE_SM90_ASM(
+        "{\n"
+        ".reg .pred done;\n"
+        "RETRY:\n"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+        "@!done bra RETRY;\n"
+        "}" ::"r"(shared_address(&barrier)) : "memory");
+  }
+};
+
+}  // namespace ebbtide::ptx

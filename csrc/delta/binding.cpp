@@ -1,0 +1,306 @@
+// Checks the arguments of the delta-rule ops and registers them.
+//
+// Each op has a `_check_` twin that stops before the launch. The CPU implementation calls it, so
+// both devices refuse the same inputs in the same words.
+#include "common/binding.h"
+
+#include <bit>
+#include <climits>
+#include <cmath>
+
+#include "delta/geometry.h"
+#include "delta/kernels.h"
+
+namespace ebbtide::delta {
+namespace {
+
+constexpr int64_t kAny = Shape::kAny;
+
+// The arguments that both ops take, in schema order.
+struct Common {
+  const Tensor &out, &state, &q, &k, &v, &g, &beta;
+  const OptionalTensor &slots, &cu_seqlens, &num_accepted, &a_log, &dt_bias;
+  std::optional<double> lower_bound;
+  double beta_scale, scale;
+  bool l2_norm;
+  int64_t null_slot;
+
+  Argument operator()(const char* name, const Tensor& tensor) const {
+    return {name, tensor, state};
+  }
+};
+
+constexpr char kCommonSchema[] =
+    "(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
+    "Tensor? slots, Tensor? cu_seqlens, Tensor? num_accepted, Tensor? A_log, Tensor? dt_bias, "
+    "float? lower_bound, float beta_scale, float scale, bool l2_norm, int null_slot, ";
+
+// Tensors with an entry per value head are [tokens, value heads, ...] or, where v is,
+// [tokens, key heads, group, ...].
+struct HeadLayout {
+  Shape leading;
+  int group;
+
+  template <int Rank>
+  View<Rank> view(const Argument& argument) const {
+    View<Rank> view = argument.view<Rank>();
+    if (leading.size() == 2) {
+      std::shift_right(view.stride + 1, view.stride + Rank, 1);
+      view.stride[1] = view.stride[2] * group;
+    }
+    return view;
+  }
+
+  View<4> columns(const Argument& argument, int64_t count) const {
+    return view<4>(argument.shaped(leading.followed_by(count)));
+  }
+};
+
+void require_head_dim(const char* name, int64_t size) {
+  require(size >= kMinHeadDim && size <= kMaxHeadDim && std::has_single_bit<uint64_t>(size),
+          "the head size of ", name, " must be 16, 32, 64 or 128, got ", size);
+}
+
+Routing routing_of(const Common& in, int64_t tokens) {
+  Routing routing{};
+  int64_t sequences = kAny, columns = 1;
+  if (in.cu_seqlens) {
+    const Argument starts = in("cu_seqlens", *in.cu_seqlens);
+    routing.cu_seqlens = starts.int32().shaped({kAny}).view<1>();
+    require(starts.size(0) > 0, "cu_seqlens must have one more entry than there are sequences");
+    sequences = starts.size(0) - 1;
+  }
+  if (in.slots) {
+    const Argument slots = in("slots", *in.slots);
+    slots.int32().shaped(slots.rank() < 2 ? Shape{sequences} : Shape{sequences, kAny});
+    routing.slots = slots.view<2>();
+    sequences = slots.size(0);
+    columns = slots.rank() == 2 ? slots.size(1) : 1;
+    require(columns > 0 && columns <= INT_MAX, "slots must have at least one column");
+  } else {
+    require(sequences == kAny || sequences == in.state.size(0), "without slots, state must have ",
+            sequences, " rows, one for each sequence, got ", in.state.size(0));
+    sequences = in.state.size(0);
+  }
+  if (in.num_accepted) {
+    require(in.slots && in.slots->dim() == 2,
+            "num_accepted needs slots of shape [sequences, tokens]");
+    routing.num_accepted =
+        in("num_accepted", *in.num_accepted).int32().shaped({sequences}).view<1>();
+  }
+  require(sequences <= kMaxSequences, "a call takes at most ", kMaxSequences, " sequences, got ",
+          sequences);
+  require(tokens <= INT_MAX, "a call takes at most ", INT_MAX, " tokens, got ", tokens);
+  require(in.cu_seqlens || (sequences ? tokens % sequences : tokens) == 0,
+          "without cu_seqlens, q's ", tokens, " tokens must divide evenly among the ", sequences,
+          " sequences");
+  routing.sequences = sequences;
+  routing.tokens = tokens;
+  routing.uniform_length = in.cu_seqlens || sequences == 0 ? 0 : tokens / sequences;
+  routing.max_length = in.cu_seqlens ? INT_MAX : routing.uniform_length;
+  routing.slot_columns = columns;
+  routing.pool_slots = std::min<int64_t>(in.state.size(0), INT_MAX);
+  routing.null_slot = in.null_slot >= 0 && in.null_slot <= INT_MAX ? in.null_slot : -1;
+  return routing;
+}
+
+// Raises where the host knows the lengths. The kernel holds ragged ones to the same limit.
+void limit_length(Routing& routing, int64_t limit, const char* source) {
+  require(routing.uniform_length <= limit, source, " allows ", limit, " tokens a sequence, got ",
+          routing.uniform_length);
+  routing.max_length = std::min<int64_t>(routing.max_length, limit);
+}
+
+Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_heads, int64_t key_dim) {
+  Gates gates{};
+  const Argument g = in("g", in.g);
+  gates.per_channel = g.rank() > static_cast<int>(heads.leading.size());
+  gates.g = heads.view<4>(
+      g.floating().shaped(gates.per_channel ? heads.leading.followed_by(key_dim) : heads.leading));
+  gates.beta = heads.view<3>(in("beta", in.beta).floating().shaped(heads.leading));
+  if (in.a_log) gates.a_log = in("A_log", *in.a_log).floating().shaped({value_heads}).view<1>();
+  if (in.dt_bias) {
+    require(in.a_log.has_value(), "dt_bias needs A_log");
+    const Shape shape = gates.per_channel ? Shape{value_heads, key_dim} : Shape{value_heads};
+    gates.dt_bias = in("dt_bias", *in.dt_bias).floating().shaped(shape).view<2>();
+  }
+  if (in.lower_bound) {
+    require(in.a_log.has_value(), "lower_bound needs A_log");
+    require(*in.lower_bound < 0 && std::isfinite(*in.lower_bound),
+            "lower_bound must be negative and finite, got ", *in.lower_bound);
+    gates.bounded = true;
+    gates.lower_bound = *in.lower_bound;
+  }
+  gates.beta_scale = in.beta_scale;
+  return gates;
+}
+
+// Fills in all but the output, whose type depends on the op.
+std::pair<Params, HeadLayout> params_of(const Common& in) {
+  const Argument q = in("q", in.q), k = in("k", in.k), v = in("v", in.v);
+  q.floating().shaped({kAny, kAny, kAny});
+  const int64_t tokens = q.size(0), key_heads = q.size(1), key_dim = q.size(2);
+  k.typed(in.q.scalar_type(), "of q's dtype").shaped({tokens, key_heads, key_dim});
+  const bool grouped = v.rank() == 4;
+  v.typed(in.q.scalar_type(), "of q's dtype")
+      .shaped(grouped ? Shape{tokens, key_heads, kAny, kAny} : Shape{tokens, kAny, kAny});
+  const int64_t value_heads = v.size(1) * (grouped ? v.size(2) : 1),
+                value_dim = v.size(v.rank() - 1);
+  require_head_dim("q", key_dim);
+  require_head_dim("v", value_dim);
+  require(key_heads > 0 && value_heads > 0 && value_heads % key_heads == 0, "v's ", value_heads,
+          " heads must be a positive multiple of q's ", key_heads);
+  require(value_heads <= kMaxHeads, "v can have at most ", kMaxHeads, " heads, got ", value_heads);
+
+  Params p{};
+  p.key_heads = key_heads;
+  p.group = value_heads / key_heads;
+  p.key_dim = key_dim;
+  p.value_dim = value_dim;
+  const HeadLayout heads{grouped ? Shape{tokens, key_heads, p.group} : Shape{tokens, value_heads},
+                         p.group};
+  p.state = in("state", in.state)
+                .floating()
+                .shaped({kAny, value_heads, value_dim, key_dim})
+                .writable()
+                .aligned_matrices()
+                .view<2>();
+  p.routing = routing_of(in, tokens);
+  p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
+  p.q = q.view<3>();
+  p.k = k.view<3>();
+  p.v = heads.view<4>(v);
+  p.scale = in.scale;
+  p.l2_norm = in.l2_norm;
+  p.gates = gates_of(in, heads, value_heads, key_dim);
+  return {p, heads};
+}
+
+bool has_work(const Params& p) { return p.routing.sequences > 0 && p.routing.tokens > 0; }
+
+template <bool Launch>
+void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g,
+                          Tensor beta, OptionalTensor slots, OptionalTensor cu_seqlens,
+                          OptionalTensor num_accepted, OptionalTensor a_log, OptionalTensor dt_bias,
+                          std::optional<double> lower_bound, double beta_scale, double scale,
+                          bool l2_norm, int64_t null_slot, bool update_state,
+                          OptionalTensor scratch_states, OptionalTensor scratch_rows) {
+  const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
+                  cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
+                  null_slot};
+  auto [p, heads] = params_of(in);
+  p.out =
+      heads.columns(in("out", out).typed(q.scalar_type(), "of q's dtype").writable(), p.value_dim);
+
+  Scratch scratch{};
+  require(scratch_states || !scratch_rows, "scratch_rows needs scratch");
+  if (scratch_states) {
+    require(!update_state,
+            "scratch takes the states in place of the pool: pass update_state=False");
+    const Argument states = in("scratch", *scratch_states);
+    const int64_t rows = scratch_rows ? kAny : p.routing.sequences;
+    scratch.states = states.typed(state.scalar_type(), "of state's dtype")
+                         .shaped({rows, kAny, state.size(1), p.value_dim, p.key_dim})
+                         .writable()
+                         .aligned_matrices()
+                         .view<3>();
+    scratch.row_count = std::min<int64_t>(states.size(0), INT_MAX);
+    if (scratch_rows) {
+      scratch.rows =
+          in("scratch_rows", *scratch_rows).int32().shaped({p.routing.sequences}).view<1>();
+    }
+    limit_length(p.routing, states.size(1), "scratch");
+  }
+  if (!update_state) p.store = scratch_states ? Store::kScratch : Store::kNowhere;
+  if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
+
+  if (!Launch || !has_work(p)) return;
+  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
+    return run_recurrent(p, scratch, device, stream);
+  });
+}
+
+Conv conv_of(const Common& in, const Params& p, const Tensor& state, const Tensor& weight,
+             const OptionalTensor& bias) {
+  const int64_t channels = int64_t{p.key_heads} * (2 * p.key_dim + p.group * p.value_dim);
+  Conv conv{};
+  conv.weight = in("conv_weight", weight).floating().shaped({channels, kAny}).view<2>();
+  require(weight.size(1) >= 2 && weight.size(1) <= kMaxConvWidth, "conv_weight must have 2 to ",
+          kMaxConvWidth, " taps, got ", weight.size(1));
+  conv.width = weight.size(1);
+  conv.state = in("conv_state", state)
+                   .floating()
+                   .shaped({in.state.size(0), channels, kAny})
+                   .writable()
+                   .view<3>();
+  const int64_t columns = int64_t{conv.width} - 2 + p.routing.slot_columns;
+  require(state.size(2) >= columns, "conv_state needs ", columns, " columns, got ", state.size(2));
+  if (bias) conv.bias = in("conv_bias", *bias).floating().shaped({channels}).view<1>();
+  return conv;
+}
+
+template <bool Launch>
+void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta,
+                      OptionalTensor slots, OptionalTensor cu_seqlens, OptionalTensor num_accepted,
+                      OptionalTensor a_log, OptionalTensor dt_bias,
+                      std::optional<double> lower_bound, double beta_scale, double scale,
+                      bool l2_norm, int64_t null_slot, Tensor conv_state, Tensor conv_weight,
+                      OptionalTensor conv_bias, Tensor z, Tensor norm_weight, double norm_eps,
+                      bool sigmoid_gate, OptionalTensor out_scale) {
+  const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
+                  cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
+                  null_slot};
+  auto [p, heads] = params_of(in);
+  limit_length(p.routing, kStagedTokens, "the fused step");
+  if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
+  const Conv conv = conv_of(in, p, conv_state, conv_weight, conv_bias);
+
+  Norm norm{};
+  norm.z = heads.columns(in("z", z).typed(q.scalar_type(), "of q's dtype"), p.value_dim);
+  norm.weight = in("norm_weight", norm_weight).floating().shaped({p.value_dim}).view<1>();
+  require(norm_eps > 0, "norm_eps must be positive, got ", norm_eps);
+  norm.eps = norm_eps;
+  norm.sigmoid_gate = sigmoid_gate;
+
+  const Argument output = in("out", out);
+  if (out_scale) {
+    in("out_scale", *out_scale).typed(ScalarType::Float, "float32");
+    require(out_scale->numel() == 1, "out_scale must have one element, got ", out_scale->numel());
+    norm.out_scale = static_cast<const float*>(out_scale->data_ptr());
+    output.typed(ScalarType::Float8_e4m3fn, "float8_e4m3fn when out_scale is given");
+  } else {
+    output.typed(q.scalar_type(), "of q's dtype");
+  }
+  p.out = heads.columns(output.writable(), p.value_dim);
+
+  if (!Launch || !has_work(p)) return;
+  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
+    return run_step(p, conv, norm, device, stream);
+  });
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
+  const auto define = [&](const std::string& name, const char* own_arguments) {
+    const std::string schema = name + kCommonSchema + own_arguments + ") -> ()";
+    m.def(schema.c_str());
+    m.def(("_check_" + schema).c_str());
+  };
+  define("recurrent_delta_rule", "bool update_state, Tensor(c!)? scratch, Tensor? scratch_rows");
+  define("fused_delta_step",
+         "Tensor(c!) conv_state, Tensor conv_weight, Tensor? conv_bias, Tensor z, "
+         "Tensor norm_weight, float norm_eps, bool sigmoid_gate, Tensor? out_scale");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {
+  m.impl("recurrent_delta_rule", TORCH_BOX(&recurrent_delta_rule<true>));
+  m.impl("fused_delta_step", TORCH_BOX(&fused_delta_step<true>));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ebbtide, CPU, m) {
+  m.impl("_check_recurrent_delta_rule", TORCH_BOX(&recurrent_delta_rule<false>));
+  m.impl("_check_fused_delta_step", TORCH_BOX(&fused_delta_step<false>));
+}
+
+}  // namespace ebbtide::delta

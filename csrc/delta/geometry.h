@@ -1,0 +1,110 @@
+// How delta-rule work is cut into warps, CTAs and clusters. Plain C++, shared by host and kernel.
+//
+// A head's state is value_dim independent columns of key_dim values, contiguous in memory.
+#pragma once
+
+#include <algorithm>
+
+#include "common/arch.h"
+
+namespace ebbtide::delta {
+
+constexpr int kMinHeadDim = 16;
+constexpr int kMaxHeadDim = 128;
+constexpr int kMaxConvWidth = 4;
+constexpr int kMaxSequences = 65535;  // the grid's z extent
+constexpr int kMaxHeads = 65535;      // and its y extent
+constexpr int kMaxWarps = 8;
+// Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
+constexpr int kStagedTokens = 16;
+// An item is one token of one value head. A fused-step CTA with more than fit works in rounds.
+constexpr int kStagedItems = kStagedTokens;
+
+// The columns that a warp holds in registers.
+struct TileShape {
+  int segments;    // the warp splits into this many lane groups, each reducing its own columns
+  int depth;       // columns in each segment; they share the loads of q and k
+  int load_bytes;  // width of a state access
+  int overlap = 1;
+  int min_ctas = 2;
+
+  EBBTIDE_HOST_DEVICE constexpr int columns() const { return segments * depth; }
+  EBBTIDE_HOST_DEVICE constexpr int lanes() const { return kWarpSize / segments; }
+};
+
+// The general build takes any arguments. The others are pinned to the common case: one for small
+// batches, which wait on a chain of latencies, and one for large ones, which wait on memory.
+enum class Build { kGeneral, kLatency, kThroughput };
+
+constexpr TileShape tile_shape(int key_dim, int state_bytes, Build build) {
+  constexpr int kLoadBytes = 16;
+  const int lanes = std::min(8, key_dim * state_bytes / kLoadBytes);
+  const int segments = kWarpSize / lanes;
+  const int columns = build == Build::kLatency ? 4 : 8;
+  return {segments, std::max(1, columns / segments), kLoadBytes};
+}
+
+struct Problem {
+  int sequences;
+  int key_heads;
+  int group;  // value heads per key head
+  int key_dim;
+  int value_dim;
+  int state_bytes;
+};
+
+constexpr Build build_for(const Problem& problem, bool common_case, const Device& device) {
+  if (!common_case) return Build::kGeneral;
+  const long heads = long{problem.sequences} * problem.key_heads * problem.group;
+  return heads <= device.multiprocessors ? Build::kLatency : Build::kThroughput;
+}
+
+// Recurrent kernel: each warp holds one tile, and a CTA stays within one head.
+constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Device& device) {
+  const int tiles_per_head = problem.value_dim / tile.columns();
+  const long tiles = long{problem.sequences} * problem.key_heads * problem.group * tiles_per_head;
+  int warps = std::min(kMaxWarps, tiles_per_head);
+  while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
+  return warps;
+}
+
+// Fused step: one cluster serves one key head of one sequence. Each of its CTAs takes whole value
+// heads, or an equal part of one.
+struct StepPlan {
+  int cluster;
+  int warps;
+  int heads;      // value heads that a CTA works on
+  int splits;     // CTAs that share a value head; above 1 only if heads == 1
+  int columns;    // a CTA's columns in each of its heads
+  int key_share;  // channels of q | k that a CTA convolves for its cluster
+  int prefetch = 0;
+};
+
+constexpr bool can_cluster(const Problem& problem, TileShape tile, int cluster) {
+  if (problem.group % cluster == 0) return true;
+  if (cluster % problem.group != 0) return false;
+  return problem.value_dim % (cluster / problem.group * tile.columns()) == 0;
+}
+
+constexpr StepPlan step_plan_with(const Problem& problem, int cluster, int warps) {
+  const int splits = std::max(1, cluster / problem.group);
+  constexpr int kSector = 16;  // 16-bit channels in a memory sector
+  return {cluster,
+          warps,
+          std::max(1, problem.group / cluster),
+          splits,
+          problem.value_dim / splits,
+          ceil_div(2 * problem.key_dim, cluster * kSector) * kSector};
+}
+
+constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Device& device) {
+  const long teams = long{problem.sequences} * problem.key_heads;
+  int cluster = 1;
+  for (int size = 2; size <= arch_for(device.compute).max_cluster; ++size) {
+    if (can_cluster(problem, tile, size) && teams * size <= 2 * device.multiprocessors)
+      cluster = size;
+  }
+  return step_plan_with(problem, cluster, kMaxWarps);
+}
+
+}  // namespace ebbtide::delta

@@ -1,0 +1,16 @@
+// Host entry points of the delta-rule kernels. They expect checked arguments.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "delta/params.h"
+
+namespace ebbtide::delta {
+
+cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Device& device,
+                          cudaStream_t stream);
+
+cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
+                     cudaStream_t stream);
+
+}  // namespace ebbtide::delta

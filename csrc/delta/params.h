@@ -1,0 +1,74 @@
+// Arguments of the delta-rule kernels. docs/ops.md gives their meaning.
+#pragma once
+
+#include "common/view.h"
+
+namespace ebbtide::delta {
+
+// Which tokens and which state belong to each sequence.
+struct Routing {
+  View<1> cu_seqlens;    // without it, every sequence has `uniform_length` tokens
+  View<2> slots;         // [sequence, column]; without it, sequence n uses slot n
+  View<1> num_accepted;  // picks the column to start from
+  int sequences;
+  int tokens;
+  int uniform_length;
+  int max_length;  // a longer sequence is refused
+  int slot_columns;
+  int pool_slots;
+  int null_slot;
+};
+
+struct Gates {
+  View<4> g;        // [token, key head, member, channel]
+  View<3> beta;     // [token, key head, member]
+  View<1> a_log;    // [value head]; without it, g and beta are precomputed
+  View<2> dt_bias;  // [value head, channel]
+  float lower_bound;
+  float beta_scale;
+  bool bounded;
+  bool per_channel;
+};
+
+enum class Store : int { kInPlace, kSlotPerToken, kScratch, kNowhere };
+
+// Value head h is member h % group of key head h / group.
+struct Params {
+  Routing routing;
+  int key_heads;
+  int group;
+  int key_dim;
+  int value_dim;
+  Store store;
+  View<2> state;  // [slot, value head], each a dense [value_dim, key_dim] matrix
+  View<3> q, k;   // [token, key head, channel]
+  View<4> v;      // [token, key head, member, column]
+  float scale;
+  bool l2_norm;
+  Gates gates;
+  View<4> out;  // as v
+};
+
+struct Scratch {
+  View<3> states;  // [row, token, value head], laid out as the pool's
+  View<1> rows;    // [sequence]; without it, sequence n uses row n
+  int row_count;
+};
+
+// Channels are ordered q | k | v.
+struct Conv {
+  View<3> state;   // [slot, channel, column]
+  View<2> weight;  // [channel, tap]
+  View<1> bias;
+  int width;
+};
+
+struct Norm {
+  View<4> z;  // as v
+  View<1> weight;
+  const float* out_scale;  // divides an FP8 output
+  float eps;
+  bool sigmoid_gate;  // SiLU otherwise
+};
+
+}  // namespace ebbtide::delta

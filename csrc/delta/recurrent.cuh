@@ -1,0 +1,142 @@
+// The delta rule, token by token, for sequences of any length.
+//
+// Grid: (parts of a head, value heads, sequences). Each warp keeps one tile in registers from the
+// first token to the last, while the CTA stages the tokens through shared memory in chunks.
+#pragma once
+
+#include "common/launch.cuh"
+#include "delta/common_case.h"
+#include "delta/sequence.cuh"
+#include "delta/staging.cuh"
+
+namespace ebbtide::delta {
+
+template <typename Tile>
+struct RecurrentShared {
+  typename Tile::Keys keys[kStagedTokens];
+  typename Tile::Gates gates[kStagedTokens];
+  float v[kStagedTokens][kMaxWarps * Tile::kColumns];
+  char* destination[kStagedTokens];  // of this head's state after each token, or null
+};
+
+// One warp stages one token's q, k and the CTA's columns of v.
+template <typename Tile>
+__device__ inline void stage_token(typename Tile::Keys& keys, float* staged_v, const Params& p,
+                                   int token, int key_head, int member, int first_column,
+                                   int columns) {
+  constexpr int kKeyLoads = ceil_div(Tile::kKeyDim, kWarpSize);
+  constexpr int kValueLoads = ceil_div(kMaxWarps * Tile::kColumns, kWarpSize);
+  const int lane = threadIdx.x % kWarpSize;
+  const DType dtype = p.q.dtype;
+
+  Loaded q[kKeyLoads], k[kKeyLoads], v[kValueLoads];
+#pragma unroll
+  for (int i = 0; i < kKeyLoads; ++i) {
+    const int position = i * kWarpSize + lane, channel = Tile::channel_at(position);
+    q[i] = Loaded(p.q.at(token, key_head, channel), dtype, position < Tile::kKeyDim);
+    k[i] = Loaded(p.k.at(token, key_head, channel), dtype, position < Tile::kKeyDim);
+  }
+#pragma unroll
+  for (int i = 0; i < kValueLoads; ++i) {
+    const int column = i * kWarpSize + lane;
+    v[i] = Loaded(p.v.at(token, key_head, member, first_column + column), dtype, column < columns);
+  }
+
+  KeySums sums;
+#pragma unroll
+  for (int i = 0; i < kKeyLoads; ++i) {
+    const int position = i * kWarpSize + lane;
+    const float q_value = q[i].value(), k_value = k[i].value();
+    sums.add(q_value, k_value);
+    if (position < Tile::kKeyDim) {
+      keys.qk[position] = q_value;
+      keys.qk[Tile::kKeyDim + position] = k_value;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kValueLoads; ++i) {
+    if (i * kWarpSize + lane < columns) staged_v[i * kWarpSize + lane] = v[i].value();
+  }
+  sums.stage(keys, p);
+}
+
+__device__ inline char* head_destination(const Params& p, const Scratch& scratch,
+                                         const Sequence& sequence, int t, int head) {
+  if (p.store == Store::kScratch) {
+    const int row = scratch.rows ? load_index(scratch.rows.at(sequence.index)) : sequence.index;
+    return row >= 0 && row < scratch.row_count ? scratch.states.at(row, t, head) : nullptr;
+  }
+  char* slot = pool_destination(p, sequence, t);
+  return slot ? slot + head * p.state.stride[1] : nullptr;
+}
+
+template <typename Tile, bool Pinned>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
+    recurrent_kernel(Params p, const Scratch scratch) {
+  if constexpr (Pinned) pin_common_case(p);
+  __shared__ RecurrentShared<Tile> shared;
+  const int warp = warp_index(), warps = blockDim.x / kWarpSize;
+  const int head = blockIdx.y, key_head = head / p.group, member = head % p.group;
+  const int columns = warps * Tile::kColumns, first_column = blockIdx.x * columns;
+  const int tile_column = warp * Tile::kColumns;
+  const int tile_offset = (first_column + tile_column) * Tile::kColumnBytes;
+
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  if (sequence.length == 0) return;
+  if (sequence.start_slot == kNoSlot || sequence.length > p.routing.max_length) {
+    return fill_skipped(p, sequence, key_head, member, first_column, columns);
+  }
+
+  // The state travels while the first chunk is staged.
+  Tile tile;
+  tile.fetch(p.state.at(sequence.start_slot, head) + tile_offset);
+  char* out = p.out.at(sequence.first_token, key_head, member,
+                       first_column + tile_column + Tile::reported_column());
+
+  for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
+    const int count = min(kStagedTokens, sequence.length - begin);
+    const int first_token = sequence.first_token + begin;
+
+    // Stage the chunk. The first warps take q, k and v, and the last ones the gates.
+    if (begin > 0) __syncthreads();
+    const int from_last = blockDim.x - 1 - threadIdx.x;
+#pragma unroll 1
+    for (int i = from_last; i < count * Tile::kGateChannels; i += blockDim.x) {
+      const int t = i / Tile::kGateChannels;
+      stage_gate<Tile>(shared.gates[t], p, first_token + t, key_head, member,
+                       i % Tile::kGateChannels);
+    }
+    if (from_last < count) {
+      shared.destination[from_last] =
+          head_destination(p, scratch, sequence, begin + from_last, head);
+    }
+#pragma unroll 1
+    for (int t = warp; t < count; t += warps) {
+      stage_token<Tile>(shared.keys[t], shared.v[t], p, first_token + t, key_head, member,
+                        first_column, columns);
+    }
+    __syncthreads();
+
+    // Run it.
+    if (begin == 0) tile.widen_fetched();
+#pragma unroll 1
+    for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
+      const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + tile_column);
+      if (char* destination = shared.destination[t]) tile.store(destination + tile_offset);
+      if (Tile::reports()) store_float(out, p.q.dtype, output);
+    }
+  }
+}
+
+template <typename Tile, bool Pinned>
+cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, int warps,
+                             const Device& device, cudaStream_t stream) {
+  const dim3 grid(p.value_dim / (warps * Tile::kColumns), p.key_heads * p.group,
+                  p.routing.sequences);
+  return launch(recurrent_kernel<Tile, Pinned>, device, grid, warps * kWarpSize, 1, stream, p,
+                scratch);
+}
+
+}  // namespace ebbtide::delta

@@ -1,0 +1,326 @@
+// One decode or verify step of a layer in one launch: conv, gates, delta rule and gated RMSNorm.
+//
+// Grid: (cluster, key heads, sequences). Two things tie a cluster's CTAs together:
+//  - Value heads share their key head's q and k, whose conv history is updated in place. So each
+//    such channel is convolved by one CTA alone, which sends the result to the others.
+//  - The norm spans a head. CTAs that split one send their columns to the first of them.
+// Without clusters, one CTA does all of a key head's work.
+#pragma once
+
+#include "common/launch.cuh"
+#include "delta/common_case.h"
+#include "delta/conv.cuh"
+#include "delta/staging.cuh"
+
+namespace ebbtide::delta {
+
+template <typename Tile>
+struct StepShared {
+  typename Tile::Keys keys[kStagedTokens];
+  typename Tile::Gates gates[kStagedItems];
+  alignas(16) float values[kStagedItems][kMaxHeadDim];    // v, which the recurrence replaces with o
+  alignas(16) float out_gate[kStagedItems][kMaxHeadDim];  // norm weight times the activated z
+  char* destination[kStagedTokens];  // slot for the state after each token, or null
+  ptx::Mailbox keys_mail;
+  ptx::Mailbox out_mail;
+};
+
+template <typename Tile>
+struct StepCta {
+  static constexpr int kKeyDim = Tile::kKeyDim;
+
+  const Params& p;
+  const Conv& conv;
+  const Norm& norm;
+  const StepPlan& plan;
+  StepShared<Tile>& shared;
+  const Sequence sequence;
+  const int warp;
+  const int part;  // which of the CTAs that split a head
+
+  // The round's value heads, as members of the key head.
+  int first_member;
+  int members;
+
+  __device__ static int rank() { return blockIdx.x; }
+  __device__ static int key_head() { return blockIdx.y; }
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ int first_column() const { return part * plan.columns; }
+  __device__ int items() const { return members * sequence.length; }
+  __device__ int first_key() const { return rank() * plan.key_share; }
+  __device__ int own_keys() const { return max(0, min(plan.key_share, 2 * kKeyDim - first_key())); }
+
+  // The round's columns are numbered through its heads; plan.columns is a power of two.
+  __device__ int round_columns() const { return members * plan.columns; }
+  __device__ int head_of(int index) const { return index >> (31 - __clz(plan.columns)); }
+  __device__ int column_of(int index) const {
+    return first_column() + (index & (plan.columns - 1));
+  }
+  __device__ int64_t offset_in_slot(int index) const {
+    const uint32_t head = key_head() * p.group + first_member + head_of(index);
+    return head * p.state.stride[1] + column_of(index) * Tile::kColumnBytes;
+  }
+
+  // Items are few, so a float quotient is exact, and far shorter than an integer one.
+  __device__ int head_of_item(int item) const {
+    return __float2int_rz(__fdividef(item + 0.5f, sequence.length));
+  }
+
+  __device__ void fetch(Tile& tile, int index) const {
+    if (index < round_columns())
+      tile.fetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
+  }
+
+  __device__ void prefetch(int index) const {
+    if (index < round_columns() && lane() * 128 < Tile::kColumns * Tile::kColumnBytes) {
+      ptx::prefetch_l2(p.state.at(sequence.start_slot) + offset_in_slot(index) + lane() * 128);
+    }
+  }
+
+  // Convolves `keys` channels of q | k, then the round's columns of v.
+  __device__ void convolve(int keys) const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < keys + round_columns(); i += blockDim.x) {
+      int channel, staged_stride;
+      const char* x;
+      int64_t x_stride;
+      float* staged;
+      if (i < keys) {
+        const int position = first_key() + i;
+        const bool is_k = position >= kKeyDim;
+        const int within = Tile::channel_at(position % kKeyDim);
+        channel = ((is_k ? p.key_heads : 0) + key_head()) * kKeyDim + within;
+        x = is_k ? p.k.at(sequence.first_token, key_head(), within)
+                 : p.q.at(sequence.first_token, key_head(), within);
+        x_stride = is_k ? +p.k.stride[0] : +p.q.stride[0];  // as values, so p stays in registers
+        staged = &shared.keys[0].qk[position];
+        staged_stride = sizeof(typename Tile::Keys) / sizeof(float);
+      } else {
+        const int head = head_of(i - keys), column = column_of(i - keys);
+        const int member = first_member + head;
+        channel =
+            2 * p.key_heads * kKeyDim + (key_head() * p.group + member) * p.value_dim + column;
+        x = p.v.at(sequence.first_token, key_head(), member, column);
+        x_stride = p.v.stride[0];
+        staged = &shared.values[head * sequence.length][column];
+        staged_stride = kMaxHeadDim;
+      }
+      convolve_channel(p, conv, sequence, channel, x, x_stride, staged, staged_stride);
+    }
+  }
+
+  // Counts threads from the last, which have the least conv work.
+  __device__ void stage_gates() const {
+    const int from_last = blockDim.x - 1 - threadIdx.x;
+#pragma unroll 1
+    for (int i = from_last; i < items() * Tile::kGateChannels; i += blockDim.x) {
+      const int item = i / Tile::kGateChannels, head = head_of_item(item);
+      stage_gate<Tile>(shared.gates[item], p, sequence.first_token + item - head * sequence.length,
+                       key_head(), first_member + head, i % Tile::kGateChannels);
+    }
+    if (from_last < sequence.length) {
+      shared.destination[from_last] = pool_destination(p, sequence, from_last);
+    }
+  }
+
+  // A warp takes an item, and a lane four columns. The last warp is busy with the other gates.
+  __device__ void stage_out_gates() const {
+    const int column = lane() * 4;
+    if (column >= p.value_dim) return;
+#pragma unroll 1
+    for (int item = (plan.warps - 2 - warp) & (plan.warps - 1); item < items();
+         item += plan.warps) {
+      const int head = head_of_item(item), t = item - head * sequence.length;
+      const char* z = norm.z.at(sequence.first_token + t, key_head(), first_member + head, column);
+      const char* weight = norm.weight.at(column);
+      Loaded zs[4], weights[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        zs[i] = Loaded(z + i * norm.z.stride[3], p.q.dtype);
+        weights[i] = Loaded(weight + i * norm.weight.stride[0], norm.weight.dtype);
+      }
+      const float scale = norm.out_scale ? __fdividef(1.f, *norm.out_scale) : 1.f;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float gate = zs[i].value();
+        shared.out_gate[item][column + i] =
+            scale * weights[i].value() * sigmoid(gate) * (norm.sigmoid_gate ? 1.f : gate);
+      }
+    }
+  }
+
+  // A warp serves a peer, with a lane to every four channels.
+  __device__ void exchange_keys() const {
+#pragma unroll 1
+    for (int peer = warp; peer < plan.cluster; peer += plan.warps) {
+      if (peer == rank() || lane() * 4 >= own_keys()) continue;
+#pragma unroll 1
+      for (int t = 0; t < sequence.length; ++t) {
+        shared.keys_mail.send(&shared.keys[t].qk[first_key() + lane() * 4], peer);
+      }
+    }
+    shared.keys_mail.wait();
+  }
+
+  __device__ void measure_keys() const {
+#pragma unroll 1
+    for (int t = warp; t < sequence.length; t += plan.warps) {
+      KeySums sums;
+#pragma unroll
+      for (int i = 0; i < kKeyDim; i += kWarpSize) {
+        if (i + lane() < kKeyDim) {
+          sums.add(shared.keys[t].qk[i + lane()], shared.keys[t].qk[kKeyDim + i + lane()]);
+        }
+      }
+      sums.stage(shared.keys[t], p);
+    }
+  }
+
+  // Runs every token over each of the warp's tiles, with the next tile's loads in flight.
+  __device__ void recur(Tile& next) const {
+    const int stride = plan.warps * Tile::kColumns;
+#pragma unroll 1
+    for (int index = warp * Tile::kColumns; index < round_columns(); index += stride) {
+      Tile tile = next;
+      tile.widen_fetched();
+      if (Tile::kOverlap) fetch(next, index + stride);
+      if (plan.prefetch) prefetch(index + (plan.prefetch + 1) * stride);
+      const int first_item = head_of(index) * sequence.length, column = column_of(index);
+      const int64_t offset = offset_in_slot(index);
+#pragma unroll 1
+      for (int t = 0; t < sequence.length; ++t) {
+        const int item = first_item + t;
+        const float output =
+            tile.step(shared.keys[t], shared.gates[item], &shared.values[item][column]);
+        if (char* destination = shared.destination[t]) tile.store(destination + offset);
+        __syncwarp();  // every lane has read its v
+        if (Tile::reports()) shared.values[item][column + Tile::reported_column()] = output;
+      }
+      if (!Tile::kOverlap) {
+        next = Tile();
+        fetch(next, index + stride);
+      }
+    }
+  }
+
+  __device__ void send_outputs() const {
+    if (lane() * 4 >= plan.columns) return;
+#pragma unroll 1
+    for (int t = warp; t < sequence.length; t += plan.warps) {
+      shared.out_mail.send(&shared.values[t][first_column() + lane() * 4], rank() - part);
+    }
+  }
+
+  // A warp normalises, gates and writes one item, a lane four of its columns.
+  __device__ void write_outputs(bool split) const {
+    const int column = lane() * 4;
+    const bool inside = column < p.value_dim;
+#pragma unroll 1
+    for (int item = warp; item < items(); item += plan.warps) {
+      const int head = head_of_item(item), t = item - head * sequence.length;
+      char* out = p.out.at(sequence.first_token + t, key_head(), first_member + head, column);
+      if (split) shared.out_mail.wait();
+      const float4 o = inside ? reinterpret_cast<float4&>(shared.values[item][column]) : float4{};
+      const float squares = segment_sum(o.x * o.x + o.y * o.y + o.z * o.z + o.w * o.w);
+      const float r = rsqrtf(__fdividef(squares, p.value_dim) + norm.eps);
+      if (inside) {
+        const float4 gate = reinterpret_cast<float4&>(shared.out_gate[item][column]);
+        store_outputs(out, p.out.stride[3], p.out.dtype,
+                      {o.x * r * gate.x, o.y * r * gate.y, o.z * r * gate.z, o.w * r * gate.w});
+      }
+    }
+  }
+};
+
+template <typename Tile, bool Pinned>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
+    step_kernel(Params p, Conv conv, Norm norm, const StepPlan plan) {
+  static_assert(Tile::kKeyDim <= 4 * kWarpSize, "a warp must cover half of q | k in one send");
+  static_assert(kMaxHeadDim <= 4 * kWarpSize, "a warp must cover a head's output");
+  p.gates.per_channel = Tile::kGateChannels > 1;
+  if constexpr (Pinned) pin_common_case(p, conv, norm);
+  __shared__ StepShared<Tile> shared;
+  constexpr bool kHasClusters = arch_for(kCompiledCompute).max_cluster > 1;
+  const bool clustered = kHasClusters && plan.cluster > 1;
+  const bool split = kHasClusters && plan.splits > 1;
+
+  if (clustered) {
+    if (threadIdx.x == 0) {
+      shared.keys_mail.open();
+      shared.out_mail.open();
+    }
+    ptx::cluster_arrive_relaxed();
+  }
+  const int warp = warp_index();
+  const int part = blockIdx.x & (plan.splits - 1);
+  const int begin_member = (blockIdx.x >> (31 - __clz(plan.splits))) * plan.heads;
+  const int end_member = begin_member + plan.heads;
+
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  if (clustered) ptx::cluster_wait();
+  StepCta<Tile> cta{p, conv, norm, plan, shared, sequence, warp, part};
+
+  // The whole cluster takes these exits together.
+  if (sequence.length == 0) return;
+  if (sequence.start_slot == kNoSlot || sequence.first_slot == kNoSlot ||
+      sequence.length > p.routing.max_length) {
+#pragma unroll 1
+    for (int member = begin_member; member < end_member; ++member) {
+      fill_skipped(p, sequence, cta.key_head(), member, cta.first_column(), plan.columns);
+    }
+    return;
+  }
+
+  // A CTA waits for all that it is sent, so none exits with bytes on their way to it.
+  if (clustered && threadIdx.x == 0) {
+    const int bytes_per_channel = sequence.length * sizeof(float);
+    shared.keys_mail.expect((2 * Tile::kKeyDim - cta.own_keys()) * bytes_per_channel);
+    if (split && part == 0)
+      shared.out_mail.expect((p.value_dim - plan.columns) * bytes_per_channel);
+  }
+
+  const int heads_per_round = Pinned ? plan.heads : cta.head_of_item(kStagedItems);
+#pragma unroll 1
+  for (int member = begin_member;; member += heads_per_round) {
+    const bool first_round = member == begin_member;
+    cta.first_member = member;
+    cta.members = Pinned ? plan.heads : min(heads_per_round, end_member - member);
+
+    // The first tile travels while the inputs are staged.
+    Tile tile;
+    cta.fetch(tile, warp * Tile::kColumns);
+#pragma unroll 1
+    for (int i = 1; i <= plan.prefetch; ++i) cta.prefetch((warp + i * plan.warps) * Tile::kColumns);
+    cta.convolve(first_round ? cta.own_keys() : 0);
+    cta.stage_gates();
+    if (part == 0) cta.stage_out_gates();
+    __syncthreads();
+    if (first_round) {
+      if (clustered) cta.exchange_keys();
+      cta.measure_keys();
+      __syncthreads();
+    }
+
+    cta.recur(tile);
+    __syncthreads();
+    if (part == 0) {
+      cta.write_outputs(split);
+    } else {
+      cta.send_outputs();
+    }
+    if (Pinned || member + cta.members == end_member) return;
+    __syncthreads();
+  }
+}
+
+template <typename Tile, bool Pinned>
+cudaError_t launch_step(const Params& p, const Conv& conv, const Norm& norm, const StepPlan& plan,
+                        const Device& device, cudaStream_t stream) {
+  const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
+  return launch(step_kernel<Tile, Pinned>, device, grid, plan.warps * kWarpSize, plan.cluster,
+                stream, p, conv, norm, plan);
+}
+
+}  // namespace ebbtide::delta

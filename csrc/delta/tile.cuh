@@ -1,0 +1,195 @@
+// The recurrence itself: a warp's columns of one head's state, held in registers as fp32.
+#pragma once
+
+#include <type_traits>
+
+#include "common/numeric.cuh"
+#include "common/ptx.cuh"
+#include "delta/geometry.h"
+
+namespace ebbtide::delta {
+
+// One token's q and k in shared memory. The L2 norm is kept as two factors, not applied.
+template <int KeyDim>
+struct alignas(16) TokenKeys {
+  float qk[2 * KeyDim];  // q, then k, each in the tile's staged order
+  float q_scale;
+  float k_scale;
+  float q_dot_k;
+};
+
+// One token's gates for one head, in shared memory.
+template <int Channels>
+struct alignas(16) TokenGates {
+  float decay[Channels];  // in the tile's staged order
+  float beta;
+};
+
+template <typename State, int KeyDim, bool PerChannel, TileShape Shape>
+class Tile {
+ public:
+  static constexpr int kKeyDim = KeyDim;
+  static constexpr int kColumns = Shape.columns();
+  static constexpr int kColumnBytes = KeyDim * sizeof(State);
+  static constexpr int kGateChannels = PerChannel ? KeyDim : 1;
+  static constexpr int kOverlap = Shape.overlap;
+  static constexpr int kMinCtas = Shape.min_ctas;
+  using Keys = TokenKeys<KeyDim>;
+  using Gates = TokenGates<kGateChannels>;
+
+ private:
+  static constexpr int kSegments = Shape.segments;
+  static constexpr int kDepth = Shape.depth;
+  static constexpr int kLanes = Shape.lanes();
+  static constexpr int kLoadBytes = Shape.load_bytes;
+  static constexpr int kWords = kLoadBytes / 4;
+  static constexpr int kVector = kLoadBytes / sizeof(State);  // values in one load
+  static constexpr int kValues = KeyDim / kLanes;             // a lane's values in one column
+  static constexpr int kLoads = kValues / kVector;
+
+  static_assert(kLoads * kVector * kLanes == KeyDim, "a segment's loads must tile a column");
+  static_assert(kValues % 4 == 0, "q and k are read as float4");
+  static_assert(kMinHeadDim % kColumns == 0, "a tile must not straddle heads");
+  static_assert(kDepth <= kLanes, "each column needs a lane to report its output");
+
+ public:
+  // The key channel that is staged at `position`. In this order a segment reads q and k as
+  // consecutive float4s, free of bank conflicts, whatever the width of the state's loads.
+  __device__ static int channel_at(unsigned position) {
+    const unsigned lane = position / 4 % kLanes;
+    const unsigned value = position / (4 * kLanes) * 4 + position % 4;
+    return (value / kVector * kLanes + lane) * kVector + value % kVector;
+  }
+
+  // The column whose output step() returns to this lane, if it is one that reports().
+  __device__ static int reported_column() { return lane() * kSegments + segment(); }
+  __device__ static bool reports() { return lane() < kDepth; }
+
+  // Starts the loads, which stay in flight until widen_fetched(). The raw words wait in the state's
+  // own registers. `columns` is the address of the tile's first column, here and in store().
+  __device__ void fetch(const char* columns) {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        uint32_t words[kWords];
+        ptx::load_streaming(words, columns + lane_offset() + load_offset(d, i));
+#pragma unroll
+        for (int w = 0; w < kWords; ++w) state_[d][i * kWords + w] = __uint_as_float(words[w]);
+      }
+    }
+  }
+
+  __device__ void widen_fetched() {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+      for (int w = kLoads * kWords - 1; w >= 0; --w) {
+        unpack(__float_as_uint(state_[d][w]), &state_[d][w * kVector / kWords]);
+      }
+    }
+  }
+
+  __device__ void store(char* columns) const {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        uint32_t words[kWords];
+#pragma unroll
+        for (int w = 0; w < kWords; ++w) {
+          words[w] = pack(&state_[d][i * kVector + w * kVector / kWords]);
+        }
+        ptx::store_streaming(columns + lane_offset() + load_offset(d, i), words);
+      }
+    }
+  }
+
+  // One token: S = decay * S; u = beta * (v - S k); S += u k'; o = S q.
+  // o is formed as (decay * S) q + u (k . q), so that both reductions run side by side.
+  // `v` points at the tile's first column.
+  __device__ float step(const Keys& keys, const Gates& gates, const float* v) {
+    if constexpr (PerChannel) decay_channels(gates.decay);
+    const float decay = PerChannel ? 1.f : gates.decay[0];
+
+    float q[kValues], k[kValues];
+    read_staged(q, keys.qk);
+    read_staged(k, keys.qk + KeyDim);
+    float along_k[kDepth], along_q[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      along_k[d] = decay * segment_sum<kLanes>(dot(state_[d], k));
+      along_q[d] = decay * segment_sum<kLanes>(dot(state_[d], q));
+    }
+
+    float output = 0.f;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      const float error = v[d * kSegments + segment()] - keys.k_scale * along_k[d];
+      const float update = gates.beta * keys.k_scale * error;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) state_[d][i] = fmaf(update, k[i], decay * state_[d][i]);
+      if (lane() == d) output = fmaf(update, keys.q_dot_k, along_q[d]);
+    }
+    return output * keys.q_scale;
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % kLanes; }
+  __device__ static int segment() { return threadIdx.x % kWarpSize / kLanes; }
+  __device__ static int lane_offset() { return segment() * kColumnBytes + lane() * kLoadBytes; }
+  __device__ static constexpr int load_offset(int d, int i) {
+    return d * kSegments * kColumnBytes + i * kLanes * kLoadBytes;
+  }
+
+  __device__ static void read_staged(float (&values)[kValues], const float* staged) {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      const float4 four = reinterpret_cast<const float4*>(staged)[i / 4 * kLanes + lane()];
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+  }
+
+  __device__ static float dot(const float (&a)[kValues], const float (&b)[kValues]) {
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) sums[i % 2] = fmaf(a[i], b[i], sums[i % 2]);
+    return sums[0] + sums[1];
+  }
+
+  __device__ void decay_channels(const float* staged) {
+    float decay[kValues];
+    read_staged(decay, staged);
+#pragma unroll
+    for (int i = 0; i < kDepth * kValues; ++i)
+      state_[i / kValues][i % kValues] *= decay[i % kValues];
+  }
+
+  __device__ static void unpack(uint32_t word, float* values) {
+    if constexpr (std::is_same_v<State, float>) {
+      values[0] = __uint_as_float(word);
+    } else if constexpr (std::is_same_v<State, __nv_bfloat16>) {
+      values[0] = __uint_as_float(word << 16);
+      values[1] = __uint_as_float(word & 0xffff0000u);
+    } else {
+      values[0] = __half2float(__ushort_as_half(word));
+      values[1] = __half2float(__ushort_as_half(word >> 16));
+    }
+  }
+
+  __device__ static uint32_t pack(const float* values) {
+    if constexpr (std::is_same_v<State, float>) {
+      return __float_as_uint(values[0]);
+    } else if constexpr (std::is_same_v<State, __nv_bfloat16>) {
+      const __nv_bfloat162 pair = __floats2bfloat162_rn(values[0], values[1]);
+      return reinterpret_cast<const uint32_t&>(pair);
+    } else {
+      const __half2 pair = __floats2half2_rn(values[0], values[1]);
+      return reinterpret_cast<const uint32_t&>(pair);
+    }
+  }
+
+  float state_[kDepth][kValues] = {};
+};
+
+}  // namespace ebbtide::delta

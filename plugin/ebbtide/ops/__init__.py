@@ -1,0 +1,1 @@
+"""Public functions over `torch.ops.ebbtide`. They know no engine."""

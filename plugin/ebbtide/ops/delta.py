@@ -1,0 +1,133 @@
+"""The gated delta rule, for GDN (a gate per head) and KDA (a gate per key channel)."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ebbtide.ops.library import register_reference
+from ebbtide.reference import delta as reference
+
+HEAD_DIMS = (16, 32, 64, 128)
+CONV_WIDTHS = (2, 3, 4)
+MAX_STEP_TOKENS = reference.MAX_STEP_TOKENS
+
+register_reference("recurrent_delta_rule", reference.recurrent_delta_rule)
+register_reference("fused_delta_step", reference.fused_delta_step)
+
+
+def recurrent_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    null_slot: int = -1,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    l2_norm: bool = True,
+    update_state: bool = True,
+    scratch: Tensor | None = None,
+    scratch_rows: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Runs `S = exp(g) S; S += beta (v - S k) k'; o = S q` over each sequence's tokens.
+
+    Args:
+        q, k: `[tokens, key_heads, K]`.
+        v: `[tokens, value_heads, V]`.
+        g: Log decay, `[tokens, value_heads]` or `[tokens, value_heads, K]`.
+        beta: `[tokens, value_heads]`.
+        state: The pool, `[pool_slots, value_heads, V, K]`.
+        slots: int32. `[sequences]` updates those slots in place. `[sequences, columns]` starts
+            from column `num_accepted - 1` and stores the state after token t in column t.
+        cu_seqlens: int32 `[sequences + 1]`. By default, sequences have equal lengths.
+        null_slot: A slot that marks padding, as negative ones do.
+        A_log: `[value_heads]`. When given, g and beta are raw, and the gates are computed here.
+        dt_bias: Added to a raw g; shaped as one token of it.
+        lower_bound: Selects KDA's bounded gate.
+        scale: Multiplies q; `K ** -0.5` by default.
+        update_state: False leaves the pool as it is.
+        scratch: `[rows, max_tokens, value_heads, V, K]`, for the state after each token.
+        scratch_rows: int32 `[sequences]`, each sequence's row of `scratch`.
+
+    Returns:
+        `out`, shaped as v. docs/ops.md has the gate formulas, layouts and padding rules.
+    """
+    if out is None:
+        out = v.new_empty(v.shape)
+    torch.ops.ebbtide.recurrent_delta_rule.default(
+        *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
+        *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
+        *(update_state, scratch, scratch_rows),
+    )
+    return out
+
+
+def fused_delta_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    conv_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None = None,
+    z: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float = 1e-6,
+    gate: Literal["silu", "sigmoid"] = "silu",
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    null_slot: int = -1,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    l2_norm: bool = True,
+    out_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A layer's decode or verify step, of up to 16 tokens a sequence, in one launch.
+
+    q, k and v pass through a causal conv and SiLU, then `recurrent_delta_rule`, whose arguments
+    mean the same here. The result is `rms_norm(o) * norm_weight * gate(z)`.
+
+    Args:
+        conv_state: `[pool_slots, channels, columns]`, with channels ordered q, k, v.
+        conv_weight: `[channels, width]`.
+        conv_bias: `[channels]`.
+        z: Shaped as v.
+        norm_weight: `[V]`.
+        out_scale: One float32. When given, the result is divided by it and stored as FP8 e4m3.
+    """
+    if gate not in ("silu", "sigmoid"):
+        raise ValueError(f"ebbtide: gate must be 'silu' or 'sigmoid', got {gate!r}")
+    if out is None:
+        out = v.new_empty(v.shape, dtype=v.dtype if out_scale is None else torch.float8_e4m3fn)
+    torch.ops.ebbtide.fused_delta_step.default(
+        *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
+        *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
+        *(conv_state, conv_weight, conv_bias, z, norm_weight, norm_eps, gate == "sigmoid"),
+        out_scale,
+    )
+    return out
+
+
+def _query_scale(q: Tensor, scale: float | None) -> float:
+    if scale is not None:
+        return scale
+    # A malformed q is left for the op to refuse.
+    return max(int(q.shape[-1]), 1) ** -0.5 if q.ndim else 1.0

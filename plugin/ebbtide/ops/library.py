@@ -1,0 +1,41 @@
+"""Loads the compiled library and answers questions about it."""
+
+from collections.abc import Callable
+
+import torch
+
+from ebbtide import _C
+
+ARCHITECTURES = tuple(_C.ARCHITECTURES.split(","))
+
+
+def register_reference(name: str, reference: Callable[..., None]) -> None:
+    """Gives an op, which writes into its arguments, its CPU and fake implementations."""
+    check = getattr(torch.ops.ebbtide, f"_check_{name}").default
+
+    def on_cpu(*args: object) -> None:
+        check(*args)
+        with torch.no_grad():
+            reference(*args)
+
+    torch.library.impl(f"ebbtide::{name}", "cpu", on_cpu)
+    torch.library.register_fake(f"ebbtide::{name}", lambda *args: None)
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """Why the ops can't run on `device`, or None if they can."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.cuda is None:
+        return "the kernels need an NVIDIA GPU"
+    index = torch.cuda.current_device() if device.index is None else device.index
+    try:
+        if torch.ops.ebbtide._compiled_compute(index):
+            return None
+    except RuntimeError as error:  # such as a driver that is older than CUDA 13
+        return str(error).removeprefix("ebbtide: ")
+    capability = "{}.{}".format(*torch.cuda.get_device_capability(index))
+    return (
+        f"this build ({', '.join(ARCHITECTURES)}) has no code for compute capability "
+        f"{capability}; reinstall with TORCH_CUDA_ARCH_LIST={capability}"
+    )

@@ -1,0 +1,195 @@
+"""The delta-rule ops, with the arguments of their schemas.
+
+They compute in float32, or in float64 when q is float64, and on any device.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ebbtide.reference.batch import NO_SLOT, Batch
+
+L2_EPSILON = 1e-6
+MAX_STEP_TOKENS = 16
+FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
+# Receives t, the sequences that have a token t, and their states after it.
+Keep = Callable[[int, Tensor, Tensor], None]
+
+
+def recurrent_delta_rule(
+    out: Tensor,
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    num_accepted: Tensor | None,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    beta_scale: float,
+    scale: float,
+    l2_norm: bool,
+    null_slot: int,
+    update_state: bool,
+    scratch: Tensor | None,
+    scratch_rows: Tensor | None,
+) -> None:
+    max_length = len(q) if scratch is None else scratch.shape[1]
+    if update_state and slots is not None and slots.ndim == 2:
+        max_length = slots.shape[1]
+    batch = Batch(len(q), state, slots, cu_seqlens, num_accepted, null_slot, max_length)
+
+    def keep(t: int, active: Tensor, states: Tensor) -> None:
+        if update_state:
+            _store_in_pool(state, batch, t, active, states)
+        elif scratch is not None:
+            rows = (batch.rows if scratch_rows is None else scratch_rows[batch.rows].long())[active]
+            inside = (rows >= 0) & (rows < len(scratch))
+            scratch[rows[inside], t] = states[inside].to(scratch.dtype)
+
+    q, k, v, g, beta = _widen_and_ungroup(q, k, v, g, beta)
+    decay, beta = _gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
+    batch.write(out, _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep))
+
+
+def fused_delta_step(
+    out: Tensor,
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    num_accepted: Tensor | None,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    beta_scale: float,
+    scale: float,
+    l2_norm: bool,
+    null_slot: int,
+    conv_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    z: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    sigmoid_gate: bool,
+    out_scale: Tensor | None,
+) -> None:
+    max_length = MAX_STEP_TOKENS
+    if slots is not None and slots.ndim == 2:
+        max_length = min(max_length, slots.shape[1])
+    batch = Batch(len(q), state, slots, cu_seqlens, num_accepted, null_slot, max_length, True)
+
+    *qkv, g, beta = _widen_and_ungroup(q, k, v, g, beta)
+    flat = [x.flatten(1) for x in qkv]
+    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, conv_weight, conv_bias)
+    parts = convolved.split([x.shape[1] for x in flat], 1)
+    q, k, v = (part.reshape(x.shape) for part, x in zip(parts, qkv, strict=True))
+
+    def keep(t: int, active: Tensor, states: Tensor) -> None:
+        _store_in_pool(state, batch, t, active, states)
+
+    decay, beta = _gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
+    o = _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep)
+
+    z = z.reshape(o.shape).to(o.dtype)
+    o = o * (o.square().mean(-1, keepdim=True) + norm_eps).rsqrt() * norm_weight
+    o = o * (z.sigmoid() if sigmoid_gate else F.silu(z))
+    if out_scale is not None:
+        o = (o / out_scale.reshape(())).clamp(-FP8_MAX, FP8_MAX)
+    batch.write(out, o)
+
+
+def _widen_and_ungroup(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
+    if v.ndim == 4:
+        v, g, beta = (x.flatten(1, 2) for x in (v, g, beta))
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    return [x.to(dtype) for x in (q, k, v, g, beta)]
+
+
+def _gates(
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    beta_scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Decay as `[tokens, heads, 1 or K]`, and beta as `[tokens, heads, 1]`."""
+    if dt_bias is not None:
+        g = g + dt_bias
+    if g.ndim == 2:
+        g = g[..., None]
+    if A_log is not None:
+        rate = A_log.to(g.dtype).exp()[:, None]
+        g = -rate * F.softplus(g) if lower_bound is None else lower_bound * (rate * g).sigmoid()
+        beta = beta.sigmoid()
+    return g.exp(), beta[..., None] * beta_scale
+
+
+def _recur(
+    batch: Batch,
+    pool: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    scale: float,
+    l2_norm: bool,
+    keep: Keep,
+) -> Tensor:
+    if l2_norm:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * scale, k))
+
+    out = v.new_zeros(v.shape)
+    states, lengths = pool[batch.start_slots].to(v.dtype), batch.lengths
+    for t, active, tokens in batch.steps():
+        if len(active) < len(states):
+            states, lengths = states[lengths > t], lengths[lengths > t]
+        key = k[tokens][:, :, None, :]
+        states *= decay[tokens][:, :, None, :]
+        update = beta[tokens] * (v[tokens] - (key @ states.mT)[:, :, 0])
+        states.addcmul_(update[..., None], key)
+        out[tokens] = (q[tokens][:, :, None, :] @ states.mT)[:, :, 0]
+        keep(t, active, states)
+    return out
+
+
+def _store_in_pool(pool: Tensor, batch: Batch, t: int, active: Tensor, states: Tensor) -> None:
+    if batch.slot_per_token:
+        slots = batch.table[active, t]
+    else:
+        slots = batch.start_slots[active].where(batch.lengths[active] == t + 1, NO_SLOT)
+    stored = slots != NO_SLOT
+    pool[slots[stored]] = (states if stored.all() else states[stored]).to(pool.dtype)
+
+
+def _convolve(
+    batch: Batch, x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    history, slots = weight.shape[1] - 1, batch.table[:, 0]
+    columns = batch.start_columns[:, None] + torch.arange(history, device=x.device)
+    window = conv_state.mT[slots[:, None], columns].to(x.dtype)  # [sequences, history, channels]
+
+    out = torch.zeros_like(x)
+    for t, active, tokens in batch.steps():
+        inputs = torch.cat([window[active], x[tokens, None]], 1)
+        out[tokens] = F.silu((inputs * weight.T).sum(1) + (0 if bias is None else bias))
+        window[active] = inputs[:, 1:]
+        # Verify keeps the window after each token t, from column t on.
+        first = t if batch.slot_per_token else 0
+        conv_state.mT[slots[active], first : first + history] = inputs[:, 1:].to(conv_state.dtype)
+    return out
