@@ -1,0 +1,54 @@
+"""Runs an op beside its float64 reference and measures the difference."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ebbtide.checks.cases import Arguments
+from ebbtide.reference import delta
+
+WRITTEN = ("out", "state", "conv_state", "scratch")
+# What fp32 arithmetic may add to the rounding of a result, as a share of its tensor's RMS.
+ARITHMETIC_ERROR = 3e-5
+
+
+def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tensor]:
+    """What `op` should leave in each tensor that it writes, in float64. Changes no argument."""
+    bound = inspect.signature(op).bind(**arguments)
+    bound.apply_defaults()
+    wide = {name: _widen(value) for name, value in bound.arguments.items()}
+    if wide["scale"] is None:
+        wide["scale"] = wide["q"].shape[-1] ** -0.5
+    if "gate" in wide:
+        wide["sigmoid_gate"] = wide.pop("gate") == "sigmoid"
+    getattr(delta, op.__name__)(**wide)
+    return {name: wide[name] for name in WRITTEN if wide.get(name) is not None}
+
+
+def error_in_tolerances(actual: Tensor, exact: Tensor, share: float = ARITHMETIC_ERROR) -> float:
+    """The worst element's error, where 1 is one rounding to actual's dtype plus fp32 arithmetic."""
+    limits, actual = torch.finfo(actual.dtype), actual.double()
+    if not torch.equal(actual.isnan(), exact.isnan()):
+        return torch.inf
+    known = ~exact.isnan()
+    actual, exact = actual[known], exact[known]
+    if not len(exact):
+        return 0.0
+    rounding = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal)
+    arithmetic = share * exact.square().mean().sqrt()
+    return float(((actual - exact).abs() / (rounding + arithmetic)).max())
+
+
+def errors(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, float]:
+    """Runs `op` and gives each written tensor's `error_in_tolerances`."""
+    exact = expected(op, arguments)
+    op(**arguments)
+    return {name: error_in_tolerances(arguments[name], exact[name]) for name in exact}
+
+
+def _widen(value: object) -> object:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.to(torch.float64, copy=True)
+    return value

@@ -1,0 +1,78 @@
+"""The ops under torch.library's checks, torch.compile, CUDA graphs and streams."""
+
+import pytest
+import torch
+from op_checks import OPS, assert_same_bytes, draw, restore, snapshot
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ebbtide.checks.cases import DeltaCase
+
+pytestmark = pytest.mark.parametrize("kind", OPS)
+VERIFY = DeltaCase(lengths=(3, 1, 2), slot_columns=3)
+
+
+def separate(arguments):
+    """The same values, finite and with no storage shared, as opcheck's comparisons need."""
+    return {
+        name: value.nan_to_num().contiguous() if isinstance(value, torch.Tensor) else value
+        for name, value in arguments.items()
+    }
+
+
+class RecordOp(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.call = func, args, kwargs
+
+
+@pytest.mark.parametrize("case", [DeltaCase(), VERIFY], ids=["decode", "verify"])
+def test_opcheck(kind, case, device):
+    op, arguments = draw(kind, case, device)
+    arguments = separate(arguments)
+    with RecordOp() as recorded:
+        op(**arguments)
+    assert set(torch.library.opcheck(*recorded.call).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile_with_fullgraph(kind, dynamic, device):
+    op, arguments = draw(kind, VERIFY, device)
+    eager, compiled = (separate(draw(kind, VERIFY, device)[1]) | {"out": None} for _ in range(2))
+    torch.compiler.reset()
+    layer = torch.compile(lambda a: op(**a) * 2, fullgraph=True, dynamic=dynamic)
+    assert torch.equal(layer(compiled), op(**eager) * 2)
+    for pool in {"state", "conv_state"} & set(arguments):
+        assert torch.equal(compiled[pool], eager[pool])
+
+
+@pytest.mark.gpu
+def test_graph_replay_follows_changed_inputs(kind):
+    op, captured = draw(kind, VERIFY, "cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        op(**captured)
+    for seed, lengths in enumerate([(1, 3, 2), (3, 0, 3), (2, 2, 2)], 1):
+        fresh = draw(kind, DeltaCase(lengths=lengths, slot_columns=3, seed=seed), "cuda")[1]
+        restore(captured, snapshot(fresh))
+        graph.replay()
+        op(**fresh)
+        assert_same_bytes(captured, snapshot(fresh))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 16])
+def test_back_to_back_launches_see_each_others_writes(kind, batch):
+    """A launch may start before its predecessor ends, and must still wait for it."""
+    op, arguments = draw(kind, DeltaCase(lengths=(1,) * batch, key_heads=16), "cuda")
+    start = snapshot(arguments)
+    for _ in range(30):
+        op(**arguments)
+        torch.cuda.synchronize()
+    one_by_one = snapshot(arguments)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(30):
+            op(**arguments)
+    restore(arguments, start)
+    graph.replay()
+    assert_same_bytes(arguments, one_by_one)
