@@ -12,14 +12,12 @@ namespace ebbtide {
 constexpr int kWarpSize = 32;
 
 struct Arch {
-  int max_cluster;        // CTAs in a portable cluster; 1 where there are no clusters
-  bool dependent_launch;  // a kernel may start while its predecessor drains
+  int max_cluster;  // CTAs in a portable cluster; 1 where there are no clusters
 };
 
-// `compute` is the target that the code was compiled for (80 for compute_80), whichever GPU runs
-// it.
+// `compute` is the target that the code was compiled for, whichever GPU runs it.
 EBBTIDE_HOST_DEVICE constexpr Arch arch_for(int compute) {
-  return compute >= 90 ? Arch{8, true} : Arch{1, false};
+  return compute >= 90 ? Arch{8} : Arch{1};
 }
 
 #ifdef __CUDA_ARCH__

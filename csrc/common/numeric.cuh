@@ -10,26 +10,23 @@
 
 namespace ebbtide {
 
-// An fp32, bf16 or fp16 value, or 0 if it isn't wanted. Loading and reading are separate steps, so
-// that several loads can be in flight before the first conversion waits for one.
-class Loaded {
+// An fp32, bf16 or fp16 value, or 0 if it is never fetched. Fetching and reading are separate
+// steps, so that several loads can be in flight before the first conversion waits for one.
+class Scalar {
  public:
-  Loaded() = default;
-
-  __device__ Loaded(const char* address, DType dtype, bool wanted = true) : dtype_(dtype) {
-    if (wanted && dtype == DType::kFloat32) wide_ = ptx::load_u32(address);
-    if (wanted && dtype != DType::kFloat32) narrow_ = ptx::load_u16(address);
+  __device__ void fetch(const char* address, DType dtype) {
+    if (dtype == DType::kFloat32) wide_ = ptx::load_u32(address);
+    if (dtype != DType::kFloat32) narrow_ = ptx::load_u16(address);
   }
 
-  __device__ float value() const {
+  __device__ float value(DType dtype) const {
     const float half = __half2float(__ushort_as_half(narrow_));
-    return dtype_ == DType::kFloat16 ? half : __uint_as_float(wide_ | narrow_ << 16);
+    return dtype == DType::kFloat16 ? half : __uint_as_float(wide_ | narrow_ << 16);
   }
 
  private:
   uint32_t wide_ = 0;
   uint32_t narrow_ = 0;
-  DType dtype_ = DType::kFloat32;
 };
 
 // Rounds to nearest and stores as fp32, bf16 or fp16.
@@ -65,8 +62,13 @@ __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-
 
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
-// Decay compounds over thousands of tokens, so this one keeps full precision.
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
+
+// A decay near 1 compounds over thousands of tokens, and so would expf's last two bits.
+__device__ inline float decay_from_log(float x) {
+  const float series = 1.f + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24)));
+  return fabsf(x) < 1.f / 32 ? fmaf(x, series, 1.f) : expf(x);
+}
 
 // Through a shuffle, so that the compiler knows it to be the same in every lane.
 __device__ inline int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / kWarpSize, 0); }

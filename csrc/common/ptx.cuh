@@ -12,17 +12,6 @@
 
 namespace ebbtide::ptx {
 
-// Dependent launch
-
-// No global memory may be touched before this returns.
-__device__ inline void wait_for_previous_kernel() {
-  EBBTIDE_SM90_ASM("griddepcontrol.wait;" :: : "memory");
-}
-
-__device__ inline void allow_next_kernel() {
-  EBBTIDE_SM90_ASM("griddepcontrol.launch_dependents;");
-}
-
 // Global memory
 
 __device__ inline void prefetch_l2(const void* address) {
@@ -42,41 +31,37 @@ __device__ inline uint32_t load_u16(const void* address) {
   return value;
 }
 
-#ifndef LD_HINT
-#define LD_HINT ".L1::no_allocate"
-#endif
-#ifndef ST_HINT
-#define ST_HINT ""
-#endif
-
-// Loads and stores of data that is touched once.
+// Bypasses L1. Naming L2's normal policy measures 1% faster than leaving it out.
 template <int Words>
-__device__ inline void load_streaming(uint32_t (&w)[Words], const void* address) {
+__device__ inline void load_once(uint32_t (&w)[Words], const void* address) {
   static_assert(Words == 1 || Words == 2 || Words == 4);
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   if constexpr (Words == 4) {
-    asm volatile("ld.global" LD_HINT ".v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(address));
+                 : "l"(address), "l"(policy));
   } else if constexpr (Words == 2) {
-    asm volatile("ld.global" LD_HINT ".v2.b32 {%0, %1}, [%2];"
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
                  : "=r"(w[0]), "=r"(w[1])
-                 : "l"(address));
+                 : "l"(address), "l"(policy));
   } else {
-    asm volatile("ld.global" LD_HINT ".b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.b32 %0, [%1], %2;"
+                 : "=r"(w[0])
+                 : "l"(address), "l"(policy));
   }
 }
 
 template <int Words>
-__device__ inline void store_streaming(void* address, const uint32_t (&w)[Words]) {
+__device__ inline void store_words(void* address, const uint32_t (&w)[Words]) {
   static_assert(Words == 1 || Words == 2 || Words == 4);
   if constexpr (Words == 4) {
-    asm volatile("st.global" ST_HINT ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(w[0]),
-                 "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3]));
   } else if constexpr (Words == 2) {
-    asm volatile("st.global" ST_HINT ".v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]),
-                 "r"(w[1]));
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1]));
   } else {
-    asm volatile("st.global" ST_HINT ".b32 [%0], %1;" ::"l"(address), "r"(w[0]));
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(w[0]));
   }
 }
 

@@ -48,7 +48,7 @@ EBBTIDE_HOST_DEVICE void pin_common_case(Args&... args) {
 }
 
 template <typename... Args>
-bool is_common_case(const Args&... args) {
+EBBTIDE_HOST_DEVICE bool is_common_case(const Args&... args) {
   bool same = true;
   visit_common_case([&](const auto& field, auto constant) { same &= field == constant; }, args...);
   return same;

@@ -6,75 +6,90 @@
 
 namespace ebbtide::delta {
 
-// One thread, which must be the channel's only reader and writer. Writes silu(conv) of token t to
-// staged[t * staged_stride].
-//
-// Of history followed by new inputs, decode keeps the last width - 1. Verify drops only the oldest,
-// so that the next step can start at the column of its accepted count.
-__device__ inline void convolve_channel(const Params& p, const Conv& conv, const Sequence& sequence,
-                                        int channel, const char* x, int64_t x_stride, float* staged,
-                                        int staged_stride) {
-  constexpr int kHistory = kMaxConvWidth - 1;
-  constexpr int kBatch = 4;                       // inputs in flight
-  const int unused = kMaxConvWidth - conv.width;  // leading taps of a narrower kernel, held at 0
-  const int64_t column_stride = conv.state.stride[2];
-  char* history = conv.state.at(sequence.first_slot, channel);
-
-  Loaded past[kHistory], taps[kMaxConvWidth], inputs[kBatch];
-  const char* oldest = history + (sequence.start_column - unused) * column_stride;
+// One thread, which must be the channel's only reader and writer.
+class ConvChannel {
+ public:
+  // Starts the loads. `x` is the channel's input at the sequence's first token.
+  __device__ void fetch(const Params& p, const Conv& conv, const Sequence& sequence, int channel,
+                        const char* x, int64_t x_stride) {
+    const int unused = unused_taps(conv);
+    const int64_t column_stride = conv.state.stride[2];
+    history_ = conv.state.at(sequence.first_slot, channel);
+    const char* oldest = history_ + (sequence.start_column - unused) * column_stride;
 #pragma unroll
-  for (int i = 0; i < kHistory; ++i) {
-    past[i] = Loaded(oldest + i * column_stride, conv.state.dtype, i >= unused);
-  }
-  const auto load_inputs = [&](int begin) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i, x += x_stride) {
-      inputs[i] = Loaded(x, p.q.dtype, begin + i < sequence.length);
+    for (int i = 0; i < kHistory; ++i) {
+      if (i >= unused) past_[i].fetch(oldest + i * column_stride, conv.state.dtype);
     }
-  };
-  load_inputs(0);
-  const char* first_tap = conv.weight.at(channel) - unused * conv.weight.stride[1];
+    x_ = x, x_stride_ = x_stride;
+    fetch_inputs(p, sequence.length);
+    const char* first_tap = conv.weight.at(channel) - unused * conv.weight.stride[1];
 #pragma unroll
-  for (int i = 0; i < kMaxConvWidth; ++i) {
-    taps[i] = Loaded(first_tap + i * conv.weight.stride[1], conv.weight.dtype, i >= unused);
+    for (int i = 0; i < kMaxConvWidth; ++i) {
+      if (i >= unused) taps_[i].fetch(first_tap + i * conv.weight.stride[1], conv.weight.dtype);
+    }
+    if (conv.bias) bias_.fetch(conv.bias.at(channel), conv.bias.dtype);
   }
-  const Loaded bias(conv.bias.at(channel), conv.bias.dtype, bool(conv.bias));
 
-  // `column` is where the next value goes in the new history; values before column 0 drop out.
-  int column = -unused - (p.store == Store::kSlotPerToken ? 1 : sequence.length);
-  history += column * column_stride;
-  const auto remember = [&](float value) {
-    if (column++ >= 0) store_float(history, conv.state.dtype, value);
-    history += column_stride;
-  };
+  // Writes silu(conv) of token t to staged[t * staged_stride].
+  //
+  // Of history followed by new inputs, decode keeps the last width - 1. Verify drops only the
+  // oldest, so that the next step can start at the column of its accepted count.
+  __device__ void run(const Params& p, const Conv& conv, int length, float* staged,
+                      int staged_stride) {
+    // `column` is where the next value goes in the new history; values before column 0 drop out.
+    // The oldest value never stays, so the count starts after it.
+    const int64_t column_stride = conv.state.stride[2];
+    int column = 1 - unused_taps(conv) - (p.store == Store::kSlotPerToken ? 1 : length);
+    char* history = history_ + column * column_stride;
+    const auto remember = [&](float value) {
+      if (column++ >= 0) store_float(history, conv.state.dtype, value);
+      history += column_stride;
+    };
 
-  float window[kMaxConvWidth], weight[kMaxConvWidth];
+    float window[kMaxConvWidth], weight[kMaxConvWidth];
 #pragma unroll
-  for (int i = 0; i < kMaxConvWidth; ++i) weight[i] = taps[i].value();
+    for (int i = 0; i < kMaxConvWidth; ++i) weight[i] = taps_[i].value(conv.weight.dtype);
 #pragma unroll
-  for (int i = 0; i < kHistory; ++i) window[i + 1] = past[i].value();
-  ++column, history += column_stride;  // the oldest value never stays
+    for (int i = 0; i < kHistory; ++i) window[i + 1] = past_[i].value(conv.state.dtype);
 #pragma unroll
-  for (int i = 1; i < kHistory; ++i) remember(window[i + 1]);
+    for (int i = 1; i < kHistory; ++i) remember(window[i + 1]);
 
 #pragma unroll 1
-  for (int begin = 0;;) {
+    for (int left = length;;) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (begin + i == sequence.length) return;
+      for (int i = 0; i < kBatch; ++i, staged += staged_stride) {
 #pragma unroll
-      for (int tap = 0; tap < kHistory; ++tap) window[tap] = window[tap + 1];
-      window[kHistory] = inputs[i].value();
-      float sum = bias.value();
+        for (int tap = 0; tap < kHistory; ++tap) window[tap] = window[tap + 1];
+        window[kHistory] = inputs_[i].value(p.q.dtype);
+        float sum = bias_.value(conv.bias.dtype);
 #pragma unroll
-      for (int tap = 0; tap < kMaxConvWidth; ++tap) sum = fmaf(weight[tap], window[tap], sum);
-      staged[(begin + i) * staged_stride] = silu(sum);
-      remember(window[kHistory]);
+        for (int tap = 0; tap < kMaxConvWidth; ++tap) sum = fmaf(weight[tap], window[tap], sum);
+        *staged = silu(sum);
+        remember(window[kHistory]);
+        if (--left == 0) return;
+      }
+      fetch_inputs(p, left);
     }
-    begin += kBatch;
-    if (begin == sequence.length) return;
-    load_inputs(begin);
   }
-}
+
+ private:
+  static constexpr int kHistory = kMaxConvWidth - 1;
+  static constexpr int kBatch = 4;  // inputs in flight
+
+  // The leading taps that a narrower kernel lacks. They stay 0.
+  __device__ static int unused_taps(const Conv& conv) { return kMaxConvWidth - conv.width; }
+
+  __device__ void fetch_inputs(const Params& p, int left) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, x_ += x_stride_) {
+      if (i < left) inputs_[i].fetch(x_, p.q.dtype);
+    }
+  }
+
+  Scalar past_[kHistory], taps_[kMaxConvWidth], inputs_[kBatch], bias_;
+  char* history_;
+  const char* x_;
+  int64_t x_stride_;
+};
 
 }  // namespace ebbtide::delta

@@ -9,7 +9,13 @@ namespace ebbtide::delta {
 
 inline Problem problem_of(const Params& p) {
   const int state_bytes = p.state.dtype == DType::kFloat32 ? 4 : 2;
-  return {p.routing.sequences, p.key_heads, p.group, p.key_dim, p.value_dim, state_bytes};
+  return {p.routing.sequences,
+          p.key_heads,
+          p.group,
+          p.key_dim,
+          p.value_dim,
+          state_bytes,
+          p.routing.tokens > p.routing.sequences};
 }
 
 // Returns run.operator()<Tile, Pinned>(), for a Tile of shape tile_shape(..., build).

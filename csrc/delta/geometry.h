@@ -25,8 +25,6 @@ struct TileShape {
   int segments;    // the warp splits into this many lane groups, each reducing its own columns
   int depth;       // columns in each segment; they share the loads of q and k
   int load_bytes;  // width of a state access
-  int overlap = 1;
-  int min_ctas = 2;
 
   EBBTIDE_HOST_DEVICE constexpr int columns() const { return segments * depth; }
   EBBTIDE_HOST_DEVICE constexpr int lanes() const { return kWarpSize / segments; }
@@ -36,11 +34,12 @@ struct TileShape {
 // batches, which wait on a chain of latencies, and one for large ones, which wait on memory.
 enum class Build { kGeneral, kLatency, kThroughput };
 
+// docs/kernels.md has the measurements behind the choices in this file.
 constexpr TileShape tile_shape(int key_dim, int state_bytes, Build build) {
   constexpr int kLoadBytes = 16;
-  const int lanes = std::min(8, key_dim * state_bytes / kLoadBytes);
-  const int segments = kWarpSize / lanes;
   const int columns = build == Build::kLatency ? 4 : 8;
+  const int most_lanes = state_bytes == 4 && columns == 8 ? 16 : 8;
+  const int segments = kWarpSize / std::min(most_lanes, key_dim * state_bytes / kLoadBytes);
   return {segments, std::max(1, columns / segments), kLoadBytes};
 }
 
@@ -51,19 +50,25 @@ struct Problem {
   int key_dim;
   int value_dim;
   int state_bytes;
+  bool multi_token;  // more tokens than sequences
+
+  constexpr long heads() const { return long{sequences} * key_heads * group; }
+  constexpr bool small_for(const Device& device) const {
+    return heads() * 4 <= device.multiprocessors * 3;
+  }
 };
 
 constexpr Build build_for(const Problem& problem, bool common_case, const Device& device) {
   if (!common_case) return Build::kGeneral;
-  const long heads = long{problem.sequences} * problem.key_heads * problem.group;
-  return heads <= device.multiprocessors ? Build::kLatency : Build::kThroughput;
+  return problem.small_for(device) ? Build::kLatency : Build::kThroughput;
 }
 
-// Recurrent kernel: each warp holds one tile, and a CTA stays within one head.
+// Recurrent kernel: each warp holds one tile, and a CTA stays within one head. Wide CTAs share the
+// staging of tokens; they narrow while that would leave half of the SMs idle.
 constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Device& device) {
   const int tiles_per_head = problem.value_dim / tile.columns();
-  const long tiles = long{problem.sequences} * problem.key_heads * problem.group * tiles_per_head;
-  int warps = std::min(kMaxWarps, tiles_per_head);
+  const long tiles = problem.heads() * tiles_per_head;
+  int warps = std::min(problem.multi_token ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
   while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
   return warps;
 }
@@ -72,12 +77,10 @@ constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Devi
 // heads, or an equal part of one.
 struct StepPlan {
   int cluster;
-  int warps;
   int heads;      // value heads that a CTA works on
   int splits;     // CTAs that share a value head; above 1 only if heads == 1
   int columns;    // a CTA's columns in each of its heads
   int key_share;  // channels of q | k that a CTA convolves for its cluster
-  int prefetch = 0;
 };
 
 constexpr bool can_cluster(const Problem& problem, TileShape tile, int cluster) {
@@ -86,25 +89,31 @@ constexpr bool can_cluster(const Problem& problem, TileShape tile, int cluster) 
   return problem.value_dim % (cluster / problem.group * tile.columns()) == 0;
 }
 
-constexpr StepPlan step_plan_with(const Problem& problem, int cluster, int warps) {
+constexpr StepPlan step_plan_with(const Problem& problem, int cluster) {
   const int splits = std::max(1, cluster / problem.group);
   constexpr int kSector = 16;  // 16-bit channels in a memory sector
-  return {cluster,
-          warps,
-          std::max(1, problem.group / cluster),
-          splits,
-          problem.value_dim / splits,
+  return {cluster, std::max(1, problem.group / cluster), splits, problem.value_dim / splits,
           ceil_div(2 * problem.key_dim, cluster * kSector) * kSector};
 }
 
-constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Device& device) {
+constexpr long wanted_cluster(const Problem& problem, const Device& device) {
   const long teams = long{problem.sequences} * problem.key_heads;
-  int cluster = 1;
-  for (int size = 2; size <= arch_for(device.compute).max_cluster; ++size) {
-    if (can_cluster(problem, tile, size) && teams * size <= 2 * device.multiprocessors)
-      cluster = size;
-  }
-  return step_plan_with(problem, cluster, kMaxWarps);
+  const int sms = device.multiprocessors;
+  if (problem.small_for(device)) return 2 * sms / teams;
+  // Short-lived CTAs sweep memory in order, which DRAM serves fastest, so each takes one head. It
+  // takes half of one where the stores are many, and up to three where a head is little work.
+  const bool wide_state = problem.state_bytes == 4;
+  if (wide_state && problem.multi_token && problem.heads() >= 5 * sms) return 2 * problem.group;
+  if (!wide_state && !problem.multi_token && 2 * teams >= 3 * sms)
+    return ceil_div(problem.group, 3);
+  return problem.group;
+}
+
+constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Device& device) {
+  int cluster =
+      std::min<long>(wanted_cluster(problem, device), arch_for(device.compute).max_cluster);
+  while (!can_cluster(problem, tile, cluster)) --cluster;
+  return step_plan_with(problem, cluster);
 }
 
 }  // namespace ebbtide::delta

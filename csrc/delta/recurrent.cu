@@ -10,7 +10,7 @@ cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Device&
   const int warps =
       recurrent_warps(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
   return with_kernel(p, build, [&]<typename Tile, bool Pinned>() {
-    return launch_recurrent<Tile, Pinned>(p, scratch, warps, device, stream);
+    return launch_recurrent<Tile, Pinned>(p, scratch, warps, stream);
   });
 }
 

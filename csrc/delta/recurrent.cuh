@@ -29,33 +29,33 @@ __device__ inline void stage_token(typename Tile::Keys& keys, float* staged_v, c
   const int lane = threadIdx.x % kWarpSize;
   const DType dtype = p.q.dtype;
 
-  Loaded q[kKeyLoads], k[kKeyLoads], v[kValueLoads];
+  Scalar q[kKeyLoads], k[kKeyLoads], v[kValueLoads];
 #pragma unroll
   for (int i = 0; i < kKeyLoads; ++i) {
-    const int position = i * kWarpSize + lane, channel = Tile::channel_at(position);
-    q[i] = Loaded(p.q.at(token, key_head, channel), dtype, position < Tile::kKeyDim);
-    k[i] = Loaded(p.k.at(token, key_head, channel), dtype, position < Tile::kKeyDim);
+    if (const int channel = i * kWarpSize + lane; channel < Tile::kKeyDim) {
+      q[i].fetch(p.q.at(token, key_head, channel), dtype);
+      k[i].fetch(p.k.at(token, key_head, channel), dtype);
+    }
   }
 #pragma unroll
   for (int i = 0; i < kValueLoads; ++i) {
     const int column = i * kWarpSize + lane;
-    v[i] = Loaded(p.v.at(token, key_head, member, first_column + column), dtype, column < columns);
+    if (column < columns) v[i].fetch(p.v.at(token, key_head, member, first_column + column), dtype);
   }
 
   KeySums sums;
 #pragma unroll
   for (int i = 0; i < kKeyLoads; ++i) {
-    const int position = i * kWarpSize + lane;
-    const float q_value = q[i].value(), k_value = k[i].value();
+    const float q_value = q[i].value(dtype), k_value = k[i].value(dtype);
     sums.add(q_value, k_value);
-    if (position < Tile::kKeyDim) {
-      keys.qk[position] = q_value;
-      keys.qk[Tile::kKeyDim + position] = k_value;
+    if (const int channel = i * kWarpSize + lane; channel < Tile::kKeyDim) {
+      keys.qk[Tile::position_of(channel)] = q_value;
+      keys.qk[Tile::kKeyDim + Tile::position_of(channel)] = k_value;
     }
   }
 #pragma unroll
   for (int i = 0; i < kValueLoads; ++i) {
-    if (i * kWarpSize + lane < columns) staged_v[i * kWarpSize + lane] = v[i].value();
+    if (i * kWarpSize + lane < columns) staged_v[i * kWarpSize + lane] = v[i].value(dtype);
   }
   sums.stage(keys, p);
 }
@@ -71,7 +71,7 @@ __device__ inline char* head_destination(const Params& p, const Scratch& scratch
 }
 
 template <typename Tile, bool Pinned>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
     recurrent_kernel(Params p, const Scratch scratch) {
   if constexpr (Pinned) pin_common_case(p);
   __shared__ RecurrentShared<Tile> shared;
@@ -81,8 +81,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
   const int tile_column = warp * Tile::kColumns;
   const int tile_offset = (first_column + tile_column) * Tile::kColumnBytes;
 
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (sequence.length == 0) return;
   if (sequence.start_slot == kNoSlot || sequence.length > p.routing.max_length) {
@@ -104,9 +102,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
     const int from_last = blockDim.x - 1 - threadIdx.x;
 #pragma unroll 1
     for (int i = from_last; i < count * Tile::kGateChannels; i += blockDim.x) {
-      const int t = i / Tile::kGateChannels;
-      stage_gate<Tile>(shared.gates[t], p, first_token + t, key_head, member,
-                       i % Tile::kGateChannels);
+      const int t = i / Tile::kGateChannels, channel = i % Tile::kGateChannels;
+      GateChannel<Tile> gate;
+      gate.fetch(p, first_token + t, key_head, member, channel);
+      gate.stage(shared.gates[t], p.gates, channel);
     }
     if (from_last < count) {
       shared.destination[from_last] =
@@ -132,11 +131,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
 
 template <typename Tile, bool Pinned>
 cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, int warps,
-                             const Device& device, cudaStream_t stream) {
+                             cudaStream_t stream) {
   const dim3 grid(p.value_dim / (warps * Tile::kColumns), p.key_heads * p.group,
                   p.routing.sequences);
-  return launch(recurrent_kernel<Tile, Pinned>, device, grid, warps * kWarpSize, 1, stream, p,
-                scratch);
+  return launch(recurrent_kernel<Tile, Pinned>, grid, warps * kWarpSize, 1, stream, p, scratch);
 }
 
 }  // namespace ebbtide::delta

@@ -8,27 +8,62 @@ namespace ebbtide::delta {
 
 constexpr float kL2Epsilon = 1e-6f;
 
-// One thread fills one position of `staged`.
+// One channel of one head's gates at one token.
 template <typename Tile>
-__device__ inline void stage_gate(typename Tile::Gates& staged, const Params& p, int token,
-                                  int key_head, int member, int position) {
-  const Gates& gates = p.gates;
-  const int channel = Tile::kGateChannels > 1 ? Tile::channel_at(position) : 0;
-  const int head = key_head * p.group + member;
-  const Loaded g(gates.g.at(token, key_head, member, channel), gates.g.dtype);
-  const Loaded b(gates.beta.at(token, key_head, member), gates.beta.dtype);
-  const Loaded a_log(gates.a_log.at(head), gates.a_log.dtype, bool(gates.a_log));
-  const Loaded bias(gates.dt_bias.at(head, channel), gates.dt_bias.dtype, bool(gates.dt_bias));
-
-  float log_decay = g.value(), beta = b.value();
-  if (gates.a_log) {
-    const float rate = expf(a_log.value()), x = log_decay + bias.value();
-    log_decay = gates.bounded ? gates.lower_bound * sigmoid(rate * x) : -rate * softplus(x);
-    beta = sigmoid(beta);
+class GateChannel {
+ public:
+  __device__ void fetch(const Params& p, int token, int key_head, int member, int channel) {
+    const Gates& gates = p.gates;
+    const int head = key_head * p.group + member;
+    g_.fetch(gates.g.at(token, key_head, member, channel), gates.g.dtype);
+    beta_.fetch(gates.beta.at(token, key_head, member), gates.beta.dtype);
+    if (gates.a_log) a_log_.fetch(gates.a_log.at(head), gates.a_log.dtype);
+    if (gates.dt_bias) bias_.fetch(gates.dt_bias.at(head, channel), gates.dt_bias.dtype);
   }
-  staged.decay[position] = expf(log_decay);
-  if (position == 0) staged.beta = beta * gates.beta_scale;
-}
+
+  __device__ void stage(typename Tile::Gates& staged, const Gates& gates, int channel) const {
+    float log_decay = g_.value(gates.g.dtype), beta = beta_.value(gates.beta.dtype);
+    if (gates.a_log) {
+      const float rate = expf(a_log_.value(gates.a_log.dtype));
+      const float x = log_decay + bias_.value(gates.dt_bias.dtype);
+      log_decay = gates.bounded ? gates.lower_bound * sigmoid(rate * x) : -rate * softplus(x);
+      beta = sigmoid(beta);
+    }
+    staged.decay[Tile::position_of(channel)] = decay_from_log(log_decay);
+    if (channel == 0) staged.beta = beta * gates.beta_scale;
+  }
+
+ private:
+  Scalar g_, beta_, a_log_, bias_;
+};
+
+// Four columns of what multiplies a normalised output: the norm's weight and the activated z.
+class OutGate {
+ public:
+  __device__ void fetch(const Params& p, const Norm& norm, const char* z, int column) {
+    const char* weight = norm.weight.at(column);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      z_[i].fetch(z + i * norm.z.stride[3], p.q.dtype);
+      weight_[i].fetch(weight + i * norm.weight.stride[0], norm.weight.dtype);
+    }
+    if (norm.out_scale) out_scale_ = __uint_as_float(ptx::load_u32(norm.out_scale));
+  }
+
+  __device__ void stage(float* staged, const Params& p, const Norm& norm) const {
+    const float scale = __fdividef(1.f, out_scale_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float z = z_[i].value(p.q.dtype);
+      const float gate = norm.sigmoid_gate ? sigmoid(z) : silu(z);
+      staged[i] = scale * weight_[i].value(norm.weight.dtype) * gate;
+    }
+  }
+
+ private:
+  Scalar z_[4], weight_[4];
+  float out_scale_ = 1.f;
+};
 
 // A warp's running sums over one token's q and k.
 struct KeySums {

@@ -13,7 +13,7 @@ cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const 
     plan = step_plan(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
   }
   return with_kernel(p, build, [&]<typename Tile, bool Pinned>() {
-    return launch_step<Tile, Pinned>(p, conv, norm, plan, device, stream);
+    return launch_step<Tile, Pinned>(p, conv, norm, plan, stream);
   });
 }
 

@@ -25,9 +25,14 @@ struct StepShared {
   ptx::Mailbox out_mail;
 };
 
-template <typename Tile>
+template <typename Tile, bool Pinned>
 struct StepCta {
   static constexpr int kKeyDim = Tile::kKeyDim;
+  static constexpr int kThreads = kMaxWarps * kWarpSize;
+  // Channels that a thread convolves in a pass. Wide tiles go with small clusters, and more work.
+  static constexpr int kConvChannels = Tile::kColumns <= 4                ? 1
+                                       : Pinned && Tile::kStateBytes == 2 ? 3
+                                                                          : 2;
 
   const Params& p;
   const Conv& conv;
@@ -66,97 +71,122 @@ struct StepCta {
     return __float2int_rz(__fdividef(item + 0.5f, sequence.length));
   }
 
+  // An item's token and member.
+  __device__ int2 locate(int item) const {
+    const int head = head_of_item(item);
+    return {sequence.first_token + item - head * sequence.length, first_member + head};
+  }
+
   __device__ void fetch(Tile& tile, int index) const {
     if (index < round_columns())
       tile.fetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
   }
 
   __device__ void prefetch(int index) const {
-    if (index < round_columns() && lane() * 128 < Tile::kColumns * Tile::kColumnBytes) {
-      ptx::prefetch_l2(p.state.at(sequence.start_slot) + offset_in_slot(index) + lane() * 128);
+    constexpr int kLine = 128;
+    if (index < round_columns() && lane() * kLine < Tile::kColumns * Tile::kColumnBytes) {
+      ptx::prefetch_l2(p.state.at(sequence.start_slot) + offset_in_slot(index) + lane() * kLine);
     }
   }
 
-  // Convolves `keys` channels of q | k, then the round's columns of v.
-  __device__ void convolve(int keys) const {
+  // Where a channel of q | k is staged.
+  __device__ static int key_position(unsigned key) {
+    return key / kKeyDim * kKeyDim + Tile::position_of(key % kKeyDim);
+  }
+
+  // The round convolves `keys` channels of q | k, then its columns of v. `index` counts both.
+  __device__ void fetch_conv(ConvChannel& channel, int index, int keys) const {
+    const int token = sequence.first_token;
+    int number;
+    const char* x;
+    int64_t x_stride;
+    if (index < keys) {
+      const unsigned key = first_key() + index, within = key % kKeyDim;
+      const bool is_k = key >= kKeyDim;
+      number = ((is_k ? p.key_heads : 0) + key_head()) * kKeyDim + within;
+      x = is_k ? p.k.at(token, key_head(), within) : p.q.at(token, key_head(), within);
+      x_stride = is_k ? +p.k.stride[0] : +p.q.stride[0];  // as values, so p stays in registers
+    } else {
+      const int member = first_member + head_of(index - keys), column = column_of(index - keys);
+      number = 2 * p.key_heads * kKeyDim + (key_head() * p.group + member) * p.value_dim + column;
+      x = p.v.at(token, key_head(), member, column);
+      x_stride = p.v.stride[0];
+    }
+    channel.fetch(p, conv, sequence, number, x, x_stride);
+  }
+
+  __device__ void run_conv(ConvChannel& channel, int index, int keys) const {
+    const int column = index - keys;
+    float* staged = index < keys
+                        ? &shared.keys[0].qk[key_position(first_key() + index)]
+                        : &shared.values[head_of(column) * sequence.length][column_of(column)];
+    const int stride = index < keys ? sizeof(typename Tile::Keys) / sizeof(float) : kMaxHeadDim;
+    channel.run(p, conv, sequence.length, staged, stride);
+  }
+
+  // Stages the round's inputs. A pass issues all of its loads before it uses one, so it waits for
+  // memory once; released models need a single pass. The conv fills threads from the first, and
+  // the gates from the last.
+  //
+  // The first tile is only prefetched: its loads would share a scoreboard with the inputs', and
+  // hold up the conv until the state had arrived.
+  __device__ void stage(int keys) const {
+    const int conv_count = keys + round_columns(), gate_count = items() * Tile::kGateChannels;
+    const int out_gate_count = part == 0 ? items() : 0, column = lane() * 4;
+    const int from_last = kThreads - 1 - threadIdx.x;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < keys + round_columns(); i += blockDim.x) {
-      int channel, staged_stride;
-      const char* x;
-      int64_t x_stride;
-      float* staged;
-      if (i < keys) {
-        const int position = first_key() + i;
-        const bool is_k = position >= kKeyDim;
-        const int within = Tile::channel_at(position % kKeyDim);
-        channel = ((is_k ? p.key_heads : 0) + key_head()) * kKeyDim + within;
-        x = is_k ? p.k.at(sequence.first_token, key_head(), within)
-                 : p.q.at(sequence.first_token, key_head(), within);
-        x_stride = is_k ? +p.k.stride[0] : +p.q.stride[0];  // as values, so p stays in registers
-        staged = &shared.keys[0].qk[position];
-        staged_stride = sizeof(typename Tile::Keys) / sizeof(float);
-      } else {
-        const int head = head_of(i - keys), column = column_of(i - keys);
-        const int member = first_member + head;
-        channel =
-            2 * p.key_heads * kKeyDim + (key_head() * p.group + member) * p.value_dim + column;
-        x = p.v.at(sequence.first_token, key_head(), member, column);
-        x_stride = p.v.stride[0];
-        staged = &shared.values[head * sequence.length][column];
-        staged_stride = kMaxHeadDim;
+    for (int pass = 0;; ++pass) {
+      const int first_conv = pass * kConvChannels * kThreads + threadIdx.x;
+      const unsigned gate_index = pass * kThreads + from_last;
+      const int gate_item = gate_index / Tile::kGateChannels;
+      const int gate_channel = gate_index % Tile::kGateChannels;
+      const int out_item = pass * kMaxWarps + (2 * kMaxWarps - 2 - warp) % kMaxWarps;
+      const bool has_gate = gate_index < gate_count;
+      const bool has_out_gate = out_item < out_gate_count && column < p.value_dim;
+
+      ConvChannel channels[kConvChannels];
+      GateChannel<Tile> gate;
+      OutGate out_gate;
+#pragma unroll
+      for (int i = 0, index = first_conv; i < kConvChannels; ++i, index += kThreads) {
+        if (index < conv_count) fetch_conv(channels[i], index, keys);
       }
-      convolve_channel(p, conv, sequence, channel, x, x_stride, staged, staged_stride);
-    }
-  }
+      if (has_gate) {
+        const auto [token, member] = locate(gate_item);
+        gate.fetch(p, token, key_head(), member, gate_channel);
+      }
+      if (has_out_gate) {
+        const auto [token, member] = locate(out_item);
+        out_gate.fetch(p, norm, norm.z.at(token, key_head(), member, column), column);
+      }
+      if (pass == 0) prefetch(warp * Tile::kColumns);
 
-  // Counts threads from the last, which have the least conv work.
-  __device__ void stage_gates() const {
-    const int from_last = blockDim.x - 1 - threadIdx.x;
-#pragma unroll 1
-    for (int i = from_last; i < items() * Tile::kGateChannels; i += blockDim.x) {
-      const int item = i / Tile::kGateChannels, head = head_of_item(item);
-      stage_gate<Tile>(shared.gates[item], p, sequence.first_token + item - head * sequence.length,
-                       key_head(), first_member + head, i % Tile::kGateChannels);
+#pragma unroll
+      for (int i = 0, index = first_conv; i < kConvChannels; ++i, index += kThreads) {
+        if (index < conv_count) run_conv(channels[i], index, keys);
+      }
+      if (has_gate) gate.stage(shared.gates[gate_item], p.gates, gate_channel);
+      if (has_out_gate) out_gate.stage(&shared.out_gate[out_item][column], p, norm);
+
+      const int done = (pass + 1) * kThreads;
+      if (done * kConvChannels >= conv_count && done >= gate_count &&
+          done >= out_gate_count * kWarpSize) {
+        break;
+      }
     }
     if (from_last < sequence.length) {
       shared.destination[from_last] = pool_destination(p, sequence, from_last);
     }
   }
 
-  // A warp takes an item, and a lane four columns. The last warp is busy with the other gates.
-  __device__ void stage_out_gates() const {
-    const int column = lane() * 4;
-    if (column >= p.value_dim) return;
-#pragma unroll 1
-    for (int item = (plan.warps - 2 - warp) & (plan.warps - 1); item < items();
-         item += plan.warps) {
-      const int head = head_of_item(item), t = item - head * sequence.length;
-      const char* z = norm.z.at(sequence.first_token + t, key_head(), first_member + head, column);
-      const char* weight = norm.weight.at(column);
-      Loaded zs[4], weights[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        zs[i] = Loaded(z + i * norm.z.stride[3], p.q.dtype);
-        weights[i] = Loaded(weight + i * norm.weight.stride[0], norm.weight.dtype);
-      }
-      const float scale = norm.out_scale ? __fdividef(1.f, *norm.out_scale) : 1.f;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float gate = zs[i].value();
-        shared.out_gate[item][column + i] =
-            scale * weights[i].value() * sigmoid(gate) * (norm.sigmoid_gate ? 1.f : gate);
-      }
-    }
-  }
-
   // A warp serves a peer, with a lane to every four channels.
   __device__ void exchange_keys() const {
 #pragma unroll 1
-    for (int peer = warp; peer < plan.cluster; peer += plan.warps) {
+    for (int peer = warp; peer < plan.cluster; peer += kMaxWarps) {
       if (peer == rank() || lane() * 4 >= own_keys()) continue;
 #pragma unroll 1
       for (int t = 0; t < sequence.length; ++t) {
-        shared.keys_mail.send(&shared.keys[t].qk[first_key() + lane() * 4], peer);
+        shared.keys_mail.send(&shared.keys[t].qk[key_position(first_key() + lane() * 4)], peer);
       }
     }
     shared.keys_mail.wait();
@@ -164,7 +194,7 @@ struct StepCta {
 
   __device__ void measure_keys() const {
 #pragma unroll 1
-    for (int t = warp; t < sequence.length; t += plan.warps) {
+    for (int t = warp; t < sequence.length; t += kMaxWarps) {
       KeySums sums;
 #pragma unroll
       for (int i = 0; i < kKeyDim; i += kWarpSize) {
@@ -178,13 +208,12 @@ struct StepCta {
 
   // Runs every token over each of the warp's tiles, with the next tile's loads in flight.
   __device__ void recur(Tile& next) const {
-    const int stride = plan.warps * Tile::kColumns;
+    const int stride = kMaxWarps * Tile::kColumns;
 #pragma unroll 1
     for (int index = warp * Tile::kColumns; index < round_columns(); index += stride) {
       Tile tile = next;
       tile.widen_fetched();
-      if (Tile::kOverlap) fetch(next, index + stride);
-      if (plan.prefetch) prefetch(index + (plan.prefetch + 1) * stride);
+      fetch(next, index + stride);
       const int first_item = head_of(index) * sequence.length, column = column_of(index);
       const int64_t offset = offset_in_slot(index);
 #pragma unroll 1
@@ -196,17 +225,13 @@ struct StepCta {
         __syncwarp();  // every lane has read its v
         if (Tile::reports()) shared.values[item][column + Tile::reported_column()] = output;
       }
-      if (!Tile::kOverlap) {
-        next = Tile();
-        fetch(next, index + stride);
-      }
     }
   }
 
   __device__ void send_outputs() const {
     if (lane() * 4 >= plan.columns) return;
 #pragma unroll 1
-    for (int t = warp; t < sequence.length; t += plan.warps) {
+    for (int t = warp; t < sequence.length; t += kMaxWarps) {
       shared.out_mail.send(&shared.values[t][first_column() + lane() * 4], rank() - part);
     }
   }
@@ -216,9 +241,9 @@ struct StepCta {
     const int column = lane() * 4;
     const bool inside = column < p.value_dim;
 #pragma unroll 1
-    for (int item = warp; item < items(); item += plan.warps) {
-      const int head = head_of_item(item), t = item - head * sequence.length;
-      char* out = p.out.at(sequence.first_token + t, key_head(), first_member + head, column);
+    for (int item = warp; item < items(); item += kMaxWarps) {
+      const auto [token, member] = locate(item);
+      char* out = p.out.at(token, key_head(), member, column);
       if (split) shared.out_mail.wait();
       const float4 o = inside ? reinterpret_cast<float4&>(shared.values[item][column]) : float4{};
       const float squares = segment_sum(o.x * o.x + o.y * o.y + o.z * o.z + o.w * o.w);
@@ -233,10 +258,12 @@ struct StepCta {
 };
 
 template <typename Tile, bool Pinned>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kColumns <= 4 ? 3 : 2)
     step_kernel(Params p, Conv conv, Norm norm, const StepPlan plan) {
   static_assert(Tile::kKeyDim <= 4 * kWarpSize, "a warp must cover half of q | k in one send");
   static_assert(kMaxHeadDim <= 4 * kWarpSize, "a warp must cover a head's output");
+  static_assert(Tile::kAdjacentChannels >= 4,
+                "a send moves four channels that are staged together");
   p.gates.per_channel = Tile::kGateChannels > 1;
   if constexpr (Pinned) pin_common_case(p, conv, norm);
   __shared__ StepShared<Tile> shared;
@@ -256,11 +283,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
   const int begin_member = (blockIdx.x >> (31 - __clz(plan.splits))) * plan.heads;
   const int end_member = begin_member + plan.heads;
 
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (clustered) ptx::cluster_wait();
-  StepCta<Tile> cta{p, conv, norm, plan, shared, sequence, warp, part};
+  StepCta<Tile, Pinned> cta{p, conv, norm, plan, shared, sequence, warp, part};
 
   // The whole cluster takes these exits together.
   if (sequence.length == 0) return;
@@ -288,14 +313,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
     cta.first_member = member;
     cta.members = Pinned ? plan.heads : min(heads_per_round, end_member - member);
 
-    // The first tile travels while the inputs are staged.
+    cta.stage(first_round ? cta.own_keys() : 0);
     Tile tile;
     cta.fetch(tile, warp * Tile::kColumns);
-#pragma unroll 1
-    for (int i = 1; i <= plan.prefetch; ++i) cta.prefetch((warp + i * plan.warps) * Tile::kColumns);
-    cta.convolve(first_round ? cta.own_keys() : 0);
-    cta.stage_gates();
-    if (part == 0) cta.stage_out_gates();
     __syncthreads();
     if (first_round) {
       if (clustered) cta.exchange_keys();
@@ -317,10 +337,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kMinCtas)
 
 template <typename Tile, bool Pinned>
 cudaError_t launch_step(const Params& p, const Conv& conv, const Norm& norm, const StepPlan& plan,
-                        const Device& device, cudaStream_t stream) {
+                        cudaStream_t stream) {
   const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
-  return launch(step_kernel<Tile, Pinned>, device, grid, plan.warps * kWarpSize, plan.cluster,
-                stream, p, conv, norm, plan);
+  return launch(step_kernel<Tile, Pinned>, grid, kMaxWarps * kWarpSize, plan.cluster, stream, p,
+                conv, norm, plan);
 }
 
 }  // namespace ebbtide::delta

@@ -30,10 +30,10 @@ class Tile {
  public:
   static constexpr int kKeyDim = KeyDim;
   static constexpr int kColumns = Shape.columns();
+  static constexpr int kStateBytes = sizeof(State);
   static constexpr int kColumnBytes = KeyDim * sizeof(State);
   static constexpr int kGateChannels = PerChannel ? KeyDim : 1;
-  static constexpr int kOverlap = Shape.overlap;
-  static constexpr int kMinCtas = Shape.min_ctas;
+  static constexpr int kAdjacentChannels = Shape.load_bytes / sizeof(State);
   using Keys = TokenKeys<KeyDim>;
   using Gates = TokenGates<kGateChannels>;
 
@@ -53,12 +53,12 @@ class Tile {
   static_assert(kDepth <= kLanes, "each column needs a lane to report its output");
 
  public:
-  // The key channel that is staged at `position`. In this order a segment reads q and k as
-  // consecutive float4s, free of bank conflicts, whatever the width of the state's loads.
-  __device__ static int channel_at(unsigned position) {
-    const unsigned lane = position / 4 % kLanes;
-    const unsigned value = position / (4 * kLanes) * 4 + position % 4;
-    return (value / kVector * kLanes + lane) * kVector + value % kVector;
+  // Where a key channel is staged. In this order a segment reads q and k as consecutive float4s,
+  // free of bank conflicts, whatever the width of the state's loads.
+  __device__ static int position_of(unsigned channel) {
+    const unsigned lane = channel / kVector % kLanes;
+    const unsigned value = channel / (kVector * kLanes) * kVector + channel % kVector;
+    return (value / 4 * kLanes + lane) * 4 + value % 4;
   }
 
   // The column whose output step() returns to this lane, if it is one that reports().
@@ -73,7 +73,7 @@ class Tile {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         uint32_t words[kWords];
-        ptx::load_streaming(words, columns + lane_offset() + load_offset(d, i));
+        ptx::load_once(words, columns + lane_offset() + load_offset(d, i));
 #pragma unroll
         for (int w = 0; w < kWords; ++w) state_[d][i * kWords + w] = __uint_as_float(words[w]);
       }
@@ -100,7 +100,7 @@ class Tile {
         for (int w = 0; w < kWords; ++w) {
           words[w] = pack(&state_[d][i * kVector + w * kVector / kWords]);
         }
-        ptx::store_streaming(columns + lane_offset() + load_offset(d, i), words);
+        ptx::store_words(columns + lane_offset() + load_offset(d, i), words);
       }
     }
   }
@@ -129,7 +129,8 @@ class Tile {
       const float update = gates.beta * keys.k_scale * error;
 #pragma unroll
       for (int i = 0; i < kValues; ++i) state_[d][i] = fmaf(update, k[i], decay * state_[d][i]);
-      if (lane() == d) output = fmaf(update, keys.q_dot_k, along_q[d]);
+      // Lane d keeps column d. With ==, nvcc indexes an array in local memory.
+      if (lane() >= d) output = fmaf(update, keys.q_dot_k, along_q[d]);
     }
     return output * keys.q_scale;
   }
@@ -150,11 +151,17 @@ class Tile {
     }
   }
 
+  // fp32 tiles have 8 or 16 lanes to a column. Eight sum their even and odd loads apart, as sixteen
+  // do, so a sequence gets the same bits whichever shape its batch selects.
   __device__ static float dot(const float (&a)[kValues], const float (&b)[kValues]) {
-    float sums[2] = {};
+    constexpr int kChains = kLanes < 16 && kLoads > 1 ? 2 : 1;
+    float sums[kChains] = {};
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) sums[i % 2] = fmaf(a[i], b[i], sums[i % 2]);
-    return sums[0] + sums[1];
+    for (int i = 0; i < kValues; ++i) {
+      float& sum = sums[(kStateBytes == 4 ? i / kVector : i) % kChains];
+      sum = fmaf(a[i], b[i], sum);
+    }
+    return kChains == 1 ? sums[0] : sums[0] + sums[kChains - 1];
   }
 
   __device__ void decay_channels(const float* staged) {

@@ -74,12 +74,12 @@ def test_head_ratios(kind, group, device):
 @pytest.mark.gpu
 @both_ops
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("tokens", [1, 4, 8])
+@pytest.mark.parametrize("tokens", [1, 3, 6])
 @pytest.mark.parametrize(
-    ("group", "decay"), [(1, "channel"), (2, "head"), (3, "head"), (4, "head")]
+    ("group", "decay"), [(1, "channel"), (1, "head"), (2, "head"), (3, "head"), (4, "head")]
 )
 def test_each_launch_plan_of_released_shapes(kind, group, decay, tokens, state_dtype):
-    for batch in (1, 2, 3, 5, 9, 17, 40):
+    for batch in (1, 2, 3, 7, 44 // group):
         case = DeltaCase(
             lengths=(tokens,) * batch,
             key_heads=16,

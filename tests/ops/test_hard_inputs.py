@@ -153,12 +153,14 @@ def test_one_key_repeated_with_almost_no_decay(tokens, device):
     assert_correct(recurrent_delta_rule, arguments, oracle.ARITHMETIC_ERROR + tokens * 2.0**-24)
 
 
+@pytest.mark.gpu
 @both_ops
-def test_a_sequence_has_the_same_bits_in_any_batch(kind, device):
-    if device == "cpu":
-        pytest.skip("PyTorch's CPU matmul depends on the batch")
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_sequence_has_the_same_bits_in_any_batch(kind, state_dtype):
     tokens = 4 if kind == "step" else 64
-    op, arguments = draw(kind, DeltaCase(lengths=(tokens,) * 40, key_heads=16), device)
+    op, arguments = draw(
+        kind, DeltaCase(lengths=(tokens,) * 40, key_heads=16, state_dtype=state_dtype), "cuda"
+    )
     saved = snapshot(arguments)
     slot = arguments["slots"][0]
     among_many = op(**arguments)[:tokens].clone(), arguments["state"][slot].clone()

@@ -59,20 +59,13 @@ def test_graph_replay_follows_changed_inputs(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batch", [1, 16])
-def test_back_to_back_launches_see_each_others_writes(kind, batch):
-    """A launch may start before its predecessor ends, and must still wait for it."""
-    op, arguments = draw(kind, DeltaCase(lengths=(1,) * batch, key_heads=16), "cuda")
-    start = snapshot(arguments)
-    for _ in range(30):
-        op(**arguments)
-        torch.cuda.synchronize()
-    one_by_one = snapshot(arguments)
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(30):
-            op(**arguments)
-    restore(arguments, start)
-    graph.replay()
-    assert_same_bytes(arguments, one_by_one)
+def test_runs_on_the_current_stream(kind):
+    op, arguments = draw(kind, VERIFY, "cuda")
+    expected = op(**draw(kind, VERIFY, "cuda")[1])
+    v = arguments["v"].clone()
+    arguments["v"].zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        arguments["v"].copy_(v)
+        assert torch.equal(op(**arguments), expected)
