@@ -19,7 +19,7 @@ float best_time(bool fused, const Case& c, const Workload& workload, const Devic
     }));
   }
   if constexpr (Shape.load_bytes == 16) {
-    for (int cluster = 1; fused && cluster <= arch_for(device.compute).max_cluster; ++cluster) {
+    for (int cluster = 1; fused && cluster <= device.max_cluster; ++cluster) {
       if (!can_cluster(c.problem(), Shape, cluster)) continue;
       const StepPlan plan = step_plan_with(c.problem(), cluster);
       best = std::min(best, workload.time([&](const Layer& layer, cudaStream_t stream) {

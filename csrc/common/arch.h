@@ -29,6 +29,7 @@ constexpr int kCompiledCompute = 0;
 struct Device {
   int compute;  // target of the code that the driver loads for this GPU; 0 if none fits
   int multiprocessors;
+  int max_cluster;  // the target's, or less on a small partition of a GPU
 };
 
 EBBTIDE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -83,10 +83,18 @@ class Argument {
     return *this;
   }
 
+  // Each axis must step over all those with smaller strides.
   const Argument& writable() const {
+    std::vector<std::pair<int64_t, int64_t>> axes;
     for (int axis = 0; axis < rank(); ++axis) {
-      require(sizes_[axis] <= 1 || strides_[axis] != 0 || tensor_.numel() == 0, name_,
-              " is written to, so it can't be an expanded tensor");
+      if (sizes_[axis] == 0) return *this;
+      if (sizes_[axis] > 1) axes.emplace_back(strides_[axis], sizes_[axis]);
+    }
+    std::ranges::sort(axes);
+    int64_t extent = 1;
+    for (const auto& [stride, size] : axes) {
+      require(stride >= extent, name_, " is written to, so its elements can't share memory");
+      extent += stride * (size - 1);
     }
     return *this;
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -20,6 +21,15 @@ cudaError_t query(int index, Device& device) {
     device.compute = attributes.ptxVersion;
   } else {
     return status;
+  }
+  device.max_cluster = arch_for(device.compute).max_cluster;
+  if (device.max_cluster > 1) {
+    const cudaLaunchConfig_t config{dim3(device.max_cluster), dim3(kWarpSize)};
+    int fits;
+    if (const auto error = cudaOccupancyMaxPotentialClusterSize(&fits, probe_kernel, &config)) {
+      return error;
+    }
+    device.max_cluster = std::clamp(fits, 1, device.max_cluster);
   }
   return cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index);
 }

@@ -90,7 +90,7 @@ Routing routing_of(const Common& in, int64_t tokens) {
   }
   require(sequences <= kMaxSequences, "a call takes at most ", kMaxSequences, " sequences, got ",
           sequences);
-  require(tokens <= INT_MAX, "a call takes at most ", INT_MAX, " tokens, got ", tokens);
+  require(tokens <= kMaxTokens, "a call takes at most ", kMaxTokens, " tokens, got ", tokens);
   require(in.cu_seqlens || (sequences ? tokens % sequences : tokens) == 0,
           "without cu_seqlens, q's ", tokens, " tokens must divide evenly among the ", sequences,
           " sequences");
@@ -167,6 +167,9 @@ std::pair<Params, HeadLayout> params_of(const Common& in) {
                 .view<2>();
   p.routing = routing_of(in, tokens);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
+  // Several CTAs read a head's q and k, at any time.
+  const void* out = in.out.data_ptr();
+  require(tokens == 0 || (out != in.q.data_ptr() && out != in.k.data_ptr()), "out can't be q or k");
   p.q = q.view<3>();
   p.k = k.view<3>();
   p.v = heads.view<4>(v);

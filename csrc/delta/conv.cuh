@@ -63,7 +63,9 @@ class ConvChannel {
         window[kHistory] = inputs_[i].value(p.q.dtype);
         float sum = bias_.value(conv.bias.dtype);
 #pragma unroll
-        for (int tap = 0; tap < kMaxConvWidth; ++tap) sum = fmaf(weight[tap], window[tap], sum);
+        for (int tap = 0; tap < kMaxConvWidth; ++tap) {
+          if (tap >= unused_taps(conv)) sum = fmaf(weight[tap], window[tap], sum);
+        }
         *staged = silu(sum);
         remember(window[kHistory]);
         if (--left == 0) return;
@@ -76,7 +78,7 @@ class ConvChannel {
   static constexpr int kHistory = kMaxConvWidth - 1;
   static constexpr int kBatch = 4;  // inputs in flight
 
-  // The leading taps that a narrower kernel lacks. They stay 0.
+  // The leading taps that a narrower kernel lacks.
   __device__ static int unused_taps(const Conv& conv) { return kMaxConvWidth - conv.width; }
 
   __device__ void fetch_inputs(const Params& p, int left) {

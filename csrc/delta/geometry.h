@@ -14,6 +14,7 @@ constexpr int kMaxHeadDim = 128;
 constexpr int kMaxConvWidth = 4;
 constexpr int kMaxSequences = 65535;  // the grid's z extent
 constexpr int kMaxHeads = 65535;      // and its y extent
+constexpr int kMaxTokens = 1 << 30;
 constexpr int kMaxWarps = 8;
 // Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
 constexpr int kStagedTokens = 16;
@@ -110,8 +111,7 @@ constexpr long wanted_cluster(const Problem& problem, const Device& device) {
 }
 
 constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Device& device) {
-  int cluster =
-      std::min<long>(wanted_cluster(problem, device), arch_for(device.compute).max_cluster);
+  int cluster = std::min<long>(wanted_cluster(problem, device), device.max_cluster);
   while (!can_cluster(problem, tile, cluster)) --cluster;
   return step_plan_with(problem, cluster);
 }

@@ -33,7 +33,10 @@ COMMON = {
     "state must have shape": changed("state", lambda x: x[:, :2]),
     "state must be contiguous in its last two": changed("state", lambda x: x.mT),
     "state must have its address and strides aligned": changed("state", misaligned),
-    "state is written to": changed("state", lambda x: x[:1].expand(x.shape)),
+    "state is written to": changed(
+        "state", lambda x: x.as_strided(x.shape, (128, *x.stride()[1:]))
+    ),
+    "out can't be q or k": lambda a: {"out": a["q"]},
     "out is written to": changed("out", lambda x: x[:1].expand(x.shape)),
     "out must be of q's dtype": changed("out", torch.Tensor.float),
     "out must have shape": changed("out", lambda x: x[:3]),

@@ -143,6 +143,13 @@ def test_all_zero_inputs_and_state(kind, device):
     assert not op(**arguments).any()
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_an_infinite_query_spoils_only_its_conv_window(width, device):
+    op, arguments = draw("step", DeltaCase(lengths=(6,), conv_width=width), device)
+    arguments["q"][0, 0, 0] = torch.inf
+    assert op(**arguments).flatten(1).isfinite().all(1).tolist() == [t >= width for t in range(6)]
+
+
 @pytest.mark.parametrize("tokens", [16, 16_384])
 def test_one_key_repeated_with_almost_no_decay(tokens, device):
     arguments = DeltaCase(lengths=(tokens,), key_heads=1, group=1).recurrent(device)
