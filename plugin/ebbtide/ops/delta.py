@@ -8,6 +8,7 @@ from torch import Tensor
 from ebbtide.ops.library import register_reference
 from ebbtide.reference import delta as reference
 
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 HEAD_DIMS = (16, 32, 64, 128)
 CONV_WIDTHS = (2, 3, 4)
 MAX_STEP_TOKENS = reference.MAX_STEP_TOKENS

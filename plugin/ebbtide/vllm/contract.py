@@ -1,0 +1,86 @@
+"""Everything the adapter relies on in vLLM beyond its documented plugin interface."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterable, Mapping
+
+TESTED_VERSIONS = ("0.35.0",)
+
+_GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+
+# "module" or "module:Class", and the names that it must have.
+HOOK_NAMES = {
+    "vllm.config:VllmConfig": "__post_init__ additional_config attention_config speculative_config",
+    "vllm.config:AttentionConfig": "backend backend_per_kind",
+    "vllm.v1.attention.backends.registry": "AttentionBackendEnum register_backend",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device initialize_from_config",
+}
+GDN_NAMES = {
+    _GDN: "_BA_PROJ_OVERLAP_MAX_TOKENS qwen_gdn_attention_core_fused_norm_packed",
+    f"{_GDN}:QwenGatedDeltaNetAttention": (
+        "forward_cuda split_ba get_state_dtype _forward_core _forward_core_fused_norm_packed"
+    ),
+    "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata": (
+        "num_actual_tokens num_decodes num_decode_tokens num_prefills num_prefill_tokens "
+        "num_spec_decodes num_spec_decode_tokens num_accepted_tokens has_initial_state "
+        "spec_query_start_loc spec_state_indices_tensor spec_sequence_masks spec_token_indx "
+        "spec_sequence_masks_cpu non_spec_query_start_loc non_spec_state_indices_tensor "
+        "non_spec_token_indx prefill_query_start_loc prefill_state_indices "
+        "prefill_has_initial_state checkpoint flashinfer_checkpoint_plan nums_dict batch_ptr "
+        "token_chunk_offset_ptr"
+    ),
+    "vllm.v1.attention.backends.gdn_attn:GDNFlashInferCheckpointPlan": "rows",
+    "vllm.v1.attention.backends.utils": "NULL_BLOCK_ID compute_causal_conv1d_metadata",
+    "vllm.model_executor.custom_op": "PluggableLayer op_registry_oot",
+    "vllm.model_executor.layers.fusion.quant_activation": "QuantizedActivation get_input_quant_key",
+    "vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata": (
+        "checkpoint_offsets state_indices offsets query_lens request_rows block_cols"
+    ),
+    "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
+    "vllm.model_executor.layers.quantization.utils.quant_utils": "kFp8StaticTensorSym",
+    "vllm.models.qwen3_5.common.fused_gdn_gated_norm": "fused_gdn_gated_rms_norm",
+    "vllm.utils.multi_stream_utils": "execute_in_parallel",
+    "vllm.utils.torch_utils": "_encode_layer_name",
+}
+# Set by the GDN layer's constructor.
+GDN_LAYER_ATTRIBUTES = (
+    "A_log activation beta_scale conv1d conv_kernel_size dt_bias gqa_interleaved_layout head_k_dim "
+    "head_v_dim in_proj_ba in_proj_qkvz norm num_k_heads num_spec num_v_heads out_proj prefix "
+    "tp_size use_replayssm _ba_stream _fused_gdn_gated_rms_norm"
+)
+
+
+def engine_version() -> str:
+    return str(importlib.import_module("vllm").__version__)
+
+
+def why_untested() -> str | None:
+    if engine_version().partition("+")[0] in TESTED_VERSIONS:
+        return None
+    return (
+        f"vLLM {engine_version()} is untested; install {TESTED_VERSIONS[-1]}, or set "
+        "allow_untested_engine and run `ebbtide parity`"
+    )
+
+
+def why_missing(names: Mapping[str, str]) -> str | None:
+    """Names the first of `names` that this vLLM lacks, if any."""
+    for path, wanted in names.items():
+        module, _, member = path.partition(":")
+        try:
+            owner = importlib.import_module(module)
+        except ImportError as error:
+            return f"can't import {module} from vLLM {engine_version()}: {error}"
+        if member and (problem := why_lacking(owner, module, [member])):
+            return problem
+        if problem := why_lacking(getattr(owner, member, owner), path, wanted.split()):
+            return problem
+    return None
+
+
+def why_lacking(owner: object, label: str, names: Iterable[str]) -> str | None:
+    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+    for name in names:
+        if not hasattr(owner, name) and all(field.name != name for field in fields):
+            return f"vLLM {engine_version()} has no {label}.{name}"
+    return None

@@ -1,0 +1,104 @@
+"""Splits a GDN batch into the rows that take one step, which are ours, and the prefills."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
+
+# A run of tokens, or their indices where the two kinds of row are interleaved.
+Tokens = slice | Tensor
+
+
+@dataclass(frozen=True)
+class Steps:
+    tokens: Tokens
+    slots: Tensor
+    cu_seqlens: Tensor | None = None
+    num_accepted: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Prefills:
+    tokens: Tokens
+    metadata: GDNAttentionMetadata | None  # describes these tokens as a batch of their own
+
+
+def split_batch(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills | None]:
+    """No branch here reads device memory, and a batch without prefills launches nothing."""
+    if batch.num_prefills == 0:
+        return _steps(batch, slice(batch.num_actual_tokens)), None
+    if batch.num_decodes + batch.num_spec_decodes == 0:
+        return None, Prefills(slice(batch.num_actual_tokens), batch)
+    # Mixed metadata is built anew for each step, and shared by the layers of a cache group.
+    if not hasattr(batch, "_ebbtide_split"):
+        batch._ebbtide_split = (_split_verify if batch.num_spec_decodes else _split_decode)(batch)
+    return batch._ebbtide_split
+
+
+def _steps(batch: GDNAttentionMetadata, tokens: Tokens) -> Steps | None:
+    if batch.num_spec_decodes:
+        slots, accepted = batch.spec_state_indices_tensor, batch.num_accepted_tokens
+        return Steps(tokens, slots, batch.spec_query_start_loc, accepted.int())
+    if batch.num_decodes:
+        # A graph pads tokens and rows separately.
+        slots = batch.non_spec_state_indices_tensor[tokens]
+        return Steps(slice(len(slots)), slots)
+    return None
+
+
+def _split_verify(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
+    """With verify rows present, vLLM counts all others as prefills, in the `non_spec` fields."""
+    ours: Tokens = batch.spec_token_indx
+    theirs: Tokens = batch.non_spec_token_indx
+    if batch.spec_sequence_masks_cpu[: batch.num_spec_decodes].all():
+        count = batch.num_spec_decode_tokens
+        ours, theirs = slice(count), slice(count, count + batch.num_prefill_tokens)
+    prefills = replace(
+        batch,
+        num_actual_tokens=batch.num_prefill_tokens,
+        num_spec_decodes=0,
+        num_spec_decode_tokens=0,
+        spec_sequence_masks=None,
+        spec_sequence_masks_cpu=None,
+    )
+    return _steps(batch, ours), Prefills(theirs, prefills)
+
+
+def _split_decode(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
+    """Decodes come first, a token each. Fields that cover every row lose those rows."""
+    decodes = batch.num_decodes
+    checkpoint, plan = batch.checkpoint, batch.flashinfer_checkpoint_plan
+    per_row = ["checkpoint_offsets", "state_indices", "offsets", "query_lens", "request_rows", "block_cols"]
+    prefills = replace(
+        batch,
+        num_actual_tokens=batch.num_actual_tokens - decodes,
+        num_decodes=0,
+        num_decode_tokens=0,
+        non_spec_query_start_loc=batch.prefill_query_start_loc,
+        non_spec_state_indices_tensor=batch.prefill_state_indices,
+        has_initial_state=batch.prefill_has_initial_state,
+        checkpoint=checkpoint and _without_first_rows(checkpoint, per_row, decodes),
+        flashinfer_checkpoint_plan=plan and _without_first_rows(plan, ["rows"], decodes),
+        **_conv_schedule(batch),
+    )
+    return _steps(batch, slice(decodes)), Prefills(
+        slice(decodes, batch.num_actual_tokens), prefills
+    )
+
+
+def _without_first_rows(record: Any, names: list[str], count: int) -> Any:
+    present = [name for name in names if getattr(record, name) is not None]
+    return replace(record, **{name: getattr(record, name)[count:] for name in present})
+
+
+def _conv_schedule(batch: GDNAttentionMetadata) -> dict[str, Any]:
+    """The prefills' schedule for vLLM's Triton conv, which depends only on their block counts."""
+    ((block, schedule),) = batch.nums_dict.items()
+    lengths = schedule["nums"][batch.num_decodes :] * block
+    starts = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    fields = compute_causal_conv1d_metadata(starts, device=batch.batch_ptr.device)
+    return dict(zip(("nums_dict", "batch_ptr", "token_chunk_offset_ptr"), fields, strict=True))

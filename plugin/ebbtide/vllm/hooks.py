@@ -1,0 +1,45 @@
+"""Attaches to vLLM at three points, each of which does nothing unless the flag was given."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from ebbtide.vllm import selection, startup
+
+
+def install() -> None:
+    if selection.BACKEND_NAME in AttentionBackendEnum.__members__:
+        return
+    # No layer looks this path up, since the config hook takes the name out again.
+    register_backend(selection.BACKEND_NAME, "ebbtide.vllm.NoAttentionBackend")
+    _backend().__reduce_ex__ = lambda protocol: (_unpickle_backend, ())
+
+    _precede(VllmConfig, "__post_init__", selection.translate_flag)
+    _precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
+    _precede(WorkerWrapperBase, "initialize_from_config", lambda w: startup.log(w.vllm_config))
+
+
+def _backend() -> Any:
+    return AttentionBackendEnum[selection.BACKEND_NAME]
+
+
+def _unpickle_backend() -> Any:
+    """A spawned process unpickles its arguments before it loads plugins."""
+    load_general_plugins()
+    return _backend()
+
+
+def _precede(owner: type, name: str, hook: Callable[[Any], None]) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(self)
+        return method(self, *args, **kwargs)
+
+    setattr(owner, name, hooked)

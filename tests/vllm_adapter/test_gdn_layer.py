@@ -1,0 +1,168 @@
+"""Our layer against transformers' own, over every kind of batch that vLLM builds."""
+
+import dataclasses
+
+import pytest
+import torch
+from engine_configs import make_config, make_gdn, mtp
+from toy_engine import DEVICE, Row, ToyEngine, norm_on_cpu, prefill_on_cpu
+from transformers import Qwen3NextConfig
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
+from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
+
+from ebbtide.vllm import gdn_layer
+from ebbtide.vllm.gdn_batch import split_batch
+
+pytestmark = pytest.mark.usefixtures("single_rank")
+ON_CPU = DEVICE.type == "cpu"
+
+# Batches, each with its number of padding rows.
+DECODE = [
+    ([Row(0, 20), Row(1, 3), Row(2, 1)], 0),
+    ([Row(0, 1), Row(1, 1), Row(2, 1)], 1),
+    ([Row(2, 1), Row(0, 1), Row(3, 70), Row(1, 9)], 0),
+    ([Row(3, 1), Row(4, 1)], 0),  # a new request of one token has no state to decode from
+    ([Row(n, 1) for n in range(5)], 3),
+]
+VERIFY = [
+    ([Row(0, 20), Row(1, 3), Row(2, 5)], 0),
+    ([Row(0, 4, accepts=3), Row(1, 4, accepts=1)], 2),
+    ([Row(0, 2, accepts=2), Row(1, 4, accepts=4), Row(2, 1), Row(3, 70)], 0),
+    ([Row(1, 4, accepts=2), Row(4, 2), Row(0, 4, accepts=4), Row(5, 9)], 0),  # interleaved rows
+    ([Row(2, 1), Row(3, 1)], 0),
+    ([Row(0, 1, accepts=1), *(Row(n, 4, accepts=4) for n in range(1, 6))], 1),
+]
+
+
+@pytest.fixture
+def stepped(monkeypatch):
+    """The number of tokens in each call of our op."""
+    calls, op = [], gdn_layer.fused_delta_step
+    monkeypatch.setattr(
+        gdn_layer, "fused_delta_step", lambda q, *a, **k: (calls.append(len(q)), op(q, *a, **k))
+    )
+    if ON_CPU:
+        monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)
+        monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
+    return calls
+
+
+def build(interleaved=False, drafts=0, **layer_options):
+    """An engine around our layer, and transformers' layer with the same weights."""
+    config = make_config(
+        attention_backend="ebbtide",
+        dtype="float32" if ON_CPU else "bfloat16",
+        enable_prefix_caching=False,
+        speculative_config=mtp(drafts) if drafts else None,
+    )
+    torch.manual_seed(0)
+    text = config.model_config.hf_text_config
+    if interleaved:
+        names = [name for name in text.to_dict() if name.startswith("linear_")] + ["hidden_size"]
+        model = Qwen3NextGatedDeltaNet(Qwen3NextConfig(**{n: getattr(text, n) for n in names}), 0)
+    else:
+        model = Qwen3_5GatedDeltaNet(text, 0)
+    torch.nn.init.uniform_(model.dt_bias, -6, -3)  # a long memory
+    torch.nn.init.uniform_(model.norm.weight, 0.5, 1.5)
+    weights = model.bfloat16().float().state_dict()
+    if not interleaved:
+        for packed, parts in (("qkvz", ["qkv", "z"]), ("ba", ["b", "a"])):
+            rows = [weights.pop(f"in_proj_{part}.weight") for part in parts]
+            weights[f"in_proj_{packed}.weight"] = torch.cat(rows)
+
+    options = {"gqa_interleaved_layout": interleaved, **layer_options}
+    layer = make_gdn(gdn_layer.EbbtideGatedDeltaNet, config, **options).to(DEVICE)
+    layer.load_state_dict(weights)
+    for linear in (layer.in_proj_qkvz, layer.in_proj_ba, layer.out_proj):
+        linear.quant_method.process_weights_after_loading(linear)
+    assert layer.why_stock is None
+    return ToyEngine(config, layer), model
+
+
+def worst_error(engine, model):
+    errors = []
+    for history in (history for history in engine.histories if history.inputs):
+        with torch.no_grad():
+            expected = model(torch.stack(history.inputs).float().cpu()[None])[0]
+        difference = torch.stack(history.outputs).float().cpu() - expected
+        errors += difference.norm(dim=1) / expected.norm(dim=1)
+    return torch.stack(errors).max()
+
+
+@pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize(
+    ("drafts", "batches", "our_tokens"),
+    [(0, DECODE, [4, 2, 1, 8]), (3, VERIFY, [16, 6, 8, 2, 25])],
+    ids=["decode", "verify"],
+)
+def test_outputs_match_transformers(interleaved, drafts, batches, our_tokens, stepped):
+    engine, model = build(interleaved, drafts)
+    for rows, padding in batches:
+        engine.run(rows, padding)
+    assert stepped == our_tokens
+    assert worst_error(engine, model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+
+
+def test_static_fp8_goes_to_out_proj_already_quantised(stepped, monkeypatch):
+    engine, model = build(drafts=3, fused_gdn_gated_rms_norm=object())
+    out_proj = engine.layer.out_proj
+    out_proj._input_quant_key = gdn_layer.kFp8StaticTensorSym
+    out_proj.input_scale = torch.tensor(0.05, device=DEVICE)
+    project = out_proj.forward
+
+    def dequantise_and_project(x):
+        assert x.data.dtype == torch.float8_e4m3fn
+        return project((x.data.float() * x.scale).to(x.orig_dtype).view(x.orig_shape))
+
+    monkeypatch.setattr(out_proj, "forward", dequantise_and_project)
+    for rows, padding in VERIFY:
+        engine.run(rows, padding)
+    assert worst_error(engine, model) < 2**-4 + (0 if ON_CPU else 0.04)  # plus one e4m3 rounding
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_profile_run_has_no_metadata(interleaved, stepped):
+    engine, _ = build(interleaved)
+    hidden = torch.randn(5, 128, device=DEVICE).to(engine.config.model_config.dtype)
+    with torch.no_grad(), set_forward_context(None, engine.config):
+        assert not engine.layer.forward_cuda(hidden).any()
+    assert not stepped
+
+
+def test_prefix_cache_checkpoints_follow_their_rows(stepped):
+    engine, _ = build()
+    engine.run([Row(0, 2), Row(1, 2)])
+    offsets = [0, 0, 64, 0]
+    checkpoint = MambaPrefillCheckpointMetadata(
+        torch.tensor(offsets), torch.tensor([0, 0, 9, 0]), offsets, [1, 1, 70, 9]
+    )
+    batch = dataclasses.replace(
+        engine.metadata([Row(0, 1), Row(1, 1), Row(2, 70), Row(3, 9)]),
+        checkpoint=checkpoint,
+        flashinfer_checkpoint_plan=GDNFlashInferCheckpointPlan(64, 1, None, torch.arange(4), None),
+    )
+    prefills = split_batch(batch)[1].metadata
+    assert prefills.non_spec_query_start_loc.tolist() == [0, 70, 79]
+    assert prefills.checkpoint.checkpoint_offsets.tolist() == prefills.checkpoint.offsets == [64, 0]
+    assert prefills.checkpoint.state_indices.tolist() == [9, 0]
+    assert prefills.flashinfer_checkpoint_plan.rows.tolist() == [2, 3]
+    assert batch.checkpoint.offsets == offsets
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"hf_overrides": {"linear_key_head_dim": 96}}, "head sizes 96 and 128"),
+        ({"hf_overrides": {"linear_conv_kernel_dim": 5}}, "conv width 5"),
+        ({"hf_overrides": {"hidden_act": "gelu"}}, "activation is gelu"),
+        ({"speculative_config": mtp(16)}, "16 draft tokens"),
+    ],
+)
+def test_what_we_lack_runs_vllms_own_forward(options, reason, monkeypatch):
+    layer = make_gdn(gdn_layer.EbbtideGatedDeltaNet, make_config(**options))
+    assert reason in layer.why_stock
+    monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "forward_cuda", lambda *a: "stock")
+    assert layer.forward_cuda(None) == "stock"

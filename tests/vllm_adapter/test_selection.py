@@ -1,0 +1,217 @@
+"""What the flag does to vLLM's config, and what it leaves alone."""
+
+import json
+import logging
+import pickle
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+import vllm
+from engine_configs import NEMOTRON, QWEN, make_config, make_gdn, mtp
+from vllm.config import AttentionConfig, set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention import selector
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+import ebbtide.vllm
+from ebbtide.settings import Settings
+from ebbtide.vllm import contract, gdn_layer, startup
+from ebbtide.vllm.selection import settings_of
+
+FLAG = {"attention_backend": "ebbtide"}
+
+
+@pytest.fixture
+def log():
+    """Our messages. vLLM's logger doesn't propagate to caplog."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    ebbtide.vllm.logger.addHandler(handler)
+    yield messages
+    ebbtide.vllm.logger.removeHandler(handler)
+
+
+@pytest.fixture
+def start(monkeypatch, single_rank, log):
+    """Takes a worker through start-up with one GDN layer; gives the layer and what was logged."""
+
+    def run(config):
+        worker = WorkerWrapperBase()
+        worker.vllm_config, worker._worker_extension_cls = config, None
+        worker.worker = SimpleNamespace(init_device=list, initialize_from_config=str)
+        with monkeypatch.context() as patch:
+            patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
+            worker.init_device()
+        layer = make_gdn(stock.QwenGatedDeltaNetAttention, config)
+        with monkeypatch.context() as patch:
+            patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
+            worker.initialize_from_config([None])
+        return layer, " ".join(" ".join(log).split())
+
+    yield run
+    op_registry_oot.pop(startup.GDN_LAYER, None)
+
+
+def test_the_command_line_selects_and_configures():
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    extra = json.dumps({"ebbtide": {"gdn_decode": False}})
+    line = ["--model", QWEN, "--attention-backend", "ebbtide", "--additional-config", extra]
+    config = AsyncEngineArgs.from_cli_args(parser.parse_args(line)).create_engine_config()
+    assert settings_of(config) == Settings(gdn_decode=False)
+
+
+def save_config(folder, config, architecture):
+    config.architectures = [architecture]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def model_options(kind, folder):
+    if kind == "mla":
+        config = transformers.DeepseekV3Config(num_hidden_layers=1)
+        return {"model": save_config(folder, config, "DeepseekV3ForCausalLM")}
+    if kind == "attention-free":
+        config = transformers.Mamba2Config(num_hidden_layers=1)
+        return {"model": save_config(folder, config, "Mamba2ForCausalLM")}
+    return {"drafter": {"speculative_config": mtp()}, "nemotron": {"model": NEMOTRON}}.get(kind, {})
+
+
+@pytest.mark.parametrize("kind", ["qwen", "nemotron", "mla", "attention-free", "drafter"])
+def test_attention_gets_the_backend_that_vllm_would_choose(kind, tmp_path, monkeypatch):
+    options = model_options(kind, tmp_path)
+    plain, selected = make_config(**options), make_config(**options, **FLAG)
+    assert settings_of(selected)
+    assert selected.attention_config == plain.attention_config
+    assert selected.cache_config == plain.cache_config
+    if kind == "drafter":
+        assert selected.speculative_config.attention_backend is None
+
+    monkeypatch.setattr(selector, "_cached_get_attn_backend", lambda **request: request)
+    requests = []
+    for config in (plain, selected):
+        with set_current_vllm_config(config):
+            requests.append(selector.get_attn_backend(128, torch.bfloat16, "auto", kind == "mla"))
+    assert requests[0] == requests[1]
+    assert requests[1]["backend"] is None
+
+
+def test_the_name_is_understood_wherever_a_backend_can_be_named():
+    load_general_plugins()
+    config = make_config(speculative_config=mtp(attention_backend="ebbtide"))
+    assert settings_of(config)
+    assert config.speculative_config.attention_backend is None
+
+    given = AttentionConfig(backend="TRITON_ATTN", backend_per_kind={"full_attention": "ebbtide"})
+    config = make_config(attention_config=given)
+    assert settings_of(config)
+    assert config.attention_config.backend.name == "TRITON_ATTN"
+    assert config.attention_config.backend_per_kind == {}
+
+
+def test_the_callers_settings_do_not_carry_the_flag_to_another_engine(log):
+    extra = {"ebbtide": {}}
+    make_config(additional_config=extra, **FLAG)
+    assert settings_of(make_config(additional_config=extra)) is None
+    assert log == ["ebbtide has settings but is off; add --attention-backend ebbtide"]
+
+
+def test_selection_is_part_of_the_compile_cache_key():
+    assert make_config(**FLAG).compile_factors() != make_config().compile_factors()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gdn": False}, "unknown setting 'gdn'; the known ones are gdn_decode, allow_untested"),
+        ({"gdn_decode": "no"}, "'gdn_decode' must be true or false"),
+        (False, "settings must be an object"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        make_config(additional_config={"ebbtide": settings}, **FLAG)
+
+
+@pytest.mark.slow
+def test_a_spawned_process_reads_the_config_and_leaves_cuda_alone():
+    config = make_config(**FLAG)
+    script = """
+import pickle, sys, torch
+named, config = pickle.load(sys.stdin.buffer)
+assert named.backend.name == "EBBTIDE"
+assert sys.modules["ebbtide.vllm.selection"].settings_of(config)
+assert not torch.cuda.is_initialized()
+assert "ebbtide.vllm.gdn_layer" not in sys.modules
+"""
+    sent = pickle.dumps((AttentionConfig(backend="ebbtide"), config))
+    subprocess.run([sys.executable, "-c", script], input=sent, check=True)
+
+
+def test_selected_then_not(start, log):
+    layer, table = start(make_config(**FLAG))
+    assert type(layer) is gdn_layer.EbbtideGatedDeltaNet
+    assert "GDN decode and verify 1 ebbtide GDN prefill 1 vLLM" in table
+
+    log.clear()
+    config = make_config()
+    layer, table = start(config)
+    assert type(layer) is stock.QwenGatedDeltaNetAttention
+    assert (table, config.additional_config) == ("", {})
+
+
+def test_a_part_can_be_switched_off(start):
+    layer, table = start(make_config(additional_config={"ebbtide": {"gdn_decode": False}}, **FLAG))
+    assert type(layer) is stock.QwenGatedDeltaNetAttention
+    assert "GDN decode and verify 1 vLLM switched off by gdn_decode" in table
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_an_untested_vllm_keeps_its_kernels_unless_allowed(allowed, start, monkeypatch):
+    extra = {"ebbtide": {"allow_untested_engine": allowed}}
+    config = make_config(additional_config=extra, **FLAG)
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    layer, table = start(config)
+    assert isinstance(layer, gdn_layer.EbbtideGatedDeltaNet) == allowed
+    assert ("vLLM 0.99.0 is untested; install 0.35.0" in table) != allowed
+
+
+def test_a_missing_private_name_is_named(start, monkeypatch):
+    monkeypatch.delattr(stock.QwenGatedDeltaNetAttention, "_forward_core")
+    layer, table = start(make_config(**FLAG))
+    assert type(layer) is stock.QwenGatedDeltaNetAttention
+    assert f"has no {stock.__name__}:QwenGatedDeltaNetAttention._forward_core" in table
+
+
+def test_a_missing_hook_is_named_and_breaks_nothing(monkeypatch, log):
+    monkeypatch.delattr(WorkerWrapperBase, "init_device")
+    ebbtide.vllm.register()
+    assert log[-1].endswith("WorkerWrapperBase.init_device")
+
+
+def test_a_gpu_without_matching_code_keeps_vllms_kernels(start, monkeypatch):
+    monkeypatch.setattr(gdn_layer, "why_no_kernels", lambda device: "no code for this GPU")
+    assert "GDN decode and verify 1 vLLM no code for this GPU" in start(make_config(**FLAG))[1]
+
+
+def test_another_plugins_layer_stays(start):
+    class Theirs(stock.QwenGatedDeltaNetAttention):
+        pass
+
+    op_registry_oot[startup.GDN_LAYER] = Theirs
+    layer, table = start(make_config(**FLAG))
+    assert type(layer) is Theirs
+    assert "the layer is test_selection.Theirs" in table
+
+
+def test_the_installed_vllm_has_every_name_we_rely_on():
+    assert contract.why_untested() is None
+    assert contract.why_missing(contract.HOOK_NAMES | contract.GDN_NAMES) is None
