@@ -1,9 +1,13 @@
 import os
+import sys
 
 import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
+
+# Keeps transformers, the tests' reference for models, on plain PyTorch.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 if not HAS_GPU:
     # Lets vLLM build configs, layers and metadata. Its engine doesn't run this way.

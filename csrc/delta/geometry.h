@@ -100,10 +100,14 @@ constexpr StepPlan step_plan_with(const Problem& problem, int cluster) {
 constexpr long wanted_cluster(const Problem& problem, const Device& device) {
   const long teams = long{problem.sequences} * problem.key_heads;
   const int sms = device.multiprocessors;
-  if (problem.small_for(device)) return 2 * sms / teams;
+  const bool wide_state = problem.state_bytes == 4;
+  if (problem.small_for(device)) {
+    // Spread over the SMs. For one token of fp32, the exchange soon costs more than it saves.
+    const long most = 2 * sms / teams, enough = std::max<long>(2 * problem.group, sms / 2 / teams);
+    return wide_state && !problem.multi_token ? std::min(most, enough) : most;
+  }
   // Short-lived CTAs sweep memory in order, which DRAM serves fastest, so each takes one head. It
   // takes half of one where the stores are many, and up to three where a head is little work.
-  const bool wide_state = problem.state_bytes == 4;
   if (wide_state && problem.multi_token && problem.heads() >= 5 * sms) return 2 * problem.group;
   if (!wide_state && !problem.multi_token && 2 * teams >= 3 * sms)
     return ceil_div(problem.group, 3);

@@ -18,7 +18,7 @@ def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tenso
     """What `op` should leave in each tensor that it writes, in float64. Changes no argument."""
     bound = inspect.signature(op).bind(**arguments)
     bound.apply_defaults()
-    wide = {name: _widen(value) for name, value in bound.arguments.items()}
+    wide: Arguments = {name: _widen(value) for name, value in bound.arguments.items()}
     if wide["scale"] is None:
         wide["scale"] = wide["q"].shape[-1] ** -0.5
     if "gate" in wide:

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 TESTED_VERSIONS = ("0.35.0",)
 
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+CHECKPOINT_ROW_FIELDS = (
+    "checkpoint_offsets state_indices offsets query_lens request_rows block_cols"
+)
 
 # "module" or "module:Class", and the names that it must have.
 HOOK_NAMES = {
@@ -34,7 +37,7 @@ GDN_NAMES = {
     "vllm.model_executor.custom_op": "PluggableLayer op_registry_oot",
     "vllm.model_executor.layers.fusion.quant_activation": "QuantizedActivation get_input_quant_key",
     "vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata": (
-        "checkpoint_offsets state_indices offsets query_lens request_rows block_cols"
+        CHECKPOINT_ROW_FIELDS
     ),
     "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
     "vllm.model_executor.layers.quantization.utils.quant_utils": "kFp8StaticTensorSym",

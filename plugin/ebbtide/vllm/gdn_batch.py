@@ -9,6 +9,8 @@ from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
+from ebbtide.vllm import contract
+
 # A run of tokens, or their indices where the two kinds of row are interleaved.
 Tokens = slice | Tensor
 
@@ -72,7 +74,7 @@ def _split_decode(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
     """Decodes come first, a token each. Fields that cover every row lose those rows."""
     decodes = batch.num_decodes
     checkpoint, plan = batch.checkpoint, batch.flashinfer_checkpoint_plan
-    per_row = ["checkpoint_offsets", "state_indices", "offsets", "query_lens", "request_rows", "block_cols"]
+    per_row = contract.CHECKPOINT_ROW_FIELDS.split()
     prefills = replace(
         batch,
         num_actual_tokens=batch.num_actual_tokens - decodes,

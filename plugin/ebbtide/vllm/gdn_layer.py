@@ -1,6 +1,7 @@
 """Qwen's GDN layer, with decode and verify on the fused step and prefill on vLLM's kernels."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +28,20 @@ from ebbtide.vllm import contract
 from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch
 
 FP8 = torch.float8_e4m3fn
+Rows = TypeVar("Rows", Steps, Prefills)
+
+
+def _run_on(
+    rows: Rows,
+    run: Callable[[Tensor, Tensor, Tensor, Rows], None],
+    qkvz: Tensor,
+    ba: Tensor,
+    out: Tensor,
+) -> None:
+    own = out[rows.tokens]
+    run(qkvz[rows.tokens], ba[rows.tokens], own, rows)
+    if isinstance(rows.tokens, Tensor):  # `own` is then a copy
+        out.view(torch.uint8)[rows.tokens] = own.view(torch.uint8)
 
 
 class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
@@ -108,17 +123,13 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
         by_layer = get_forward_context().attn_metadata
         batch = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
         if batch is None or self.why_stock:
-            steps, prefills = None, Prefills(slice(batch and batch.num_actual_tokens), batch)
-        else:
-            steps, prefills = split_batch(batch)
-
-        for rows, run in ((steps, self._step), (prefills, self._prefill)):
-            if rows is None:
-                continue
-            out = core_attn_out[rows.tokens]
-            run(mixed_qkvz[rows.tokens], ba[rows.tokens], out, rows)
-            if isinstance(rows.tokens, Tensor):  # `out` is then a copy
-                core_attn_out.view(torch.uint8)[rows.tokens] = out.view(torch.uint8)
+            everything = Prefills(slice(batch and batch.num_actual_tokens), batch)
+            return _run_on(everything, self._prefill, mixed_qkvz, ba, core_attn_out)
+        steps, prefills = split_batch(batch)
+        if steps:
+            _run_on(steps, self._step, mixed_qkvz, ba, core_attn_out)
+        if prefills:
+            _run_on(prefills, self._prefill, mixed_qkvz, ba, core_attn_out)
 
     def _unpack(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
         """Views of q, k, v, z, b and a. Interleaved ones keep an axis for the key head."""

@@ -1,4 +1,4 @@
-"""In a worker: swaps our layers in before the model is built, then reports what serves each part."""
+"""In a worker: swaps our layers in before the model is built, and logs what serves each part."""
 
 import logging
 import sys

@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv. They take Python 3.11 or newer and a C++20 compiler.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+UV := $(BIN)/uv
+export PATH := $(BIN):$(PATH)
+export VIRTUAL_ENV := $(CURDIR)/.venv
+
+# The development build holds code for this machine's GPU alone, or for Hopper where there is none.
+GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]')
+DEV_ARCH := $(or $(TORCH_CUDA_ARCH_LIST),$(patsubst 9.0,9.0a,$(or $(GPU),9.0)))
+CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
+
+.PHONY: demo test install lint format test-wheel docs sweep
+.NOTPARALLEL:
+
+demo: install
+	python examples/demo.py
+
+test: install lint
+	pytest
+	$(MAKE) test-wheel
+
+install: .venv/dependencies
+	TORCH_CUDA_ARCH_LIST="$(DEV_ARCH)" $(UV) pip install --no-build-isolation --no-deps -e .
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/dependencies: pyproject.toml | $(UV)
+	$(UV) pip install --quiet -r pyproject.toml --extra vllm --extra dev
+	touch $@
+
+lint: .venv/dependencies
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/dependencies
+	ruff check --fix-only
+	ruff format
+	clang-format -i $(CXX_SOURCES)
+
+test-wheel: | $(UV)
+	tests/check_install.sh
+
+docs: install
+	python benchmarks/write_docs.py
+
+sweep:
+	mkdir -p build
+	nvcc -std=c++20 -O3 -arch=native -Icsrc benchmarks/sweep.cu -o build/sweep
+	build/sweep

@@ -1,0 +1,90 @@
+"""Whole models, with and without ebbtide."""
+
+import re
+
+import pytest
+import torch
+
+import checkpoints
+from checkpoints import QWEN
+from ebbtide.cli.output import CommandError
+from ebbtide.cli.parity import DEFAULT_MODEL, models
+from ebbtide.cli.parity.records import Sample
+
+pytestmark = pytest.mark.slow
+
+# A fixed cache size lets several small engines share a GPU.
+SMALL = ["--longest-prompt=500", "--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
+MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
+UNCACHED = ["--no-enable-prefix-caching"]
+STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent_gated|sigmoid_gating|gdn_decode"
+
+SCENARIOS = {
+    "qwen3_5": (None, []),
+    "qwen3_5-mtp": (None, MTP),
+    "qwen3_5-uncached": (None, UNCACHED),
+    "qwen3_5-mtp-uncached": (None, MTP + UNCACHED),
+    "qwen3_next": (checkpoints.qwen3_next, ["--moe-backend=triton"]),
+    "qwen3_next-mtp": (checkpoints.qwen3_next, ["--moe-backend=triton", *MTP]),
+    "conditional_generation": (checkpoints.conditional_generation, ["--language-model-only"]),
+    "static_fp8": (checkpoints.static_fp8, ["--reference", QWEN]),
+}
+
+
+def stock_step_kernels(run):
+    return [name for name in run["kernels"] if re.search(STOCK_STEP_KERNELS, name)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_vllm(scenario, parity, tmp_path):
+    convert, options = SCENARIOS[scenario]
+    report = parity(convert(tmp_path) if convert else QWEN, *SMALL, *options)
+    stock, ours = report["stock"], report["ebbtide"]
+    assert report["passed"], report["checks"]
+    assert min(ours["sampled_tokens"], ours["scored_tokens"]) >= 40_000
+    assert (ours["cached_prompt_tokens"] > 0) != ("uncached" in scenario)
+
+    # Ours took every decode and verify row, in pure and mixed batches alike.
+    assert stock_step_kernels(stock)
+    assert not stock_step_kernels(ours)
+    assert not stock["ebbtide_launches"]
+    if scenario == "static_fp8":
+        quantising = [
+            sum(n for k, n in r["kernels"].items() if "quant" in k) for r in (stock, ours)
+        ]
+        assert quantising[1] <= quantising[0]
+
+
+@pytest.mark.gpu
+def test_a_planted_fault_fails(parity):
+    report = parity(QWEN, *SMALL, *MTP, "--worker-cls=planted_fault.FaultyWorker")
+    assert report["checks"]["ebbtide_launches"]["passed"]
+    assert not report["checks"]["mean_error"]["passed"]
+    assert not report["passed"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [[], MTP], ids=["decode", "mtp"])
+def test_the_released_checkpoint(options, parity):
+    try:
+        models.tokenise(DEFAULT_MODEL, "")
+    except CommandError as error:
+        pytest.skip(str(error).splitlines()[0])
+    report = parity(DEFAULT_MODEL, *options)
+    assert report["passed"], report["checks"]
+
+
+def test_transformers(parity):
+    report = parity(QWEN, "--engine=transformers", "--tokens=8000", "--longest-prompt=256")
+    assert report["passed"], report["checks"]
+
+
+@pytest.mark.parametrize("convert", [checkpoints.qwen3_next, checkpoints.conditional_generation])
+def test_converted_checkpoints_compute_the_same_function(convert, tmp_path):
+    ids = models.tokenise(str(QWEN), pytest.approx.__doc__)[:100]
+    scores = [
+        models.score(models.load(str(folder), torch.float32), [Sample(ids[:1], ids[1:], [])])
+        for folder in (QWEN, convert(tmp_path))
+    ]
+    torch.testing.assert_close(*scores, rtol=0, atol=1e-3)

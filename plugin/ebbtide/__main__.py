@@ -1,0 +1,3 @@
+from ebbtide.cli import app
+
+app(prog_name="ebbtide")

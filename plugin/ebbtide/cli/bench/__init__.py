@@ -1,0 +1,74 @@
+"""`ebbtide bench`: our kernels beside every installed peer, in one run."""
+
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Group
+from rich.markup import escape
+from rich.progress import Progress
+
+from ebbtide.cli import output
+from ebbtide.cli.bench import shapes, timing
+from ebbtide.cli.bench.measure import measure
+from ebbtide.ops.library import why_no_kernels
+
+PACKAGES = ("ebbtide", "torch", "vllm", "flashinfer-python")
+
+
+def bench(
+    quick: Annotated[bool, typer.Option("--quick", help="Time only Qwen3.5-9B's layer.")] = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Time the kernels beside every installed peer, after checking all outputs."""
+    chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
+    output.run(lambda progress: _run(chosen, progress), _render, as_json)
+
+
+def describe(row: output.Report) -> str:
+    state = {"float32": "fp32", "bfloat16": "bf16"}[row["state"]]
+    parts = [f"{shapes.KEY_HEADS}/{row['value_heads']}", f"{state} state", row["variant"]]
+    return ", ".join(filter(None, parts))
+
+
+def _run(chosen: list[shapes.Shape], progress: Progress) -> output.Report:
+    if not torch.cuda.is_available():
+        raise output.CommandError("bench needs an NVIDIA GPU, and none was found")
+    if problem := why_no_kernels(torch.device("cuda")):
+        raise output.CommandError(problem)
+    gpu, rows = torch.cuda.get_device_name(), []
+    try:
+        ceiling = timing.bandwidth_ceiling()
+        for shape in progress.track(chosen, description="Timing"):
+            rows.append(measure(shape, ceiling, hold_to_target=shapes.TARGET_GPU in gpu))
+    except torch.OutOfMemoryError:
+        raise output.CommandError("bench needs about 20 GiB of free GPU memory") from None
+    return {
+        "passed": all(row["passed"] for row in rows),
+        "gpu": gpu,
+        "versions": {name: output.installed_version(name) for name in PACKAGES},
+        "ceiling_terabytes_per_second": round(ceiling / 1e12, 3),
+        "rows": rows,
+    }
+
+
+def _render(report: output.Report) -> Group:
+    title = f"{report['gpu']}, ceiling {report['ceiling_terabytes_per_second']:.2f} TB/s"
+    peers = list(dict.fromkeys(name for row in report["rows"] for name in row.get("speed_up", ())))
+    headings = ["work", "heads", "tokens", "batch", "µs", "of ceiling"]
+    table = output.table(*headings, *(f"{peer} µs (ratio)" for peer in peers), "", title=title)
+    problems = {} if peers else {"No peer could be timed, so there are no ratios.": None}
+    for row in report["rows"]:
+        times, ratios = row["microseconds"], row.get("speed_up", {})
+        ours = ["", ""]
+        if "ebbtide" in times:
+            ours = [f"{times['ebbtide']:.1f}", f"{row['share_of_ceiling']:.0%}"]
+        table.add_row(
+            *(row["work"], describe(row), str(row["tokens"]), str(row["batch"]), *ours),
+            *(f"{times[p]:.1f} ({ratios[p]:.2f}x)" if p in ratios else "" for p in peers),
+            output.verdict(row["passed"]),
+        )
+        problems |= dict.fromkeys(
+            f"{name} left out: {why}" for name, why in row["problems"].items()
+        )
+    return Group(table, *map(escape, problems))

@@ -1,0 +1,132 @@
+"""Each library's way to do a shape's work. A builder takes our op's arguments and gives a call.
+
+The call updates `state` in place and returns the output. Whatever an engine could prepare once for
+all layers is done outside it.
+"""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from ebbtide import fused_delta_step, recurrent_delta_rule
+from ebbtide.checks.cases import Arguments
+
+Call = Callable[[], Tensor]
+Builder = Callable[[Arguments], Call]
+
+
+def installed(work: str) -> dict[str, Builder]:
+    layer = work == "layer"
+    op = fused_delta_step if layer else recurrent_delta_rule
+    builders: dict[str, Builder] = {"ebbtide": lambda arguments: lambda: op(**arguments)}
+    if find_spec("vllm"):
+        builders["vLLM"] = _vllm_layer if layer else _vllm_recurrence
+    if find_spec("flashinfer") and not layer:
+        builders["FlashInfer"] = _flashinfer_recurrence
+    return builders
+
+
+def _packed_qkv(a: Arguments) -> Tensor:
+    """A view of q | k | v in the projection that holds them, or a copy if it is interleaved."""
+    parts = [a[name] for name in "qkv"]
+    if a["v"].ndim == 4:
+        return torch.cat([part.flatten(1) for part in parts], 1)
+    shape = (len(a["q"]), sum(part[0].numel() for part in parts))
+    return a["q"].as_strided(shape, (a["q"].stride(0), 1))
+
+
+def _vllm_core(a: Arguments, qkv: Tensor, out: Tensor) -> Tensor:
+    """vLLM's Triton recurrence, for decode or verify."""
+    from vllm.third_party.flash_linear_attention import ops
+
+    g, beta, head_dim = a["g"], a["beta"], a["q"].shape[-1]
+    if a["slots"].ndim == 1:
+        ops.fused_recurrent_gated_delta_rule_packed_decode(
+            *(qkv, g, beta, a["A_log"], a["dt_bias"], head_dim**-0.5),
+            *(a["state"], out.unsqueeze(1), a["slots"], True),
+        )
+        return out
+    heads = qkv.unflatten(1, (-1, head_dim))[None]
+    q, k, v = heads.tensor_split((a["q"].shape[1], 2 * a["q"].shape[1]), 2)
+    return ops.fused_sigmoid_gating_delta_rule_update(
+        **{"A_log": a["A_log"], "a": g, "b": beta, "dt_bias": a["dt_bias"], "q": q, "k": k, "v": v},
+        initial_state=a["state"],
+        inplace_final_state=True,
+        cu_seqlens=a["cu_seqlens"],
+        ssm_state_indices=a["slots"],
+        num_accepted_tokens=a["num_accepted"],
+        use_qk_l2norm_in_kernel=True,
+    )[0][0]
+
+
+def _vllm_recurrence(a: Arguments) -> Call:
+    a = a | {name: a[name].contiguous() for name in ("slots", "g", "beta")}
+    qkv = _packed_qkv(a)
+    return lambda: _vllm_core(a, qkv, a["out"])
+
+
+def _vllm_layer(a: Arguments) -> Call:
+    """The kernels that vLLM 0.35 picks for this layout and type."""
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
+    from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+
+    a = a | {"slots": a["slots"].contiguous()}
+    slots, scale, out = a["slots"], a.get("out_scale"), a["out"].flatten(1)
+    heads, head_dim = a["state"].shape[1:3]
+    core = a["q"].new_empty((len(out), heads, head_dim))
+    # torch.compile would fuse the copies that an interleaved layout needs, so they aren't timed.
+    packed, z = _packed_qkv(a), a["z"].flatten(1)
+    a |= {name: a[name].flatten(1) for name in ("g", "beta")}
+    verify = slots.ndim == 2
+    routing = {"conv_state_indices": slots[:, 0] if verify else slots}
+    if verify:
+        routing |= {"num_accepted_tokens": a["num_accepted"], "query_start_loc": a["cu_seqlens"]}
+        routing["max_query_len"] = slots.shape[1]
+
+    def call() -> Tensor:
+        qkv = causal_conv1d_update(
+            packed, a["conv_state"], a["conv_weight"], None, "silu", **routing
+        )
+        if verify and core.dtype == torch.bfloat16 and a["v"].ndim == 3:
+            ops.fused_gdn_decode_post_conv_mtp(
+                *(qkv, a["g"], a["beta"], a["A_log"], a["dt_bias"], slots, a["cu_seqlens"]),
+                *(a["num_accepted"], a["state"], a["z"], a["norm_weight"], core),
+                norm_eps=1e-6,
+            )
+            return core if scale is None else ops.scaled_fp8_quant(core.flatten(1), scale)[0]
+        x = _vllm_core(a, qkv, core).flatten(1)
+        fused_gdn_gated_rms_norm(
+            x, z, a["norm_weight"], out, 1e-6, heads, head_dim, True, "silu", scale
+        )
+        return out
+
+    return call
+
+
+def _flashinfer_recurrence(a: Arguments) -> Call:
+    from flashinfer import gdn_decode
+    from flashinfer.gdn_kernels import gdn_decode_bf16_state
+
+    slots, pool = a["slots"].contiguous(), a["state"]
+    ours = {"q": "q", "k": "k", "v": "v", "a": "g", "b": "beta", "output": "out"}
+    given = {name: a[own].unflatten(0, (len(slots), -1)).contiguous() for name, own in ours.items()}
+    given |= {"A_log": a["A_log"], "dt_bias": a["dt_bias"]}
+    if slots.ndim == 1:
+        kernel = gdn_decode.gated_delta_rule_decode_pretranspose
+        given |= {"state": None, "initial_state": pool, "initial_state_indices": slots}
+    else:
+        start = slots.gather(1, a["num_accepted"].long()[:, None] - 1)[:, 0]
+        given |= {"initial_state_indices": start, "ssm_state_indices": slots}
+        given["disable_state_update"] = False
+        wide = pool.dtype == torch.float32
+        kernel = (gdn_decode if wide else gdn_decode_bf16_state).gated_delta_rule_mtp
+        given["initial_state" if wide else "initial_state_source"] = pool
+
+    def call() -> Tensor:
+        kernel(**given)
+        return given["output"]
+
+    return call

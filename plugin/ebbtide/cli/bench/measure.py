@@ -1,0 +1,80 @@
+"""Checks and times every contender on one shape."""
+
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from ebbtide import fused_delta_step, recurrent_delta_rule
+from ebbtide.checks import oracle
+from ebbtide.checks.cases import Arguments
+from ebbtide.cli.bench import contenders, timing
+from ebbtide.cli.bench.shapes import Shape
+from ebbtide.cli.output import Report
+
+BYTES_PER_GRAPH = 600e6
+MAX_LAYERS = 64
+# Relative L2 error. Peers round the conv's result to 16 bits, and FP8 keeps 4 significant bits.
+PEER_ERROR, PEER_FP8_ERROR = 0.02, 0.06
+# Two kernels at the bandwidth limit differ by this much from run to run.
+TIMING_NOISE = 0.01
+
+
+def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
+    builders = contenders.installed(shape.work)
+    problems = _check(shape, builders)
+    count = min(max(round(BYTES_PER_GRAPH / shape.state_traffic), 2), MAX_LAYERS)
+    layers = [draw(shape, seed) for seed in range(count)]
+    calls = {name: list(map(builders[name], layers)) for name in builders if name not in problems}
+    times = timing.microseconds_per_call(calls)
+
+    row = asdict(shape) | {"microseconds": _rounded(times), "problems": problems}
+    if "ebbtide" in problems:
+        return row | {"passed": False}
+    ours = times.pop("ebbtide")
+    ratios = {name: time / ours for name, time in times.items()}
+    peer, must, goal = shape.target
+    noise = TIMING_NOISE if shape.work == "recurrence" else 0  # its target is to match
+    return row | {
+        "speed_up": _rounded(ratios),
+        "share_of_ceiling": round(shape.state_traffic / ours * 1e6 / ceiling, 3),
+        "target": {"peer": peer, "must": must, "goal": goal},
+        "passed": not hold_to_target or ratios.get(peer, must) >= must - noise,
+    }
+
+
+def draw(shape: Shape, seed: int) -> Arguments:
+    if shape.work == "layer":
+        return shape.case(seed).step("cuda")
+    arguments = shape.case(seed).recurrent("cuda")
+    return arguments | {"state": arguments["state"].contiguous()}  # FlashInfer's fastest layout
+
+
+def _check(shape: Shape, builders: dict[str, contenders.Builder]) -> dict[str, str]:
+    """What is wrong with each contender that can't be timed."""
+    op = fused_delta_step if shape.work == "layer" else recurrent_delta_rule
+    exact = oracle.expected(op, draw(shape, 0))
+    problems = {}
+    for name, build in builders.items():
+        arguments = draw(shape, 0)
+        try:
+            results = arguments | {"out": build(arguments)().reshape(exact["out"].shape)}
+        except Exception as error:  # a peer may fail in any way, and the others still count
+            problems[name] = f"{type(error).__name__}: {error}"[:300]
+            continue
+        for tensor, expected in exact.items():
+            if not _close(results[tensor], expected, strict=name == "ebbtide"):
+                problems[name] = f"its {tensor} differs from the float64 reference"
+    return problems
+
+
+def _close(actual: Tensor, exact: Tensor, strict: bool) -> bool:
+    if strict:
+        return oracle.error_in_tolerances(actual, exact) <= 1
+    difference = (actual.double() - exact).masked_fill_(exact.isnan(), 0)
+    limit = PEER_FP8_ERROR if actual.dtype == torch.float8_e4m3fn else PEER_ERROR
+    return bool(difference.norm() <= limit * exact.nan_to_num().norm())
+
+
+def _rounded(figures: dict[str, float]) -> dict[str, float]:
+    return {name: round(figure, 3) for name, figure in figures.items()}

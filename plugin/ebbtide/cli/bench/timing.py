@@ -1,0 +1,47 @@
+"""Times GPU work in CUDA graphs, with a cold L2 cache."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Call = Callable[[], object]
+ROUNDS = 11
+FLUSH_BYTES = 512 << 20
+
+
+def microseconds_per_call(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """Each contender's calls, on separate data, form one graph. Contenders take turns."""
+    graphs = {name: _capture(calls) for name, calls in contenders.items()}
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(ROUNDS):
+        for name, graph in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            for _ in range(4):  # empties L2, and keeps the GPU busy while the graph is launched
+                flush.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times[name].append(start.elapsed_time(end) * 1e3 / len(contenders[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def bandwidth_ceiling() -> float:
+    """Bytes read plus bytes written per second, by the faster of a copy and an in-place update."""
+    source, target = torch.randn(2, 1 << 28, device="cuda")
+    ways: dict[str, Sequence[Call]] = {
+        "copy": [lambda: target.copy_(source)],
+        "in place": [source.neg_],
+    }
+    return 2 * source.nbytes / min(microseconds_per_call(ways).values()) * 1e6
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    graph.replay()
+    return graph

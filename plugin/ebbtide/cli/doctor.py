@@ -1,0 +1,109 @@
+"""`ebbtide doctor`: is the install sound on this machine?"""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib import metadata
+from typing import Literal, NamedTuple
+
+import torch
+from rich.markup import escape
+from rich.progress import Progress
+from rich.table import Table
+
+from ebbtide import __version__, fused_delta_step, recurrent_delta_rule
+from ebbtide.checks import oracle
+from ebbtide.checks.cases import Arguments, DeltaCase
+from ebbtide.cli import output
+from ebbtide.ops.library import ARCHITECTURES, why_no_kernels
+from ebbtide.vllm import contract
+
+_DECODE = DeltaCase(lengths=(1,), key_heads=16)
+_VERIFY = replace(_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
+_UNUSUAL = DeltaCase(lengths=(3, 5), group=3, key_dim=64, value_dim=32, dtype=torch.float16)
+_KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Arguments]]] = {
+    "GDN decode": (fused_delta_step, _DECODE.step),
+    "GDN verify": (fused_delta_step, _VERIFY.step),
+    "GDN verify, FP8 out": (fused_delta_step, replace(_VERIFY, fp8=True).step),
+    "KDA verify": (fused_delta_step, replace(_VERIFY, group=1, decay="bounded").step),
+    "step, other shapes": (fused_delta_step, _UNUSUAL.step),
+    "recurrence": (recurrent_delta_rule, DeltaCase(lengths=(40, 3)).recurrent),
+    "recurrence, other shapes": (recurrent_delta_rule, _UNUSUAL.recurrent),
+}
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "note", "failed"]
+    detail: str
+
+
+def doctor(as_json: output.JsonOption = False) -> None:
+    """Check the GPU, the build, the engine, and each kernel against its reference."""
+    output.run(_examine, _render, as_json)
+
+
+def _examine(progress: Progress) -> output.Report:
+    checks = [
+        Check("ebbtide", "ok", f"{__version__}, compiled for {', '.join(ARCHITECTURES)}"),
+        Check("torch", "ok", torch.__version__),
+    ]
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    checks += map(_gpu, devices)
+    if not devices:
+        checks.append(Check("GPU", "note", "none found, so the CPU implementation is checked"))
+    task = progress.add_task("vLLM", total=len(_KERNELS) + 1)
+    checks += _vllm()
+    usable = [device for device in devices if not why_no_kernels(device)]
+    if usable or not devices:
+        for name in _KERNELS:
+            progress.update(task, description=name, advance=1)
+            checks.append(_kernel(name, usable[0] if usable else torch.device("cpu")))
+    passed = all(check.status != "failed" for check in checks)
+    return {"passed": passed, "checks": [check._asdict() for check in checks]}
+
+
+def _gpu(device: torch.device) -> Check:
+    gpu = torch.cuda.get_device_properties(device)
+    name = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}"
+    if problem := why_no_kernels(device):
+        return Check(f"GPU {device.index}", "failed", f"{name}: {problem}")
+    return Check(f"GPU {device.index}", "ok", name)
+
+
+def _vllm() -> Iterator[Check]:
+    if not output.installed_version("vllm"):
+        yield Check("vLLM", "note", "not installed; the `vllm` extra brings it")
+        return
+    problem = contract.why_missing(contract.HOOK_NAMES | contract.GDN_NAMES)
+    if problem := problem or contract.why_untested():
+        yield Check("vLLM", "failed", problem)
+    else:
+        yield Check("vLLM", "ok", f"{contract.engine_version()}, with every name that we rely on")
+
+    allowed = os.environ.get("VLLM_PLUGINS", "ebbtide").split(",")
+    if "ebbtide" not in metadata.entry_points(group="vllm.general_plugins").names:
+        yield Check("vLLM plugin", "failed", "its entry point is missing; reinstall ebbtide")
+    elif "ebbtide" not in allowed:
+        yield Check("vLLM plugin", "failed", "VLLM_PLUGINS is set and leaves ebbtide out")
+    else:
+        yield Check("vLLM plugin", "ok", "discovered; select it with --attention-backend ebbtide")
+
+
+def _kernel(name: str, device: torch.device) -> Check:
+    op, draw = _KERNELS[name]
+    try:
+        error = max(oracle.errors(op, draw(device)).values())
+    except RuntimeError as failure:
+        return Check(name, "failed", str(failure))
+    detail = f"error against float64 is {error:.2f} of the limit, on {device}"
+    return Check(name, "ok" if error <= 1 else "failed", detail)
+
+
+def _render(report: output.Report) -> Table:
+    table = output.table("check", "", "")
+    for check in report["checks"]:
+        status = check["status"]
+        shown = "[yellow]note[/]" if status == "note" else output.verdict(status == "ok")
+        table.add_row(check["name"], shown, escape(check["detail"]))
+    return table

@@ -1,0 +1,79 @@
+"""Loading a checkpoint with transformers, and scoring token sequences with it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ebbtide.cli.output import CommandError, installed_version
+from ebbtide.cli.parity.records import Sample
+
+SCORING_BATCH = 8
+ACCELERATORS = ("fla", "causal_conv1d", "mamba_ssm")
+
+
+def tokenise(model: str, text: str) -> list[int]:
+    with _loading(model) as transformers:
+        transformers.AutoConfig.from_pretrained(model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def is_quantised(model: str) -> bool:
+    with _loading(model) as transformers:
+        return hasattr(transformers.AutoConfig.from_pretrained(model), "quantization_config")
+
+
+def load(model: str, dtype: torch.dtype) -> Any:
+    with _loading(model) as transformers:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    try:
+        return loaded.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    except torch.OutOfMemoryError:
+        torch.cuda.empty_cache()
+        return loaded.cpu().eval()
+
+
+@torch.no_grad()
+def score(model: Any, samples: list[Sample]) -> Tensor:
+    """The log-probability of every sample's tokens after its prompt, end to end."""
+    scores = []
+    for first in range(0, len(samples), SCORING_BATCH):
+        batch = samples[first : first + SCORING_BATCH]
+        rows = [torch.tensor(sample.prompt + sample.tokens) for sample in batch]
+        ids = pad_sequence(rows, batch_first=True).to(model.device)  # no token sees what follows it
+        hidden = model.base_model(ids, use_cache=False).last_hidden_state
+        for sample, row, states in zip(batch, ids, hidden, strict=True):
+            start, end = len(sample.prompt), len(sample.prompt) + len(sample.tokens)
+            logits = model.get_output_embeddings()(states[start - 1 : end - 1]).float()
+            scores.append(logits.log_softmax(1).gather(1, row[start:end, None])[:, 0].cpu())
+    return torch.cat(scores)
+
+
+@contextmanager
+def _loading(model: str) -> Iterator[Any]:
+    if not installed_version("transformers"):
+        raise CommandError("parity needs transformers, which the `vllm` extra brings")
+    # transformers would use these packages' kernels, which work below fp32 precision.
+    sys.modules.update(dict.fromkeys(ACCELERATORS, cast(ModuleType, None)))
+    torch.backends.cudnn.allow_tf32 = False
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        if Path(model).is_dir():
+            raise CommandError(f"can't load the model in {model}: {cause}") from None
+        raise CommandError(
+            f"{model} is not a folder, and can't be fetched from the Hugging Face Hub: {cause}\n"
+            "Check the name and the network, or give --model the folder of a checkpoint."
+        ) from None

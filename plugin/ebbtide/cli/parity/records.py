@@ -1,0 +1,40 @@
+"""What an engine is asked to do, and what it hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+# Called with the name of each stage of an engine's run as it begins.
+Announce = Callable[[str], None]
+STAGES = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    text: list[int]  # tokenised
+    tokens: int  # how many to sample, and how many to score for perplexity
+    longest_prompt: int
+    engine_options: list[str]
+    selected: bool
+
+    def windows(self) -> list[list[int]]:
+        """Equal stretches of the text, which hold `tokens` tokens if the text is long enough."""
+        size = self.longest_prompt
+        starts = range(0, min(self.tokens, len(self.text) - size + 1), size - 1)
+        return [self.text[start : start + size] for start in starts]
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]  # the engine's, of each token that it sampled
+
+
+@dataclass
+class Run:
+    samples: list[Sample] = field(default_factory=list)
+    text_logprobs: list[float] = field(default_factory=list)
+    cached_tokens: int = 0  # of prompts, served from the prefix cache
+    kernels: dict[str, int] = field(default_factory=dict)  # launches in a short profiled batch
+    notes: list[str] = field(default_factory=list)  # why ebbtide left a part to the engine

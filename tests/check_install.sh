@@ -1,0 +1,32 @@
+#!/bin/sh
+# Installs ebbtide as users do, outside the checkout, and runs its CLI there.
+set -eu
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+uv venv --quiet --python "$(command -v python)" venv
+export VIRTUAL_ENV="$work/venv"
+unset PYTHONPATH TORCH_CUDA_ARCH_LIST
+
+echo "== The wheel, built from the source distribution for every default architecture"
+uv build --quiet "$root" --out-dir dist
+uv pip install --quiet dist/ebbtide-*-cp311-abi3-*.whl
+venv/bin/ebbtide doctor | tee doctor.txt
+grep -q 'sm_80, compute_80, sm_89, sm_90a, sm_100a, sm_103a, sm_120' doctor.txt
+venv/bin/ebbtide doctor --json > /dev/null
+venv/bin/python "$root/examples/decode_step.py" | grep 'slots written: \[0, 2, 5\]'
+
+if [ -e "$root/.git" ]; then
+    echo "== The last commit, from its Git URL, for Hopper alone"
+    TORCH_CUDA_ARCH_LIST=9.0a uv pip install --quiet --reinstall-package ebbtide "git+file://$root"
+    venv/bin/ebbtide --help > /dev/null
+    venv/bin/python - <<'PYTHON'
+import os
+from ebbtide import _C
+
+size = os.path.getsize(_C.__file__) / 2**20
+print(f"{_C.ARCHITECTURES}: {size:.1f} MiB")
+assert _C.ARCHITECTURES == "sm_90a" and size < 8
+PYTHON
+fi

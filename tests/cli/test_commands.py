@@ -1,0 +1,109 @@
+"""The commands' reports, errors and exit codes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from ebbtide.cli import app
+from ebbtide.cli.parity import _read, verdict
+from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.reference import delta
+
+ROOT = Path(__file__).parents[2]
+QWEN = str(ROOT / "integration/models/qwen3_5")
+ON_CPU = ["parity", "--engine=transformers"]
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def failed_checks(result):
+    checks = json.loads(result.stdout)["checks"]
+    return {check["name"] for check in checks if check["status"] == "failed"}
+
+
+def test_doctor_passes_on_a_sound_install():
+    result = invoke("doctor")
+    assert result.exit_code == 0
+    assert "GDN verify" in result.stdout
+
+
+def test_doctor_notices_a_wrong_kernel(monkeypatch):
+    recur = delta._recur
+    monkeypatch.setattr(delta, "_recur", lambda *a: recur(*a) + (a[2].dtype == torch.float64))
+    result = invoke("doctor", "--json")
+    assert result.exit_code == 1
+    assert {"GDN decode", "recurrence"} <= failed_checks(result)
+
+
+def test_doctor_notices_a_plugin_that_vllm_would_not_load(monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "another")
+    assert failed_checks(invoke("doctor", "--json")) == {"vLLM plugin"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench"], "bench needs an NVIDIA GPU"),
+        (["parity"], "use --engine transformers"),
+        ([*ON_CPU, "--model=./no/such/model"], "is not a folder, and can't be fetched"),
+        ([*ON_CPU, "--model", ROOT / "docs"], "can't load the model in"),
+        ([*ON_CPU, "--model", ROOT / "integration/models/nemotron_h"], "needs a Qwen3.5 model"),
+        ([*ON_CPU, "--model", QWEN, "--text=missing.txt"], "can't read missing.txt: No such file"),
+        ([*ON_CPU, "--model", QWEN, "--text", f"{QWEN}/model.safetensors"], "is not UTF-8 text"),
+        ([*ON_CPU, "--model", QWEN, "--text", ROOT / "MANIFEST.in"], "--longest-prompt is 1200"),
+        ([*ON_CPU, "--max-num-seqs=4"], "takes no options, got --max-num-seqs=4"),
+    ],
+)
+def test_errors_name_their_cause(arguments, message, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert message in json.loads(result.stdout)["error"]
+
+
+def test_parity_refuses_a_second_backend(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert "sets --attention-backend itself" in invoke("parity", "--attention_backend=x").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_files_as_editors_save_them(encoding, tmp_path):
+    (tmp_path / "text").write_bytes("né\r\nb".encode(encoding))
+    assert _read(tmp_path / "text") == "né\nb"
+
+
+@pytest.mark.parametrize(("length", "scored"), [(5000, 1089), (250, 198), (100, 99)])
+def test_perplexity_windows_cover_the_tokens_asked_for(length, scored):
+    windows = Job("", list(range(length)), 1000, 100, [], False).windows()
+    assert [token for window in windows for token in window[1:]] == list(range(1, scored + 1))
+
+
+def figures(errors=(), text_logprob=-2.0, launches=1):
+    logprobs = [*errors, *[0.01] * (10_000 - len(errors))]
+    run = Run([Sample([], [], logprobs)], [text_logprob], 0, {"ebbtide::kernel": launches})
+    return verdict.figures(run, torch.zeros(10_000))
+
+
+@pytest.mark.parametrize(
+    ("ours", "failures"),
+    [
+        ({}, set()),
+        ({"errors": [0.0116] * 10_000}, {"mean_error"}),
+        ({"errors": [0.016] * 20}, {"p99.9_error"}),
+        ({"errors": [0.041]}, {"max_error"}),
+        ({"errors": [torch.nan]}, {"mean_error", "p99.9_error", "max_error"}),
+        ({"text_logprob": -2.0011}, {"perplexity"}),
+        ({"launches": 0}, {"ebbtide_launches"}),
+    ],
+)
+def test_each_parity_limit(ours, failures):
+    report = verdict.judge(figures(), figures(**ours))
+    assert {name for name, check in report["checks"].items() if not check["passed"]} == failures
+    assert report["passed"] == (not failures)
+    json.dumps(report, allow_nan=False)

@@ -1,0 +1,59 @@
+// The launch plans' invariants, for every shape and architecture. Plain C++, so it needs no GPU.
+#include "delta/geometry.h"
+
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+
+using namespace ebbtide;
+using namespace ebbtide::delta;
+
+#define EXPECT(condition)                                                                      \
+  if (!(condition)) {                                                                          \
+    std::printf("%s fails for %d x %d x %d heads of %d x %d\n", #condition, problem.sequences, \
+                problem.key_heads, problem.group, problem.key_dim, problem.value_dim);         \
+    std::exit(1);                                                                              \
+  }
+
+void check(const Problem& problem, const Device& device, bool common_case) {
+  const TileShape tile =
+      tile_shape(problem.key_dim, problem.state_bytes, build_for(problem, common_case, device));
+  EXPECT(problem.key_dim * problem.state_bytes % (tile.lanes() * tile.load_bytes) == 0);
+
+  const int warps = recurrent_warps(problem, tile, device);
+  EXPECT(warps >= 1 && warps <= kMaxWarps);
+  EXPECT(problem.value_dim % (warps * tile.columns()) == 0);
+
+  const StepPlan plan = step_plan(problem, tile, device);
+  EXPECT(plan.cluster >= 1 && plan.cluster <= device.max_cluster);
+  EXPECT(plan.cluster * plan.heads * plan.columns == problem.group * problem.value_dim);
+  EXPECT(std::has_single_bit<unsigned>(plan.splits) && (plan.splits == 1 || plan.heads == 1));
+  EXPECT(plan.columns % tile.columns() == 0);
+  EXPECT(plan.cluster * plan.key_share >= 2 * problem.key_dim && plan.key_share % 4 == 0);
+  EXPECT(plan.cluster == 1 || plan.key_share <= 4 * kWarpSize);
+}
+
+constexpr Device kH100{90, 132, 8};
+constexpr TileShape kTile = tile_shape(128, 4, Build::kLatency);
+
+// Few heads still fill the GPU, and code for an older target never asks for a cluster.
+static_assert(step_plan({1, 16, 2, 128, 128, 4, true}, kTile, kH100).cluster == 8);
+static_assert(recurrent_warps({1, 2, 2, 128, 128, 4, true}, kTile, kH100) == 2);
+static_assert(recurrent_warps({1, 16, 2, 128, 128, 4, true}, kTile, kH100) == kMaxWarps);
+static_assert(arch_for(80).max_cluster == 1);
+
+int main() {
+  for (const Device device : {kH100, Device{80, 132, 1}, Device{90, 6, 4}, Device{120, 188, 8}})
+    for (const int sequences : {1, 2, 3, 7, 16, 128, kMaxSequences})
+      for (const int key_heads : {1, 2, 16})
+        for (int group = 1; group <= 128; ++group)
+          for (int key_dim = kMinHeadDim; key_dim <= kMaxHeadDim; key_dim *= 2)
+            for (int value_dim = kMinHeadDim; value_dim <= kMaxHeadDim; value_dim *= 2)
+              for (const int bytes : {2, 4})
+                for (const bool multi_token : {false, true}) {
+                  const Problem problem{sequences, key_heads, group,      key_dim,
+                                        value_dim, bytes,     multi_token};
+                  check(problem, device, false);
+                  if (key_dim == 128 && value_dim == 128) check(problem, device, true);
+                }
+}

@@ -1,0 +1,32 @@
+"""Launches each kind of kernel and plan once, for tests that watch a fresh process."""
+
+import itertools
+
+import torch
+
+from ebbtide import fused_delta_step, recurrent_delta_rule
+from ebbtide.checks.cases import DeltaCase
+
+SHAPES = [
+    {"key_heads": 16},  # heads split over a cluster
+    {"key_heads": 4, "group": 3, "fp8": True},
+    {"key_heads": 25, "state_dtype": torch.bfloat16},  # a head to each CTA
+    {"key_heads": 70, "group": 3, "state_dtype": torch.bfloat16},  # several
+    {"key_heads": 50, "group": 1, "decay": "bounded"},
+    {"key_heads": 1, "group": 11, "key_dim": 32, "value_dim": 16},  # in rounds
+    {"group": 5, "key_dim": 16, "value_dim": 64, "dtype": torch.float16, "conv_width": 2},
+]
+ROUTINGS = [{"lengths": (1, 1, 1)}, {"lengths": (4, 2), "slot_columns": 4}]
+
+for shape, routing in itertools.product(SHAPES, ROUTINGS):
+    case = DeltaCase(**shape, **routing, page_padding=0)
+    for op, arguments in (
+        (fused_delta_step, case.step("cuda")),
+        (recurrent_delta_rule, case.recurrent("cuda")),
+    ):
+        assert op(**arguments).float().isfinite().all()
+        arguments["slots"][-1] = 10**6
+        op(**arguments)
+fused_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).step("cuda"))
+recurrent_delta_rule(**DeltaCase(lengths=(40, 0, 17), decay="channel").recurrent("cuda"))
+torch.cuda.synchronize()

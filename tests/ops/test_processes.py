@@ -1,0 +1,46 @@
+"""Checks that need a process of their own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+LAUNCH_EACH_KERNEL = [sys.executable, HERE / "launch_each_kernel.py"]
+
+
+def test_launch_plans(tmp_path):
+    source, binary = HERE / "geometry_test.cpp", tmp_path / "geometry_test"
+    compile_line = ["c++", "-std=c++20", "-O1", f"-I{HERE.parents[1]}/csrc", source, "-o", binary]
+    subprocess.run(compile_line, check=True)
+    subprocess.run([binary], check=True)
+
+
+def test_importing_starts_neither_cuda_nor_an_engine():
+    script = "import sys, torch, ebbtide.vllm, ebbtide.cli\n"
+    script += "assert not torch.cuda.is_initialized() and 'vllm' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.gpu
+def test_the_first_call_compiles_nothing(tmp_path):
+    bare = {"PATH": "", "HOME": str(tmp_path), "CUDA_DISABLE_PTX_JIT": "1"}
+    subprocess.run(LAUNCH_EACH_KERNEL, env=os.environ | bare, check=True)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    command += ["--kernel-name", "kns=ebbtide", *LAUNCH_EACH_KERNEL]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-2000:]
+    assert "SUMMARY: 0 " in done.stdout, done.stdout[:4000]
