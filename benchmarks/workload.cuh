@@ -32,7 +32,9 @@ struct Case {
   int batch, tokens, key_heads, group, state_bytes;
   bool snapshots;  // a slot per token, as in verify
 
-  Problem problem() const { return {batch, key_heads, group, 128, 128, state_bytes, tokens > 1}; }
+  Problem problem() const {
+    return {batch, key_heads, group, 128, 128, state_bytes, tokens > 1, tokens};
+  }
 };
 
 struct Layer {

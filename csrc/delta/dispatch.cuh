@@ -15,7 +15,8 @@ inline Problem problem_of(const Params& p) {
           p.key_dim,
           p.value_dim,
           state_bytes,
-          p.routing.tokens > p.routing.sequences};
+          p.routing.tokens > p.routing.sequences,
+          p.routing.max_length};
 }
 
 // Returns run.operator()<Tile, Pinned>(), for a Tile of shape tile_shape(..., build).

@@ -52,6 +52,7 @@ struct Problem {
   int value_dim;
   int state_bytes;
   bool multi_token;  // more tokens than sequences
+  int max_length;
 
   constexpr long heads() const { return long{sequences} * key_heads * group; }
   constexpr bool small_for(const Device& device) const {
@@ -64,14 +65,25 @@ constexpr Build build_for(const Problem& problem, bool common_case, const Device
   return problem.small_for(device) ? Build::kLatency : Build::kThroughput;
 }
 
-// Recurrent kernel: each warp holds one tile, and a CTA stays within one head. Wide CTAs share the
-// staging of tokens; they narrow while that would leave half of the SMs idle.
-constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Device& device) {
+// Recurrent kernel: a CTA stays within one head.
+struct RecurrentPlan {
+  int warps;
+  int passes;  // tiles that a warp takes in turn; above 1 only if no sequence exceeds one chunk
+};
+
+// Wide CTAs share the staging of tokens, and narrow while they would leave half of the SMs idle.
+// One token over a 16-bit tile is so little work that a warp takes two.
+constexpr RecurrentPlan recurrent_plan(const Problem& problem, TileShape tile,
+                                       const Device& device) {
   const int tiles_per_head = problem.value_dim / tile.columns();
   const long tiles = problem.heads() * tiles_per_head;
-  int warps = std::min(problem.multi_token ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
+  const bool small = problem.small_for(device), narrow_state = problem.state_bytes == 2;
+  const bool wide = problem.multi_token || (small && narrow_state);
+  int warps = std::min(wide ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
   while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
-  return warps;
+  const bool two_passes = problem.max_length == 1 && narrow_state && warps < tiles_per_head &&
+                          problem.heads() >= 2 * device.multiprocessors;
+  return {warps, two_passes ? 2 : 1};
 }
 
 // Fused step: one cluster serves one key head of one sequence. Each of its CTAs takes whole value
@@ -109,8 +121,9 @@ constexpr long wanted_cluster(const Problem& problem, const Device& device) {
   // Short-lived CTAs sweep memory in order, which DRAM serves fastest, so each takes one head. It
   // takes half of one where the stores are many, and up to three where a head is little work.
   if (wide_state && problem.multi_token && problem.heads() >= 5 * sms) return 2 * problem.group;
-  if (!wide_state && !problem.multi_token && 2 * teams >= 3 * sms)
+  if (!wide_state && !problem.multi_token && 2 * teams >= 3 * sms) {
     return ceil_div(problem.group, 3);
+  }
   return problem.group;
 }
 

@@ -1,7 +1,8 @@
 // The delta rule, token by token, for sequences of any length.
 //
-// Grid: (parts of a head, value heads, sequences). Each warp keeps one tile in registers from the
-// first token to the last, while the CTA stages the tokens through shared memory in chunks.
+// Grid: (parts of a key head's value heads, key heads, sequences). Each warp keeps a tile in
+// registers from the first token to the last, while the CTA stages the tokens through shared memory
+// in chunks.
 #pragma once
 
 #include "common/launch.cuh"
@@ -15,7 +16,7 @@ template <typename Tile>
 struct RecurrentShared {
   typename Tile::Keys keys[kStagedTokens];
   typename Tile::Gates gates[kStagedTokens];
-  float v[kStagedTokens][kMaxWarps * Tile::kColumns];
+  float v[kStagedTokens][kMaxHeadDim];
   char* destination[kStagedTokens];  // of this head's state after each token, or null
 };
 
@@ -25,7 +26,7 @@ __device__ inline void stage_token(typename Tile::Keys& keys, float* staged_v, c
                                    int token, int key_head, int member, int first_column,
                                    int columns) {
   constexpr int kKeyLoads = ceil_div(Tile::kKeyDim, kWarpSize);
-  constexpr int kValueLoads = ceil_div(kMaxWarps * Tile::kColumns, kWarpSize);
+  constexpr int kValueLoads = kMaxHeadDim / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   const DType dtype = p.q.dtype;
 
@@ -70,28 +71,51 @@ __device__ inline char* head_destination(const Params& p, const Scratch& scratch
   return slot ? slot + head * p.state.stride[1] : nullptr;
 }
 
+// Asks for one token's inputs, a line to each lane. Their addresses don't depend on the slot, so
+// they can travel while it is read.
+template <typename Tile>
+__device__ inline void prefetch_token(const Params& p, int token, int key_head, int member,
+                                      int first_column) {
+  const int lane = threadIdx.x % kWarpSize, half = lane % 2;
+  const int head = key_head * p.group + member, channel = half * Tile::kKeyDim / 2;
+  const char* line = nullptr;
+  if (lane / 2 == 0) line = p.q.at(token, key_head, channel);
+  if (lane / 2 == 1) line = p.k.at(token, key_head, channel);
+  if (lane == 4) line = p.v.at(token, key_head, member, first_column);
+  if (lane == 5) line = p.gates.g.at(token, key_head, member);
+  if (lane == 6) line = p.gates.beta.at(token, key_head, member);
+  if (lane == 7 && p.gates.a_log) line = p.gates.a_log.at(head);
+  if (lane == 8 && p.gates.dt_bias) line = p.gates.dt_bias.at(head);
+  if (line) ptx::prefetch_l2(line);
+}
+
 template <typename Tile, bool Pinned>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
-    recurrent_kernel(Params p, const Scratch scratch) {
+    recurrent_kernel(Params p, const Scratch scratch, const int passes) {
   if constexpr (Pinned) pin_common_case(p);
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
-  const int head = blockIdx.y, key_head = head / p.group, member = head % p.group;
-  const int columns = warps * Tile::kColumns, first_column = blockIdx.x * columns;
-  const int tile_column = warp * Tile::kColumns;
-  const int tile_offset = (first_column + tile_column) * Tile::kColumnBytes;
+  const int pass_columns = warps * Tile::kColumns, columns = passes * pass_columns;
+  const int group_column = blockIdx.x * columns;  // value_dim is a power of two
+  const int member = group_column >> (31 - __clz(p.value_dim));
+  const int first_column = group_column & (p.value_dim - 1);
+  const int key_head = blockIdx.y, head = key_head * p.group + member;
 
+  if (warp == warps - 1 && !p.routing.cu_seqlens) {
+    prefetch_token<Tile>(p, blockIdx.z * p.routing.uniform_length, key_head, member, first_column);
+  }
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (sequence.length == 0) return;
   if (sequence.start_slot == kNoSlot || sequence.length > p.routing.max_length) {
     return fill_skipped(p, sequence, key_head, member, first_column, columns);
   }
 
-  // The state travels while the first chunk is staged.
+  // The first tile travels to L2 while the first chunk is staged. Loads into registers would share
+  // a scoreboard with the inputs', and hold those up.
+  const char* source = p.state.at(sequence.start_slot, head) + first_column * Tile::kColumnBytes;
+  const char* first_tile = source + warp * Tile::kColumns * Tile::kColumnBytes;
+  Tile::prefetch(first_tile);
   Tile tile;
-  tile.fetch(p.state.at(sequence.start_slot, head) + tile_offset);
-  char* out = p.out.at(sequence.first_token, key_head, member,
-                       first_column + tile_column + Tile::reported_column());
 
   for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
     const int count = min(kStagedTokens, sequence.length - begin);
@@ -116,25 +140,38 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
       stage_token<Tile>(shared.keys[t], shared.v[t], p, first_token + t, key_head, member,
                         first_column, columns);
     }
+    if (begin == 0) tile.fetch(first_tile);
     __syncthreads();
 
-    // Run it.
-    if (begin == 0) tile.widen_fetched();
+    // Run it over each of the warp's tiles. With more than one, it is the only chunk.
 #pragma unroll 1
-    for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
-      const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + tile_column);
-      if (char* destination = shared.destination[t]) tile.store(destination + tile_offset);
-      if (Tile::reports()) store_float(out, p.q.dtype, output);
+    for (int column = warp * Tile::kColumns;;) {
+      const int next = column + pass_columns;
+      if (begin == 0) tile.widen_fetched();
+      if (next < columns) Tile::prefetch(source + next * Tile::kColumnBytes);
+      char* out =
+          p.out.at(first_token, key_head, member, first_column + column + Tile::reported_column());
+      const int offset = (first_column + column) * Tile::kColumnBytes;
+#pragma unroll 1
+      for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
+        const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column);
+        if (char* destination = shared.destination[t]) tile.store(destination + offset);
+        if (Tile::reports()) store_float(out, p.q.dtype, output);
+      }
+      if (next >= columns) break;
+      column = next;
+      tile.fetch(source + column * Tile::kColumnBytes);
     }
   }
 }
 
 template <typename Tile, bool Pinned>
-cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, int warps,
+cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, RecurrentPlan plan,
                              cudaStream_t stream) {
-  const dim3 grid(p.value_dim / (warps * Tile::kColumns), p.key_heads * p.group,
-                  p.routing.sequences);
-  return launch(recurrent_kernel<Tile, Pinned>, grid, warps * kWarpSize, 1, stream, p, scratch);
+  const int columns = plan.warps * plan.passes * Tile::kColumns;
+  const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
+  return launch(recurrent_kernel<Tile, Pinned>, grid, plan.warps * kWarpSize, 1, stream, p, scratch,
+                plan.passes);
 }
 
 }  // namespace ebbtide::delta

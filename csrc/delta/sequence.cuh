@@ -52,11 +52,13 @@ __device__ inline char* pool_destination(const Params& p, const Sequence& sequen
 __device__ inline void fill_skipped(const Params& p, const Sequence& sequence, int key_head,
                                     int member, int first_column, int columns) {
   const float value = sequence.length > p.routing.max_length ? __int_as_float(0x7fffffff) : 0.f;
-  if (threadIdx.x >= columns) return;
 #pragma unroll 1
-  for (int t = 0; t < sequence.length; ++t) {
-    char* out = p.out.at(sequence.first_token + t, key_head, member, first_column + threadIdx.x);
-    store_outputs(out, 0, p.out.dtype, {value});
+  for (int column = threadIdx.x; column < columns; column += blockDim.x) {
+#pragma unroll 1
+    for (int t = 0; t < sequence.length; ++t) {
+      char* out = p.out.at(sequence.first_token + t, key_head, member, first_column + column);
+      store_outputs(out, 0, p.out.dtype, {value});
+    }
   }
 }
 

@@ -8,7 +8,8 @@ cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const 
   const Problem problem = problem_of(p);
   Build build = build_for(problem, is_common_case(p, conv, norm), device);
   StepPlan plan = step_plan(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
-  if (plan.heads * p.routing.max_length > kStagedItems) {
+  // The pinned builds make a single round.
+  if (plan.heads * problem.max_length > kStagedItems) {
     build = Build::kGeneral;
     plan = step_plan(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
   }

@@ -78,14 +78,14 @@ struct StepCta {
   }
 
   __device__ void fetch(Tile& tile, int index) const {
-    if (index < round_columns())
+    if (index < round_columns()) {
       tile.fetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
+    }
   }
 
   __device__ void prefetch(int index) const {
-    constexpr int kLine = 128;
-    if (index < round_columns() && lane() * kLine < Tile::kColumns * Tile::kColumnBytes) {
-      ptx::prefetch_l2(p.state.at(sequence.start_slot) + offset_in_slot(index) + lane() * kLine);
+    if (index < round_columns()) {
+      Tile::prefetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
     }
   }
 
@@ -258,7 +258,8 @@ struct StepCta {
 };
 
 template <typename Tile, bool Pinned>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kColumns <= 4 ? 3 : 2)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize,
+                                  Tile::kColumns <= 4 && Tile::kGateChannels == 1 ? 3 : 2)
     step_kernel(Params p, Conv conv, Norm norm, const StepPlan plan) {
   static_assert(Tile::kKeyDim <= 4 * kWarpSize, "a warp must cover half of q | k in one send");
   static_assert(kMaxHeadDim <= 4 * kWarpSize, "a warp must cover a head's output");
@@ -302,8 +303,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Tile::kColumns <= 4 ? 3 
   if (clustered && threadIdx.x == 0) {
     const int bytes_per_channel = sequence.length * sizeof(float);
     shared.keys_mail.expect((2 * Tile::kKeyDim - cta.own_keys()) * bytes_per_channel);
-    if (split && part == 0)
+    if (split && part == 0) {
       shared.out_mail.expect((p.value_dim - plan.columns) * bytes_per_channel);
+    }
   }
 
   const int heads_per_round = Pinned ? plan.heads : cta.head_of_item(kStagedItems);

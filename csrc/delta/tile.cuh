@@ -80,6 +80,14 @@ class Tile {
     }
   }
 
+  // Brings a tile into L2 without tying up registers.
+  __device__ static void prefetch(const char* columns) {
+    constexpr int kLine = 128;
+    static_assert(kColumns * kColumnBytes <= kWarpSize * kLine);
+    const int offset = threadIdx.x % kWarpSize * kLine;
+    if (offset < kColumns * kColumnBytes) ptx::prefetch_l2(columns + offset);
+  }
+
   __device__ void widen_fetched() {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {

@@ -20,9 +20,10 @@ void check(const Problem& problem, const Device& device, bool common_case) {
       tile_shape(problem.key_dim, problem.state_bytes, build_for(problem, common_case, device));
   EXPECT(problem.key_dim * problem.state_bytes % (tile.lanes() * tile.load_bytes) == 0);
 
-  const int warps = recurrent_warps(problem, tile, device);
+  const auto [warps, passes] = recurrent_plan(problem, tile, device);
   EXPECT(warps >= 1 && warps <= kMaxWarps);
-  EXPECT(problem.value_dim % (warps * tile.columns()) == 0);
+  EXPECT(problem.value_dim % (warps * passes * tile.columns()) == 0);
+  EXPECT(passes == 1 || problem.max_length <= kStagedTokens);
 
   const StepPlan plan = step_plan(problem, tile, device);
   EXPECT(plan.cluster >= 1 && plan.cluster <= device.max_cluster);
@@ -37,9 +38,9 @@ constexpr Device kH100{90, 132, 8};
 constexpr TileShape kTile = tile_shape(128, 4, Build::kLatency);
 
 // Few heads still fill the GPU, and code for an older target never asks for a cluster.
-static_assert(step_plan({1, 16, 2, 128, 128, 4, true}, kTile, kH100).cluster == 8);
-static_assert(recurrent_warps({1, 2, 2, 128, 128, 4, true}, kTile, kH100) == 2);
-static_assert(recurrent_warps({1, 16, 2, 128, 128, 4, true}, kTile, kH100) == kMaxWarps);
+static_assert(step_plan({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100).cluster == 8);
+static_assert(recurrent_plan({1, 2, 2, 128, 128, 4, true, 4}, kTile, kH100).warps == 2);
+static_assert(recurrent_plan({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100).warps == kMaxWarps);
 static_assert(arch_for(80).max_cluster == 1);
 
 int main() {
@@ -50,9 +51,9 @@ int main() {
           for (int key_dim = kMinHeadDim; key_dim <= kMaxHeadDim; key_dim *= 2)
             for (int value_dim = kMinHeadDim; value_dim <= kMaxHeadDim; value_dim *= 2)
               for (const int bytes : {2, 4})
-                for (const bool multi_token : {false, true}) {
-                  const Problem problem{sequences, key_heads, group,      key_dim,
-                                        value_dim, bytes,     multi_token};
+                for (const int length : {1, 4, 100}) {
+                  const Problem problem{sequences, key_heads, group,       key_dim,
+                                        value_dim, bytes,     length == 4, length};
                   check(problem, device, false);
                   if (key_dim == 128 && value_dim == 128) check(problem, device, true);
                 }

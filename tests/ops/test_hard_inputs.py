@@ -109,8 +109,17 @@ def test_empty_sequences_keep_their_state(kind, lengths, device):
     assert_correct(*draw(kind, DeltaCase(lengths=lengths), device))
 
 
-def test_empty_sequences_around_a_long_one(device):
-    assert_correct(*draw("recurrent", DeltaCase(lengths=(0, 64, 0)), device))
+@pytest.mark.parametrize("empty", [1, 80])
+def test_empty_sequences_around_a_long_one(empty, device):
+    case = DeltaCase(lengths=(0, 64, *[0] * empty), state_dtype=torch.bfloat16)
+    assert_correct(*draw("recurrent", case, device))
+
+
+@both_ops
+def test_padding_in_a_large_decode_batch(kind, device):
+    op, arguments = draw(kind, DeltaCase(lengths=(1,) * 99, state_dtype=torch.bfloat16), device)
+    arguments["slots"][::7] = 0
+    assert_correct(op, arguments)
 
 
 @both_ops
