@@ -28,6 +28,11 @@ def installed(work: str) -> dict[str, Builder]:
     return builders
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    """Unlike `contiguous`, this also resets the strides of axes of size 1."""
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
 def _packed_qkv(a: Arguments) -> Tensor:
     """A view of q | k | v in the projection that holds them, or a copy if it is interleaved."""
     parts = [a[name] for name in "qkv"]
@@ -110,9 +115,11 @@ def _flashinfer_recurrence(a: Arguments) -> Call:
     from flashinfer import gdn_decode
     from flashinfer.gdn_kernels import gdn_decode_bf16_state
 
-    slots, pool = a["slots"].contiguous(), a["state"]
+    slots, pool = _dense(a["slots"]), a["state"]
     ours = {"q": "q", "k": "k", "v": "v", "a": "g", "b": "beta", "output": "out"}
-    given = {name: a[own].unflatten(0, (len(slots), -1)).contiguous() for name, own in ours.items()}
+    given: Arguments = {
+        name: _dense(a[own].unflatten(0, (len(slots), -1))) for name, own in ours.items()
+    }
     given |= {"A_log": a["A_log"], "dt_bias": a["dt_bias"]}
     if slots.ndim == 1:
         kernel = gdn_decode.gated_delta_rule_decode_pretranspose

@@ -1,6 +1,7 @@
 """Times GPU work in CUDA graphs, with a cold L2 cache."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -8,11 +9,15 @@ import torch
 Call = Callable[[], object]
 ROUNDS = 11
 FLUSH_BYTES = 512 << 20
+SETTLING_BYTES_PER_SECOND = 50e9
 
 
 def microseconds_per_call(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """Each contender's calls, on separate data, form one graph. Contenders take turns."""
+    reserved = torch.cuda.memory_reserved()
     graphs = {name: _capture(calls) for name, calls in contenders.items()}
+    # Capture hands cached memory back to the driver, and bandwidth stays low for a while after.
+    time.sleep(reserved / SETTLING_BYTES_PER_SECOND)
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     times: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(ROUNDS):

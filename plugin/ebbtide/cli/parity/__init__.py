@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from ebbtide.cli import output
 from ebbtide.cli.parity import models, verdict
-from ebbtide.cli.parity.records import STAGES, Job
+from ebbtide.cli.parity.records import SHORTEST_PROMPT, STAGES, Job
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
 
@@ -37,7 +37,7 @@ def parity(
         str | None, typer.Option(help="The unquantised checkpoint, if the model is quantised.")
     ] = None,
     tokens: Annotated[int, typer.Option(min=1, help="How many tokens to sample.")] = 40_000,
-    longest_prompt: Annotated[int, typer.Option(min=16, help="In tokens.")] = 1200,
+    longest_prompt: Annotated[int, typer.Option(min=SHORTEST_PROMPT, help="In tokens.")] = 1200,
     as_json: output.JsonOption = False,
 ) -> None:
     """Compare an engine with and without ebbtide, against transformers in fp32.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ebbtide.cli.output import CommandError, installed_version
-from ebbtide.cli.parity.records import Announce, Job, Run, Sample
+from ebbtide.cli.parity.records import SHORTEST_PROMPT, Announce, Job, Run, Sample
 from ebbtide.vllm import startup
 
 STAGE_MARK = "ebbtide stage: "
@@ -135,7 +135,10 @@ def _run_here(job: Job, announce: Announce) -> Run:
         -job.tokens // (2 * (SHORTEST_ANSWER + LONGEST_ANSWER))
     )  # in each of two turns
     _sample(
-        llm, [stretch(rng.randint(1, job.longest_prompt)) for _ in range(requests)], rng, result
+        llm,
+        [stretch(rng.randint(SHORTEST_PROMPT, job.longest_prompt)) for _ in range(requests)],
+        rng,
+        result,
     )
     announce("sampling second turns")  # which the prefix cache can serve
     turns = [first.prompt + first.tokens + stretch(FOLLOW_UP) for first in result.samples]

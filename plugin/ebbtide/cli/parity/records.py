@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 # Called with the name of each stage of an engine's run as it begins.
 Announce = Callable[[str], None]
 STAGES = 4
+SHORTEST_PROMPT = 16
 
 
 @dataclass(frozen=True)

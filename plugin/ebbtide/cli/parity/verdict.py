@@ -21,6 +21,7 @@ def figures(run: Run, reference_logprobs: Tensor) -> Report:
         "perplexity": torch.tensor(run.text_logprobs).double().mean().neg().exp(),
     }
     return {name: _finite(float(value)) for name, value in measured.items()} | {
+        "worst_token": _locate(run, int(errors.argmax())),
         "sampled_tokens": len(errors),
         "scored_tokens": len(run.text_logprobs),
         "cached_prompt_tokens": run.cached_tokens,
@@ -41,6 +42,14 @@ def judge(stock: Report, ours: Report) -> Report:
     checks["ebbtide_launches"] = {"passed": ours["ebbtide_launches"] > 0}
     passed = all(check["passed"] for check in checks.values())
     return {"passed": passed, "checks": checks, "stock": stock, "ebbtide": ours}
+
+
+def _locate(run: Run, index: int) -> Report:
+    for sample in run.samples:
+        if index < len(sample.logprobs):
+            break
+        index -= len(sample.logprobs)
+    return {"prompt_length": len(sample.prompt), "position_in_answer": index}
 
 
 def _finite(value: float) -> float | None:
