@@ -71,14 +71,16 @@ struct RecurrentPlan {
   int passes;  // tiles that a warp takes in turn; above 1 only if no sequence exceeds one chunk
 };
 
-// Wide CTAs share the staging of tokens, and narrow while they would leave half of the SMs idle.
-// One token over a 16-bit tile is so little work that a warp takes two.
+// CTAs are wide where that shares the staging of several tokens, or keeps a small batch within two
+// CTAs to an SM. They narrow while half of the SMs would be idle. One token over a 16-bit tile is
+// so little work that a warp takes two.
 constexpr RecurrentPlan recurrent_plan(const Problem& problem, TileShape tile,
                                        const Device& device) {
   const int tiles_per_head = problem.value_dim / tile.columns();
   const long tiles = problem.heads() * tiles_per_head;
-  const bool small = problem.small_for(device), narrow_state = problem.state_bytes == 2;
-  const bool wide = problem.multi_token || (small && narrow_state);
+  const bool narrow_state = problem.state_bytes == 2;
+  const bool crowded = problem.small_for(device) && tiles > kMaxWarps * device.multiprocessors;
+  const bool wide = problem.multi_token || crowded;
   int warps = std::min(wide ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
   while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
   const bool two_passes = problem.max_length == 1 && narrow_state && warps < tiles_per_head &&

@@ -71,22 +71,24 @@ __device__ inline char* head_destination(const Params& p, const Scratch& scratch
   return slot ? slot + head * p.state.stride[1] : nullptr;
 }
 
-// Asks for one token's inputs, a line to each lane. Their addresses don't depend on the slot, so
-// they can travel while it is read.
+// A token's inputs don't depend on the slot, so they can travel while it is read. The warps that
+// will stage them each ask for their own, a sector or so to a lane.
 template <typename Tile>
-__device__ inline void prefetch_token(const Params& p, int token, int key_head, int member,
-                                      int first_column) {
-  const int lane = threadIdx.x % kWarpSize, half = lane % 2;
-  const int head = key_head * p.group + member, channel = half * Tile::kKeyDim / 2;
-  const char* line = nullptr;
-  if (lane / 2 == 0) line = p.q.at(token, key_head, channel);
-  if (lane / 2 == 1) line = p.k.at(token, key_head, channel);
-  if (lane == 4) line = p.v.at(token, key_head, member, first_column);
-  if (lane == 5) line = p.gates.g.at(token, key_head, member);
-  if (lane == 6) line = p.gates.beta.at(token, key_head, member);
-  if (lane == 7 && p.gates.a_log) line = p.gates.a_log.at(head);
-  if (lane == 8 && p.gates.dt_bias) line = p.gates.dt_bias.at(head);
-  if (line) ptx::prefetch_l2(line);
+__device__ inline void prefetch_vectors(const Params& p, int token, int key_head, int member,
+                                        int first_column) {
+  const int lane = threadIdx.x % kWarpSize, channel = lane % 8 * Tile::kKeyDim / 8;
+  ptx::prefetch_l2(lane < 8    ? p.q.at(token, key_head, channel)
+                   : lane < 16 ? p.k.at(token, key_head, channel)
+                               : p.v.at(token, key_head, member, first_column));
+}
+
+__device__ inline void prefetch_gates(const Params& p, int token, int key_head, int member) {
+  const int lane = threadIdx.x % kWarpSize, head = key_head * p.group + member;
+  const char* address = p.gates.g.at(token, key_head, member);
+  if (lane == 1) address = p.gates.beta.at(token, key_head, member);
+  if (lane == 2 && p.gates.a_log) address = p.gates.a_log.at(head);
+  if (lane == 3 && p.gates.dt_bias) address = p.gates.dt_bias.at(head);
+  ptx::prefetch_l2(address);
 }
 
 template <typename Tile, bool Pinned>
@@ -101,8 +103,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   const int first_column = group_column & (p.value_dim - 1);
   const int key_head = blockIdx.y, head = key_head * p.group + member;
 
-  if (warp == warps - 1 && !p.routing.cu_seqlens) {
-    prefetch_token<Tile>(p, blockIdx.z * p.routing.uniform_length, key_head, member, first_column);
+  if (!p.routing.cu_seqlens) {
+    const int token = blockIdx.z * p.routing.uniform_length;
+    if (warp == 0) prefetch_vectors<Tile>(p, token, key_head, member, first_column);
+    if (warp == warps - 1) prefetch_gates(p, token, key_head, member);
   }
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (sequence.length == 0) return;
@@ -121,7 +125,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     const int count = min(kStagedTokens, sequence.length - begin);
     const int first_token = sequence.first_token + begin;
 
-    // Stage the chunk. The first warps take q, k and v, and the last ones the gates.
+    // Stage the chunk. The first warps take q, k and v, the last ones the gates, and the middle one
+    // the destinations.
     if (begin > 0) __syncthreads();
     const int from_last = blockDim.x - 1 - threadIdx.x;
 #pragma unroll 1
@@ -131,9 +136,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
       gate.fetch(p, first_token + t, key_head, member, channel);
       gate.stage(shared.gates[t], p.gates, channel);
     }
-    if (from_last < count) {
-      shared.destination[from_last] =
-          head_destination(p, scratch, sequence, begin + from_last, head);
+    if (const unsigned t = threadIdx.x - warps / 2 * kWarpSize; t < count) {
+      shared.destination[t] = head_destination(p, scratch, sequence, begin + t, head);
     }
 #pragma unroll 1
     for (int t = warp; t < count; t += warps) {

@@ -125,8 +125,8 @@ struct StepCta {
   }
 
   // Stages the round's inputs. A pass issues all of its loads before it uses one, so it waits for
-  // memory once; released models need a single pass. The conv fills threads from the first, and
-  // the gates from the last.
+  // memory once; released models need a single pass. The conv fills threads from the first, the
+  // gates from the last, and the destinations from the middle.
   //
   // The first tile is only prefetched: its loads would share a scoreboard with the inputs', and
   // hold up the conv until the state had arrived.
@@ -174,8 +174,8 @@ struct StepCta {
         break;
       }
     }
-    if (from_last < sequence.length) {
-      shared.destination[from_last] = pool_destination(p, sequence, from_last);
+    if (const unsigned t = threadIdx.x - kThreads / 2; t < sequence.length) {
+      shared.destination[t] = pool_destination(p, sequence, t);
     }
   }
 

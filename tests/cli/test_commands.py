@@ -51,7 +51,7 @@ def test_doctor_notices_a_plugin_that_vllm_would_not_load(monkeypatch):
         (["bench"], "bench needs an NVIDIA GPU"),
         (["parity"], "use --engine transformers"),
         ([*ON_CPU, "--model=./no/such/model"], "is not a folder, and can't be fetched"),
-        ([*ON_CPU, "--model", ROOT / "docs"], "can't load the model in"),
+        ([*ON_CPU, "--model", ROOT / "csrc"], "can't load the model in"),
         ([*ON_CPU, "--model", ROOT / "integration/models/nemotron_h"], "needs a Qwen3.5 model"),
         ([*ON_CPU, "--model", QWEN, "--text=missing.txt"], "can't read missing.txt: No such file"),
         ([*ON_CPU, "--model", QWEN, "--text", f"{QWEN}/model.safetensors"], "is not UTF-8 text"),
