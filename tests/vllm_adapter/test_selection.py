@@ -110,7 +110,7 @@ def test_the_name_is_understood_wherever_a_backend_can_be_named():
     assert settings_of(config)
     assert config.speculative_config.attention_backend is None
 
-    given = AttentionConfig(backend="TRITON_ATTN", backend_per_kind={"full_attention": "ebbtide"})
+    given = AttentionConfig(backend="TRITON_ATTN", backend_per_kind={"mamba": "ebbtide"})
     config = make_config(attention_config=given)
     assert settings_of(config)
     assert config.attention_config.backend.name == "TRITON_ATTN"
