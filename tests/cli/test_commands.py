@@ -1,6 +1,7 @@
 """The commands' reports, errors and exit codes."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,10 @@ from typer.testing import CliRunner
 
 from ebbtide.cli import app
 from ebbtide.cli.parity import _read, verdict
+from ebbtide.cli.parity.in_vllm import _engine_arguments
 from ebbtide.cli.parity.records import Job, Run, Sample
 from ebbtide.reference import delta
+from ebbtide.vllm.selection import settings_of
 
 ROOT = Path(__file__).parents[2]
 QWEN = str(ROOT / "integration/models/qwen3_5")
@@ -49,6 +52,7 @@ def test_doctor_notices_a_plugin_that_vllm_would_not_load(monkeypatch):
     ("arguments", "message"),
     [
         (["bench"], "bench needs an NVIDIA GPU"),
+        (["parity", "Qwen/Qwen3.5-9B"], "write --model Qwen/Qwen3.5-9B"),
         (["parity"], "use --engine transformers"),
         ([*ON_CPU, "--model=./no/such/model"], "is not a folder, and can't be fetched"),
         ([*ON_CPU, "--model", ROOT / "csrc"], "can't load the model in"),
@@ -67,9 +71,35 @@ def test_errors_name_their_cause(arguments, message, monkeypatch):
     assert message in json.loads(result.stdout)["error"]
 
 
-def test_parity_refuses_a_second_backend(monkeypatch):
+@pytest.mark.parametrize(
+    "option", ["--attention_backend=EBBTIDE", '-ac={"backend_per_kind": {"mamba": "ebbtide"}}']
+)
+def test_parity_does_not_compare_ebbtide_with_itself(option, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert "sets --attention-backend itself" in invoke("parity", "--attention_backend=x").stderr
+    assert "parity selects ebbtide itself" in invoke("parity", option).stderr
+    assert not verdict.judge(figures(), figures())["passed"]
+
+
+@pytest.mark.parametrize("selected", [False, True])
+@pytest.mark.parametrize("backend", [None, "TRITON_ATTN"])
+def test_parity_keeps_the_users_attention_backend(backend, selected):
+    options = [f"--attention-backend={backend}"] if backend else []
+    config = _engine_arguments(Job(QWEN, [], 1, 16, options, selected)).create_engine_config()
+    assert bool(settings_of(config)) == selected
+    assert getattr(config.attention_config.backend, "name", None) == backend
+
+
+@pytest.mark.parametrize(
+    ("damaged", "message"),
+    [("model.safetensors", "can't load the model in"), ("tokenizer*", "no usable tokenizer")],
+)
+def test_a_damaged_checkpoint(damaged, message, tmp_path):
+    folder = shutil.copytree(QWEN, tmp_path / "model", ignore=shutil.ignore_patterns(damaged))
+    if damaged == "model.safetensors":
+        (folder / damaged).write_bytes(Path(QWEN, damaged).read_bytes()[:100_000])
+    result = invoke(*ON_CPU, "--model", folder)
+    assert result.exit_code == 2
+    assert message in result.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -103,7 +133,7 @@ def figures(errors=(), text_logprob=-2.0, launches=1):
     ],
 )
 def test_each_parity_limit(ours, failures):
-    report = verdict.judge(figures(), figures(**ours))
+    report = verdict.judge(figures(launches=0), figures(**ours))
     assert {name for name, check in report["checks"].items() if not check["passed"]} == failures
     assert report["passed"] == (not failures)
     json.dumps(report, allow_nan=False)

@@ -132,6 +132,34 @@ def test_a_profile_run_has_no_metadata(interleaved, stepped):
     assert not stepped
 
 
+def test_a_profile_run_warms_the_norm_for_every_size(stepped, monkeypatch):
+    engine, sizes = build()[0], []
+    monkeypatch.setattr(
+        gdn_layer, "fused_gdn_gated_rms_norm", lambda x, *a, **k: sizes.append(len(x))
+    )
+    hidden = torch.randn(600, 128, device=DEVICE).to(engine.config.model_config.dtype)
+    with torch.no_grad(), set_forward_context(None, engine.config):
+        engine.layer.forward_cuda(hidden)
+    assert sizes == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 600]
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_forward_traces_as_one_graph_for_any_token_count(interleaved, stepped):
+    engine, graphs = build(interleaved)[0], []
+    torch.compiler.reset()
+    forward = torch.compile(
+        engine.layer.forward_cuda,
+        backend=lambda graph, inputs: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=True,
+    )
+    with torch.no_grad(), set_forward_context(None, engine.config):
+        for tokens in (300, 7):
+            forward(torch.randn(tokens, 128, device=DEVICE).to(engine.config.model_config.dtype))
+    (graph,) = graphs
+    assert "qwen_gdn_attention_core_fused_norm_packed" in graph.code
+
+
 def test_prefix_cache_checkpoints_follow_their_rows(stepped):
     engine, _ = build()
     engine.run([Row(0, 2), Row(1, 2)])

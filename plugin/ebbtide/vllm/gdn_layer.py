@@ -50,6 +50,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.why_stock = self._why_stock()
+        self._next_warm_up = 1
 
     def _why_stock(self) -> str | None:
         attributes = contract.GDN_LAYER_ATTRIBUTES.split()
@@ -174,12 +175,11 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
         )
 
     def _prefill(self, qkvz: Tensor, ba: Tensor, out: Tensor, rows: Prefills) -> None:
-        heads = out.shape[1]
         if self.gqa_interleaved_layout:
             *parts, z, b, a = (x.flatten(1) for x in self._unpack(qkvz, ba))
             qkv = torch.cat(parts, 1)
         else:
-            qkv, z = qkvz.tensor_split((-heads * self.head_v_dim,), 1)
+            qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
             b, a = self.split_ba(ba)
         core = qkvz.new_empty(out.shape) if out.dtype == FP8 else out
 
@@ -192,10 +192,16 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
             context.attn_metadata = whole_batch
         if rows.metadata is None:  # a profile run, in which the core only warms its kernels up
             core.zero_()
+            # The norm compiles a variant for each range of token counts.
+            while (count := self._next_warm_up) < len(out):
+                self._norm(core[:count], z[:count], out[:count])
+                self._next_warm_up *= 2
+        self._norm(core, z, out)
 
+    def _norm(self, core: Tensor, z: Tensor, out: Tensor) -> None:
         fused_gdn_gated_rms_norm(
             *(core.flatten(1), z, self.norm.weight, out.flatten(1), self.norm.eps),
-            *(heads, self.head_v_dim, self.norm.norm_before_gate, self.norm.activation),
+            *(*out.shape[1:], self.norm.norm_before_gate, self.norm.activation),
             scale=self._scale_for(out),
         )
 

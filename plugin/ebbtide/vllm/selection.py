@@ -2,13 +2,15 @@
 
 vLLM never falls back from a named attention backend. So the name is taken out before vLLM acts on
 it, and every attention layer gets the backend that it would have had. The mark goes in
-`additional_config`, which reaches the workers and is part of the compile cache's key.
+`additional_config`, which reaches the workers and is part of the compile cache's key. It names the
+build, since that decides which layers are traced.
 """
 
 import copy
 from typing import Any
 
 from ebbtide import __version__
+from ebbtide.ops.library import ARCHITECTURES
 from ebbtide.settings import Settings
 from ebbtide.vllm import logger
 
@@ -32,7 +34,7 @@ def translate_flag(config: Any) -> None:
         raise ValueError(f"ebbtide: additional_config must be a dict, got {type(extra).__name__}")
     Settings.parse(extra.get(SETTINGS_KEY, {}))
 
-    config.additional_config = extra | {MARK_KEY: __version__}
+    config.additional_config = extra | {MARK_KEY: " ".join([__version__, *ARCHITECTURES])}
     config.attention_config = attention = copy.copy(attention)
     if _is_ours(attention.backend):
         attention.backend = None

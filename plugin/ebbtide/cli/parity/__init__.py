@@ -54,6 +54,8 @@ def _compare(
     from ebbtide.cli.parity import in_transformers, in_vllm
 
     runner = in_vllm if engine is Engine.VLLM else in_transformers
+    if job.engine_options and not job.engine_options[0].startswith("-"):
+        raise output.CommandError(f"to name a model, write --model {job.engine_options[0]}")
     runner.require_usable(job.engine_options)
     job = replace(job, text=models.tokenise(job.model, _read(text)))
     if len(job.text) < job.longest_prompt:
@@ -63,7 +65,8 @@ def _compare(
     if models.is_quantised(reference):
         raise output.CommandError(f"{reference} is quantised; give its original as --reference")
 
-    task = progress.add_task("", total=2 * STAGES + 2)
+    task = progress.add_task("loading the reference", total=2 * STAGES + 2)
+    exact = models.load(reference, torch.float32)
     runs = []
     for name, selected in (("ebbtide", True), ("stock", False)):
 
@@ -72,7 +75,6 @@ def _compare(
 
         runs.append(runner.run(replace(job, selected=selected), announce))
     progress.update(task, description="rescoring in fp32", completed=2 * STAGES + 1)
-    exact = models.load(reference, torch.float32)
     ours, stock = (verdict.figures(run, models.score(exact, run.samples)) for run in runs)
     return verdict.judge(stock, ours) | {
         "model": job.model,

@@ -62,6 +62,8 @@ class _GdnForward:
 def run(job: Job, announce: Announce) -> Run:
     announce("starting")
     model, result = models.load(job.model, torch.bfloat16), Run()
+    if torch.cuda.is_available():
+        model.cuda()
     layers = [m for m in model.modules() if type(m).__name__.startswith("Qwen3_5")]
     layers = [layer for layer in layers if hasattr(layer, "in_proj_qkv")]
     if not layers:

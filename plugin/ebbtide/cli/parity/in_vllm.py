@@ -3,10 +3,12 @@
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter, deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +31,10 @@ def require_usable(engine_options: list[str]) -> None:
     if not torch.cuda.is_available():
         raise CommandError("vLLM needs a GPU, and none was found; use --engine transformers")
     for option in engine_options:
-        name = option.partition("=")[0].replace("_", "-")
-        if name in ("--attention-backend", "--worker-extension-cls"):
-            raise CommandError(f"parity sets {name} itself")
+        if re.search(r'(^|=)ebbtide$|"ebbtide"\s*[,}]', option, re.IGNORECASE):
+            raise CommandError(f"parity selects ebbtide itself, for one run of two; drop {option}")
+        if re.match("--worker.extension.cls", option):
+            raise CommandError("parity sets --worker-extension-cls itself")
 
 
 def run(job: Job, announce: Announce) -> Run:
@@ -84,8 +87,8 @@ class Probe:
         return [f"{part.name}: {part.why_not_ours}" for part in parts if part.why_not_ours]
 
 
-def _start_engine(job: Job) -> Any:
-    from vllm import LLM, EngineArgs
+def _engine_arguments(job: Job) -> Any:
+    from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage="ebbtide parity [vLLM options]"))
@@ -94,9 +97,14 @@ def _start_engine(job: Job) -> Any:
     parser.set_defaults(max_num_seqs=32, max_model_len=longest)
     options = [*job.engine_options, "--model", job.model]
     options += ["--worker-extension-cls", "ebbtide.cli.parity.in_vllm.Probe"]
-    if job.selected:
-        options += ["--attention-backend", "ebbtide"]
-    return LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(options)))
+    arguments = EngineArgs.from_cli_args(parser.parse_args(options))
+    attention = arguments.attention_config
+    if job.selected and (arguments.attention_backend or attention.backend):
+        kinds = attention.backend_per_kind | {"mamba": "ebbtide"}
+        arguments.attention_config = replace(attention, backend_per_kind=kinds)
+    elif job.selected:
+        arguments.attention_backend = "ebbtide"
+    return arguments
 
 
 def _generate(llm: Any, prompts: list[list[int]], each: list[dict[str, int]]) -> list[Any]:
@@ -123,8 +131,10 @@ def _of_tokens(tokens: list[int], logprobs: Any) -> list[float]:
 
 
 def _run_here(job: Job, announce: Announce) -> Run:
+    from vllm import LLM
+
     announce("starting")
-    llm, result, rng = _start_engine(job), Run(), random.Random(0)
+    llm, result, rng = LLM.from_engine_args(_engine_arguments(job)), Run(), random.Random(0)
 
     def stretch(length: int) -> list[int]:
         start = rng.randint(0, len(job.text) - length)

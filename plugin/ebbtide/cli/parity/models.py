@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -22,7 +22,10 @@ def tokenise(model: str, text: str) -> list[int]:
     with _loading(model) as transformers:
         transformers.AutoConfig.from_pretrained(model)
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    ids = list(tokenizer.encode(text, add_special_tokens=False))
+    if text.strip() and not ids:
+        raise CommandError(f"{model} has no usable tokenizer")
+    return ids
 
 
 def is_quantised(model: str) -> bool:
@@ -31,18 +34,21 @@ def is_quantised(model: str) -> bool:
 
 
 def load(model: str, dtype: torch.dtype) -> Any:
+    """On the CPU."""
     with _loading(model) as transformers:
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-    try:
-        return loaded.to("cuda" if torch.cuda.is_available() else "cpu").eval()
-    except torch.OutOfMemoryError:
-        torch.cuda.empty_cache()
-        return loaded.cpu().eval()
+        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+def score(model: Any, samples: list[Sample]) -> Tensor:
+    """The log-probability of every sample's tokens after its prompt, end to end."""
+    if torch.cuda.is_available():
+        with suppress(torch.OutOfMemoryError):
+            return _score(model.cuda(), samples)
+    return _score(model.cpu(), samples)
 
 
 @torch.no_grad()
-def score(model: Any, samples: list[Sample]) -> Tensor:
-    """The log-probability of every sample's tokens after its prompt, end to end."""
+def _score(model: Any, samples: list[Sample]) -> Tensor:
     scores = []
     for first in range(0, len(samples), SCORING_BATCH):
         batch = samples[first : first + SCORING_BATCH]
@@ -64,16 +70,17 @@ def _loading(model: str) -> Iterator[Any]:
     sys.modules.update(dict.fromkeys(ACCELERATORS, cast(ModuleType, None)))
     torch.backends.cudnn.allow_tf32 = False
     import transformers
+    from safetensors import SafetensorError
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         if Path(model).is_dir():
             raise CommandError(f"can't load the model in {model}: {cause}") from None
         raise CommandError(
             f"{model} is not a folder, and can't be fetched from the Hugging Face Hub: {cause}\n"
-            "Check the name and the network, or give --model the folder of a checkpoint."
+            "Check the name and the network, or give the folder of a checkpoint."
         ) from None

@@ -39,7 +39,9 @@ def judge(stock: Report, ours: Report) -> Report:
             "limit": limit,
             "passed": known and ours[name] <= limit * stock[name],
         }
-    checks["ebbtide_launches"] = {"passed": ours["ebbtide_launches"] > 0}
+    checks["ebbtide_launches"] = {
+        "passed": ours["ebbtide_launches"] > stock["ebbtide_launches"] == 0
+    }
     passed = all(check["passed"] for check in checks.values())
     return {"passed": passed, "checks": checks, "stock": stock, "ebbtide": ours}
 
