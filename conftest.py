@@ -4,10 +4,12 @@ import sys
 import pytest
 import torch
 
+from ebbtide.cli.parity.models import ACCELERATORS
+
 HAS_GPU = torch.cuda.is_available()
 
 # Keeps transformers, the tests' reference for models, on plain PyTorch.
-sys.modules.update(fla=None, causal_conv1d=None)
+sys.modules.update(dict.fromkeys(ACCELERATORS))
 
 if not HAS_GPU:
     # Lets vLLM build configs, layers and metadata. Its engine doesn't run this way.

@@ -10,16 +10,15 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ebbtide import fused_delta_step, recurrent_delta_rule
 from ebbtide.checks.cases import Arguments
+from ebbtide.cli.bench.shapes import Shape
 
 Call = Callable[[], Tensor]
 Builder = Callable[[Arguments], Call]
 
 
-def installed(work: str) -> dict[str, Builder]:
-    layer = work == "layer"
-    op = fused_delta_step if layer else recurrent_delta_rule
+def installed(shape: Shape) -> dict[str, Builder]:
+    layer, op = shape.work == "layer", shape.op
     builders: dict[str, Builder] = {"ebbtide": lambda arguments: lambda: op(**arguments)}
     if find_spec("vllm"):
         builders["vLLM"] = _vllm_layer if layer else _vllm_recurrence

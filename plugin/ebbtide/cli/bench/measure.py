@@ -5,7 +5,6 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from ebbtide import fused_delta_step, recurrent_delta_rule
 from ebbtide.checks import oracle
 from ebbtide.checks.cases import Arguments
 from ebbtide.cli.bench import contenders, timing
@@ -21,7 +20,7 @@ TIMING_NOISE = 0.01
 
 
 def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
-    builders = contenders.installed(shape.work)
+    builders = contenders.installed(shape)
     problems = _check(shape, builders)
     count = min(max(round(BYTES_PER_GRAPH / shape.state_traffic), 2), MAX_LAYERS)
     layers = [draw(shape, seed) for seed in range(count)]
@@ -52,8 +51,7 @@ def draw(shape: Shape, seed: int) -> Arguments:
 
 def _check(shape: Shape, builders: dict[str, contenders.Builder]) -> dict[str, str]:
     """What is wrong with each contender that can't be timed."""
-    op = fused_delta_step if shape.work == "layer" else recurrent_delta_rule
-    exact = oracle.expected(op, draw(shape, 0))
+    exact = oracle.expected(shape.op, draw(shape, 0))
     problems = {}
     for name, build in builders.items():
         arguments = draw(shape, 0)

@@ -1,11 +1,13 @@
 """The shapes that are timed, and the speed that each has to reach on an H100."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
+from ebbtide import fused_delta_step, recurrent_delta_rule
 from ebbtide.checks.cases import DeltaCase
 
 TARGET_GPU = "H100"
@@ -25,6 +27,10 @@ class Shape:
     tokens: int
     batch: int
     variant: Variant = ""
+
+    @property
+    def op(self) -> Callable[..., torch.Tensor]:
+        return fused_delta_step if self.work == "layer" else recurrent_delta_rule
 
     def case(self, seed: int) -> DeltaCase:
         return DeltaCase(

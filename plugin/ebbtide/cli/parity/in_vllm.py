@@ -1,5 +1,6 @@
 """One parity run in vLLM, in a process of its own, so that each engine has the whole GPU."""
 
+import math
 import os
 import pickle
 import random
@@ -141,15 +142,11 @@ def _run_here(job: Job, announce: Announce) -> Run:
         return job.text[start : start + length]
 
     announce("sampling")
-    requests = 2 * -(
-        -job.tokens // (2 * (SHORTEST_ANSWER + LONGEST_ANSWER))
-    )  # in each of two turns
-    _sample(
-        llm,
-        [stretch(rng.randint(SHORTEST_PROMPT, job.longest_prompt)) for _ in range(requests)],
-        rng,
-        result,
-    )
+    pairs_per_turn = math.ceil(job.tokens / 2 / (SHORTEST_ANSWER + LONGEST_ANSWER))
+    prompts = [
+        stretch(rng.randint(SHORTEST_PROMPT, job.longest_prompt)) for _ in range(2 * pairs_per_turn)
+    ]
+    _sample(llm, prompts, rng, result)
     announce("sampling second turns")  # which the prefix cache can serve
     turns = [first.prompt + first.tokens + stretch(FOLLOW_UP) for first in result.samples]
     _sample(llm, turns, rng, result)
