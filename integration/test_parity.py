@@ -45,7 +45,7 @@ def test_vllm(scenario, parity, tmp_path):
     assert min(ours["sampled_tokens"], ours["scored_tokens"]) >= 40_000
     assert (ours["cached_prompt_tokens"] > 0) != ("uncached" in scenario)
 
-    # Ours took every decode and verify row, in pure and mixed batches alike.
+    # None of vLLM's decode or verify kernels ran with ebbtide, in pure or mixed batches.
     assert stock_step_kernels(stock)
     assert not stock_step_kernels(ours)
     assert not stock["ebbtide_launches"]
