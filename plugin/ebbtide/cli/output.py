@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 from rich import box
@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 Report = dict[str, Any]
+Status = Literal["ok", "failed", "unmeasured"]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -50,6 +51,17 @@ def table(*columns: str, title: str | None = None) -> Table:
 
 def verdict(passed: bool) -> str:
     return "[green]ok[/]" if passed else "[red]FAILED[/]"
+
+
+def status_of(ratio: float | None, must: float) -> Status:
+    """A target has no ratio if a contender is missing or failed."""
+    if ratio is None:
+        return "unmeasured"
+    return "ok" if ratio >= must else "failed"
+
+
+def shown(status: Status) -> str:
+    return "[yellow]unmeasured[/]" if status == "unmeasured" else verdict(status == "ok")
 
 
 def installed_version(package: str) -> str | None:

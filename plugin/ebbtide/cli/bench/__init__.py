@@ -66,7 +66,7 @@ def _render(report: output.Report) -> Group:
         table.add_row(
             *(row["work"], describe(row), str(row["tokens"]), str(row["batch"]), *ours),
             *(f"{times[p]:.1f} ({ratios[p]:.2f}x)" if p in ratios else "" for p in peers),
-            output.verdict(row["passed"]),
+            output.shown(row["status"]),
         )
         problems |= dict.fromkeys(
             f"{name} left out: {why}" for name, why in row["problems"].items()

@@ -9,7 +9,7 @@ from ebbtide.checks import oracle
 from ebbtide.checks.cases import Arguments
 from ebbtide.cli.bench import contenders, timing
 from ebbtide.cli.bench.shapes import Shape
-from ebbtide.cli.output import Report
+from ebbtide.cli.output import Report, status_of
 
 BYTES_PER_GRAPH = 600e6
 MAX_LAYERS = 64
@@ -29,16 +29,18 @@ def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
 
     row = asdict(shape) | {"microseconds": _rounded(times), "problems": problems}
     if "ebbtide" in problems:
-        return row | {"passed": False}
+        return row | {"passed": False, "status": "failed"}
     ours = times.pop("ebbtide")
     ratios = {name: time / ours for name, time in times.items()}
     peer, must, goal = shape.target
     noise = TIMING_NOISE if shape.work == "recurrence" else 0  # its target is to match
+    status = status_of(ratios.get(peer), must - noise) if hold_to_target else "ok"
     return row | {
         "speed_up": _rounded(ratios),
         "share_of_ceiling": round(shape.state_traffic / ours * 1e6 / ceiling, 3),
         "target": {"peer": peer, "must": must, "goal": goal},
-        "passed": not hold_to_target or ratios.get(peer, must) >= must - noise,
+        "passed": status != "failed",
+        "status": status,
     }
 
 
