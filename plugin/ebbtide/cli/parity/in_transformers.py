@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ebbtide.cli.child import Announce
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import models
-from ebbtide.cli.parity.records import Announce, Job, Run, Sample
+from ebbtide.cli.parity.records import Job, Run, Sample
 from ebbtide.ops.delta import MAX_STEP_TOKENS, fused_delta_step
 
 BATCH, PROMPT, ANSWER = 16, 32, 256

@@ -1,25 +1,16 @@
-"""One parity run in vLLM, in a process of its own, so that each engine has the whole GPU."""
+"""One parity run in vLLM."""
 
 import math
-import os
-import pickle
 import random
-import re
-import subprocess
-import sys
-import tempfile
-from collections import Counter, deque
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ebbtide.cli import child, probe, vllm_engine
+from ebbtide.cli.child import Announce
 from ebbtide.cli.output import CommandError, installed_version
-from ebbtide.cli.parity.records import SHORTEST_PROMPT, Announce, Job, Run, Sample
-from ebbtide.vllm import startup
+from ebbtide.cli.parity.records import SHORTEST_PROMPT, Job, Run, Sample
 
-STAGE_MARK = "ebbtide stage: "
 SHORTEST_ANSWER, LONGEST_ANSWER = 128, 384
 FOLLOW_UP = 8  # tokens of text between an answer and the next one
 
@@ -31,81 +22,23 @@ def require_usable(engine_options: list[str]) -> None:
         )
     if not torch.cuda.is_available():
         raise CommandError("vLLM needs a GPU, and none was found; use --engine transformers")
-    for option in engine_options:
-        if re.search(r'(^|=)ebbtide$|"ebbtide"\s*[,}]', option, re.IGNORECASE):
-            raise CommandError(f"parity selects ebbtide itself, for one run of two; drop {option}")
-        if re.match("--worker.extension.cls", option):
-            raise CommandError("parity sets --worker-extension-cls itself")
+    vllm_engine.refuse_reserved(engine_options, "parity")
 
 
 def run(job: Job, announce: Announce) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        job_file, run_file = Path(folder, "job"), Path(folder, "run")
-        job_file.write_bytes(pickle.dumps(job))
-        last_lines: deque[str] = deque(maxlen=40)
-        with subprocess.Popen(
-            [sys.executable, "-u", "-m", __name__, job_file, run_file],
-            env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | os.environ,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as child:
-            for line in child.stdout or ():
-                if STAGE_MARK in line:
-                    announce(line.partition(STAGE_MARK)[2].strip())
-                else:
-                    last_lines.append(line)
-        if not run_file.exists():
-            which = "with" if job.selected else "without"
-            raise CommandError(f"vLLM failed {which} ebbtide:\n{''.join(last_lines)}")
-        return pickle.loads(run_file.read_bytes())
-
-
-class Probe:
-    """A vLLM worker extension, which sees what runs on the GPU."""
-
-    vllm_config: Any
-
-    def ebbtide_start_profile(self) -> None:
-        self._ebbtide_profile = torch.profiler.profile(
-            activities=[torch.profiler.ProfilerActivity.CUDA]
-        )
-        self._ebbtide_profile.start()
-
-    def ebbtide_stop_profile(self) -> dict[str, int]:
-        torch.cuda.synchronize()
-        self._ebbtide_profile.stop()
-        kernels: Counter[str] = Counter()
-        for event in self._ebbtide_profile.key_averages():
-            if event.device_time_total:
-                name = event.key.removeprefix("void ").replace("(anonymous namespace)::", "")
-                kernels[name.partition("<")[0].partition("(")[0]] += event.count
-        return dict(kernels)
-
-    def ebbtide_notes(self) -> list[str]:
-        parts = startup.parts(self.vllm_config)
-        return [f"{part.name}: {part.why_not_ours}" for part in parts if part.why_not_ours]
+    try:
+        return child.run(_run_here, job, announce)
+    except child.Failure as failure:
+        which = "with" if job.selected else "without"
+        raise CommandError(f"vLLM failed {which} ebbtide:\n{failure.log}") from None
 
 
 def _engine_arguments(job: Job) -> Any:
-    from vllm import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage="ebbtide parity [vLLM options]"))
     # Fewer rows than requests, so that prefills keep joining decodes in mixed batches.
     longest = job.longest_prompt + 2 * LONGEST_ANSWER + FOLLOW_UP
-    parser.set_defaults(max_num_seqs=32, max_model_len=longest)
-    options = [*job.engine_options, "--model", job.model]
-    options += ["--worker-extension-cls", "ebbtide.cli.parity.in_vllm.Probe"]
-    arguments = EngineArgs.from_cli_args(parser.parse_args(options))
-    attention = arguments.attention_config
-    if job.selected and (arguments.attention_backend or attention.backend):
-        kinds = attention.backend_per_kind | {"mamba": "ebbtide"}
-        arguments.attention_config = replace(attention, backend_per_kind=kinds)
-    elif job.selected:
-        arguments.attention_backend = "ebbtide"
-    return arguments
+    return vllm_engine.arguments(
+        job.model, job.engine_options, job.selected, max_num_seqs=32, max_model_len=longest
+    )
 
 
 def _generate(llm: Any, prompts: list[list[int]], each: list[dict[str, int]]) -> list[Any]:
@@ -132,10 +65,8 @@ def _of_tokens(tokens: list[int], logprobs: Any) -> list[float]:
 
 
 def _run_here(job: Job, announce: Announce) -> Run:
-    from vllm import LLM
-
     announce("starting")
-    llm, result, rng = LLM.from_engine_args(_engine_arguments(job)), Run(), random.Random(0)
+    llm, result, rng = vllm_engine.start(_engine_arguments(job)), Run(), random.Random(0)
 
     def stretch(length: int) -> list[int]:
         start = rng.randint(0, len(job.text) - length)
@@ -157,15 +88,8 @@ def _run_here(job: Job, announce: Announce) -> Run:
     for window, request in zip(windows, scored, strict=True):
         result.text_logprobs += _of_tokens(window, request.prompt_logprobs)
 
-    llm.collective_rpc("ebbtide_start_profile")
     each = [{"max_tokens": 2 + n % 7} for n in range(48)]
-    _generate(llm, [stretch(FOLLOW_UP) for _ in each], each)
-    result.kernels = llm.collective_rpc("ebbtide_stop_profile")[0]
-    result.notes = llm.collective_rpc("ebbtide_notes")[0]
+    prompts = [stretch(FOLLOW_UP) for _ in each]
+    result.kernels = probe.profile(llm, lambda: _generate(llm, prompts, each)).launches
+    result.notes = probe.notes(llm)
     return result
-
-
-if __name__ == "__main__":
-    _job = pickle.loads(Path(sys.argv[1]).read_bytes())
-    _result = _run_here(_job, lambda stage: print(STAGE_MARK + stage))
-    Path(sys.argv[2]).write_bytes(pickle.dumps(_result))

@@ -1,10 +1,7 @@
 """What an engine is asked to do, and what it hands back."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-# Called with the name of each stage of an engine's run as it begins.
-Announce = Callable[[str], None]
 STAGES = 4
 SHORTEST_PROMPT = 16
 

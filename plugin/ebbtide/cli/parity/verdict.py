@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ebbtide.cli.output import Report
 from ebbtide.cli.parity.records import Run
+from ebbtide.cli.probe import our_launches
 
 LIMITS = {"mean_error": 1.15, "p99.9_error": 1.5, "max_error": 4.0, "perplexity": 1.001}
 
@@ -25,7 +26,7 @@ def figures(run: Run, reference_logprobs: Tensor) -> Report:
         "sampled_tokens": len(errors),
         "scored_tokens": len(run.text_logprobs),
         "cached_prompt_tokens": run.cached_tokens,
-        "ebbtide_launches": sum(n for name, n in run.kernels.items() if "ebbtide::" in name),
+        "ebbtide_launches": our_launches(run.kernels),
         "kernels": run.kernels,
     }
 
