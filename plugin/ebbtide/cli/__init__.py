@@ -3,8 +3,11 @@
 import typer
 
 from ebbtide.cli.bench import bench
+from ebbtide.cli.bench.engine import engine
 from ebbtide.cli.doctor import doctor
 from ebbtide.cli.parity import parity
+
+_TAKES_ENGINE_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(
     help="Check and measure ebbtide on this machine.",
@@ -13,5 +16,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(doctor)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(parity)
-app.command()(bench)
+app.command(context_settings=_TAKES_ENGINE_OPTIONS)(parity)
+
+_bench = typer.Typer(subcommand_metavar="[COMMAND]")
+_bench.callback(invoke_without_command=True)(bench)
+_bench.command(context_settings=_TAKES_ENGINE_OPTIONS)(engine)
+app.add_typer(_bench, name="bench")

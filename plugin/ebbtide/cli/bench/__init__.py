@@ -17,10 +17,15 @@ PACKAGES = ("ebbtide", "torch", "vllm", "flashinfer-python")
 
 
 def bench(
+    context: typer.Context,
     quick: Annotated[bool, typer.Option("--quick", help="Time only Qwen3.5-9B's layer.")] = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Time the kernels beside every installed peer, after checking all outputs."""
+    if command := context.invoked_subcommand:
+        if quick or as_json:
+            context.fail(f"these options are for the kernels; those of {command} go after its name")
+        return
     chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
     output.run(lambda progress: _run(chosen, progress), _render, as_json)
 
@@ -31,12 +36,17 @@ def describe(row: output.Report) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _run(chosen: list[shapes.Shape], progress: Progress) -> output.Report:
+def require_gpu() -> str:
+    """The name of the GPU, which our kernels have to run on."""
     if not torch.cuda.is_available():
         raise output.CommandError("bench needs an NVIDIA GPU, and none was found")
     if problem := why_no_kernels(torch.device("cuda")):
         raise output.CommandError(problem)
-    gpu, rows = torch.cuda.get_device_name(), []
+    return torch.cuda.get_device_name()
+
+
+def _run(chosen: list[shapes.Shape], progress: Progress) -> output.Report:
+    gpu, rows = require_gpu(), []
     try:
         ceiling = timing.bandwidth_ceiling()
         for shape in progress.track(chosen, description="Timing"):

@@ -1,0 +1,136 @@
+"""`ebbtide bench engine`: a whole model's speed and cache capacity, with and without ebbtide."""
+
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from ebbtide.cli import child, output, vllm_engine
+from ebbtide.cli.bench import PACKAGES, require_gpu
+from ebbtide.cli.bench.engine import in_vllm, model_shapes, tables, verdict
+from ebbtide.cli.bench.engine.records import (
+    PEERS,
+    SYNTHETIC_ACCEPTANCE,
+    UNTIMED_STAGES,
+    Contender,
+    Job,
+    Scenario,
+    Workload,
+)
+from ebbtide.cli.bench.shapes import TARGET_GPU
+from ebbtide.cli.parity import models
+
+SHAPE_NAMES = ", ".join(model_shapes.SHAPES)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    model: str | None
+    shape: str | None
+    workload: Workload
+    repeats: int
+    engine_options: list[str]
+
+
+def engine(
+    context: typer.Context,
+    model: Annotated[str | None, typer.Option(help="A Hugging Face model ID or a folder.")] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            help=f"A model's shape, with random weights: {SHAPE_NAMES}.",
+            show_default=model_shapes.DEFAULT,
+        ),
+    ] = None,
+    scenario: Annotated[Scenario | None, typer.Option(help="Run only this one.")] = None,
+    requests: Annotated[int, typer.Option(min=1, help="All sent at once.")] = Workload.requests,
+    input_tokens: Annotated[int, typer.Option(min=1, help="Per request.")] = Workload.input_tokens,
+    output_tokens: Annotated[
+        int, typer.Option(min=1, help="Per request.")
+    ] = Workload.output_tokens,
+    repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 5,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Time a whole model in vLLM with and without ebbtide, and count the requests that fit.
+
+    Other options go to the engine, in every run.
+    """
+    if model is None and shape is None:
+        shape = model_shapes.DEFAULT
+    workload = Workload(requests, input_tokens, output_tokens)
+    plan = _Plan(model, shape and shape.lower(), workload, repeats, context.args)
+    scenarios = [scenario] if scenario else list(Scenario)
+    output.run(lambda progress: _compare(plan, scenarios, progress), tables.render, as_json)
+
+
+def _compare(plan: _Plan, scenarios: list[Scenario], progress: Progress) -> output.Report:
+    _require_usable(plan)
+    gpu = require_gpu()
+    with tempfile.TemporaryDirectory() as folder:
+        if plan.shape:
+            model, text = str(model_shapes.write_config(plan.shape, Path(folder))), None
+        else:
+            model = str(plan.model)
+            text = _text(model, plan.workload)
+        jobs = [
+            Job(model, text, plan.workload, plan.repeats, plan.engine_options, scenario, contender)
+            for scenario in scenarios
+            for contender in (Contender.EBBTIDE, *PEERS[scenario])
+        ]
+        runs = _run_all(jobs, progress)
+    standard = plan.shape == model_shapes.DEFAULT and plan.workload == Workload()
+    hold_to_targets = TARGET_GPU in gpu and standard and not plan.engine_options
+    return verdict.judge(runs, hold_to_targets) | {
+        "gpu": gpu,
+        "versions": {name: output.installed_version(name) for name in PACKAGES},
+        **asdict(plan),
+        "synthetic_acceptance": SYNTHETIC_ACCEPTANCE if plan.shape else None,
+        "runs": runs,
+    }
+
+
+def _require_usable(plan: _Plan) -> None:
+    options = plan.engine_options
+    if options and not options[0].startswith("-"):
+        option = "--shape" if options[0].lower() in model_shapes.SHAPES else "--model"
+        raise output.CommandError(f"to name a model, write {option} {options[0]}")
+    if plan.model is not None and plan.shape is not None:
+        raise output.CommandError("give --model or --shape, not both")
+    if plan.model is None and plan.shape not in model_shapes.SHAPES:
+        raise output.CommandError(f"there is no shape {plan.shape!r}; choose from {SHAPE_NAMES}")
+    vllm_engine.refuse_reserved(options, "bench engine")
+    if not output.installed_version("vllm"):
+        raise output.CommandError("vLLM isn't installed; the `vllm` extra brings it")
+
+
+def _text(model: str, workload: Workload) -> list[int]:
+    """Python's help topics, repeated if a prompt could take more than half of them."""
+    text = models.tokenise(model, "\n".join(topics.values()))
+    return text * (1 + 2 * workload.input_tokens // len(text))
+
+
+def _run_all(jobs: list[Job], progress: Progress) -> dict[Scenario, dict[Contender, output.Report]]:
+    stages = UNTIMED_STAGES + jobs[0].repeats
+    task = progress.add_task("", total=stages * len(jobs))
+    runs: dict[Scenario, dict[Contender, output.Report]] = {}
+    for done, job in enumerate(jobs, 1):
+        name = f"{job.scenario}, {job.contender}"
+
+        def announce(stage: str, name: str = name) -> None:
+            progress.update(task, description=f"{name}: {stage}", advance=1)
+
+        try:
+            run = verdict.figures(job, child.run(in_vllm.run, job, announce))
+        except child.Failure as failure:
+            run = {"problem": failure.cause, "log": failure.log}
+            print(failure.log, end="", file=sys.stderr)
+        runs.setdefault(job.scenario, {})[job.contender] = run
+        progress.update(task, completed=stages * done)
+        outcome = run["problem"] or f"{run[verdict.SPEED]:,.0f} tokens/s"
+        print(f"{name}: {outcome}", file=sys.stderr)
+    return runs

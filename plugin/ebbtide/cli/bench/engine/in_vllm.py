@@ -1,0 +1,131 @@
+"""Times one contender in one scenario. This runs in a child process."""
+
+import copy
+import os
+import random
+import time
+from collections.abc import Iterator
+from itertools import cycle, islice
+from typing import Any
+
+from ebbtide.cli import probe, vllm_engine
+from ebbtide.cli.bench.engine.records import (
+    CAPACITY_TOKENS,
+    DRAFTS,
+    SYNTHETIC_ACCEPTANCE,
+    Contender,
+    Job,
+    Run,
+    Scenario,
+    Workload,
+)
+from ebbtide.cli.child import Announce
+from ebbtide.cli.output import CommandError
+
+# vLLM would fill the GPU with cache, and the profiler needs memory too.
+GPU_MEMORY_UTILIZATION = 0.9
+SET_BY_THE_RUN = ("use_replayssm", "speculative_config", "spec_method", "spec_model", "spec_tokens")
+
+Requests = Iterator[tuple[list[int], int]]  # a prompt and a seed
+
+
+def run(job: Job, announce: Announce) -> Run:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the cache is read from the scheduler
+    announce("starting")
+    began = time.perf_counter()
+    llm = vllm_engine.start(engine_arguments(job))
+    startup_seconds = time.perf_counter() - began
+    core = llm.llm_engine.engine_core.engine_core
+    config, cache = core.vllm_config, core.scheduler.kv_cache_config
+    fit = requests_that_fit(config, cache)
+
+    requests = _requests(job, llm.model_config.get_vocab_size())
+    announce("warming up")
+    _time_batch(llm, job.workload, requests)
+    seconds = []
+    for repeat in range(job.repeats):
+        announce(f"repeat {repeat + 1} of {job.repeats}")
+        seconds.append(_time_batch(llm, job.workload, requests))
+    announce("profiling")
+    return Run(
+        startup_seconds=startup_seconds,
+        seconds=seconds,
+        requests_that_fit=fit,
+        cache_blocks=cache.num_blocks,
+        block_tokens=config.cache_config.block_size,
+        profile=probe.profile(llm, lambda: _time_batch(llm, job.workload, requests)),
+        notes=probe.notes(llm),
+    )
+
+
+def engine_arguments(job: Job) -> Any:
+    length = job.workload.input_tokens + job.workload.output_tokens
+    defaults: dict[str, object] = {
+        "max_num_seqs": job.workload.requests,
+        "max_model_len": max(CAPACITY_TOKENS, length + DRAFTS + 1),
+        "gpu_memory_utilization": GPU_MEMORY_UTILIZATION,
+        "language_model_only": True,
+        "disable_log_stats": True,
+    }
+    if job.random_weights:
+        defaults |= {"load_format": "dummy", "skip_tokenizer_init": True}
+    selected = job.contender is Contender.EBBTIDE
+    arguments = vllm_engine.arguments(job.model, job.engine_options, selected, **defaults)
+    for name in SET_BY_THE_RUN:
+        if getattr(arguments, name):
+            option = "--" + name.replace("_", "-")
+            raise CommandError(f"bench engine sets ReplaySSM and speculation itself; drop {option}")
+    if 0 < (arguments.max_model_len or 0) < length:
+        raise CommandError(f"--max-model-len is too short for requests of {length} tokens")
+
+    arguments.use_replayssm = job.contender is Contender.REPLAYSSM
+    if job.scenario is Scenario.MTP:
+        arguments.speculative_config = {"method": "mtp", "num_speculative_tokens": DRAFTS}
+        if job.random_weights:
+            arguments.speculative_config |= {
+                "rejection_sample_method": "synthetic",
+                "synthetic_acceptance_length": SYNTHETIC_ACCEPTANCE,
+            }
+    return arguments
+
+
+def requests_that_fit(config: Any, cache: Any) -> float:
+    """The "maximum concurrency" that vLLM logs, at our length in place of `max_model_len`."""
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    config = copy.copy(config)
+    config.model_config = copy.copy(config.model_config)
+    config.model_config.max_model_len = CAPACITY_TOKENS
+    return get_max_concurrency_for_kv_cache_config(config, cache)
+
+
+def _requests(job: Job, vocabulary: int) -> Requests:
+    """The same for every contender. First tokens differ, so that no prefix is shared."""
+    rng, rest = random.Random(0), job.workload.input_tokens - 1
+    for first in cycle(rng.sample(range(vocabulary), vocabulary)):
+        if job.text is None:
+            tokens = rng.choices(range(vocabulary), k=rest)
+        else:  # real acceptance needs real text
+            start = rng.randint(0, len(job.text) - rest)
+            tokens = job.text[start : start + rest]
+        yield [first, *tokens], rng.getrandbits(31)
+
+
+def _time_batch(llm: Any, workload: Workload, requests: Requests) -> float:
+    from vllm import SamplingParams
+
+    batch, wanted = list(islice(requests, workload.requests)), workload.output_tokens
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch]
+    # Synthetic acceptance draws from a request's seed, so contenders accept the same drafts.
+    greedy = {"temperature": 0, "max_tokens": wanted, "ignore_eos": True, "detokenize": False}
+    params = [SamplingParams(**greedy, seed=seed) for _, seed in batch]
+    began = time.perf_counter()
+    answers = llm.generate(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - began
+
+    complete = sum(len(answer.outputs[0].token_ids) == wanted for answer in answers)
+    if complete != len(prompts):
+        raise RuntimeError(f"only {complete} of {len(prompts)} requests produced {wanted} tokens")
+    if cached := sum(answer.num_cached_tokens or 0 for answer in answers):
+        raise RuntimeError(f"{cached} prompt tokens came from the prefix cache")
+    return seconds

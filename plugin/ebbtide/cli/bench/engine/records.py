@@ -1,0 +1,59 @@
+"""What each engine is asked to do, and what it hands back."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ebbtide.cli.probe import Profile
+
+DRAFTS = 3
+SYNTHETIC_ACCEPTANCE = 2.8  # tokens a step; random weights would have every draft rejected
+CAPACITY_TOKENS = 1000  # the length of the requests in which a cache is measured
+UNTIMED_STAGES = 3  # start-up, warm-up and the profiled repeat
+
+
+class Scenario(StrEnum):
+    PLAIN = "plain"
+    MTP = "mtp"
+
+
+class Contender(StrEnum):
+    EBBTIDE = "ebbtide"
+    VLLM = "vLLM"
+    REPLAYSSM = "ReplaySSM"
+
+
+# vLLM refuses ReplaySSM with speculation for GDN.
+PEERS = {Scenario.PLAIN: (Contender.VLLM, Contender.REPLAYSSM), Scenario.MTP: (Contender.VLLM,)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int = 128
+    input_tokens: int = 16
+    output_tokens: int = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    text: list[int] | None  # tokenised, to draw prompts from; None with random weights
+    workload: Workload
+    repeats: int
+    engine_options: list[str]
+    scenario: Scenario
+    contender: Contender
+
+    @property
+    def random_weights(self) -> bool:
+        return self.text is None
+
+
+@dataclass(frozen=True)
+class Run:
+    startup_seconds: float
+    seconds: list[float]  # of each timed repeat
+    requests_that_fit: float
+    cache_blocks: int
+    block_tokens: int
+    profile: Profile
+    notes: list[str]  # why ebbtide left a part to the engine

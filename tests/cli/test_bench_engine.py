@@ -1,0 +1,180 @@
+"""`ebbtide bench engine`'s report, errors and exit codes, with each engine's run given."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from ebbtide.cli import app, child, output
+from ebbtide.cli.bench.engine.records import Run, Workload
+from ebbtide.cli.probe import Profile
+
+command = import_module("ebbtide.cli.bench.engine")
+QWEN = str(Path(__file__).parents[2] / "integration/models/qwen3_5")
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["bench", "engine", *arguments], catch_exceptions=False)
+
+
+def a_run(seconds=1.0, fit=100.0, kernel="theirs"):
+    microseconds = {f"gemm{n}": float(n) for n in range(12)} | {kernel: 100.0}
+    profile = Profile(dict.fromkeys(microseconds, 3), microseconds)
+    return Run(30.0, [seconds / 2, 9.0, seconds], fit, 900, 528, profile, [])
+
+
+def ours(seconds=0.5, fit=300.0):
+    return a_run(seconds, fit, "ebbtide::step")
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    """Maps a scenario and contender to its outcome. `jobs` lists what was asked."""
+    given = {"plain ebbtide": ours(), "mtp ebbtide": ours(), "jobs": []}
+
+    def run(work, job, announce):
+        assert Path(job.model, "config.json").exists()
+        announce("starting")
+        given["jobs"].append(job)
+        outcome = given.get(f"{job.scenario} {job.contender}", a_run())
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    monkeypatch.setattr(child, "run", run)
+    monkeypatch.setattr(command, "require_gpu", lambda: given.get("gpu", "NVIDIA H100 80GB HBM3"))
+    return given
+
+
+def not_ok(report):
+    rows = [row for row in report["ratios"] if row["status"] != "ok"]
+    return {f"{row['scenario']} {row['figure']} {row['peer']}": row["status"] for row in rows}
+
+
+def test_the_report(engines):
+    result = invoke("--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["targets_held"]) == (0, True)
+    assert {scenario: list(runs) for scenario, runs in report["runs"].items()} == {
+        "plain": ["ebbtide", "vLLM", "ReplaySSM"],
+        "mtp": ["ebbtide", "vLLM"],
+    }
+    run = report["runs"]["mtp"]["ebbtide"]
+    assert run["tokens_per_second"] == 128 * 64 / 0.5
+    assert run["kernel_microseconds"] == 166
+    assert len(run["top_kernels"]) == 10
+    assert run["top_kernels"][0] == {"name": "ebbtide::step", "launches": 3, "microseconds": 100}
+    assert [row["ratio"] for row in report["ratios"]] == [2, 2, 3, 3, 2, 3]
+    assert "16,384" in invoke().stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "missing", "meeting", "target"),
+    [
+        ("plain vLLM", a_run(0.569), a_run(0.571), "plain tokens_per_second vLLM"),
+        ("plain ReplaySSM", a_run(0.499), a_run(0.5), "plain tokens_per_second ReplaySSM"),
+        ("mtp vLLM", a_run(0.599), a_run(0.601), "mtp tokens_per_second vLLM"),
+        ("mtp ebbtide", ours(fit=159), ours(fit=160), "mtp requests_that_fit vLLM"),
+    ],
+)
+def test_each_must(name, missing, meeting, target, engines):
+    engines[name] = meeting
+    assert invoke().exit_code == 0
+    engines[name] = missing
+    result = invoke("--json")
+    assert result.exit_code == 1
+    assert not_ok(json.loads(result.stdout)) == {target: "failed"}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options"),
+    [
+        ("H200", []),
+        ("H100", ["--shape=Qwen3.5-27B"]),
+        ("H100", ["--model", QWEN]),
+        ("H100", ["--requests=64"]),
+        ("H100", ["--enforce-eager"]),
+    ],
+)
+def test_targets_are_held_only_for_the_standard_run(gpu, options, engines):
+    engines |= {"gpu": gpu, "mtp ebbtide": ours(seconds=2)}
+    result = invoke(*options)
+    assert result.exit_code == 0
+    assert "Targets are held only" in result.stdout
+    assert "ok" not in result.stdout.split()
+
+
+def test_options_reach_every_run(engines):
+    workload = ["--requests=4", "--input-tokens=5", "--output-tokens=6"]
+    invoke("--scenario=mtp", "-tp", "2", *workload, "--kv-cache-dtype=fp8")
+    assert [job.contender for job in engines["jobs"]] == ["ebbtide", "vLLM"]
+    for job in engines["jobs"]:
+        assert (job.scenario, job.workload) == ("mtp", Workload(4, 5, 6))
+        assert job.engine_options == ["-tp", "2", "--kv-cache-dtype=fp8"]
+
+
+@pytest.mark.parametrize(("gpu", "exit_code"), [("H100", 1), ("H200", 0)])
+def test_a_peer_that_fails_leaves_its_ratios_unmeasured(gpu, exit_code, engines):
+    engines |= {"gpu": gpu, "plain ReplaySSM": child.Failure("ValueError: [/no] room", "log\n")}
+    result = invoke("--json")
+    assert result.exit_code == exit_code
+    assert not_ok(json.loads(result.stdout)) == {
+        "plain tokens_per_second ReplaySSM": "unmeasured",
+        "plain requests_that_fit ReplaySSM": "unmeasured",
+    }
+    table = invoke().stdout
+    assert "ReplaySSM left out of plain: ValueError: [/no] room" in table
+    assert table.count("unmeasured") == 2
+
+
+@pytest.mark.parametrize("outcome", [a_run(0.1), child.Failure("no room")])
+def test_ebbtide_has_to_serve(outcome, engines):
+    engines |= {"gpu": "H200", "mtp ebbtide": outcome}
+    result = invoke("--scenario=mtp", "--json")
+    assert result.exit_code == 1
+    assert set(not_ok(json.loads(result.stdout)).values()) == {"unmeasured"}
+
+
+def test_ebbtide_is_not_compared_with_itself(engines):
+    engines["mtp vLLM"] = ours(seconds=1, fit=100)
+    assert "though it wasn't selected" in invoke().stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Qwen/Qwen3.5-9B"], "write --model Qwen/Qwen3.5-9B"),
+        (["qwen3.5-27b"], "write --shape qwen3.5-27b"),
+        (["--shape=qwen9"], "choose from qwen3.5-0.8b, qwen3.5-9b, qwen3.5-27b"),
+        (["--shape=qwen3.5-9b", "--model", QWEN], "not both"),
+        (["--model=./no/such/model"], "is not a folder, and can't be fetched"),
+        (["--attention-backend", "ebbtide"], "selects ebbtide itself"),
+        (["--worker-extension-cls=a.B"], "sets --worker-extension-cls itself"),
+    ],
+)
+def test_errors_name_their_cause(arguments, message, engines):
+    result = invoke(*arguments, "--json")
+    assert (result.exit_code, engines["jobs"]) == (2, [])
+    assert message in json.loads(result.stdout)["error"]
+
+
+def test_without_a_gpu_or_vllm(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "needs an NVIDIA GPU" in invoke().stderr
+    monkeypatch.setattr(output, "installed_version", lambda package: None)
+    assert "vLLM isn't installed" in invoke().stderr
+
+
+def test_the_first_child_stops_the_command_on_an_unknown_option(monkeypatch):
+    monkeypatch.setattr(command, "require_gpu", lambda: "H100")
+    result = invoke("--no-such-option")
+    assert result.exit_code == 2
+    assert result.stderr.count("unrecognized arguments: --no-such-option") == 1
+
+
+def test_the_kernels_options_are_not_silently_dropped(engines):
+    result = CliRunner().invoke(app, ["bench", "--json", "engine"])
+    assert (result.exit_code, engines["jobs"]) == (2, [])
