@@ -10,14 +10,17 @@
 namespace ebbtide {
 
 constexpr int kWarpSize = 32;
+constexpr int kMaxSequences = 65535;  // a grid's z extent
+constexpr int kMaxHeads = 65535;      // and its y extent
 
 struct Arch {
   int max_cluster;  // CTAs in a portable cluster; 1 where there are no clusters
+  bool bulk_copies;
 };
 
 // `compute` is the target that the code was compiled for, whichever GPU runs it.
 EBBTIDE_HOST_DEVICE constexpr Arch arch_for(int compute) {
-  return compute >= 90 ? Arch{8} : Arch{1};
+  return compute >= 90 ? Arch{8, true} : Arch{1, false};
 }
 
 #ifdef __CUDA_ARCH__
@@ -29,7 +32,8 @@ constexpr int kCompiledCompute = 0;
 struct Device {
   int compute;  // target of the code that the driver loads for this GPU; 0 if none fits
   int multiprocessors;
-  int max_cluster;  // the target's, or less on a small partition of a GPU
+  int max_cluster;   // the target's, or less on a small partition of a GPU
+  int shared_bytes;  // that a CTA can have
 };
 
 EBBTIDE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -53,9 +53,9 @@ inline void require_success(cudaError_t status) {
 
 class Argument {
  public:
-  Argument(const char* name, const Tensor& tensor, const Tensor& state)
+  Argument(const char* name, const Tensor& tensor, const Tensor& anchor)
       : name_(name), tensor_(tensor), sizes_(tensor.sizes()), strides_(tensor.strides()) {
-    require(tensor.device() == state.device(), name, " must be on the same device as state");
+    require(tensor.device() == anchor.device(), name, " must be on the same device as state");
   }
 
   int rank() const { return sizes_.size(); }
@@ -110,6 +110,17 @@ class Argument {
     return *this;
   }
 
+  const Argument& dense() const {
+    require(tensor_.is_contiguous() && reinterpret_cast<uintptr_t>(tensor_.data_ptr()) % 16 == 0,
+            name_, " must be contiguous and aligned to 16 bytes");
+    return *this;
+  }
+
+  template <typename T>
+  T* data() const {
+    return static_cast<T*>(tensor_.data_ptr());
+  }
+
   // Axes that the tensor lacks get stride 0, and those beyond Rank are left out.
   template <int Rank>
   View<Rank> view() const {
@@ -142,6 +153,14 @@ class Argument {
   const Tensor& tensor_;
   torch::headeronly::IntHeaderOnlyArrayRef sizes_, strides_;
 };
+
+// Each op has a `_check_` twin that stops before the launch. The CPU implementation calls it, so
+// both devices refuse the same inputs in the same words.
+template <typename Library>
+void define_with_check(Library& library, const std::string& signature) {
+  library.def((signature + " -> ()").c_str());
+  library.def(("_check_" + signature + " -> ()").c_str());
+}
 
 // Calls run(device, stream) on the tensor's GPU and torch's current stream there.
 template <typename Run>

@@ -31,6 +31,10 @@ cudaError_t query(int index, Device& device) {
     }
     device.max_cluster = std::clamp(fits, 1, device.max_cluster);
   }
+  if (const auto error = cudaDeviceGetAttribute(&device.shared_bytes,
+                                                cudaDevAttrMaxSharedMemoryPerBlockOptin, index)) {
+    return error;
+  }
   return cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index);
 }
 

@@ -1,17 +1,55 @@
-// Kernel launch, in clusters where there is more than one CTA to each.
+// Kernel launch, and the choice of a kernel by a run-time type.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
+
+#include "common/view.h"
 
 namespace ebbtide {
 
+struct Launch {
+  dim3 grid;
+  int threads;
+  int cluster = 1;
+  size_t shared_bytes = 0;  // dynamic
+};
+
 template <typename... Args>
-cudaError_t launch(void (*kernel)(Args...), dim3 grid, int threads, unsigned cluster,
-                   cudaStream_t stream, const Args&... args) {
+cudaError_t launch(void (*kernel)(Args...), const Launch& shape, cudaStream_t stream,
+                   const Args&... args) {
+  if (shape.shared_bytes) {
+    const cudaError_t status = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
+    if (status != cudaSuccess) return status;
+  }
   cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
-  attribute.val.clusterDim = {cluster, 1, 1};
-  const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream, &attribute, cluster > 1};
+  attribute.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), shape.shared_bytes,
+                                  stream,     &attribute,          shape.cluster > 1};
   return cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+template <typename Shared>
+__device__ inline Shared& dynamic_shared() {
+  extern __shared__ __align__(16) char bytes[];
+  return *reinterpret_cast<Shared*>(bytes);
+}
+
+// Returns run.operator()<T>() for the fp32, bf16 or fp16 type that `dtype` names.
+template <typename Run>
+cudaError_t with_float_type(DType dtype, Run run) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return run.template operator()<float>();
+    case DType::kBFloat16:
+      return run.template operator()<__nv_bfloat16>();
+    case DType::kFloat16:
+      return run.template operator()<__half>();
+    default:
+      return cudaErrorInvalidValue;
+  }
 }
 
 }  // namespace ebbtide

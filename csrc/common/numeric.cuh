@@ -10,6 +10,8 @@
 
 namespace ebbtide {
 
+constexpr unsigned kAllLanes = 0xffffffffu;
+
 // An fp32, bf16 or fp16 value, or 0 if it is never fetched. Fetching and reading are separate
 // steps, so that several loads can be in flight before the first conversion waits for one.
 class Scalar {
@@ -58,6 +60,16 @@ __device__ inline int load_index(const char* address) {
   return *reinterpret_cast<const int32_t*>(address);
 }
 
+__device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
+
+__device__ inline float dot(float4 a, float4 b) {
+  return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+
+__device__ inline float4 times(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
 __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 __device__ inline float silu(float x) { return x * sigmoid(x); }
@@ -71,16 +83,30 @@ __device__ inline float decay_from_log(float x) {
 }
 
 // Through a shuffle, so that the compiler knows it to be the same in every lane.
-__device__ inline int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / kWarpSize, 0); }
+__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 // Sum over each aligned group of `Lanes` lanes, returned to all of them.
 template <int Lanes = kWarpSize>
 __device__ inline float segment_sum(float value) {
 #pragma unroll
   for (int offset = Lanes / 2; offset > 0; offset /= 2) {
-    value += __shfl_xor_sync(0xffffffffu, value, offset);
+    value += __shfl_xor_sync(kAllLanes, value, offset);
   }
   return value;
+}
+
+// Eight sums over the warp in nine shuffles. Lanes 4n to 4n + 3 get the sum of values[n].
+__device__ inline float sum_per_quad(float (&values)[8]) {
+#pragma unroll
+  for (int half = 4; half > 0; half /= 2) {
+    const bool upper = threadIdx.x & (4 * half);
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float low = values[i], high = values[i + half];
+      values[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 4 * half);
+    }
+  }
+  return segment_sum<4>(values[0]);
 }
 
 }  // namespace ebbtide

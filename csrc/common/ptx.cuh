@@ -65,11 +65,83 @@ __device__ inline void store_words(void* address, const uint32_t (&w)[Words]) {
   }
 }
 
-// Clusters
+__device__ inline void prefetch_l2_bulk(const void* address, uint32_t bytes) {
+  EBBTIDE_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// Copies to shared memory
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+// Starts a copy of 16 bytes, or writes zeros if the source is not `wanted`.
+__device__ inline void copy_async(void* shared, const void* global, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// Waits for the thread's copies.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// An mbarrier for one batch of bulk copies at a time. These bypass L1, so however many bytes are on
+// their way, the SM's other loads don't queue behind them.
+struct BulkCopies {
+  uint64_t barrier;
+
+  // One thread, before any other call.
+  __device__ void open() {
+    EBBTIDE_SM90_ASM(
+        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+        "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)) : "memory");
+  }
+
+  // One thread starts a batch. Reads of what it will overwrite must have returned.
+  __device__ void expect(uint32_t bytes) {
+    EBBTIDE_SM90_ASM(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+        "r"(bytes) : "memory");
+  }
+
+  __device__ void copy(void* shared, const void* global, uint32_t bytes) {
+    EBBTIDE_SM90_ASM(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+  }
+
+  // Returns once batch number `batch` is visible to the calling thread.
+  __device__ void wait(int batch) {
+    EBBTIDE_SM90_ASM(
+        "{\n"
+        ".reg .pred done;\n"
+        "RETRY:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra RETRY;\n"
+        "}" ::"r"(shared_address(&barrier)),
+        "r"(batch & 1) : "memory");
+  }
+};
+
+// Tensor cores
+
+// Volatile, or the compiler lifts it out of loops and holds every result in a register.
+__device__ inline float truncate_to_tf32(float value) {
+  asm volatile("and.b32 %0, %0, 0xffffe000;" : "+f"(value));
+  return value;
+}
+
+// sums[16 x 8] += a[16 x 8] b[8 x 8], of which only each value's top 19 bits count.
+__device__ inline void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+// Clusters
 
 __device__ inline void cluster_arrive_relaxed() {
   EBBTIDE_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");

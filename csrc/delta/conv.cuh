@@ -6,12 +6,36 @@
 
 namespace ebbtide::delta {
 
+// A channel's number among all of q | k | v, and its input at a sequence's first token.
+struct ConvInput {
+  int channel;
+  const char* x;
+  int64_t x_stride;
+};
+
+// `key` counts through the head's q and then its k.
+__device__ inline ConvInput key_input(const Params& p, int key_dim, const Sequence& sequence,
+                                      int key_head, int key) {
+  const bool is_k = key >= key_dim;
+  const int token = sequence.first_token, within = key & (key_dim - 1);
+  return {((is_k ? p.key_heads : 0) + key_head) * key_dim + within,
+          is_k ? p.k.at(token, key_head, within) : p.q.at(token, key_head, within),
+          is_k ? +p.k.stride[0] : +p.q.stride[0]};  // as values, so p stays in registers
+}
+
+__device__ inline ConvInput value_input(const Params& p, int key_dim, const Sequence& sequence,
+                                        int key_head, int member, int column) {
+  return {2 * p.key_heads * key_dim + (key_head * p.group + member) * p.value_dim + column,
+          p.v.at(sequence.first_token, key_head, member, column), p.v.stride[0]};
+}
+
 // One thread, which must be the channel's only reader and writer.
 class ConvChannel {
  public:
-  // Starts the loads. `x` is the channel's input at the sequence's first token.
-  __device__ void fetch(const Params& p, const Conv& conv, const Sequence& sequence, int channel,
-                        const char* x, int64_t x_stride) {
+  // Starts the loads.
+  __device__ void fetch(const Params& p, const Conv& conv, const Sequence& sequence,
+                        const ConvInput& input) {
+    const int channel = input.channel;
     const int unused = unused_taps(conv);
     const int64_t column_stride = conv.state.stride[2];
     history_ = conv.state.at(sequence.first_slot, channel);
@@ -20,7 +44,7 @@ class ConvChannel {
     for (int i = 0; i < kHistory; ++i) {
       if (i >= unused) past_[i].fetch(oldest + i * column_stride, conv.state.dtype);
     }
-    x_ = x, x_stride_ = x_stride;
+    x_ = input.x, x_stride_ = input.x_stride;
     fetch_inputs(p, sequence.length);
     const char* first_tap = conv.weight.at(channel) - unused * conv.weight.stride[1];
 #pragma unroll

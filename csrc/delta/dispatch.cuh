@@ -1,6 +1,7 @@
 // From run-time arguments to the compiled kernel that serves them.
 #pragma once
 
+#include "common/launch.cuh"
 #include "delta/common_case.h"
 #include "delta/kernels.h"
 #include "delta/tile.cuh"
@@ -49,16 +50,7 @@ cudaError_t with_kernel(const Params& p, Build build, Run run) {
         return cudaErrorInvalidValue;
     }
   };
-  switch (p.state.dtype) {
-    case DType::kFloat32:
-      return by_build.template operator()<float>();
-    case DType::kBFloat16:
-      return by_build.template operator()<__nv_bfloat16>();
-    case DType::kFloat16:
-      return by_build.template operator()<__half>();
-    default:
-      return cudaErrorInvalidValue;
-  }
+  return with_float_type(p.state.dtype, by_build);
 }
 
 }  // namespace ebbtide::delta

@@ -12,8 +12,6 @@ namespace ebbtide::delta {
 constexpr int kMinHeadDim = 16;
 constexpr int kMaxHeadDim = 128;
 constexpr int kMaxConvWidth = 4;
-constexpr int kMaxSequences = 65535;  // the grid's z extent
-constexpr int kMaxHeads = 65535;      // and its y extent
 constexpr int kMaxTokens = 1 << 30;
 constexpr int kMaxWarps = 8;
 // Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
@@ -65,27 +63,17 @@ constexpr Build build_for(const Problem& problem, bool common_case, const Device
   return problem.small_for(device) ? Build::kLatency : Build::kThroughput;
 }
 
-// Recurrent kernel: a CTA stays within one head.
-struct RecurrentPlan {
-  int warps;
-  int passes;  // tiles that a warp takes in turn; above 1 only if no sequence exceeds one chunk
-};
-
-// CTAs are wide where that shares the staging of several tokens, or keeps a small batch within two
-// CTAs to an SM. They narrow while half of the SMs would be idle. One token over a 16-bit tile is
-// so little work that a warp takes two.
-constexpr RecurrentPlan recurrent_plan(const Problem& problem, TileShape tile,
-                                       const Device& device) {
+// Recurrent kernel: a CTA stays within one head. CTAs are wide where that shares the staging of
+// several tokens, or keeps a small batch within two CTAs to an SM. They narrow while half of the
+// SMs would be idle.
+constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Device& device) {
   const int tiles_per_head = problem.value_dim / tile.columns();
   const long tiles = problem.heads() * tiles_per_head;
-  const bool narrow_state = problem.state_bytes == 2;
   const bool crowded = problem.small_for(device) && tiles > kMaxWarps * device.multiprocessors;
   const bool wide = problem.multi_token || crowded;
   int warps = std::min(wide ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
   while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
-  const bool two_passes = problem.max_length == 1 && narrow_state && warps < tiles_per_head &&
-                          problem.heads() >= 2 * device.multiprocessors;
-  return {warps, two_passes ? 2 : 1};
+  return warps;
 }
 
 // Fused step: one cluster serves one key head of one sequence. Each of its CTAs takes whole value
@@ -104,11 +92,15 @@ constexpr bool can_cluster(const Problem& problem, TileShape tile, int cluster) 
   return problem.value_dim % (cluster / problem.group * tile.columns()) == 0;
 }
 
+constexpr int key_share(const Problem& problem, int cluster) {
+  constexpr int kSector = 16;  // 16-bit channels in a memory sector
+  return ceil_div(2 * problem.key_dim, cluster * kSector) * kSector;
+}
+
 constexpr StepPlan step_plan_with(const Problem& problem, int cluster) {
   const int splits = std::max(1, cluster / problem.group);
-  constexpr int kSector = 16;  // 16-bit channels in a memory sector
   return {cluster, std::max(1, problem.group / cluster), splits, problem.value_dim / splits,
-          ceil_div(2 * problem.key_dim, cluster * kSector) * kSector};
+          key_share(problem, cluster)};
 }
 
 constexpr long wanted_cluster(const Problem& problem, const Device& device) {
@@ -133,6 +125,44 @@ constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Devic
   int cluster = std::min<long>(wanted_cluster(problem, device), device.max_cluster);
   while (!can_cluster(problem, tile, cluster)) --cluster;
   return step_plan_with(problem, cluster);
+}
+
+// Deferred step: one cluster serves one key head of one sequence, whole value heads to each CTA.
+constexpr int kShortStep = 4;  // tokens
+
+// What a build stages at once. The general build takes any arguments, a head at a time in rounds.
+struct DeferredShape {
+  int heads;
+  int tokens;
+  bool pinned;
+
+  // Few tokens leave room in shared memory for the state to wait in.
+  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }
+};
+
+struct DeferredPlan {
+  int cluster;
+  int heads;  // of a CTA
+  int key_share;
+  bool early_prefetch;
+};
+
+// Staging takes about as long as a head's arithmetic, so a batch that fills the GPU shares it among
+// several heads. Every CTA must have keys to send, which also tells its peers that it has read the
+// log.
+constexpr DeferredPlan deferred_plan(const Problem& problem, int heads_at_once,
+                                     const Device& device) {
+  const bool fills_gpu = 2 * problem.heads() > 3 * device.multiprocessors;
+  int heads = fills_gpu ? std::min(heads_at_once, problem.group) : 1;
+  while (problem.group % heads != 0) --heads;
+  int cluster = problem.group / heads;
+  if (cluster > device.max_cluster ||
+      (cluster - 1) * key_share(problem, cluster) >= 2 * problem.key_dim) {
+    cluster = 1;
+  }
+  // State that is asked for ahead of the inputs delays them, which pays only over many waves.
+  const bool many_waves = problem.heads() >= 16 * device.multiprocessors;
+  return {cluster, problem.group / cluster, key_share(problem, cluster), many_waves};
 }
 
 }  // namespace ebbtide::delta

@@ -1,5 +1,6 @@
 #include "delta/dispatch.cuh"
 #include "delta/recurrent.cuh"
+#include "delta/single_token.cuh"
 
 namespace ebbtide::delta {
 
@@ -7,10 +8,13 @@ cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Device&
                           cudaStream_t stream) {
   const Problem problem = problem_of(p);
   const Build build = build_for(problem, is_common_case(p), device);
-  const RecurrentPlan plan =
-      recurrent_plan(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
+  const int warps =
+      recurrent_warps(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
   return with_kernel(p, build, [&]<typename Tile, bool Pinned>() {
-    return launch_recurrent<Tile, Pinned>(p, scratch, plan, stream);
+    if constexpr (Pinned && Tile::kGateChannels == 1) {
+      if (is_single_token(p)) return launch_single_token<Tile>(p, stream);
+    }
+    return launch_recurrent<Tile, Pinned>(p, scratch, warps, stream);
   });
 }
 

@@ -20,47 +20,6 @@ struct RecurrentShared {
   char* destination[kStagedTokens];  // of this head's state after each token, or null
 };
 
-// One warp stages one token's q, k and the CTA's columns of v.
-template <typename Tile>
-__device__ inline void stage_token(typename Tile::Keys& keys, float* staged_v, const Params& p,
-                                   int token, int key_head, int member, int first_column,
-                                   int columns) {
-  constexpr int kKeyLoads = ceil_div(Tile::kKeyDim, kWarpSize);
-  constexpr int kValueLoads = kMaxHeadDim / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  const DType dtype = p.q.dtype;
-
-  Scalar q[kKeyLoads], k[kKeyLoads], v[kValueLoads];
-#pragma unroll
-  for (int i = 0; i < kKeyLoads; ++i) {
-    if (const int channel = i * kWarpSize + lane; channel < Tile::kKeyDim) {
-      q[i].fetch(p.q.at(token, key_head, channel), dtype);
-      k[i].fetch(p.k.at(token, key_head, channel), dtype);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kValueLoads; ++i) {
-    const int column = i * kWarpSize + lane;
-    if (column < columns) v[i].fetch(p.v.at(token, key_head, member, first_column + column), dtype);
-  }
-
-  KeySums sums;
-#pragma unroll
-  for (int i = 0; i < kKeyLoads; ++i) {
-    const float q_value = q[i].value(dtype), k_value = k[i].value(dtype);
-    sums.add(q_value, k_value);
-    if (const int channel = i * kWarpSize + lane; channel < Tile::kKeyDim) {
-      keys.qk[Tile::position_of(channel)] = q_value;
-      keys.qk[Tile::kKeyDim + Tile::position_of(channel)] = k_value;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kValueLoads; ++i) {
-    if (i * kWarpSize + lane < columns) staged_v[i * kWarpSize + lane] = v[i].value(dtype);
-  }
-  sums.stage(keys, p);
-}
-
 __device__ inline char* head_destination(const Params& p, const Scratch& scratch,
                                          const Sequence& sequence, int t, int head) {
   if (p.store == Store::kScratch) {
@@ -93,11 +52,11 @@ __device__ inline void prefetch_gates(const Params& p, int token, int key_head, 
 
 template <typename Tile, bool Pinned>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
-    recurrent_kernel(Params p, const Scratch scratch, const int passes) {
+    recurrent_kernel(Params p, const Scratch scratch) {
   if constexpr (Pinned) pin_common_case(p);
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
-  const int pass_columns = warps * Tile::kColumns, columns = passes * pass_columns;
+  const int columns = warps * Tile::kColumns;
   const int group_column = blockIdx.x * columns;  // value_dim is a power of two
   const int member = group_column >> (31 - __clz(p.value_dim));
   const int first_column = group_column & (p.value_dim - 1);
@@ -114,11 +73,11 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     return fill_skipped(p, sequence, key_head, member, first_column, columns);
   }
 
-  // The first tile travels to L2 while the first chunk is staged. Loads into registers would share
-  // a scoreboard with the inputs', and hold those up.
-  const char* source = p.state.at(sequence.start_slot, head) + first_column * Tile::kColumnBytes;
-  const char* first_tile = source + warp * Tile::kColumns * Tile::kColumnBytes;
-  Tile::prefetch(first_tile);
+  // The tile travels to L2 while the first chunk is staged. Loads into registers would share a
+  // scoreboard with the inputs', and hold those up.
+  const int column = warp * Tile::kColumns, offset = (first_column + column) * Tile::kColumnBytes;
+  const char* source = p.state.at(sequence.start_slot, head) + offset;
+  Tile::prefetch(source);
   Tile tile;
 
   for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
@@ -141,41 +100,31 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     }
 #pragma unroll 1
     for (int t = warp; t < count; t += warps) {
-      stage_token<Tile>(shared.keys[t], shared.v[t], p, first_token + t, key_head, member,
-                        first_column, columns);
+      TokenVectors<Tile> vectors;
+      vectors.fetch(p, first_token + t, key_head, member, first_column, columns);
+      vectors.stage(shared.keys[t], shared.v[t], p, columns);
     }
-    if (begin == 0) tile.fetch(first_tile);
+    if (begin == 0) tile.fetch(source);
     __syncthreads();
 
-    // Run it over each of the warp's tiles. With more than one, it is the only chunk.
+    if (begin == 0) tile.widen_fetched();
+    char* out =
+        p.out.at(first_token, key_head, member, first_column + column + Tile::reported_column());
 #pragma unroll 1
-    for (int column = warp * Tile::kColumns;;) {
-      const int next = column + pass_columns;
-      if (begin == 0) tile.widen_fetched();
-      if (next < columns) Tile::prefetch(source + next * Tile::kColumnBytes);
-      char* out =
-          p.out.at(first_token, key_head, member, first_column + column + Tile::reported_column());
-      const int offset = (first_column + column) * Tile::kColumnBytes;
-#pragma unroll 1
-      for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
-        const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column);
-        if (char* destination = shared.destination[t]) tile.store(destination + offset);
-        if (Tile::reports()) store_float(out, p.q.dtype, output);
-      }
-      if (next >= columns) break;
-      column = next;
-      tile.fetch(source + column * Tile::kColumnBytes);
+    for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
+      const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column);
+      if (char* destination = shared.destination[t]) tile.store(destination + offset);
+      if (Tile::reports()) store_float(out, p.q.dtype, output);
     }
   }
 }
 
 template <typename Tile, bool Pinned>
-cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, RecurrentPlan plan,
+cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, int warps,
                              cudaStream_t stream) {
-  const int columns = plan.warps * plan.passes * Tile::kColumns;
+  const int columns = warps * Tile::kColumns;
   const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
-  return launch(recurrent_kernel<Tile, Pinned>, grid, plan.warps * kWarpSize, 1, stream, p, scratch,
-                plan.passes);
+  return launch(recurrent_kernel<Tile, Pinned>, {grid, warps * kWarpSize}, stream, p, scratch);
 }
 
 }  // namespace ebbtide::delta

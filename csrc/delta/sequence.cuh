@@ -51,7 +51,7 @@ __device__ inline char* pool_destination(const Params& p, const Sequence& sequen
 // Output of a sequence that is not run: zeros for padding, NaN for one that is too long.
 __device__ inline void fill_skipped(const Params& p, const Sequence& sequence, int key_head,
                                     int member, int first_column, int columns) {
-  const float value = sequence.length > p.routing.max_length ? __int_as_float(0x7fffffff) : 0.f;
+  const float value = sequence.length > p.routing.max_length ? not_a_number() : 0.f;
 #pragma unroll 1
   for (int column = threadIdx.x; column < columns; column += blockDim.x) {
 #pragma unroll 1

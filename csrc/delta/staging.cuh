@@ -50,20 +50,43 @@ class OutGate {
     if (norm.out_scale) out_scale_ = __uint_as_float(ptx::load_u32(norm.out_scale));
   }
 
-  __device__ void stage(float* staged, const Params& p, const Norm& norm) const {
+  __device__ float4 value(const Params& p, const Norm& norm) const {
+    float gates[4];
     const float scale = __fdividef(1.f, out_scale_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float z = z_[i].value(p.q.dtype);
       const float gate = norm.sigmoid_gate ? sigmoid(z) : silu(z);
-      staged[i] = scale * weight_[i].value(norm.weight.dtype) * gate;
+      gates[i] = scale * weight_[i].value(norm.weight.dtype) * gate;
     }
+    return {gates[0], gates[1], gates[2], gates[3]};
   }
 
  private:
   Scalar z_[4], weight_[4];
   float out_scale_ = 1.f;
 };
+
+// A warp normalises, gates and writes a head's output, a lane its four columns from `out` on.
+__device__ inline void write_normed(char* out, const Params& p, const Norm& norm,
+                                    const float* values, float4 gate) {
+  const int lane = threadIdx.x % kWarpSize;
+  const bool inside = lane * 4 < p.value_dim;
+  const float4 o = inside ? reinterpret_cast<const float4*>(values)[lane] : float4{};
+  const float r = rsqrtf(__fdividef(segment_sum(dot(o, o)), p.value_dim) + norm.eps);
+  if (!inside) return;
+  store_outputs(out, p.out.stride[3], p.out.dtype,
+                {o.x * r * gate.x, o.y * r * gate.y, o.z * r * gate.z, o.w * r * gate.w});
+}
+
+// What q and k are multiplied by, given their sums of squares.
+__device__ inline float q_scale_of(const Params& p, float squares) {
+  return p.l2_norm ? p.scale * rsqrtf(squares + kL2Epsilon) : p.scale;
+}
+
+__device__ inline float k_scale_of(const Params& p, float squares) {
+  return p.l2_norm ? rsqrtf(squares + kL2Epsilon) : 1.f;
+}
 
 // A warp's running sums over one token's q and k.
 struct KeySums {
@@ -75,10 +98,58 @@ struct KeySums {
   __device__ void stage(TokenKeys<KeyDim>& keys, const Params& p) const {
     const float q_norm = segment_sum(qq), k_norm = segment_sum(kk), q_dot_k = segment_sum(qk);
     if (threadIdx.x % kWarpSize != 0) return;
-    keys.q_scale = p.l2_norm ? p.scale * rsqrtf(q_norm + kL2Epsilon) : p.scale;
-    keys.k_scale = p.l2_norm ? rsqrtf(k_norm + kL2Epsilon) : 1.f;
+    keys.q_scale = q_scale_of(p, q_norm);
+    keys.k_scale = k_scale_of(p, k_norm);
     keys.q_dot_k = q_dot_k;
   }
+};
+
+// A warp's share of the work on one token: q, k and `columns` columns of v.
+template <typename Tile>
+class TokenVectors {
+ public:
+  __device__ void fetch(const Params& p, int token, int key_head, int member, int first_column,
+                        int columns) {
+#pragma unroll
+    for (int i = 0; i < kKeyLoads; ++i) {
+      if (index(i) < Tile::kKeyDim) {
+        q_[i].fetch(p.q.at(token, key_head, index(i)), p.q.dtype);
+        k_[i].fetch(p.k.at(token, key_head, index(i)), p.q.dtype);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kValueLoads; ++i) {
+      if (index(i) < columns) {
+        v_[i].fetch(p.v.at(token, key_head, member, first_column + index(i)), p.q.dtype);
+      }
+    }
+  }
+
+  __device__ void stage(typename Tile::Keys& keys, float* v, const Params& p, int columns) const {
+    KeySums sums;
+#pragma unroll
+    for (int i = 0; i < kKeyLoads; ++i) {
+      const float q = q_[i].value(p.q.dtype), k = k_[i].value(p.q.dtype);
+      sums.add(q, k);
+      if (index(i) < Tile::kKeyDim) {
+        keys.qk[Tile::position_of(index(i))] = q;
+        keys.qk[Tile::kKeyDim + Tile::position_of(index(i))] = k;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kValueLoads; ++i) {
+      if (index(i) < columns) v[index(i)] = v_[i].value(p.q.dtype);
+    }
+    sums.stage(keys, p);
+  }
+
+ private:
+  static constexpr int kKeyLoads = ceil_div(Tile::kKeyDim, kWarpSize);
+  static constexpr int kValueLoads = kMaxHeadDim / kWarpSize;
+
+  __device__ static int index(int i) { return i * kWarpSize + threadIdx.x % kWarpSize; }
+
+  Scalar q_[kKeyLoads], k_[kKeyLoads], v_[kValueLoads];
 };
 
 }  // namespace ebbtide::delta

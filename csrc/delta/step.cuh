@@ -18,8 +18,8 @@ template <typename Tile>
 struct StepShared {
   typename Tile::Keys keys[kStagedTokens];
   typename Tile::Gates gates[kStagedItems];
-  alignas(16) float values[kStagedItems][kMaxHeadDim];    // v, which the recurrence replaces with o
-  alignas(16) float out_gate[kStagedItems][kMaxHeadDim];  // norm weight times the activated z
+  alignas(16) float values[kStagedItems][kMaxHeadDim];  // v, which the recurrence replaces with o
+  float4 out_gate[kStagedItems][kWarpSize];             // norm weight times the activated z
   char* destination[kStagedTokens];  // slot for the state after each token, or null
   ptx::Mailbox keys_mail;
   ptx::Mailbox out_mail;
@@ -96,23 +96,11 @@ struct StepCta {
 
   // The round convolves `keys` channels of q | k, then its columns of v. `index` counts both.
   __device__ void fetch_conv(ConvChannel& channel, int index, int keys) const {
-    const int token = sequence.first_token;
-    int number;
-    const char* x;
-    int64_t x_stride;
-    if (index < keys) {
-      const unsigned key = first_key() + index, within = key % kKeyDim;
-      const bool is_k = key >= kKeyDim;
-      number = ((is_k ? p.key_heads : 0) + key_head()) * kKeyDim + within;
-      x = is_k ? p.k.at(token, key_head(), within) : p.q.at(token, key_head(), within);
-      x_stride = is_k ? +p.k.stride[0] : +p.q.stride[0];  // as values, so p stays in registers
-    } else {
-      const int member = first_member + head_of(index - keys), column = column_of(index - keys);
-      number = 2 * p.key_heads * kKeyDim + (key_head() * p.group + member) * p.value_dim + column;
-      x = p.v.at(token, key_head(), member, column);
-      x_stride = p.v.stride[0];
-    }
-    channel.fetch(p, conv, sequence, number, x, x_stride);
+    const int column = index - keys;
+    channel.fetch(p, conv, sequence,
+                  index < keys ? key_input(p, kKeyDim, sequence, key_head(), first_key() + index)
+                               : value_input(p, kKeyDim, sequence, key_head(),
+                                             first_member + head_of(column), column_of(column)));
   }
 
   __device__ void run_conv(ConvChannel& channel, int index, int keys) const {
@@ -166,7 +154,7 @@ struct StepCta {
         if (index < conv_count) run_conv(channels[i], index, keys);
       }
       if (has_gate) gate.stage(shared.gates[gate_item], p.gates, gate_channel);
-      if (has_out_gate) out_gate.stage(&shared.out_gate[out_item][column], p, norm);
+      if (has_out_gate) shared.out_gate[out_item][lane()] = out_gate.value(p, norm);
 
       const int done = (pass + 1) * kThreads;
       if (done * kConvChannels >= conv_count && done >= gate_count &&
@@ -236,23 +224,13 @@ struct StepCta {
     }
   }
 
-  // A warp normalises, gates and writes one item, a lane four of its columns.
   __device__ void write_outputs(bool split) const {
-    const int column = lane() * 4;
-    const bool inside = column < p.value_dim;
 #pragma unroll 1
     for (int item = warp; item < items(); item += kMaxWarps) {
       const auto [token, member] = locate(item);
-      char* out = p.out.at(token, key_head(), member, column);
+      char* out = p.out.at(token, key_head(), member, lane() * 4);
       if (split) shared.out_mail.wait();
-      const float4 o = inside ? reinterpret_cast<float4&>(shared.values[item][column]) : float4{};
-      const float squares = segment_sum(o.x * o.x + o.y * o.y + o.z * o.z + o.w * o.w);
-      const float r = rsqrtf(__fdividef(squares, p.value_dim) + norm.eps);
-      if (inside) {
-        const float4 gate = reinterpret_cast<float4&>(shared.out_gate[item][column]);
-        store_outputs(out, p.out.stride[3], p.out.dtype,
-                      {o.x * r * gate.x, o.y * r * gate.y, o.z * r * gate.z, o.w * r * gate.w});
-      }
+      write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
     }
   }
 };
@@ -341,7 +319,7 @@ template <typename Tile, bool Pinned>
 cudaError_t launch_step(const Params& p, const Conv& conv, const Norm& norm, const StepPlan& plan,
                         cudaStream_t stream) {
   const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
-  return launch(step_kernel<Tile, Pinned>, grid, kMaxWarps * kWarpSize, plan.cluster, stream, p,
+  return launch(step_kernel<Tile, Pinned>, {grid, kMaxWarps * kWarpSize, plan.cluster}, stream, p,
                 conv, norm, plan);
 }
 

@@ -1,10 +1,8 @@
 // The recurrence itself: a warp's columns of one head's state, held in registers as fp32.
 #pragma once
 
-#include <type_traits>
-
 #include "common/numeric.cuh"
-#include "common/ptx.cuh"
+#include "common/packed.cuh"
 #include "delta/geometry.h"
 
 namespace ebbtide::delta {
@@ -93,7 +91,7 @@ class Tile {
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
       for (int w = kLoads * kWords - 1; w >= 0; --w) {
-        unpack(__float_as_uint(state_[d][w]), &state_[d][w * kVector / kWords]);
+        unpack<State>(__float_as_uint(state_[d][w]), &state_[d][w * kVector / kWords]);
       }
     }
   }
@@ -106,7 +104,7 @@ class Tile {
         uint32_t words[kWords];
 #pragma unroll
         for (int w = 0; w < kWords; ++w) {
-          words[w] = pack(&state_[d][i * kVector + w * kVector / kWords]);
+          words[w] = pack<State>(&state_[d][i * kVector + w * kVector / kWords]);
         }
         ptx::store_words(columns + lane_offset() + load_offset(d, i), words);
       }
@@ -178,30 +176,6 @@ class Tile {
 #pragma unroll
     for (int i = 0; i < kDepth * kValues; ++i)
       state_[i / kValues][i % kValues] *= decay[i % kValues];
-  }
-
-  __device__ static void unpack(uint32_t word, float* values) {
-    if constexpr (std::is_same_v<State, float>) {
-      values[0] = __uint_as_float(word);
-    } else if constexpr (std::is_same_v<State, __nv_bfloat16>) {
-      values[0] = __uint_as_float(word << 16);
-      values[1] = __uint_as_float(word & 0xffff0000u);
-    } else {
-      values[0] = __half2float(__ushort_as_half(word));
-      values[1] = __half2float(__ushort_as_half(word >> 16));
-    }
-  }
-
-  __device__ static uint32_t pack(const float* values) {
-    if constexpr (std::is_same_v<State, float>) {
-      return __float_as_uint(values[0]);
-    } else if constexpr (std::is_same_v<State, __nv_bfloat16>) {
-      const __nv_bfloat162 pair = __floats2bfloat162_rn(values[0], values[1]);
-      return reinterpret_cast<const uint32_t&>(pair);
-    } else {
-      const __half2 pair = __floats2half2_rn(values[0], values[1]);
-      return reinterpret_cast<const uint32_t&>(pair);
-    }
   }
 
   float state_[kDepth][kValues] = {};

@@ -20,10 +20,9 @@ void check(const Problem& problem, const Device& device, bool common_case) {
       tile_shape(problem.key_dim, problem.state_bytes, build_for(problem, common_case, device));
   EXPECT(problem.key_dim * problem.state_bytes % (tile.lanes() * tile.load_bytes) == 0);
 
-  const auto [warps, passes] = recurrent_plan(problem, tile, device);
+  const int warps = recurrent_warps(problem, tile, device);
   EXPECT(warps >= 1 && warps <= kMaxWarps);
-  EXPECT(problem.value_dim % (warps * passes * tile.columns()) == 0);
-  EXPECT(passes == 1 || problem.max_length <= kStagedTokens);
+  EXPECT(problem.value_dim % (warps * tile.columns()) == 0);
 
   const StepPlan plan = step_plan(problem, tile, device);
   EXPECT(plan.cluster >= 1 && plan.cluster <= device.max_cluster);
@@ -32,6 +31,15 @@ void check(const Problem& problem, const Device& device, bool common_case) {
   EXPECT(plan.columns % tile.columns() == 0);
   EXPECT(plan.cluster * plan.key_share >= 2 * problem.key_dim && plan.key_share % 4 == 0);
   EXPECT(plan.cluster == 1 || plan.key_share <= 4 * kWarpSize);
+
+  for (const int at_once : {1, 2, 3}) {
+    const auto [cluster, heads, share, early] = deferred_plan(problem, at_once, device);
+    EXPECT(cluster >= 1 && cluster <= device.max_cluster && cluster * heads == problem.group);
+    EXPECT(cluster * share >= 2 * problem.key_dim && (cluster - 1) * share < 2 * problem.key_dim);
+    EXPECT(cluster == 1 || (share <= 4 * kWarpSize && share % 4 == 0));
+    // A peer's later round would read keys that the last CTA has replaced.
+    EXPECT(cluster == 1 || heads <= at_once);
+  }
 }
 
 constexpr Device kH100{90, 132, 8};
@@ -39,8 +47,8 @@ constexpr TileShape kTile = tile_shape(128, 4, Build::kLatency);
 
 // Few heads still fill the GPU, and code for an older target never asks for a cluster.
 static_assert(step_plan({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100).cluster == 8);
-static_assert(recurrent_plan({1, 2, 2, 128, 128, 4, true, 4}, kTile, kH100).warps == 2);
-static_assert(recurrent_plan({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100).warps == kMaxWarps);
+static_assert(recurrent_warps({1, 2, 2, 128, 128, 4, true, 4}, kTile, kH100) == 2);
+static_assert(recurrent_warps({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100) == kMaxWarps);
 static_assert(arch_for(80).max_cluster == 1);
 
 int main() {

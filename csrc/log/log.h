@@ -1,0 +1,66 @@
+// The log that lets a recurrent state be written rarely. Plain C++, shared by host and kernel.
+//
+// A head's state is a checkpoint, followed by entries that each stand for
+//   S = S * decay + scale * update key'.
+// Nothing here knows how an update is computed, so every linear recurrence can share it.
+#pragma once
+
+#include "common/view.h"
+
+namespace ebbtide::log {
+
+constexpr int kMaxEntries = 16;
+constexpr int kMaxKeyDim = 128;
+constexpr int kTileColumns = 16;  // of a head's state, to a warp
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMaxValueDim = kWarps * kTileColumns;
+constexpr int kNoRow = -1;
+
+// A row's place in its log, the same for all layers. Zeros are an empty log.
+struct alignas(16) Cursor {
+  // Steps only read this half, so every layer decides alike.
+  struct alignas(8) Committed {
+    int length;
+    int has_wrapped;  // there has been a write-back
+  } committed;
+  // Steps only write this half, every layer with the same values.
+  struct alignas(8) Pending {
+    int first;
+    int count;
+  } pending;
+};
+
+// Whether a step folds the log into the checkpoint and appends from entry 0. A row's first round is
+// cut short, so that requests which start together don't write back together.
+EBBTIDE_HOST_DEVICE constexpr bool writes_back(int length, bool has_wrapped, unsigned row,
+                                               int tokens, unsigned capacity) {
+  const int limit = has_wrapped ? capacity : capacity - row % capacity;
+  return length > 0 && length + tokens > limit;
+}
+
+// Which row of the log belongs to each sequence.
+struct Rows {
+  Cursor* cursors;
+  View<1> of_sequence;  // without it, sequence n uses row n
+  int count;
+};
+
+// One layer's entries, in dense arrays.
+struct Log {
+  Rows rows;
+  uint16_t* keys;     // fp16 [row, key head, entry, key channel], at most 1 in magnitude
+  uint16_t* updates;  // fp16 [row, value head, entry, column], likewise
+  float* scales;      // [row, value head, entry]
+  float* decays;      // [row, value head, entry, 1 or key channel]
+  int capacity;
+};
+
+struct Heads {
+  int key_heads;
+  int group;  // value heads per key head
+  int key_dim;
+  int value_dim;
+};
+
+}  // namespace ebbtide::log
