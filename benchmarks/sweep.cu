@@ -1,8 +1,9 @@
-// Times each tile shape at its best CTA or cluster size, as the Markdown table in docs/kernels.md.
-// `make sweep` builds and runs it.
+// Times each tile shape at its best CTA or cluster size, and each build of the deferred step, as
+// the Markdown tables in docs/kernels.md. `make sweep` builds and runs it.
 #include <string>
 
 #include "common/device.cu"
+#include "delta/deferred.cuh"
 #include "delta/recurrent.cuh"
 #include "delta/step.cuh"
 #include "workload.cuh"
@@ -15,7 +16,7 @@ float best_time(bool fused, const Case& c, const Workload& workload, const Devic
   float best = INFINITY;
   for (int warps = 2; !fused && warps <= kMaxWarps; warps *= 2) {
     best = std::min(best, workload.time([&](const Layer& layer, cudaStream_t stream) {
-      return launch_recurrent<SweptTile, true>(layer.p, Scratch{}, {warps, 1}, stream);
+      return launch_recurrent<SweptTile, true>(layer.p, Scratch{}, warps, stream);
     }));
   }
   if constexpr (Shape.load_bytes == 16) {
@@ -51,6 +52,37 @@ void sweep(const Device& device) {
   row(false, 1, 512), row(false, 8, 512);
 }
 
+template <typename State, DeferredShape... Shapes>
+void sweep_deferred(const Case& c, const Device& device) {
+  const Workload workload(c);
+  const auto time = [&]<DeferredShape Shape>() {
+    DeferredPlan plan = deferred_plan(c.problem(), Shape.heads, device);
+    plan.heads = Shape.heads, plan.cluster = c.group / Shape.heads;
+    plan.key_share = key_share(c.problem(), plan.cluster);
+    return workload.time([&](const Layer& l, cudaStream_t stream) {
+      return launch_deferred<State, false, Shape>(l.p, l.conv, l.norm, l.log, plan, stream);
+    });
+  };
+  std::printf("| %s | %d | %d |", sizeof(State) == 4 ? "fp32" : "bf16", c.batch, c.tokens);
+  (std::printf(" %.1f |", time.template operator()<Shapes>()), ...);
+  std::printf("\n");
+}
+
+void sweep_deferred(const Device& device) {
+  constexpr DeferredShape kLong{1, log::kMaxEntries, true};
+  constexpr DeferredShape kOne{1, kShortStep, true}, kTwo{2, kShortStep, true};
+  std::printf("\n| State | Batch | Tokens | Registers | Buffer | Buffer, 2 heads |\n");
+  std::printf("|---|---|---|---|---|---|\n");
+  for (const int tokens : {1, 4}) {
+    for (const int batch : {1, 16, 128}) {
+      Case c{batch, tokens, 16, 2, sizeof(float), tokens > 1, log::kMaxEntries};
+      sweep_deferred<float, kLong, kOne, kTwo>(c, device);
+      c.state_bytes = sizeof(__nv_bfloat16);
+      if (batch == 128) sweep_deferred<__nv_bfloat16, kLong, kOne, kTwo>(c, device);
+    }
+  }
+}
+
 }  // namespace ebbtide::delta
 
 int main() {
@@ -60,4 +92,5 @@ int main() {
   ebbtide::delta::sweep<TileShape{1, 1, 4}, TileShape{1, 1, 16}, TileShape{2, 1, 16},
                         TileShape{4, 1, 4}, TileShape{4, 1, 16}, TileShape{4, 2, 16},
                         TileShape{2, 4, 16}>(device);
+  ebbtide::delta::sweep_deferred(device);
 }

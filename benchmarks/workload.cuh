@@ -12,6 +12,7 @@
 
 #include "delta/geometry.h"
 #include "delta/params.h"
+#include "log/log.h"
 
 namespace ebbtide::delta {
 
@@ -30,7 +31,8 @@ __global__ void fill_random(uint32_t* words, size_t count) {
 
 struct Case {
   int batch, tokens, key_heads, group, state_bytes;
-  bool snapshots;  // a slot per token, as in verify
+  bool snapshots;       // a slot per token, as in verify
+  int log_entries = 0;  // above 0, the step is deferred, and verify needs only one slot
 
   Problem problem() const {
     return {batch, key_heads, group, 128, 128, state_bytes, tokens > 1, tokens};
@@ -41,6 +43,7 @@ struct Layer {
   Params p;
   Conv conv;
   Norm norm;
+  log::Log log;
 };
 
 class Workload {
@@ -48,8 +51,10 @@ class Workload {
   explicit Workload(const Case& c) {
     constexpr double kBytesPerReplay = 600e6;
     const double head_bytes = 128.0 * 128 * c.state_bytes;
-    const double moved = head_bytes * c.key_heads * c.group * c.batch * (1 + c.tokens);
-    const int count = std::clamp(static_cast<int>(kBytesPerReplay / moved) + 1, 2, 64);
+    const double moved =
+        head_bytes * c.key_heads * c.group * c.batch * (c.log_entries ? 1 : 1 + c.tokens);
+    const int count =
+        std::clamp(static_cast<int>(kBytesPerReplay / moved) + 1, c.log_entries ? 12 : 2, 64);
     flush_ = random(kFlushBytes);
     for (int i = 0; i < count; ++i) layers_.push_back(make_layer(c));
     check(cudaStreamCreate(&stream_));
@@ -107,7 +112,7 @@ class Workload {
     constexpr DType kBf16 = DType::kBFloat16;
     constexpr int64_t kHead = 128 * 2;
     const int tokens = c.batch * c.tokens, columns = c.snapshots ? c.tokens : 1;
-    const int pool_slots = c.batch * columns + 1;
+    const int own_slots = c.log_entries ? 1 : columns, pool_slots = c.batch * own_slots + 1;
     const int64_t heads = c.key_heads * c.group, qkv = (2 * c.key_heads + heads) * kHead;
     const int64_t row = qkv + heads * kHead, head_state = 128 * 128 * c.state_bytes;
     const int64_t history = (2 + columns) * qkv, page = history + heads * head_state;
@@ -121,7 +126,7 @@ class Workload {
 
     Layer layer{};
     Params& p = layer.p;
-    p.routing = {{},         {upload(slots), {4 * columns, 4}},
+    p.routing = {{},         {upload(slots), {4 * own_slots, c.log_entries ? 0 : 4}},
                  {},         c.batch,
                  tokens,     c.tokens,
                  c.tokens,   columns,
@@ -146,7 +151,26 @@ class Workload {
     layer.conv = {{pool, {page, 2, qkv}, kBf16}, {random(4 * qkv), {8, 2}, kBf16}, {}, 4};
     layer.norm = {p.v, {random(kHead), {2}, kBf16}, nullptr, 1e-6f, false};
     layer.norm.z.data = x + qkv;
+    if (c.log_entries) layer.log = make_log(c);
     return layer;
+  }
+
+  // The rows stand at every stage of a round, as they would in a running engine.
+  log::Log make_log(const Case& c) {
+    std::vector<int> rows(c.batch), cursors;
+    std::iota(rows.begin(), rows.end(), 0);
+    for (int length = c.log_entries / 2; const int row : rows) {
+      cursors.insert(cursors.end(), {length, 1, 0, 0});
+      if (log::writes_back(length, true, row, c.tokens, c.log_entries)) length = 0;
+      length += std::max(1, (7 * c.tokens + row % 5 * 2 + 1) / 10);
+    }
+    const size_t keys = c.batch * c.key_heads * c.log_entries, entries = keys * c.group;
+    return {{reinterpret_cast<log::Cursor*>(upload(cursors)), {upload(rows), {4}}, c.batch},
+            reinterpret_cast<uint16_t*>(random(keys * 128 * 2)),
+            reinterpret_cast<uint16_t*>(random(entries * 128 * 2)),
+            reinterpret_cast<float*>(random(entries * 4)),
+            reinterpret_cast<float*>(random(entries * 4)),
+            c.log_entries};
   }
 
   static constexpr size_t kFlushBytes = 256 << 20;

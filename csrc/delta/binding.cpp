@@ -1,7 +1,4 @@
 // Checks the arguments of the delta-rule ops and registers them.
-//
-// Each op has a `_check_` twin that stops before the launch. The CPU implementation calls it, so
-// both devices refuse the same inputs in the same words.
 #include "common/binding.h"
 
 #include <bit>
@@ -10,13 +7,14 @@
 
 #include "delta/geometry.h"
 #include "delta/kernels.h"
+#include "log/arguments.h"
 
 namespace ebbtide::delta {
 namespace {
 
 constexpr int64_t kAny = Shape::kAny;
 
-// The arguments that both ops take, in schema order.
+// The arguments that all ops take, in schema order.
 struct Common {
   const Tensor &out, &state, &q, &k, &v, &g, &beta;
   const OptionalTensor &slots, &cu_seqlens, &num_accepted, &a_log, &dt_bias;
@@ -61,7 +59,8 @@ void require_head_dim(const char* name, int64_t size) {
           "the head size of ", name, " must be 16, 32, 64 or 128, got ", size);
 }
 
-Routing routing_of(const Common& in, int64_t tokens) {
+// A verify step starts from a column of `slots`, unless it is `deferred`.
+Routing routing_of(const Common& in, int64_t tokens, bool deferred) {
   Routing routing{};
   int64_t sequences = kAny, columns = 1;
   if (in.cu_seqlens) {
@@ -72,7 +71,7 @@ Routing routing_of(const Common& in, int64_t tokens) {
   }
   if (in.slots) {
     const Argument slots = in("slots", *in.slots);
-    slots.int32().shaped(slots.rank() < 2 ? Shape{sequences} : Shape{sequences, kAny});
+    slots.int32().shaped(deferred || slots.rank() < 2 ? Shape{sequences} : Shape{sequences, kAny});
     routing.slots = slots.view<2>();
     sequences = slots.size(0);
     columns = slots.rank() == 2 ? slots.size(1) : 1;
@@ -83,7 +82,7 @@ Routing routing_of(const Common& in, int64_t tokens) {
     sequences = in.state.size(0);
   }
   if (in.num_accepted) {
-    require(in.slots && in.slots->dim() == 2,
+    require(deferred || (in.slots && in.slots->dim() == 2),
             "num_accepted needs slots of shape [sequences, tokens]");
     routing.num_accepted =
         in("num_accepted", *in.num_accepted).int32().shaped({sequences}).view<1>();
@@ -136,7 +135,7 @@ Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_heads, i
 }
 
 // Fills in all but the output, whose type depends on the op.
-std::pair<Params, HeadLayout> params_of(const Common& in) {
+std::pair<Params, HeadLayout> params_of(const Common& in, bool deferred = false) {
   const Argument q = in("q", in.q), k = in("k", in.k), v = in("v", in.v);
   q.floating().shaped({kAny, kAny, kAny});
   const int64_t tokens = q.size(0), key_heads = q.size(1), key_dim = q.size(2);
@@ -165,7 +164,7 @@ std::pair<Params, HeadLayout> params_of(const Common& in) {
                 .writable()
                 .aligned_matrices()
                 .view<2>();
-  p.routing = routing_of(in, tokens);
+  p.routing = routing_of(in, tokens, deferred);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
   // Several CTAs read a head's q and k, at any time.
   const void* out = in.out.data_ptr();
@@ -242,6 +241,29 @@ Conv conv_of(const Common& in, const Params& p, const Tensor& state, const Tenso
   return conv;
 }
 
+// The norm, and the output that it leads to.
+Norm norm_of(const Common& in, Params& p, const HeadLayout& heads, const Tensor& z,
+             const Tensor& weight, double eps, bool sigmoid_gate, const OptionalTensor& out_scale) {
+  Norm norm{};
+  norm.z = heads.columns(in("z", z).typed(in.q.scalar_type(), "of q's dtype"), p.value_dim);
+  norm.weight = in("norm_weight", weight).floating().shaped({p.value_dim}).view<1>();
+  require(eps > 0, "norm_eps must be positive, got ", eps);
+  norm.eps = eps;
+  norm.sigmoid_gate = sigmoid_gate;
+
+  const Argument output = in("out", in.out);
+  if (out_scale) {
+    in("out_scale", *out_scale).typed(ScalarType::Float, "float32");
+    require(out_scale->numel() == 1, "out_scale must have one element, got ", out_scale->numel());
+    norm.out_scale = static_cast<const float*>(out_scale->data_ptr());
+    output.typed(ScalarType::Float8_e4m3fn, "float8_e4m3fn when out_scale is given");
+  } else {
+    output.typed(in.q.scalar_type(), "of q's dtype");
+  }
+  p.out = heads.columns(output.writable(), p.value_dim);
+  return norm;
+}
+
 template <bool Launch>
 void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta,
                       OptionalTensor slots, OptionalTensor cu_seqlens, OptionalTensor num_accepted,
@@ -257,24 +279,7 @@ void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Te
   limit_length(p.routing, kStagedTokens, "the fused step");
   if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
   const Conv conv = conv_of(in, p, conv_state, conv_weight, conv_bias);
-
-  Norm norm{};
-  norm.z = heads.columns(in("z", z).typed(q.scalar_type(), "of q's dtype"), p.value_dim);
-  norm.weight = in("norm_weight", norm_weight).floating().shaped({p.value_dim}).view<1>();
-  require(norm_eps > 0, "norm_eps must be positive, got ", norm_eps);
-  norm.eps = norm_eps;
-  norm.sigmoid_gate = sigmoid_gate;
-
-  const Argument output = in("out", out);
-  if (out_scale) {
-    in("out_scale", *out_scale).typed(ScalarType::Float, "float32");
-    require(out_scale->numel() == 1, "out_scale must have one element, got ", out_scale->numel());
-    norm.out_scale = static_cast<const float*>(out_scale->data_ptr());
-    output.typed(ScalarType::Float8_e4m3fn, "float8_e4m3fn when out_scale is given");
-  } else {
-    output.typed(q.scalar_type(), "of q's dtype");
-  }
-  p.out = heads.columns(output.writable(), p.value_dim);
+  const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
 
   if (!Launch || !has_work(p)) return;
   run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
@@ -282,28 +287,67 @@ void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Te
   });
 }
 
+template <bool Launch>
+void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g,
+                         Tensor beta, OptionalTensor slots, OptionalTensor cu_seqlens,
+                         OptionalTensor num_accepted, OptionalTensor a_log, OptionalTensor dt_bias,
+                         std::optional<double> lower_bound, double beta_scale, double scale,
+                         bool l2_norm, int64_t null_slot, Tensor conv_state, Tensor conv_weight,
+                         OptionalTensor conv_bias, Tensor z, Tensor norm_weight, double norm_eps,
+                         bool sigmoid_gate, OptionalTensor out_scale, Tensor keys, Tensor updates,
+                         Tensor scales, Tensor decays, Tensor cursors, OptionalTensor log_rows,
+                         int64_t layer) {
+  const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
+                  cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
+                  null_slot};
+  auto [p, heads] = params_of(in, true);
+  const Conv conv = conv_of(in, p, conv_state, conv_weight, conv_bias);
+  const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
+  int64_t sequences = p.routing.sequences;
+  const log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
+      layer, log::rows_of(cursors, log_rows, sequences, state),
+      {p.key_heads, p.group, p.key_dim, p.value_dim}, p.gates.per_channel, state);
+  limit_length(p.routing, entries.capacity, "log");
+  if (num_accepted) {
+    // The conv keeps verify's history, as if a slot table had the same slot in every column.
+    p.store = Store::kSlotPerToken;
+    p.routing.slot_columns = std::min<int64_t>(conv_state.size(2) - (conv.width - 2), INT_MAX);
+    limit_length(p.routing, p.routing.slot_columns, "conv_state");
+  }
+
+  if (!Launch || !has_work(p)) return;
+  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
+    return run_deferred(p, conv, norm, entries, device, stream);
+  });
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
-  const auto define = [&](const std::string& name, const char* own_arguments) {
-    const std::string schema = name + kCommonSchema + own_arguments + ") -> ()";
-    m.def(schema.c_str());
-    m.def(("_check_" + schema).c_str());
+  const auto define = [&](const std::string& name, const std::string& own_arguments) {
+    define_with_check(m, name + kCommonSchema + own_arguments + ")");
   };
+  const std::string conv_and_norm =
+      "Tensor(c!) conv_state, Tensor conv_weight, Tensor? conv_bias, Tensor z, "
+      "Tensor norm_weight, float norm_eps, bool sigmoid_gate, Tensor? out_scale";
   define("recurrent_delta_rule", "bool update_state, Tensor(c!)? scratch, Tensor? scratch_rows");
-  define("fused_delta_step",
-         "Tensor(c!) conv_state, Tensor conv_weight, Tensor? conv_bias, Tensor z, "
-         "Tensor norm_weight, float norm_eps, bool sigmoid_gate, Tensor? out_scale");
+  define("fused_delta_step", conv_and_norm);
+  define("deferred_delta_step",
+         conv_and_norm +
+             ", Tensor(d!) keys, Tensor(e!) updates, Tensor(f!) scales, Tensor(g!) decays, "
+             "Tensor(h!) cursors, Tensor? log_rows, int layer");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {
   m.impl("recurrent_delta_rule", TORCH_BOX(&recurrent_delta_rule<true>));
   m.impl("fused_delta_step", TORCH_BOX(&fused_delta_step<true>));
+  m.impl("deferred_delta_step", TORCH_BOX(&deferred_delta_step<true>));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CPU, m) {
   m.impl("_check_recurrent_delta_rule", TORCH_BOX(&recurrent_delta_rule<false>));
   m.impl("_check_fused_delta_step", TORCH_BOX(&fused_delta_step<false>));
+  m.impl("_check_deferred_delta_step", TORCH_BOX(&deferred_delta_step<false>));
 }
 
 }  // namespace ebbtide::delta

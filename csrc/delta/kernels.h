@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "delta/params.h"
+#include "log/log.h"
 
 namespace ebbtide::delta {
 
@@ -12,5 +13,8 @@ cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Device&
 
 cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
                      cudaStream_t stream);
+
+cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, const log::Log& log,
+                         const Device& device, cudaStream_t stream);
 
 }  // namespace ebbtide::delta

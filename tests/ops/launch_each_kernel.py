@@ -4,7 +4,14 @@ import itertools
 
 import torch
 
-from ebbtide import fused_delta_step, recurrent_delta_rule
+from ebbtide import (
+    commit_log,
+    deferred_delta_step,
+    export_states,
+    flush_log,
+    fused_delta_step,
+    recurrent_delta_rule,
+)
 from ebbtide.checks.cases import DeltaCase
 
 SHAPES = [
@@ -27,6 +34,19 @@ for shape, routing in itertools.product(SHAPES, ROUTINGS):
         assert op(**arguments).float().isfinite().all()
         arguments["slots"][-1] = 10**6
         op(**arguments)
+    arguments = case.deferred("cuda")
+    log, rows, slots, pools = (
+        *map(arguments.get, ("log", "log_rows", "slots")),
+        [arguments["state"]],
+    )
+    assert deferred_delta_step(**arguments).float().isfinite().all()
+    commit_log(log, log_rows=rows)
+    slots[-1] = 10**6
+    deferred_delta_step(**arguments)
+    commit_log(log, log_rows=rows)
+    export_states(log, pools, torch.zeros_like(slots[:1]), log_rows=rows[:1], slots=slots[:1])
+    flush_log(log, pools, log_rows=rows, slots=slots)
+deferred_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).deferred("cuda"))
 fused_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).step("cuda"))
 recurrent_delta_rule(**DeltaCase(lengths=(40, 0, 17), decay="channel").recurrent("cuda"))
 torch.cuda.synchronize()

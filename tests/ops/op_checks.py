@@ -2,10 +2,11 @@
 
 import torch
 
-from ebbtide import fused_delta_step, recurrent_delta_rule
+from ebbtide import deferred_delta_step, fused_delta_step, recurrent_delta_rule
 from ebbtide.checks import oracle
 
-OPS = {"recurrent": recurrent_delta_rule, "step": fused_delta_step}
+OPS = {"recurrent": recurrent_delta_rule, "step": fused_delta_step, "deferred": deferred_delta_step}
+SLOT_PER_TOKEN = ["recurrent", "step"]
 
 
 def draw(kind, case, device):
@@ -18,28 +19,33 @@ def storage_bytes(tensor):
 
 def snapshot(arguments):
     """Copies all memory behind the arguments, padding included."""
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    tensors = {
+        name: x for name, x in oracle.by_name(arguments).items() if isinstance(x, torch.Tensor)
+    }
     return {name: storage_bytes(x).clone() for name, x in tensors.items()}
 
 
 def restore(arguments, saved):
     for name, content in saved.items():
-        storage_bytes(arguments[name]).copy_(content)
+        storage_bytes(oracle.by_name(arguments)[name]).copy_(content)
 
 
 def assert_same_bytes(arguments, saved):
     for name, content in saved.items():
-        assert torch.equal(storage_bytes(arguments[name]), content), f"{name} differs"
+        assert torch.equal(storage_bytes(oracle.by_name(arguments)[name]), content), (
+            f"{name} differs"
+        )
 
 
 def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR):
     """The op matches float64, and changes no byte that the reference leaves alone."""
     before = snapshot(arguments)
     exact = oracle.expected(op, arguments)
-    old = {name: arguments[name].double().clone() for name in exact}
+    tensors = oracle.by_name(arguments)
+    old = {name: tensors[name].double().clone() for name in exact}
     op(**arguments)
 
-    results = {name: arguments[name].clone() for name in exact}
+    results = {name: tensors[name].clone() for name in exact}
     for name, result in results.items():
         error = oracle.error_in_tolerances(result, exact[name], share)
         assert error <= 1, f"{name} is {error:.3g} tolerances from float64"
@@ -49,7 +55,7 @@ def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR):
     # With the written views put back, the rest of their storage must be as it was.
     after = snapshot(arguments)
     for name in exact:
-        view = arguments[name]
+        view = tensors[name]
         original = before[name].view(view.dtype)
         view.copy_(original.as_strided(view.shape, view.stride(), view.storage_offset()))
     assert_same_bytes(arguments, before)

@@ -13,6 +13,10 @@ def changed(name, change):
     return lambda a: {name: change(a[name])}
 
 
+def in_log(name, change):
+    return changed("log", lambda log: log._replace(**{name: change(getattr(log, name))}))
+
+
 def scratch(a, rows=2, tokens=2):
     return a["state"].new_zeros(rows, tokens, *a["state"].shape[1:])
 
@@ -42,14 +46,11 @@ COMMON = {
     "out must have shape": changed("out", lambda x: x[:3]),
     "slots must be int32": changed("slots", torch.Tensor.long),
     "slots must have shape": changed("slots", lambda x: x[:1]),
-    "slots must have at least one column": changed("slots", lambda x: x[:, :0]),
     "cu_seqlens must be int32": changed("cu_seqlens", torch.Tensor.long),
     "cu_seqlens must have one more entry": changed("cu_seqlens", lambda x: x[:0]),
     "num_accepted must have shape": changed("num_accepted", lambda x: x[:1]),
-    "num_accepted needs slots": changed("slots", lambda x: x[:, 0]),
     "without slots, state must have 2 rows": lambda a: {"slots": None},
-    "slots allows 1 tokens a sequence": lambda a: {"slots": a["slots"][:, :1], "cu_seqlens": None},
-    "4 tokens must divide evenly among the 5": lambda a: dict.fromkeys(
+    "4 tokens must divide evenly among the [35] ": lambda a: dict.fromkeys(
         ["slots", "cu_seqlens", "num_accepted"]
     ),
     "A_log must have shape": changed("A_log", lambda x: x[:2]),
@@ -57,23 +58,52 @@ COMMON = {
     "dt_bias needs A_log": lambda a: {"A_log": None},
     "lower_bound must be negative": lambda a: {"lower_bound": 5.0},
 }
+SLOT_TABLE = {
+    "slots must have at least one column": changed("slots", lambda x: x[:, :0]),
+    "num_accepted needs slots": changed("slots", lambda x: x[:, 0]),
+    "slots allows 1 tokens a sequence": lambda a: {"slots": a["slots"][:, :1], "cu_seqlens": None},
+}
+CONV_AND_NORM = {
+    "conv_state must have shape": changed("conv_state", lambda x: x[:2]),
+    "conv_weight must have 2 to 4 taps": changed("conv_weight", lambda x: x.repeat(1, 2)),
+    "conv_bias must have shape": lambda a: {"conv_bias": a["norm_weight"]},
+    "z must have shape": changed("z", lambda x: x.flatten(1)),
+    "norm_weight must have shape": changed("norm_weight", lambda x: x[:64]),
+    "norm_eps must be positive": lambda a: {"norm_eps": 0.0},
+    "gate must be 'silu' or 'sigmoid'": lambda a: {"gate": "relu"},
+    "out must be float8_e4m3fn": lambda a: {"out_scale": a["A_log"][:1]},
+    "out_scale must have one element": lambda a: {"out_scale": a["A_log"]},
+}
 OWN = {
     "recurrent": {
+        **SLOT_TABLE,
         "pass update_state=False": lambda a: {"scratch": scratch(a)},
         "scratch must have shape": lambda a: {"scratch": scratch(a, 1), "update_state": False},
         "scratch_rows needs scratch": lambda a: {"scratch_rows": a["num_accepted"]},
     },
     "step": {
+        **SLOT_TABLE,
+        **CONV_AND_NORM,
         "conv_state needs 4 columns, got 3": changed("conv_state", lambda x: x[..., :3]),
-        "conv_state must have shape": changed("conv_state", lambda x: x[:2]),
-        "conv_weight must have 2 to 4 taps": changed("conv_weight", lambda x: x.repeat(1, 2)),
-        "conv_bias must have shape": lambda a: {"conv_bias": a["norm_weight"]},
-        "z must have shape": changed("z", lambda x: x.flatten(1)),
-        "norm_weight must have shape": changed("norm_weight", lambda x: x[:64]),
-        "norm_eps must be positive": lambda a: {"norm_eps": 0.0},
-        "gate must be 'silu' or 'sigmoid'": lambda a: {"gate": "relu"},
-        "out must be float8_e4m3fn": lambda a: {"out_scale": a["A_log"][:1]},
-        "out_scale must have one element": lambda a: {"out_scale": a["A_log"]},
+    },
+    "deferred": {
+        **CONV_AND_NORM,
+        r"slots must have shape \[2\], got \[2, 1\]": changed("slots", lambda x: x[:, None]),
+        "conv_state allows 1 tokens a sequence, got 2": lambda a: {
+            "conv_state": a["conv_state"][..., :3],
+            "cu_seqlens": None,
+        },
+        "layer must be one of the log's 1, got 1": lambda a: {"layer": 1},
+        "log_rows must be int32": changed("log_rows", torch.Tensor.long),
+        "log_rows must have shape": changed("log_rows", lambda x: x[:1]),
+        "without log_rows, log must have 2 rows": lambda a: {"log_rows": None},
+        "log.keys must be float16": in_log("keys", torch.Tensor.bfloat16),
+        "log.keys must have shape": in_log("keys", lambda x: x[:, :2]),
+        "log must hold 1 to 16 entries, got 32": in_log("keys", lambda x: x.repeat(1, 1, 1, 2, 1)),
+        "log.updates must be contiguous and aligned": in_log("updates", misaligned),
+        "log.scales must have shape": in_log("scales", lambda x: x[..., :8]),
+        "log.decays must have shape": in_log("decays", lambda x: x.repeat(1, 1, 1, 1, 128)),
+        "log.cursors must be int32": in_log("cursors", torch.Tensor.long),
     },
 }
 
@@ -90,9 +120,10 @@ def test_bad_argument(kind, message, device):
     assert_same_bytes(arguments, before)
 
 
-def test_the_fused_step_refuses_17_tokens(device):
-    op, arguments = draw("step", DeltaCase(lengths=(17,)), device)
-    with pytest.raises(RuntimeError, match="the fused step allows 16 tokens a sequence, got 17"):
+@pytest.mark.parametrize(("kind", "limit"), [("step", "the fused step"), ("deferred", "log")])
+def test_a_step_refuses_17_tokens(kind, limit, device):
+    op, arguments = draw(kind, DeltaCase(lengths=(17,)), device)
+    with pytest.raises(RuntimeError, match=f"{limit} allows 16 tokens a sequence, got 17"):
         op(**arguments)
 
 

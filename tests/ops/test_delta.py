@@ -11,7 +11,7 @@ from ebbtide.checks.cases import DeltaCase
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 HEAD_DIMS = [16, 32, 64, 128]
-both_ops = pytest.mark.parametrize("kind", OPS)
+every_op = pytest.mark.parametrize("kind", OPS)
 
 
 @st.composite
@@ -45,17 +45,17 @@ def cases(draw, longest):
     return draw(case)
 
 
-@both_ops
+@every_op
 def test_random_cases(kind, device):
     @settings(max_examples=400 if device == "cuda" else 30, deadline=None, derandomize=True)
-    @given(cases(longest=16 if kind == "step" else 40))
+    @given(cases(longest=40 if kind == "recurrent" else 16))
     def check(case):
         assert_correct(*draw(kind, case, device))
 
     check()
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("value_dim", HEAD_DIMS)
 @pytest.mark.parametrize("key_dim", HEAD_DIMS)
@@ -64,7 +64,7 @@ def test_head_sizes(kind, key_dim, value_dim, state_dtype, device):
     assert_correct(*draw(kind, DeltaCase(lengths=(3, 1), slot_columns=3, **sizes), device))
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, 32, 64, 128])
 def test_head_ratios(kind, group, device):
     case = DeltaCase(lengths=(3, 1), key_heads=1, group=group, slot_columns=3)
@@ -72,7 +72,7 @@ def test_head_ratios(kind, group, device):
 
 
 @pytest.mark.gpu
-@both_ops
+@every_op
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("tokens", [1, 3, 6])
 @pytest.mark.parametrize(
@@ -97,20 +97,20 @@ def test_long_sequences(length, decay, device):
     assert_correct(*draw("recurrent", DeltaCase(lengths=(length, 2), decay=decay), device))
 
 
-@both_ops
+@every_op
 def test_scales(kind, device):
     op, arguments = draw(kind, DeltaCase(lengths=(2, 2)), device)
     assert_correct(op, arguments | {"scale": 0.7, "beta_scale": 2.0})
 
 
-@both_ops
+@every_op
 def test_without_slots_each_sequence_has_its_row(kind, device):
     op, arguments = draw(kind, DeltaCase(lengths=(3, 3)), device)
     pools = {name: arguments[name][1:] for name in ("state", "conv_state") if name in arguments}
     assert_correct(op, arguments | pools | {"slots": None, "null_slot": -1})
 
 
-@both_ops
+@every_op
 def test_every_axis_may_be_strided(kind, device):
     op, arguments = draw(kind, DeltaCase(lengths=(2, 3), slot_columns=3, conv_bias=True), device)
     for name, value in arguments.items():
@@ -146,7 +146,7 @@ def test_fp8_output_saturates(device):
     assert arguments["out"].float().abs().max() == 448
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("fp8", [False, True])
 def test_the_output_is_allocated_when_left_out(kind, fp8, device):
     op, arguments = draw(kind, DeltaCase(fp8=fp8), device)

@@ -4,13 +4,21 @@ import random
 
 import pytest
 import torch
-from op_checks import OPS, assert_correct, assert_same_bytes, draw, restore, snapshot
+from op_checks import (
+    OPS,
+    SLOT_PER_TOKEN,
+    assert_correct,
+    assert_same_bytes,
+    draw,
+    restore,
+    snapshot,
+)
 
 from ebbtide import recurrent_delta_rule
 from ebbtide.checks import oracle
 from ebbtide.checks.cases import DeltaCase
 
-both_ops = pytest.mark.parametrize("kind", OPS)
+every_op = pytest.mark.parametrize("kind", OPS)
 VERIFY = DeltaCase(lengths=(4, 4), slot_columns=4)
 
 
@@ -19,7 +27,7 @@ def assign(tensor, values):
 
 
 @pytest.mark.gpu
-@both_ops
+@every_op
 @pytest.mark.parametrize("name", ["state", "conv_state", "q", "v", "out"])
 def test_offsets_past_32_bits(kind, name):
     op, near = draw(kind, DeltaCase(), "cuda")
@@ -37,7 +45,7 @@ def test_offsets_past_32_bits(kind, name):
             torch.testing.assert_close(row, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize(
     ("slots", "null_slot", "padding"),
     [
@@ -55,7 +63,7 @@ def test_padding_gives_zeros_and_touches_no_slot(kind, slots, null_slot, padding
     assert [n for n, row in enumerate(arguments["out"]) if not row.any()] == padding
 
 
-@both_ops
+@every_op
 def test_slot_0_is_live_unless_it_is_the_null_slot(kind, device):
     op, arguments = draw(kind, DeltaCase(), device)
     pools = {name: arguments[name][1:] for name in ("state", "conv_state") if name in arguments}
@@ -64,7 +72,7 @@ def test_slot_0_is_live_unless_it_is_the_null_slot(kind, device):
     assert arguments["out"][0].any()
 
 
-@both_ops
+@pytest.mark.parametrize("kind", SLOT_PER_TOKEN)
 def test_null_columns_of_a_verify_row_are_not_stored(kind, device):
     op, arguments = draw(kind, VERIFY, device)
     arguments["num_accepted"].fill_(1)
@@ -72,7 +80,7 @@ def test_null_columns_of_a_verify_row_are_not_stored(kind, device):
     assert_correct(op, arguments)
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("accepted", [[0, 5], [-(2**31), 2**31 - 1]])
 def test_accepted_counts_are_clamped(kind, accepted, device):
     op, arguments = draw(kind, VERIFY, device)
@@ -83,7 +91,7 @@ def test_accepted_counts_are_clamped(kind, accepted, device):
     assert torch.equal(arguments["out"], op(**clamped))
 
 
-@both_ops
+@every_op
 def test_a_row_longer_than_its_slots_gives_nan_and_keeps_its_state(kind, device):
     op, arguments = draw(kind, VERIFY, device)
     assign(arguments["cu_seqlens"], [0, 5, 8])
@@ -95,7 +103,7 @@ def test_a_row_longer_than_its_slots_gives_nan_and_keeps_its_state(kind, device)
     assert torch.equal(arguments["state"][slots], before)
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("bounds", [[0, 4, 4], [0, 4, 100], [-3, 2, 6], [0, 4, 2]])
 def test_bounds_are_kept_within_the_tokens(kind, bounds, device):
     op, arguments = draw(kind, VERIFY, device)
@@ -103,7 +111,7 @@ def test_bounds_are_kept_within_the_tokens(kind, bounds, device):
     assert_correct(op, arguments)
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("lengths", [(0, 16, 0), (0, 0)])
 def test_empty_sequences_keep_their_state(kind, lengths, device):
     assert_correct(*draw(kind, DeltaCase(lengths=lengths), device))
@@ -115,14 +123,14 @@ def test_empty_sequences_around_a_long_one(empty, device):
     assert_correct(*draw("recurrent", case, device))
 
 
-@both_ops
+@every_op
 def test_padding_in_a_large_decode_batch(kind, device):
     op, arguments = draw(kind, DeltaCase(lengths=(1,) * 99, state_dtype=torch.bfloat16), device)
     arguments["slots"][::7] = 0
     assert_correct(op, arguments)
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize(("decay", "log_gate", "tokens"), [("head", -30, 4), ("channel", -6, 16)])
 def test_decay_underflow(kind, decay, log_gate, tokens, device):
     op, arguments = draw(kind, DeltaCase(lengths=(tokens,), decay=decay, raw_gates=False), device)
@@ -131,7 +139,7 @@ def test_decay_underflow(kind, decay, log_gate, tokens, device):
     assert arguments["out"].isfinite().all()
 
 
-@both_ops
+@every_op
 @pytest.mark.parametrize("decay", ["head", "channel", "bounded"])
 @pytest.mark.parametrize("value", [100, -100])
 def test_gate_inputs_that_overflow_exp(kind, decay, value, device):
@@ -144,17 +152,19 @@ def test_gate_inputs_that_overflow_exp(kind, decay, value, device):
     assert arguments["out"].isfinite().all()
 
 
-@both_ops
+@every_op
 def test_all_zero_inputs_and_state(kind, device):
     op, arguments = draw(kind, DeltaCase(), device)
-    for name in {"q", "k", "v", "state", "conv_state"} & set(arguments):
-        arguments[name].zero_()
+    tensors = oracle.by_name(arguments)
+    for name in {"q", "k", "v", "state", "conv_state", "cursors"} & set(tensors):
+        tensors[name].zero_()
     assert not op(**arguments).any()
 
 
+@pytest.mark.parametrize("kind", ["step", "deferred"])
 @pytest.mark.parametrize("width", [2, 3, 4])
-def test_an_infinite_query_spoils_only_its_conv_window(width, device):
-    op, arguments = draw("step", DeltaCase(lengths=(6,), conv_width=width), device)
+def test_an_infinite_query_spoils_only_its_conv_window(kind, width, device):
+    op, arguments = draw(kind, DeltaCase(lengths=(6,), conv_width=width), device)
     arguments["q"][0, 0, 0] = torch.inf
     assert op(**arguments).flatten(1).isfinite().all(1).tolist() == [t >= width for t in range(6)]
 
@@ -170,10 +180,10 @@ def test_one_key_repeated_with_almost_no_decay(tokens, device):
 
 
 @pytest.mark.gpu
-@both_ops
+@every_op
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_sequence_has_the_same_bits_in_any_batch(kind, state_dtype):
-    tokens = 4 if kind == "step" else 64
+    tokens = 64 if kind == "recurrent" else 4
     op, arguments = draw(
         kind, DeltaCase(lengths=(tokens,) * 40, key_heads=16, state_dtype=state_dtype), "cuda"
     )
@@ -184,13 +194,14 @@ def test_a_sequence_has_the_same_bits_in_any_batch(kind, state_dtype):
         restore(arguments, saved)
         per_token = {"q", "k", "v", "g", "beta", "z", "out"} & set(arguments)
         fewer = {name: arguments[name][: batch * tokens] for name in per_token}
-        out = op(**arguments | fewer | {"slots": arguments["slots"][:batch]})
+        fewer |= {name: arguments[name][:batch] for name in {"slots", "log_rows"} & set(arguments)}
+        out = op(**arguments | fewer)
         assert torch.equal(out[:tokens], among_many[0])
         assert torch.equal(arguments["state"][slot], among_many[1])
 
 
 @pytest.mark.gpu
-@both_ops
+@every_op
 @pytest.mark.timeout(120, method="thread")
 def test_a_thousand_ragged_sequences_finish(kind):
     lengths = tuple(random.Random(0).choices(range(17), k=1000))
@@ -202,7 +213,7 @@ def test_a_thousand_ragged_sequences_finish(kind):
 
 
 @pytest.mark.gpu
-@both_ops
+@every_op
 @pytest.mark.parametrize("batch", [1, 5, 99])
 def test_repeated_launches_give_identical_bytes(kind, batch):
     op, arguments = draw(
@@ -218,7 +229,7 @@ def test_repeated_launches_give_identical_bytes(kind, batch):
 
 
 @pytest.mark.gpu
-@both_ops
+@every_op
 def test_views_are_not_copied_and_the_host_does_not_wait(kind):
     op, arguments = draw(kind, VERIFY, "cuda")
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]

@@ -5,6 +5,8 @@ import torch
 from op_checks import OPS, assert_same_bytes, draw, restore, snapshot
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ebbtide import StateLog
+from ebbtide.checks import oracle
 from ebbtide.checks.cases import DeltaCase
 
 pytestmark = pytest.mark.parametrize("kind", OPS)
@@ -13,10 +15,13 @@ VERIFY = DeltaCase(lengths=(3, 1, 2), slot_columns=3)
 
 def separate(arguments):
     """The same values, finite and with no storage shared, as opcheck's comparisons need."""
-    return {
-        name: value.nan_to_num().contiguous() if isinstance(value, torch.Tensor) else value
-        for name, value in arguments.items()
-    }
+
+    def clean(value):
+        if isinstance(value, StateLog):
+            return StateLog(*map(clean, value))
+        return value.nan_to_num().contiguous() if isinstance(value, torch.Tensor) else value
+
+    return {name: clean(value) for name, value in arguments.items()}
 
 
 class RecordOp(TorchDispatchMode):
@@ -35,12 +40,13 @@ def test_opcheck(kind, case, device):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_with_fullgraph(kind, dynamic, device):
-    op, arguments = draw(kind, VERIFY, device)
+    op = OPS[kind]
     eager, compiled = (separate(draw(kind, VERIFY, device)[1]) | {"out": None} for _ in range(2))
     torch.compiler.reset()
     layer = torch.compile(lambda a: op(**a) * 2, fullgraph=True, dynamic=dynamic)
     assert torch.equal(layer(compiled), op(**eager) * 2)
-    for pool in {"state", "conv_state"} & set(arguments):
+    compiled, eager = oracle.by_name(compiled), oracle.by_name(eager)
+    for pool in set(oracle.WRITTEN) & set(eager) - {"out"}:
         assert torch.equal(compiled[pool], eager[pool])
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ebbtide.ops.log import MAX_ENTRIES, StateLog
+
 Arguments = dict[str, Any]
 NULL_SLOT = 0
 PAGE_PADDING = 48  # bytes between a pool's slots
@@ -33,6 +35,7 @@ class DeltaCase:
     conv_channels_first: bool = False
     gate: Literal["silu", "sigmoid"] = "silu"
     fp8: bool = False
+    log_capacity: int = MAX_ENTRIES
     page_padding: int = PAGE_PADDING
     seed: int = 0
 
@@ -53,10 +56,17 @@ class DeltaCase:
         draw = _Draw(self, device)
         return draw.common | draw.fused()
 
+    def deferred(self, device: torch.device | str) -> Arguments:
+        """Keyword arguments of `deferred_delta_step`, with logs of various lengths."""
+        draw = _Draw(self, device, slot_per_token=False)
+        return draw.common | draw.fused() | draw.log()
+
 
 class _Draw:
-    def __init__(self, case: DeltaCase, device: torch.device | str) -> None:
-        self.case, self.device = case, device
+    def __init__(
+        self, case: DeltaCase, device: torch.device | str, slot_per_token: bool = True
+    ) -> None:
+        self.case, self.device, self.slot_per_token = case, device, slot_per_token
         self.generator = torch.Generator(device).manual_seed(case.seed)
         self.tokens = sum(case.lengths)
         routing = self.routing()
@@ -72,15 +82,19 @@ class _Draw:
     def poisoned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.full(shape, torch.nan, device=self.device).to(dtype)
 
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self.generator, device=self.device).int()
+
     def routing(self) -> Arguments:
         sequences, columns = len(self.case.lengths), max(self.case.slot_columns, 1)
-        order = torch.randperm(sequences * columns, generator=self.generator, device=self.device)
-        table = order.new_zeros((sequences, columns + 1), dtype=torch.int32)
-        table[:, :columns] = order.view(sequences, columns) + 1
+        slots = columns if self.slot_per_token else 1
+        table = torch.zeros((sequences, slots + 1), dtype=torch.int32, device=self.device)
+        table[:, :slots] = self.shuffled(sequences * slots).view(sequences, slots) + 1
         routing: Arguments = {"slots": table[:, 0], "null_slot": NULL_SLOT}
         if self.case.slot_columns:
-            accepted = (table[:, 0] + self.case.seed) % columns + 1
-            routing |= {"slots": table[:, :columns], "num_accepted": accepted}
+            routing["num_accepted"] = (table[:, 0] + self.case.seed) % columns + 1
+            if self.slot_per_token:
+                routing["slots"] = table[:, :columns]
         if self.case.slot_columns or len(set(self.case.lengths)) > 1:
             routing["cu_seqlens"] = table.new_tensor([0, *itertools.accumulate(self.case.lengths)])
         return routing
@@ -155,3 +169,24 @@ class _Draw:
             arguments["out_scale"] = torch.tensor(0.01, device=self.device)
             arguments["out"] = self.poisoned(self.z.shape, torch.float8_e4m3fn)
         return arguments
+
+    def log(self) -> Arguments:
+        case, rows = self.case, len(self.case.lengths) + 1
+        log = StateLog.allocate(
+            rows=rows,
+            key_heads=case.key_heads,
+            value_heads=case.value_heads,
+            key_dim=case.key_dim,
+            value_dim=case.value_dim,
+            capacity=case.log_capacity,
+            channel_decay=case.decay != "head",
+            device=self.device,
+        )
+        picks = 7 * torch.arange(rows, device=self.device) + case.seed
+        log.cursors[:, 0], log.cursors[:, 1] = picks % (case.log_capacity + 1), picks % 3 > 0
+        unused = torch.arange(case.log_capacity, device=self.device) >= log.lengths[:, None]
+        ranges = ((-1, 1), (-1, 1), (0, 1), (0.7, 1))
+        for entries, (low, high) in zip(log[:-1], ranges, strict=True):
+            entries.uniform_(low, high, generator=self.generator)
+            entries[0].transpose(1, 2)[unused] = torch.nan
+        return {"log": log, "log_rows": self.shuffled(rows)[1:]}

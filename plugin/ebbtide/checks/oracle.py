@@ -7,28 +7,37 @@ import torch
 from torch import Tensor
 
 from ebbtide.checks.cases import Arguments
-from ebbtide.reference import delta
+from ebbtide.ops.log import StateLog
+from ebbtide.reference import deferred, delta
 
-WRITTEN = ("out", "state", "conv_state", "scratch")
+WRITTEN = ("out", "state", "conv_state", "scratch", *StateLog._fields)
 # What fp32 arithmetic may add to the rounding of a result, as a share of its tensor's RMS.
 ARITHMETIC_ERROR = 3e-5
+
+
+def by_name(arguments: Arguments) -> Arguments:
+    """The arguments, with a log replaced by its tensors."""
+    others = {name: value for name, value in arguments.items() if name != "log"}
+    return others | (arguments["log"]._asdict() if "log" in arguments else {})
 
 
 def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tensor]:
     """What `op` should leave in each tensor that it writes, in float64. Changes no argument."""
     bound = inspect.signature(op).bind(**arguments)
     bound.apply_defaults()
-    wide: Arguments = {name: _widen(value) for name, value in bound.arguments.items()}
+    wide: Arguments = {name: _widen(value) for name, value in by_name(bound.arguments).items()}
     if wide["scale"] is None:
         wide["scale"] = wide["q"].shape[-1] ** -0.5
     if "gate" in wide:
         wide["sigmoid_gate"] = wide.pop("gate") == "sigmoid"
-    getattr(delta, op.__name__)(**wide)
+    getattr(deferred if "cursors" in wide else delta, op.__name__)(**wide)
     return {name: wide[name] for name in WRITTEN if wide.get(name) is not None}
 
 
 def error_in_tolerances(actual: Tensor, exact: Tensor, share: float = ARITHMETIC_ERROR) -> float:
     """The worst element's error, where 1 is one rounding to actual's dtype plus fp32 arithmetic."""
+    if not actual.is_floating_point():
+        return 0.0 if torch.equal(actual, exact) else torch.inf
     limits, actual = torch.finfo(actual.dtype), actual.double()
     if not torch.equal(actual.isnan(), exact.isnan()):
         return torch.inf
@@ -45,10 +54,10 @@ def errors(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, float]:
     """Runs `op` and gives each written tensor's `error_in_tolerances`."""
     exact = expected(op, arguments)
     op(**arguments)
-    return {name: error_in_tolerances(arguments[name], exact[name]) for name in exact}
+    return {name: error_in_tolerances(by_name(arguments)[name], exact[name]) for name in exact}
 
 
 def _widen(value: object) -> object:
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.to(torch.float64, copy=True)
-    return value
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)

@@ -11,7 +11,7 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Table
 
-from ebbtide import __version__, fused_delta_step, recurrent_delta_rule
+from ebbtide import __version__, deferred_delta_step, fused_delta_step, recurrent_delta_rule
 from ebbtide.checks import oracle
 from ebbtide.checks.cases import Arguments, DeltaCase
 from ebbtide.cli import output
@@ -27,6 +27,9 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], 
     "GDN verify, FP8 out": (fused_delta_step, replace(_VERIFY, fp8=True).step),
     "KDA verify": (fused_delta_step, replace(_VERIFY, group=1, decay="bounded").step),
     "step, other shapes": (fused_delta_step, _UNUSUAL.step),
+    "deferred decode": (deferred_delta_step, _DECODE.deferred),
+    "deferred verify": (deferred_delta_step, _VERIFY.deferred),
+    "deferred, other shapes": (deferred_delta_step, _UNUSUAL.deferred),
     "recurrence": (recurrent_delta_rule, DeltaCase(lengths=(40, 3)).recurrent),
     "recurrence, other shapes": (recurrent_delta_rule, _UNUSUAL.recurrent),
 }

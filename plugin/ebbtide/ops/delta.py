@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ebbtide.ops.library import register_reference
+from ebbtide.ops.log import StateLog
+from ebbtide.reference import deferred
 from ebbtide.reference import delta as reference
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -15,6 +17,7 @@ MAX_STEP_TOKENS = reference.MAX_STEP_TOKENS
 
 register_reference("recurrent_delta_rule", reference.recurrent_delta_rule)
 register_reference("fused_delta_step", reference.fused_delta_step)
+register_reference("deferred_delta_step", deferred.deferred_delta_step)
 
 
 def recurrent_delta_rule(
@@ -114,17 +117,80 @@ def fused_delta_step(
         norm_weight: `[V]`.
         out_scale: One float32. When given, the result is divided by it and stored as FP8 e4m3.
     """
-    if gate not in ("silu", "sigmoid"):
-        raise ValueError(f"ebbtide: gate must be 'silu' or 'sigmoid', got {gate!r}")
-    if out is None:
-        out = v.new_empty(v.shape, dtype=v.dtype if out_scale is None else torch.float8_e4m3fn)
+    out = _step_output(out, v, out_scale)
     torch.ops.ebbtide.fused_delta_step.default(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
-        *(conv_state, conv_weight, conv_bias, z, norm_weight, norm_eps, gate == "sigmoid"),
+        *(conv_state, conv_weight, conv_bias, z, norm_weight, norm_eps, _is_sigmoid(gate)),
         out_scale,
     )
     return out
+
+
+def deferred_delta_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    log: StateLog,
+    layer: int = 0,
+    log_rows: Tensor | None = None,
+    conv_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None = None,
+    z: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float = 1e-6,
+    gate: Literal["silu", "sigmoid"] = "silu",
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    null_slot: int = -1,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    l2_norm: bool = True,
+    out_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`fused_delta_step` on a checkpoint and a log, which rarely has to write the state.
+
+    Step each of the log's layers once, with the same lengths, and then call `commit_log`.
+
+    Args:
+        state: The pool of checkpoints.
+        log: Takes an entry for each token, so its capacity limits a sequence's length.
+        layer: Which of the log's layers this is.
+        log_rows: int32 `[sequences]`. By default, sequence n uses row n.
+        slots: int32 `[sequences]`, for verify too.
+        num_accepted: int32 `[sequences]`, the previous step's. Pass it whenever tokens may be
+            rejected: it selects the conv history that verify keeps.
+    """
+    out = _step_output(out, v, out_scale)
+    torch.ops.ebbtide.deferred_delta_step.default(
+        *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
+        *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
+        *(conv_state, conv_weight, conv_bias, z, norm_weight, norm_eps, _is_sigmoid(gate)),
+        *(out_scale, *log, log_rows, layer),
+    )
+    return out
+
+
+def _step_output(out: Tensor | None, v: Tensor, out_scale: Tensor | None) -> Tensor:
+    if out is not None:
+        return out
+    return v.new_empty(v.shape, dtype=v.dtype if out_scale is None else torch.float8_e4m3fn)
+
+
+def _is_sigmoid(gate: str) -> bool:
+    if gate not in ("silu", "sigmoid"):
+        raise ValueError(f"ebbtide: gate must be 'silu' or 'sigmoid', got {gate!r}")
+    return gate == "sigmoid"
 
 
 def _query_scale(q: Tensor, scale: float | None) -> float:

@@ -54,8 +54,8 @@ def recurrent_delta_rule(
             inside = (rows >= 0) & (rows < len(scratch))
             scratch[rows[inside], t] = states[inside].to(scratch.dtype)
 
-    q, k, v, g, beta = _widen_and_ungroup(q, k, v, g, beta)
-    decay, beta = _gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
+    q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
+    decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     batch.write(out, _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep))
 
 
@@ -91,34 +91,47 @@ def fused_delta_step(
         max_length = min(max_length, slots.shape[1])
     batch = Batch(len(q), state, slots, cu_seqlens, num_accepted, null_slot, max_length, True)
 
-    *qkv, g, beta = _widen_and_ungroup(q, k, v, g, beta)
-    flat = [x.flatten(1) for x in qkv]
-    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, conv_weight, conv_bias)
-    parts = convolved.split([x.shape[1] for x in flat], 1)
-    q, k, v = (part.reshape(x.shape) for part, x in zip(parts, qkv, strict=True))
+    q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
+    q, k, v = convolve_heads(batch, [q, k, v], conv_state, conv_weight, conv_bias)
 
     def keep(t: int, active: Tensor, states: Tensor) -> None:
         _store_in_pool(state, batch, t, active, states)
 
-    decay, beta = _gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
+    decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     o = _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep)
+    batch.write(out, gated_norm(o, z, norm_weight, norm_eps, sigmoid_gate, out_scale))
 
+
+def gated_norm(
+    o: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool, out_scale: Tensor | None
+) -> Tensor:
     z = z.reshape(o.shape).to(o.dtype)
-    o = o * (o.square().mean(-1, keepdim=True) + norm_eps).rsqrt() * norm_weight
+    o = o * (o.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
     o = o * (z.sigmoid() if sigmoid_gate else F.silu(z))
-    if out_scale is not None:
-        o = (o / out_scale.reshape(())).clamp(-FP8_MAX, FP8_MAX)
-    batch.write(out, o)
+    return o if out_scale is None else (o / out_scale.reshape(())).clamp(-FP8_MAX, FP8_MAX)
 
 
-def _widen_and_ungroup(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
+def unit_length(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
+
+
+def convolve_heads(
+    batch: Batch, qkv: list[Tensor], conv_state: Tensor, weight: Tensor, bias: Tensor | None
+) -> list[Tensor]:
+    flat = [x.flatten(1) for x in qkv]
+    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, weight, bias)
+    parts = convolved.split([x.shape[1] for x in flat], 1)
+    return [part.reshape(x.shape) for part, x in zip(parts, qkv, strict=True)]
+
+
+def widen_and_ungroup(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
     if v.ndim == 4:
         v, g, beta = (x.flatten(1, 2) for x in (v, g, beta))
     dtype = torch.promote_types(q.dtype, torch.float32)
     return [x.to(dtype) for x in (q, k, v, g, beta)]
 
 
-def _gates(
+def gates(
     g: Tensor,
     beta: Tensor,
     A_log: Tensor | None,
@@ -151,7 +164,7 @@ def _recur(
     keep: Keep,
 ) -> Tensor:
     if l2_norm:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt() for x in (q, k))
+        q, k = unit_length(q), unit_length(k)
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * scale, k))
 
     out = v.new_zeros(v.shape)

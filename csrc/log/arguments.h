@@ -1,0 +1,66 @@
+// For binding files: checks the tensors of a log.
+#pragma once
+
+#include <climits>
+
+#include "common/binding.h"
+#include "log/log.h"
+
+namespace ebbtide::log {
+
+// `sequences` may be Shape::kAny, and is then set.
+inline Rows rows_of(const Tensor& cursors, const OptionalTensor& log_rows, int64_t& sequences,
+                    const Tensor& anchor) {
+  const Argument all("log.cursors", cursors, anchor);
+  all.int32().shaped({Shape::kAny, sizeof(Cursor) / sizeof(int)}).dense();
+  Rows rows{all.data<Cursor>(), {}, static_cast<int>(std::min<int64_t>(all.size(0), INT_MAX))};
+  if (log_rows) {
+    const Argument own("log_rows", *log_rows, anchor);
+    rows.of_sequence = own.int32().shaped({sequences}).view<1>();
+    sequences = own.size(0);
+  } else {
+    require(sequences == Shape::kAny || sequences == rows.count, "without log_rows, log must have ",
+            sequences, " rows, one for each sequence, got ", rows.count);
+    sequences = rows.count;
+  }
+  require(sequences <= kMaxSequences, "a call takes at most ", kMaxSequences, " sequences, got ",
+          sequences);
+  return rows;
+}
+
+// A log of all layers, as the ops receive it.
+struct Tensors {
+  const Tensor &keys, &updates, &scales, &decays;
+
+  int64_t layers() const { return keys.size(0); }
+
+  // Checks the log against a model's heads, and gives one of its layers.
+  Log layer(int64_t index, const Rows& rows, const Heads& heads, bool per_channel,
+            const Tensor& anchor) const {
+    constexpr int64_t kAny = Shape::kAny;
+    const Argument k("log.keys", keys, anchor), u("log.updates", updates, anchor);
+    const Argument s("log.scales", scales, anchor), d("log.decays", decays, anchor);
+    k.shaped({kAny, rows.count, heads.key_heads, kAny, heads.key_dim});
+    const int64_t capacity = k.size(3), channels = per_channel ? heads.key_dim : 1;
+    require(capacity >= 1 && capacity <= kMaxEntries, "log must hold 1 to ", kMaxEntries,
+            " entries, got ", capacity);
+    const Shape entries{layers(), rows.count, heads.key_heads * heads.group, capacity};
+    k.typed(ScalarType::Half, "float16").dense();
+    u.typed(ScalarType::Half, "float16").shaped(entries.followed_by(heads.value_dim)).dense();
+    s.typed(ScalarType::Float, "float32").shaped(entries).dense();
+    d.typed(ScalarType::Float, "float32").shaped(entries.followed_by(channels)).dense();
+    require(scales.numel() <= INT_MAX, "log can have at most ", INT_MAX, " entries in all");
+    require(index >= 0 && index < layers(), "layer must be one of the log's ", layers(), ", got ",
+            index);
+
+    const auto start = [&](const Tensor& tensor) { return tensor.numel() / layers() * index; };
+    return {rows,
+            k.data<uint16_t>() + start(keys),
+            u.data<uint16_t>() + start(updates),
+            s.data<float>() + start(scales),
+            d.data<float>() + start(decays),
+            static_cast<int>(capacity)};
+  }
+};
+
+}  // namespace ebbtide::log

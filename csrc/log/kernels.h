@@ -1,0 +1,36 @@
+// Host entry points of the kernels that work on a log between steps. They expect checked arguments.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "log/log.h"
+
+namespace ebbtide::log {
+
+// Without `accepted`, every pending entry stays.
+cudaError_t run_commit(const Rows& rows, const View<1>& accepted, int sequences,
+                       cudaStream_t stream);
+
+constexpr int kLayersPerLaunch = 64;
+
+// Writing out the states of consecutive layers.
+struct WriteOut {
+  Log log;  // the first layer's
+  Heads heads;
+  bool per_channel;
+  View<2> pools[kLayersPerLaunch];  // [slot, value head], each a dense [value_dim, key_dim] matrix
+  View<2> slots;                    // [layer, sequence]; without it, sequence n uses slot n
+  View<2> destinations;             // as slots; without it, the states are written in place
+  View<1> rewind;                   // [sequence]: trailing entries to leave out
+  int layers;
+  int sequences;
+  int pool_slots;
+  int null_slot;
+};
+
+cudaError_t run_write_out(const WriteOut& work, cudaStream_t stream);
+
+// Empties the logs of the sequences that `work` writes in place.
+cudaError_t run_clear(const WriteOut& work, cudaStream_t stream);
+
+}  // namespace ebbtide::log

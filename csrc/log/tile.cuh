@@ -1,0 +1,179 @@
+// Sixteen columns of a head's checkpoint, held by a warp and worked on by the tensor cores.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "common/packed.cuh"
+#include "log/log.h"
+
+namespace ebbtide::log {
+
+constexpr int kChunkChannels = 16;
+
+__device__ inline unsigned quad() { return threadIdx.x % kWarpSize / 4; }
+__device__ inline unsigned quad_lane() { return threadIdx.x % 4; }
+
+// The first of a quad's two columns. Neighbouring quads are in different halves of the tile.
+__device__ inline unsigned quad_column() {
+  return quad() % 2 * (kTileColumns / 2) + quad() / 2 * 2;
+}
+
+// A lane's share of 16 columns by 16 channels: a quad has two adjacent columns, and each of its
+// lanes four adjacent channels. Both sides of an MMA may order their sums as they like, so this
+// serves as its left operand and as its accumulator.
+struct Chunk {
+  float values[2][4];
+};
+
+// Values as sums of two TF32 numbers, which keep 21 bits between them.
+template <int Count>
+struct Split {
+  float high[Count], low[Count];
+
+  Split() = default;
+  __device__ explicit Split(const float (&values)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      high[i] = ptx::truncate_to_tf32(values[i]);
+      low[i] = values[i] - high[i];
+    }
+  }
+};
+
+// Sixteen columns times eight vectors, of which each quad names one. Lane n of a quad gets vectors
+// 2n and 2n + 1 for its first column, and then for its second.
+class Products {
+ public:
+  // `x` is the lane's four channels of its quad's vector. A chunk of 16-bit values is exact in
+  // TF32.
+  template <bool ExactChunk>
+  __device__ void add(const Chunk& chunk, float4 x) {
+    const auto& [left, right] = chunk.values;
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const float a[4] = {left[i], right[i], left[i + 1], right[i + 1]};
+      const Split<2> b({i ? x.z : x.x, i ? x.w : x.y});
+      if constexpr (ExactChunk) {
+        ptx::mma_tf32(main_, a, b.high);
+        ptx::mma_tf32(vector_low_, a, b.low);
+      } else {
+        const Split<4> split(a);
+        ptx::mma_tf32(main_, split.high, b.high);
+        ptx::mma_tf32(chunk_low_, split.low, b.high);
+        ptx::mma_tf32(vector_low_, split.high, b.low);
+      }
+    }
+  }
+
+  __device__ float operator[](int i) const { return main_[i] + (chunk_low_[i] + vector_low_[i]); }
+
+ private:
+  float main_[4] = {}, chunk_low_[4] = {}, vector_low_[4] = {};
+};
+
+template <typename State>
+class Tile {
+ public:
+  __device__ Tile(char* head, int key_dim, int warp)
+      : key_dim_(key_dim), columns_(head + warp * kTileColumns * column_bytes()) {}
+
+  // Brings the tile into L2 without tying up registers.
+  __device__ void prefetch() const {
+    constexpr int kLine = 128, kPass = kWarpSize * kLine;
+    const int offset = threadIdx.x % kWarpSize * kLine;
+#pragma unroll
+    for (int pass = 0; pass < kTileColumns * kMaxKeyDim * sizeof(State); pass += kPass) {
+      if (offset + pass < kTileColumns * column_bytes()) ptx::prefetch_l2(columns_ + offset + pass);
+    }
+  }
+
+  // Starts the loads, which stay in flight until a chunk is read.
+  __device__ void fetch() {
+    const char* own = own_part();
+    for_each_chunk([&](int i) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) ptx::load_once(words_[i][c], own + offset(i, c));
+    });
+  }
+
+  // A tile of the widest heads in shared memory. Padding puts its halves in different banks.
+  struct alignas(16) Buffer {
+    static constexpr int kColumnBytes = kMaxKeyDim * sizeof(State);
+    static constexpr int kHalfBytes = kTileColumns / 2 * kColumnBytes;
+    char halves[2][kHalfBytes + 64];
+    ptx::BulkCopies copies;
+  };
+
+  // Starts the warp's copy number `batch` to its buffer, which ties up no register.
+  __device__ void copy_to(Buffer& buffer, int batch) const {
+    if (threadIdx.x % kWarpSize != 0) return;
+    if (batch == 0) buffer.copies.open();
+    buffer.copies.expect(2 * Buffer::kHalfBytes);
+    buffer.copies.copy(buffer.halves[0], columns_, Buffer::kHalfBytes);
+    buffer.copies.copy(buffer.halves[1], columns_ + Buffer::kHalfBytes, Buffer::kHalfBytes);
+  }
+
+  // Waits for that copy, and empties the buffer. A barrier must have followed the first copy.
+  __device__ void take_from(Buffer& buffer, int batch) {
+    struct alignas(4 * kWords) Words {
+      uint32_t words[kWords];
+    };
+    buffer.copies.wait(batch);
+    const char* own = buffer.halves[quad() % 2] + quad() / 2 * 2 * Buffer::kColumnBytes +
+                      quad_lane() * sizeof(Words);
+    for_each_chunk([&](int i) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const Words four = *reinterpret_cast<const Words*>(own + offset(i, c));
+#pragma unroll
+        for (int w = 0; w < kWords; ++w) words_[i][c][w] = four.words[w];
+      }
+    });
+    __syncwarp();
+  }
+
+  template <typename Visit>
+  __device__ void for_each_chunk(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (i * kChunkChannels < key_dim_) visit(i);
+    }
+  }
+
+  __device__ Chunk chunk(int i) const {
+    Chunk chunk;
+#pragma unroll
+    for (int w = 0; w < 2 * kWords; ++w) {
+      unpack<State>(words_[i][w / kWords][w % kWords],
+                    chunk.values[w / kWords] + w % kWords * 4 / kWords);
+    }
+    return chunk;
+  }
+
+  __device__ void store(int i, const Chunk& chunk) const {
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      uint32_t words[kWords];
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) words[w] = pack<State>(chunk.values[c] + w * 4 / kWords);
+      ptx::store_words(own_part() + offset(i, c), words);
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kMaxKeyDim / kChunkChannels;
+  static constexpr int kWords = sizeof(State);  // in four values
+
+  __device__ int column_bytes() const { return key_dim_ * sizeof(State); }
+  __device__ char* own_part() const {
+    return columns_ + (quad_column() * column_bytes() + 4 * quad_lane() * unsigned{sizeof(State)});
+  }
+  __device__ int offset(int chunk, int column) const {
+    return column * column_bytes() + chunk * kChunkChannels * sizeof(State);
+  }
+
+  const int key_dim_;
+  char* const columns_;
+  uint32_t words_[kChunks][2][kWords] = {};
+};
+
+}  // namespace ebbtide::log

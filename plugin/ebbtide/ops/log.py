@@ -1,0 +1,125 @@
+"""The log that lets recurrent states be written rarely. docs/deferred.md has the method."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ebbtide.ops.library import register_reference
+from ebbtide.reference import log as reference
+
+MAX_ENTRIES = 16
+
+register_reference("commit_log", reference.commit_log)
+register_reference("write_log_states", reference.write_log_states)
+
+
+class StateLog(NamedTuple):
+    """The tokens that each sequence has taken since its checkpoints, in every layer of a model.
+
+    An entry stands for `S = S * decay + scale * update key'`.
+    """
+
+    keys: Tensor  # float16 [layers, rows, key_heads, capacity, K]
+    updates: Tensor  # float16 [layers, rows, value_heads, capacity, V]
+    scales: Tensor  # float32 [layers, rows, value_heads, capacity]
+    decays: Tensor  # float32 [layers, rows, value_heads, capacity, 1 or K]
+    cursors: Tensor  # int32 [rows, 4]; zeros are an empty log
+
+    @classmethod
+    def allocate(
+        cls,
+        *,
+        rows: int,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        layers: int = 1,
+        capacity: int = MAX_ENTRIES,
+        channel_decay: bool = False,
+        device: torch.device | str | None = None,
+    ) -> "StateLog":
+        """An empty log for `rows` sequences. `channel_decay` is for KDA's gates."""
+        if not 1 <= capacity <= MAX_ENTRIES:
+            raise ValueError(f"ebbtide: capacity must be 1 to {MAX_ENTRIES}, got {capacity}")
+        entries = (layers, rows, value_heads, capacity)
+        narrow, wide = torch.float16, torch.float32
+        return cls(
+            torch.empty((layers, rows, key_heads, capacity, key_dim), dtype=narrow, device=device),
+            torch.empty((*entries, value_dim), dtype=narrow, device=device),
+            torch.empty(entries, dtype=wide, device=device),
+            torch.empty((*entries, key_dim if channel_decay else 1), dtype=wide, device=device),
+            torch.zeros((rows, 4), dtype=torch.int32, device=device),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self)
+
+    @property
+    def lengths(self) -> Tensor:
+        """A view of how many committed entries each row has."""
+        return self.cursors[:, 0]
+
+    def clear(self, row: int) -> None:
+        """Forgets a row's entries, so that a new sequence can use it."""
+        self.cursors[row].zero_()
+
+
+def commit_log(
+    log: StateLog, *, log_rows: Tensor | None = None, num_accepted: Tensor | None = None
+) -> None:
+    """Ends a step, for all layers at once. A row that took no step stays as it is.
+
+    Args:
+        log_rows: int32 `[sequences]`. By default, every row.
+        num_accepted: int32 `[sequences]`: how many of the step's tokens stay, which is at least
+            one. By default, all.
+    """
+    torch.ops.ebbtide.commit_log.default(log.cursors, log_rows, num_accepted)
+
+
+def flush_log(
+    log: StateLog,
+    states: Sequence[Tensor],
+    *,
+    log_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    null_slot: int = -1,
+) -> None:
+    """Brings checkpoints up to the last committed token, and empties their logs.
+
+    Args:
+        states: Each layer's pool, `[pool_slots, value_heads, V, K]`.
+        log_rows: int32 `[sequences]`; a negative one is skipped. By default, every row.
+        slots: int32 `[sequences]` or `[layers, sequences]`. By default, sequence n uses slot n.
+    """
+    torch.ops.ebbtide.write_log_states.default(
+        list(states), *log, log_rows, slots, None, None, null_slot
+    )
+
+
+def export_states(
+    log: StateLog,
+    states: Sequence[Tensor],
+    destinations: Tensor,
+    *,
+    rewind: Tensor | None = None,
+    log_rows: Tensor | None = None,
+    slots: Tensor | None = None,
+    null_slot: int = -1,
+) -> None:
+    """Writes the states at a chosen token to other slots. Checkpoints and logs stay as they are.
+
+    The other arguments are those of `flush_log`.
+
+    Args:
+        destinations: As `slots`. Padding, or the sequence's own slot, is skipped.
+        rewind: int32 `[sequences]`: how many of the last committed tokens to leave out. Those of
+            the last step can always be; a state from before the checkpoint is written as NaN.
+    """
+    torch.ops.ebbtide.write_log_states.default(
+        list(states), *log, log_rows, slots, destinations, rewind, null_slot
+    )

@@ -1,0 +1,98 @@
+"""The ops on a log, with the arguments of their schemas, and what a deferred step does to one."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+NO_ROW = -1
+
+
+class Entries(NamedTuple):
+    """One layer of one row of a log."""
+
+    keys: Tensor
+    updates: Tensor
+    scales: Tensor
+    decays: Tensor
+
+    def fold(self, checkpoint: Tensor, count: int) -> Tensor:
+        """The state after the first `count` entries."""
+        state = checkpoint.to(self.scales.dtype, copy=True)
+        keys = self.keys.repeat_interleave(len(state) // len(self.keys), 0)
+        for i in range(count):
+            update = self.scales[:, i, None] * self.updates[:, i]
+            state = state * self.decays[:, i, None] + update[:, :, None] * keys[:, i, None]
+        return state
+
+    def write(self, i: int, key: Tensor, update: Tensor, decay: Tensor) -> None:
+        tiny = torch.finfo(torch.float32).tiny
+        key_size, size = (x.abs().amax(1, keepdim=True).clamp(min=tiny) for x in (key, update))
+        self.keys[:, i], self.updates[:, i], self.decays[:, i] = (
+            key / key_size,
+            update / size,
+            decay,
+        )
+        self.scales[:, i] = (size * key_size.repeat_interleave(len(update) // len(key), 0))[:, 0]
+
+
+def rows_of(cursors: Tensor, log_rows: Tensor | None) -> list[int]:
+    rows = range(len(cursors)) if log_rows is None else log_rows.tolist()
+    return [row if 0 <= row < len(cursors) else NO_ROW for row in rows]
+
+
+def committed_length(cursors: Tensor, row: int, capacity: int) -> int:
+    return min(max(int(cursors[row, 0]), 0), capacity)
+
+
+def begin_step(cursors: Tensor, row: int, tokens: int, capacity: int) -> int:
+    """Where the step's entries start. That is 0 if the log is first folded into the checkpoint."""
+    length, has_wrapped = committed_length(cursors, row, capacity), bool(cursors[row, 1])
+    limit = capacity if has_wrapped else capacity - row % capacity
+    first = 0 if length + tokens > limit else length
+    cursors[row, 2], cursors[row, 3] = first, tokens
+    return first
+
+
+def commit_log(cursors: Tensor, log_rows: Tensor | None, num_accepted: Tensor | None) -> None:
+    for sequence, row in enumerate(rows_of(cursors, log_rows)):
+        if row == NO_ROW:
+            continue
+        length, has_wrapped, first, pending = cursors[row].tolist()
+        if pending > 0:
+            kept = (
+                pending if num_accepted is None else int(num_accepted[sequence].clamp(1, pending))
+            )
+            cursors[row] = torch.tensor([first + kept, has_wrapped or first < length, 0, 0])
+
+
+def write_log_states(
+    states: list[Tensor],
+    keys: Tensor,
+    updates: Tensor,
+    scales: Tensor,
+    decays: Tensor,
+    cursors: Tensor,
+    log_rows: Tensor | None,
+    slots: Tensor | None,
+    destinations: Tensor | None,
+    rewind: Tensor | None,
+    null_slot: int,
+) -> None:
+    rows, in_place = rows_of(cursors, log_rows), destinations is None
+    sources = (torch.arange(len(rows)) if slots is None else slots).expand(len(states), -1)
+    targets = sources if destinations is None else destinations.expand(len(states), -1)
+    for sequence, row in enumerate(rows):
+        if row == NO_ROW:
+            continue
+        length = committed_length(cursors, row, keys.shape[3])
+        count = length - (0 if rewind is None else max(int(rewind[sequence]), 0))
+        for layer, pool in enumerate(states):
+            source, target = int(sources[layer, sequence]), int(targets[layer, sequence])
+            usable = all(0 <= slot < len(pool) and slot != null_slot for slot in (source, target))
+            if not usable or (length == 0 if in_place else source == target):
+                continue
+            entries = Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
+            pool[target] = entries.fold(pool[source], count) if count >= 0 else torch.nan
+            if in_place and layer == 0:
+                cursors[row] = 0
