@@ -97,7 +97,12 @@ struct BulkCopies {
         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)) : "memory");
   }
 
-  // One thread starts a batch. Reads of what it will overwrite must have returned.
+  // Holds the thread's next copies behind the reads of shared memory that it has synchronised with.
+  __device__ static void follow_reads() {
+    EBBTIDE_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+  }
+
+  // One thread starts a batch.
   __device__ void expect(uint32_t bytes) {
     EBBTIDE_SM90_ASM(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -106,8 +111,8 @@ struct BulkCopies {
 
   __device__ void copy(void* shared, const void* global, uint32_t bytes) {
     EBBTIDE_SM90_ASM(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(shared)),
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            shared_address(shared)),
         "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
   }
 

@@ -36,7 +36,7 @@ __device__ Job job_of(const WriteOut& work, int layer, int sequence) {
   if (row == kNoRow || !usable(source) || !usable(destination)) return {};
   const int length = length_within(work.log.rows.cursors[row].committed.length, work.log);
   if (work.destinations ? destination == source : length == 0) return {};
-  return {row, source, destination, length - rewind};
+  return {row, source, destination, max(length - rewind, -1)};
 }
 
 // Grid: (members of a key head, key heads, layers). Few sequences have work in a step, so every CTA

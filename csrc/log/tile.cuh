@@ -106,7 +106,7 @@ class Tile {
   // Starts the warp's copy number `batch` to its buffer, which ties up no register.
   __device__ void copy_to(Buffer& buffer, int batch) const {
     if (threadIdx.x % kWarpSize != 0) return;
-    if (batch == 0) buffer.copies.open();
+    batch == 0 ? buffer.copies.open() : buffer.copies.follow_reads();
     buffer.copies.expect(2 * Buffer::kHalfBytes);
     buffer.copies.copy(buffer.halves[0], columns_, Buffer::kHalfBytes);
     buffer.copies.copy(buffer.halves[1], columns_ + Buffer::kHalfBytes, Buffer::kHalfBytes);

@@ -268,7 +268,7 @@ def assert_written_out(arguments, destinations=None, rewind=None):
 def test_writing_out(key_dim, value_dim, state_dtype, decay, device):
     sizes = {"key_dim": key_dim, "value_dim": value_dim, "state_dtype": state_dtype}
     arguments, spare = draw_write_out(device, decay=decay, **sizes)
-    assert_written_out(arguments, spare, ints([0, 1, 2, -1, 3, 40], device))
+    assert_written_out(arguments, spare, ints([0, 1, 2, -1, 3, 20_000_000], device))
     assert_written_out(arguments)
 
 
