@@ -12,8 +12,8 @@ HAS_GPU = torch.cuda.is_available()
 sys.modules.update(dict.fromkeys(ACCELERATORS))
 
 if not HAS_GPU:
-    # Lets vLLM build configs, layers and metadata. Its engine doesn't run this way.
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
+    # Lets vLLM build configs, layers and metadata, and copy states. Its engine doesn't run this way.
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,4 +1,4 @@
-"""A vLLM worker in which one verify row in 50 starts from the wrong state."""
+"""A vLLM worker in which one commit in 50 keeps only its first token."""
 
 import torch
 from vllm.v1.worker.gpu_worker import Worker
@@ -6,16 +6,13 @@ from vllm.v1.worker.gpu_worker import Worker
 
 class FaultyWorker(Worker):
     def load_model(self, *args, **kwargs):
-        from ebbtide.vllm import gdn_layer
+        from ebbtide.vllm import model_state
 
-        step = gdn_layer.fused_delta_step
+        commit = model_state.commit_log
 
-        def faulty_step(q, *args, num_accepted, **kwargs):
-            if num_accepted is not None:
-                first_tokens = kwargs["cu_seqlens"][:-1].clamp(max=len(q) - 1)
-                noise = q[first_tokens, 0].view(torch.int16).sum(1)
-                num_accepted = num_accepted.masked_fill(noise % 50 == 0, 1)
-            return step(q, *args, num_accepted=num_accepted, **kwargs)
+        def faulty_commit(log, *, log_rows, num_accepted):
+            wrong = torch.randint_like(num_accepted, 50) == 0
+            commit(log, log_rows=log_rows, num_accepted=num_accepted.masked_fill(wrong, 1))
 
-        gdn_layer.fused_delta_step = faulty_step
+        model_state.commit_log = faulty_commit
         return super().load_model(*args, **kwargs)

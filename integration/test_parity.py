@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 SMALL = ["--longest-prompt=500", "--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 UNCACHED = ["--no-enable-prefix-caching"]
+UNDEFERRED = ["--additional-config", '{"ebbtide": {"deferred_state": false}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent_gated|sigmoid_gating|gdn_decode"
 
 SCENARIOS = {
@@ -24,6 +25,8 @@ SCENARIOS = {
     "qwen3_5-mtp": (None, MTP),
     "qwen3_5-uncached": (None, UNCACHED),
     "qwen3_5-mtp-uncached": (None, MTP + UNCACHED),
+    "qwen3_5-undeferred": (None, UNDEFERRED),
+    "qwen3_5-mtp-undeferred": (None, MTP + UNDEFERRED),
     "qwen3_next": (checkpoints.qwen3_next, ["--moe-backend=triton"]),
     "qwen3_next-mtp": (checkpoints.qwen3_next, ["--moe-backend=triton", *MTP]),
     "conditional_generation": (checkpoints.conditional_generation, ["--language-model-only"]),
@@ -49,6 +52,11 @@ def test_vllm(scenario, parity, tmp_path):
     assert stock_step_kernels(stock)
     assert not stock_step_kernels(ours)
     assert not stock["ebbtide_launches"]
+    steps = {name.rpartition("::")[2] for name in ours["kernels"]} & {
+        "step_kernel",
+        "deferred_kernel",
+    }
+    assert steps == {"step_kernel" if "undeferred" in scenario else "deferred_kernel"}
     if scenario == "static_fp8":
         quantising = [
             sum(n for k, n in r["kernels"].items() if "quant" in k) for r in (stock, ours)

@@ -67,7 +67,10 @@ def test_the_flag_reaches_spawned_workers(tmp_path):
         call("/stop_profile", {})
 
     assert re.search(r"GDN decode and verify +3 +ebbtide", log.read_text())
-    assert any("ebbtide::delta::step_kernel" in path.read_text() for path in traces.rglob("*.json"))
+    assert re.search(r"deferred state writes +3 +ebbtide", log.read_text())
+    assert any(
+        "ebbtide::delta::deferred_kernel" in path.read_text() for path in traces.rglob("*.json")
+    )
     exact = models.score(
         models.load(str(QWEN), torch.float32), [Sample(prompt, answer["token_ids"], [])]
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 class Settings:
     gdn_decode: bool = True  # and verify
     allow_untested_engine: bool = False
+    deferred_state: bool = True
 
     @classmethod
     def parse(cls, given: object) -> "Settings":

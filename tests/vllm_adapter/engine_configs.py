@@ -20,6 +20,6 @@ def make_config(model=QWEN, **options):
     return EngineArgs(model=model, **defaults | options).create_engine_config()
 
 
-def make_gdn(layer_class, config, **options):
+def make_gdn(layer_class, config, prefix="layers.0.gdn", **options):
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-        return layer_class(config.model_config.hf_text_config, config, "layers.0.gdn", **options)
+        return layer_class(config.model_config.hf_text_config, config, prefix, **options)

@@ -159,7 +159,8 @@ assert "ebbtide.vllm.gdn_layer" not in sys.modules
 def test_selected_then_not(start, log):
     layer, table = start(make_config(**FLAG))
     assert type(layer) is gdn_layer.EbbtideGatedDeltaNet
-    assert "GDN decode and verify 1 ebbtide GDN prefill 1 vLLM" in table
+    assert "GDN decode and verify 1 ebbtide deferred state writes 1 off" in table
+    assert "GDN prefill 1 vLLM" in table
 
     log.clear()
     config = make_config()
@@ -214,4 +215,4 @@ def test_another_plugins_layer_stays(start):
 
 def test_the_installed_vllm_has_every_name_we_rely_on():
     assert contract.why_untested() is None
-    assert contract.why_missing(contract.HOOK_NAMES | contract.GDN_NAMES) is None
+    assert not any(map(contract.why_missing, contract.ALL_NAMES))

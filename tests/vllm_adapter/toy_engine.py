@@ -103,7 +103,8 @@ def prefill_on_cpu(layer, qkv, b, a, out):
         conv_state[slot, :3] = inputs[-3:]
         mixed = F.silu(F.conv1d(inputs.T, layer.conv1d.weight, groups=inputs.shape[1])).T
         heads = mixed.unflatten(1, (-1, layer.head_k_dim))
-        q, k, v = heads.split([layer.num_k_heads, layer.num_k_heads, layer.num_v_heads], 1)
+        key_heads = layer.heads["key_heads"]
+        q, k, v = heads.tensor_split([key_heads, 2 * key_heads], 1)
         out[start:end] = recurrent_delta_rule(
             *(q, k, v, a[start:end], b[start:end], state[slot][None]),
             A_log=layer.A_log,

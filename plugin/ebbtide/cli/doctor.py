@@ -78,7 +78,7 @@ def _vllm() -> Iterator[Check]:
     if not output.installed_version("vllm"):
         yield Check("vLLM", "note", "not installed; the `vllm` extra brings it")
         return
-    problem = contract.why_missing(contract.HOOK_NAMES | contract.GDN_NAMES)
+    problem = next(filter(None, map(contract.why_missing, contract.ALL_NAMES)), None)
     if problem := problem or contract.why_untested():
         yield Check("vLLM", "failed", problem)
     else:

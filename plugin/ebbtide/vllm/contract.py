@@ -21,7 +21,8 @@ HOOK_NAMES = {
 GDN_NAMES = {
     _GDN: "_BA_PROJ_OVERLAP_MAX_TOKENS qwen_gdn_attention_core_fused_norm_packed",
     f"{_GDN}:QwenGatedDeltaNetAttention": (
-        "forward_cuda split_ba get_state_dtype _forward_core _forward_core_fused_norm_packed"
+        "forward_cuda bind_kv_cache split_ba get_state_dtype _forward_core "
+        "_forward_core_fused_norm_packed"
     ),
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata": (
         "num_actual_tokens num_decodes num_decode_tokens num_prefills num_prefill_tokens "
@@ -45,6 +46,37 @@ GDN_NAMES = {
     "vllm.utils.multi_stream_utils": "execute_in_parallel",
     "vllm.utils.torch_utils": "_encode_layer_name",
 }
+# Without these, the engine core can't tell the workers to defer.
+PLANNING_NAMES = {
+    "vllm.v1.engine.core": "get_kv_cache_configs",
+    "vllm.v1.engine.core:EngineCore": "_initialize_kv_caches",
+}
+DEFERRAL_NAMES = {
+    "vllm.config:VllmConfig": "max_concurrent_batches num_speculative_tokens kv_transfer_config",
+    "vllm.config:CacheConfig": "enable_extensible_kv_cache num_gpu_blocks_override",
+    "vllm.config:KernelConfig": "monokernel",
+    "vllm.config:ParallelConfig": "enable_elastic_ep prefill_context_parallel_size use_ubatching",
+    "vllm.utils.torch_utils": "async_tensor_h2d",
+    "vllm.v1.core.kv_cache_planning": "_pool_bytes_per_block",
+    "vllm.v1.core.kv_cache_utils": "is_mamba_group",
+    "vllm.v1.core.single_type_kv_cache_manager": "FullAttentionManager",
+    "vllm.v1.kv_cache_interface:KVCacheGroup": (
+        "layer_names manager_cls manager_config max_allocated_blocks_per_request"
+    ),
+    "vllm.v1.kv_cache_interface:KVCacheLayerConfig": "is_draft",
+    "vllm.v1.kv_cache_interface:ManagerConfig": "replace_params",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": (
+        "idx_mapping_np is_prefilling_np num_computed_tokens_np num_scheduled_tokens seq_lens"
+    ),
+    "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState": (
+        "add_request initialize_kv_cache postprocess_state prepare_attn preprocess_state "
+        "remove_request"
+    ),
+    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext": (
+        "block_size compute_aligned_state_indices replayssm"
+    ),
+}
+ALL_NAMES = (HOOK_NAMES, GDN_NAMES, PLANNING_NAMES, DEFERRAL_NAMES)
 # Set by the GDN layer's constructor.
 GDN_LAYER_ATTRIBUTES = (
     "A_log activation beta_scale conv1d conv_kernel_size dt_bias gqa_interleaved_layout head_k_dim "

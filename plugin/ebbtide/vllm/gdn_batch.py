@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,6 +41,13 @@ def split_batch(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills | N
     if not hasattr(batch, "_ebbtide_split"):
         batch._ebbtide_split = (_split_verify if batch.num_spec_decodes else _split_decode)(batch)
     return batch._ebbtide_split
+
+
+def stepped_rows(batch: GDNAttentionMetadata, rows: int) -> npt.NDArray[np.bool_]:
+    """Which of the batch's first `rows` rows are among its `Steps`."""
+    if batch.num_spec_decodes:
+        return batch.spec_sequence_masks_cpu.numpy()[:rows]
+    return np.arange(rows) < batch.num_decodes
 
 
 def _steps(batch: GDNAttentionMetadata, tokens: Tokens) -> Steps | None:

@@ -1,7 +1,8 @@
-"""Qwen's GDN layer, with decode and verify on the fused step and prefill on vLLM's kernels."""
+"""Qwen's GDN layer, with decode and verify on our kernels and prefill on vLLM's."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,13 +23,27 @@ from vllm.utils.multi_stream_utils import execute_in_parallel
 from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, HEAD_DIMS, MAX_STEP_TOKENS, fused_delta_step
+from ebbtide.ops.delta import (
+    CONV_WIDTHS,
+    FLOAT_TYPES,
+    HEAD_DIMS,
+    MAX_STEP_TOKENS,
+    deferred_delta_step,
+    fused_delta_step,
+)
 from ebbtide.ops.library import why_no_kernels
+from ebbtide.ops.log import StateLog
 from ebbtide.vllm import contract
 from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch
 
 FP8 = torch.float8_e4m3fn
 Rows = TypeVar("Rows", Steps, Prefills)
+
+
+class LayerLog(NamedTuple):
+    log: StateLog
+    layer: int
+    rows: Tensor  # of the batch's steps, in order
 
 
 def _run_on(
@@ -50,10 +65,22 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.why_stock = self._why_stock()
+        self.log: LayerLog | None = None  # set where state writes are deferred
         self._next_warm_up = 1
+
+    @property
+    def heads(self) -> dict[str, int]:
+        """This rank's, as `StateLog.allocate` takes them."""
+        return {
+            "key_heads": self.num_k_heads // self.tp_size,
+            "value_heads": self.num_v_heads // self.tp_size,
+            "key_dim": self.head_k_dim,
+            "value_dim": self.head_v_dim,
+        }
 
     def _why_stock(self) -> str | None:
         attributes = contract.GDN_LAYER_ATTRIBUTES.split()
+        attributes += ["_ba_events"] if getattr(self, "_ba_stream", None) else []
         if lacking := contract.why_lacking(self, "QwenGatedDeltaNetAttention", attributes):
             return lacking
         if self.use_replayssm:
@@ -154,7 +181,15 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
     def _step(self, qkvz: Tensor, ba: Tensor, out: Tensor, rows: Steps) -> None:
         q, k, v, z, b, a = self._unpack(qkvz, ba)
         conv_state, state = self.kv_cache
-        fused_delta_step(
+        step: Callable[..., Tensor] = fused_delta_step
+        slots = rows.slots
+        if self.log:
+            log, layer, log_rows = self.log
+            slots = slots[:, 0] if slots.ndim == 2 else slots
+            step = partial(
+                deferred_delta_step, log=log, layer=layer, log_rows=log_rows[: len(slots)]
+            )
+        step(
             *(q, k, v, a, b, state),
             conv_state=conv_state if is_conv_state_dim_first() else conv_state.mT,
             conv_weight=self.conv1d.weight.squeeze(1),
@@ -163,7 +198,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
             norm_weight=self.norm.weight,
             norm_eps=self.norm.eps,
             gate="sigmoid" if self.norm.activation == "sigmoid" else "silu",
-            slots=rows.slots,
+            slots=slots,
             cu_seqlens=rows.cu_seqlens,
             num_accepted=rows.num_accepted,
             null_slot=NULL_BLOCK_ID,

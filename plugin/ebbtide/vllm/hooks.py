@@ -1,7 +1,8 @@
-"""Attaches to vLLM at three points, each of which does nothing unless the flag was given."""
+"""Attaches to vLLM at four points, each of which does nothing unless the flag was given."""
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -9,7 +10,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ebbtide.vllm import selection, startup
+from ebbtide.vllm import contract, deferral, selection, startup
 
 
 def install() -> None:
@@ -21,7 +22,11 @@ def install() -> None:
 
     _precede(VllmConfig, "__post_init__", selection.translate_flag)
     _precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
-    _precede(WorkerWrapperBase, "initialize_from_config", lambda w: startup.log(w.vllm_config))
+    _precede(WorkerWrapperBase, "initialize_from_config", startup.finish)
+    if not contract.why_missing(contract.PLANNING_NAMES):
+        from vllm.v1.engine.core import EngineCore
+
+        _surround(EngineCore, "_initialize_kv_caches", deferral.planning)
 
 
 def _backend() -> Any:
@@ -34,12 +39,17 @@ def _unpickle_backend() -> Any:
     return _backend()
 
 
-def _precede(owner: type, name: str, hook: Callable[[Any], None]) -> None:
+def _precede(owner: type, name: str, hook: Callable[..., object]) -> None:
+    _surround(owner, name, lambda *args, **kwargs: nullcontext(hook(*args, **kwargs)))
+
+
+def _surround(owner: type, name: str, hook: Callable[..., AbstractContextManager[Any]]) -> None:
+    """`hook` gets the method's arguments."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
-    def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        hook(self)
-        return method(self, *args, **kwargs)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        with hook(*args, **kwargs):
+            return method(*args, **kwargs)
 
     setattr(owner, name, hooked)

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 from ebbtide import __version__
 from ebbtide.settings import Settings
 from ebbtide.vllm import contract, logger
+from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.selection import settings_of
 
 GDN_LAYER = "QwenGatedDeltaNetAttention"
 GDN_PART = "GDN decode and verify"
+DEFERRAL_PART = "deferred state writes"
+# The attribute of a cache config, and then of each layer, that holds a LogPlan or why none.
+DECISION = "_ebbtide_log"
 _GDN_MODULE = "ebbtide.vllm.gdn_layer"
 
 
@@ -19,6 +23,7 @@ class Part(NamedTuple):
     name: str
     served_by: str
     why_not_ours: str = ""
+    detail: str = ""
 
 
 def choose_layers(config: Any) -> None:
@@ -49,6 +54,28 @@ def why_no_gdn_layer(settings: Settings) -> str | None:
     return contract.why_missing(contract.GDN_NAMES)
 
 
+def recurrent_layers(config: Any) -> dict[str, Any]:
+    layers = config.compilation_config.static_forward_context
+    return {name: layer for name, layer in layers.items() if hasattr(layer, "mamba_type")}
+
+
+def finish(worker: Any, kv_cache_configs: list[Any]) -> None:
+    """Runs before the worker allocates its cache."""
+    config = worker.vllm_config
+    if settings_of(config) is None:
+        return
+    decision = getattr(kv_cache_configs[worker.global_rank], DECISION, None) or (
+        contract.why_missing(contract.PLANNING_NAMES) or "the engine core has not loaded ebbtide"
+    )
+    if isinstance(decision, LogPlan):
+        from ebbtide.vllm.model_state import DeferringModelState
+
+        DeferringModelState.adopt(worker.model_runner.model_state, decision)
+    for layer in recurrent_layers(config).values():
+        setattr(layer, DECISION, decision)
+    _log(config)
+
+
 def parts(config: Any) -> Counter[Part]:
     """What serves each part of the built model, and in how many layers. Empty if unselected."""
     settings = settings_of(config)
@@ -59,12 +86,12 @@ def parts(config: Any) -> Counter[Part]:
     return Counter(part for layer in layers for part in _parts_of(layer, why_stock))
 
 
-def log(config: Any) -> None:
+def _log(config: Any) -> None:
     table = parts(config)
     if not table:
         return
     rows = [("part", "layers", "served by", "")]
-    rows += [(part.name, str(n), part.served_by, part.why_not_ours) for part, n in table.items()]
+    rows += [(p.name, str(n), p.served_by, p.why_not_ours or p.detail) for p, n in table.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     level = logging.INFO if any(p.served_by == "ebbtide" for p in table) else logging.WARNING
@@ -84,7 +111,14 @@ def _parts_of(layer: Any, why_stock: str | None) -> list[Part]:
         why_stock = layer.why_stock
     else:
         why_stock = why_stock or f"the layer is {kind.__module__}.{kind.__name__}"
-    return [
-        Part(GDN_PART, "vLLM", why_stock) if why_stock else Part(GDN_PART, "ebbtide"),
-        Part("GDN prefill", "vLLM", "ebbtide has no kernel for it"),
-    ]
+    prefill = Part("GDN prefill", "vLLM", "ebbtide has no kernel for it")
+    if why_stock:
+        return [Part(GDN_PART, "vLLM", why_stock), prefill]
+    return [Part(GDN_PART, "ebbtide"), _deferral(getattr(layer, DECISION)), prefill]
+
+
+def _deferral(decision: LogPlan | str) -> Part:
+    if isinstance(decision, str):
+        return Part(DEFERRAL_PART, "off", decision)
+    size = f"{decision.capacity} tokens for each of {decision.rows} requests"
+    return Part(DEFERRAL_PART, "ebbtide", detail=f"{size}, {decision.nbytes / 2**20:,.0f} MiB")

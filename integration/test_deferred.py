@@ -1,0 +1,145 @@
+"""Deferred writes in a whole engine, beside stock vLLM on the same workloads, against fp32."""
+
+import json
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import workloads
+from checkpoints import QWEN
+from ebbtide.cli import child
+from ebbtide.cli.bench.engine import model_shapes
+from ebbtide.cli.parity import models
+from ebbtide.vllm.startup import DEFERRAL_PART, GDN_PART
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+def speculation(method, drafts=3, **options):
+    config = {"method": method, "num_speculative_tokens": drafts, **options}
+    return f"--speculative-config={json.dumps(config)}"
+
+
+SMALL = "--kv-cache-memory-bytes=512M"
+SYNC, PARTIAL_HITS = "--no-async-scheduling", "--prefix-match-unit=16"
+SYNTHETIC = speculation("mtp", rejection_sample_method="synthetic", synthetic_acceptance_length=2.5)
+NGRAM = speculation("ngram", 5, prompt_lookup_min=1, prompt_lookup_max=3)
+ENGINES = {
+    "decode": (["--enable-sleep-mode"], "boundaries long_answers arrivals interruptions sleep"),
+    "decode-sync": ([SYNC, PARTIAL_HITS], "one_token_chunks streaming boundaries"),
+    "mtp": (
+        [speculation("mtp"), PARTIAL_HITS],
+        "boundaries one_token_chunks long_answers arrivals interruptions",
+    ),
+    "mtp-sync": ([SYNTHETIC, SYNC], "boundaries all_accepted none_accepted"),
+    "mtp-uncached": ([speculation("mtp"), "--no-enable-prefix-caching"], "arrivals interruptions"),
+    "ngram": ([NGRAM], "boundaries long_answers"),
+    "crowded": (["--num-gpu-blocks-override=90", "--max-num-seqs=32"], "crowding"),
+}
+# What must have happened in a workload, for it to have tested anything.
+EVENTS = {
+    "boundaries": {"hits": 20},
+    "one_token_chunks": {"hits": 4},
+    "interruptions": {"preemptions": 10},
+    "sleep": {"preemptions": 10},
+    "crowding": {"preemptions": 1},
+    "all_accepted": {"steps of 4": 500},
+    "none_accepted": {"steps of 1": 2000},
+}
+
+
+@pytest.fixture(scope="module")
+def text():
+    return models.tokenise(str(QWEN), "\n".join(topics.values()))
+
+
+@pytest.fixture(autouse=True)
+def _children_can_import_workloads(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+
+
+def in_child(work, job):
+    try:
+        return child.run(work, job, print)
+    except child.Failure as failure:
+        pytest.fail(f"{failure.cause}\n{failure.log}", pytrace=False)
+
+
+@torch.no_grad()
+def page_error(model, prefix, states):
+    cache = model(torch.tensor([prefix], device=model.device), use_cache=True).past_key_values
+    kept = [getattr(layer, "recurrent_states", None) for layer in cache.layers]
+    exact = torch.cat([x[0] if isinstance(x, dict) else x for x in kept if x is not None]).mT.cpu()
+    return float(((states - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)).max())
+
+
+def figures(model, record):
+    logprobs = torch.tensor([value for sample in record.samples for value in sample.logprobs])
+    errors = (logprobs - models.score(model, record.samples)).abs()
+    pages = torch.tensor([0.0, *(page_error(model, *page) for page in record.pages)])
+    return {"mean": float(errors.mean()), "max": float(errors.max()), "page": float(pages.max())}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_workloads(engine, text):
+    options, names = ENGINES[engine]
+    ours, stock = (
+        in_child(workloads.run, workloads.Job([SMALL, *options], names.split(), text, selected))
+        for selected in (True, False)
+    )
+    model = models.load(str(QWEN), torch.float32)
+    results = {name: (figures(model, ours[name]), figures(model, stock[name])) for name in ours}
+    for name, result in results.items():
+        print(name, *result, dict(ours[name].seen))
+
+    # A workload is a few thousand tokens, and the two engines soon sample different ones.
+    worst = {key: max(theirs[key] for _, theirs in results.values()) for key in ("max", "page")}
+    for name, (own, theirs) in results.items():
+        assert own["mean"] <= 1.3 * theirs["mean"], name
+        assert own["max"] <= 4 * worst["max"], name
+        assert own["page"] <= 2 * worst["page"], name
+        for event, least in ({"write-backs": 1} | EVENTS.get(name, {})).items():
+            assert ours[name].seen[event] >= least, (name, event)
+
+
+CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+FALLBACKS = {
+    "KV connector": lambda folder: [
+        "--kv-transfer-config",
+        json.dumps(CONNECTOR | {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}),
+    ],
+    "no memory is left": lambda _: [
+        speculation("mtp"),
+        "--num-gpu-blocks-override=48",
+        "--max-num-seqs=48",
+    ],
+    "pooling": lambda _: ["--runner=pooling", "--convert=embed"],
+}
+
+
+@pytest.mark.parametrize("reason", FALLBACKS)
+def test_what_cannot_defer_starts_and_says_why(reason, text, tmp_path):
+    job = workloads.Job([SMALL, *FALLBACKS[reason](tmp_path)], [], text)
+    parts, launches, _ = in_child(workloads.run_briefly, job)
+    assert parts[GDN_PART].served_by == "ebbtide"
+    assert reason in parts[DEFERRAL_PART].why_not_ours
+    assert "ebbtide::delta::deferred_kernel" not in launches
+    assert ("ebbtide::delta::step_kernel" in launches) == (reason != "pooling")
+
+
+def test_the_27b_shape_shrinks_its_log_to_start(text, tmp_path):
+    """A full log would leave fewer cache blocks than `max_num_seqs`, which vLLM refuses."""
+    if torch.cuda.mem_get_info()[0] < 62 * 2**30:
+        pytest.skip("needs 62 GiB of free GPU memory")
+    options = ["--load-format=dummy", "--skip-tokenizer-init", "--max-num-batched-tokens=1024"]
+    options += ["--max-num-seqs=41", f"--kv-cache-memory-bytes={2200 * 2**20}"]
+    folder = model_shapes.write_config("qwen3.5-27b", tmp_path)
+    job = workloads.Job(options, [], text, model=str(folder))
+    parts, launches, blocks = in_child(workloads.run_briefly, job)
+    print(parts[DEFERRAL_PART].detail, blocks)
+    assert blocks >= 41
+    assert 4 <= int(parts[DEFERRAL_PART].detail.split()[0]) < 16
+    assert "ebbtide::delta::deferred_kernel" in launches

@@ -1,0 +1,238 @@
+"""Drives an in-process vLLM engine core through the events that a deferred state has to survive."""
+
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from checkpoints import QWEN
+from ebbtide.cli import probe, vllm_engine
+from ebbtide.cli.parity.records import Sample
+from ebbtide.vllm import startup
+
+
+@dataclass
+class Job:
+    options: list[str]
+    workloads: list[str]
+    text: list[int]
+    selected: bool = True
+    model: str = str(QWEN)
+
+
+@dataclass
+class Record:
+    samples: list = field(default_factory=list)
+    pages: list = field(default_factory=list)  # (a cached prefix, its state in each layer)
+    seen: Counter = field(default_factory=Counter)
+
+
+def start(job):
+    defaults = {"max_num_seqs": 24, "max_model_len": 2048, "gpu_memory_utilization": 0.02}
+    return vllm_engine.start(
+        vllm_engine.arguments(job.model, job.options, job.selected, **defaults)
+    )
+
+
+def run(job, announce):
+    driver = Driver(start(job), job.text)
+    records = {}
+    for name in job.workloads:
+        driver.record = records[name] = Record()
+        driver.poison()
+        globals()[name](driver)
+        driver.finish()
+    return records
+
+
+def run_briefly(job, announce):
+    """The start-up table, and the kernels of a short generation."""
+    from vllm import SamplingParams
+
+    llm, prompts = start(job), [{"prompt_token_ids": job.text[:20]}] * 3
+    config = llm.llm_engine.vllm_config
+    if config.model_config.runner_type == "pooling":
+        profile = probe.profile(llm, lambda: llm.embed(prompts))
+    else:
+        sampling = SamplingParams(max_tokens=24, ignore_eos=True, detokenize=False)
+        profile = probe.profile(llm, lambda: llm.generate(prompts, sampling))
+    parts = {part.name: part for part in startup.parts(config)}
+    return parts, profile.launches, config.cache_config.num_gpu_blocks
+
+
+class Driver:
+    def __init__(self, llm, text):
+        self.client, self.text = llm.llm_engine.engine_core, text
+        self.core = self.client.engine_core
+        self.scheduler, self.config = self.core.scheduler, self.core.vllm_config
+        self.layers = startup.recurrent_layers(self.config)
+        self.log = getattr(getattr(next(iter(self.layers.values())), "log", None), "log", None)
+        self.block = self.config.cache_config.block_size
+        self.rng, self.names = random.Random(0), map(str, itertools.count())
+        self.requests, self.samples = {}, {}
+
+    @torch.inference_mode()
+    def poison(self):
+        """With nothing running and nothing cached, no state or entry is in use."""
+        assert self.core.reset_prefix_cache()
+        unused = [layer.kv_cache[1][1:] for layer in self.layers.values()]
+        for memory in unused + list(self.log[:-1] if self.log else ()):
+            memory.fill_(torch.nan)
+
+    def stretch(self, length):
+        start = self.rng.randrange(len(self.text) - length)
+        return self.text[start : start + length]
+
+    def request(self, name, prompt, tokens, **options):
+        from vllm import SamplingParams
+        from vllm.v1.request import Request
+
+        sampling = SamplingParams(
+            max_tokens=tokens, ignore_eos=True, logprobs=0, seed=self.rng.getrandbits(31)
+        )
+        hasher = self.core.request_block_hasher
+        return Request(name, list(prompt), sampling, None, block_hasher=hasher, **options)
+
+    def add(self, prompt, tokens, name=None, earlier=(), **options):
+        name = name or next(self.names)
+        self.samples[name] = Sample([*earlier, *prompt], [], [])
+        self.record.samples.append(self.samples[name])
+        self.requests[name] = self.request(name, prompt, tokens, **options)
+        self.core.add_request(self.requests[name])
+        return name
+
+    def text_of(self, name):
+        return self.samples[name].prompt + self.samples[name].tokens
+
+    def step(self, count=1):
+        for _ in range(count):
+            for output in self.client.get_output().outputs:
+                sample, tokens = self.samples[output.request_id], output.new_token_ids
+                if tokens:
+                    self.record.seen[f"steps of {len(tokens)}"] += 1
+                    sample.tokens.extend(tokens)
+                    sample.logprobs.extend(output.new_logprobs.logprobs[: len(tokens), 0].tolist())
+            if self.log:
+                self.record.seen["write-backs"] |= bool(self.log.cursors[:, 1].any())
+
+    def finish(self):
+        while self.scheduler.has_requests() or self.core.batch_queue:
+            self.step()
+        requests, self.requests = self.requests.values(), {}
+        self.record.seen["preemptions"] += sum(request.num_preemptions for request in requests)
+
+    def keep_cached_page(self, text):
+        """Records the states that a request for `text` would start from; gives their position."""
+        lookup = self.request("lookup", text, 1)
+        blocks, length, _ = self.scheduler.kv_cache_manager.get_computed_blocks(lookup)
+        if length:
+            groups = zip(self.scheduler.kv_cache_config.kv_cache_groups, blocks.blocks, strict=True)
+            slots = {name: own[-1].block_id for group, own in groups for name in group.layer_names}
+            states = [layer.kv_cache[1][slots[name]] for name, layer in self.layers.items()]
+            self.record.pages.append((text[:length], torch.stack(states).cpu()))
+        return length
+
+    def expect_entries(self):
+        assert self.log is None or self.log.lengths.any()
+
+
+def boundaries(driver):
+    """Answers cross a block boundary at every offset, and next turns start from that block."""
+    for offsets in (range(1, 9), range(9, 17), range(17, 25)):
+        names = [driver.add(driver.stretch(driver.block - n), n + 10) for n in offsets]
+        driver.finish()
+        turns = [driver.text_of(name) + driver.stretch(3) for name in names]
+        driver.record.seen["hits"] += sum(driver.keep_cached_page(t) == driver.block for t in turns)
+        for turn in turns:
+            driver.add(turn, 24)
+        driver.finish()
+
+
+def one_token_chunks(driver):
+    """Prompts run as steps, and siblings then share their states in the middle of a block."""
+    scheduling = driver.scheduler.scheduler_config
+    stems = [driver.stretch(length) for length in (32, 33, 34, 47, 48, 49)]
+    scheduling.long_prefill_token_threshold = 1
+    for stem in stems:
+        driver.add(stem, 20)
+    driver.finish()
+    scheduling.long_prefill_token_threshold = 0
+    for stem in stems:
+        driver.record.seen["hits"] += driver.keep_cached_page(stem + driver.stretch(2)) > 0
+        for extra in (1, 2, 20):
+            driver.add(stem + driver.stretch(extra), 40)
+
+
+def long_answers(driver):
+    for length in range(20, 28):
+        driver.add(driver.stretch(length), 2 * driver.block + 40)
+
+
+def _with_acceptance(driver, rate):
+    runner = driver.core.model_executor.driver_worker.model_runner
+    with torch.inference_mode():
+        runner.rejection_sampler.synthetic_conditional_rates.fill_(rate)
+    for length in range(20, 28):
+        driver.add(driver.stretch(length), driver.block + 40)
+
+
+def all_accepted(driver):
+    _with_acceptance(driver, 1)
+
+
+def none_accepted(driver):
+    _with_acceptance(driver, 0)
+
+
+def arrivals(driver):
+    """Prefills join running decodes, rows change places, and graphs are padded."""
+    for _ in range(48):
+        driver.add(driver.stretch(driver.rng.randint(16, 400)), driver.rng.randint(5, 90))
+        driver.step(driver.rng.randint(0, 3))
+
+
+def interruptions(driver):
+    """Aborts, preemption and an idle rank's dummy batch, each while entries are pending."""
+    for _ in range(3):
+        names = [driver.add(driver.stretch(40 + n), 80) for n in range(10)]
+        driver.step(7)
+        driver.expect_entries()
+        driver.core.abort_requests(names[::2])
+        for _ in range(5):
+            driver.add(driver.stretch(30), 60)
+        driver.step(5)
+        driver.core.execute_dummy_batch()
+        driver.step(3)
+        driver.core.reset_prefix_cache(reset_running_requests=True)
+        driver.finish()
+
+
+def sleep(driver):
+    for length in range(40, 52):
+        driver.add(driver.stretch(length), 120)
+    driver.step(7)
+    driver.expect_entries()
+    driver.core.sleep(1, "keep")
+    driver.core.wake_up()
+
+
+def crowding(driver):
+    """More requests than the cache has blocks for."""
+    for _ in range(24):
+        driver.add(driver.stretch(driver.block - 30), 100)
+
+
+def streaming(driver):
+    """Each new piece of input resumes on a live state. vLLM drops the last token sampled."""
+    names = [driver.add(driver.stretch(30), 11, resumable=True) for _ in range(8)]
+    for piece in (1, 9, 2, 30, 1, 17):
+        driver.step(14)
+        driver.expect_entries()
+        for name in names:
+            assert len(driver.samples[name].tokens) == 11
+            earlier = driver.text_of(name)[:-1]
+            driver.add(driver.stretch(piece), 11, name, earlier, resumable=True)
+    driver.step(14)
+    driver.core.abort_requests(names)

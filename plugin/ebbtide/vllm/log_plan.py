@@ -1,0 +1,47 @@
+"""How large a log an engine can afford. The log's memory comes out of the cache's."""
+
+from dataclasses import dataclass
+
+from ebbtide.ops.log import MAX_ENTRIES
+
+# Without drafts the log frees no cache block, so it may take only this share of them.
+DECODE_SHARE = 0.05
+# A shorter log is written back so often that it saves little.
+FEWEST_DECODE_ENTRIES = 4
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An engine's cache before the log, with no blocks set aside for drafts."""
+
+    blocks: int
+    block_bytes: int
+    unsure_blocks: int  # of those, how many may yet go to CUDA graphs
+    fewest_request_blocks: int  # that every running request has to itself
+    longest_request_blocks: int  # at max_model_len, with the null block
+    max_num_seqs: int
+
+
+@dataclass(frozen=True)
+class LogPlan:
+    rows: int
+    capacity: int
+    nbytes: int
+
+
+def plan_log(cache: Cache, entry_bytes: int, drafts: int) -> LogPlan | None:
+    """The longest log that leaves vLLM able to start. `entry_bytes` is a token in all layers."""
+    rows = max(1, min(cache.max_num_seqs, (cache.blocks - 1) // cache.fewest_request_blocks))
+    sure_blocks = cache.blocks - cache.unsure_blocks
+
+    # vLLM checks these two at start-up. One that fails even without the log is no limit on it.
+    spare = sure_blocks // 2 if drafts else int(sure_blocks * DECODE_SHARE)
+    if cache.max_num_seqs <= cache.blocks:
+        spare = min(spare, cache.blocks - cache.max_num_seqs)
+    if cache.longest_request_blocks <= cache.blocks:
+        spare = min(spare, sure_blocks - cache.longest_request_blocks)
+
+    capacity = min(MAX_ENTRIES, spare * cache.block_bytes // (rows * entry_bytes))
+    if capacity < (drafts + 1 if drafts else FEWEST_DECODE_ENTRIES):
+        return None
+    return LogPlan(rows, capacity, rows * capacity * entry_bytes)

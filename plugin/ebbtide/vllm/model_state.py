@@ -1,0 +1,165 @@
+"""The runner's side of deferred writes: it commits each step, and writes a state out wherever vLLM
+is about to use a page as the state at some token. docs/deferred.md lists the invariants."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+from vllm.v1.core.kv_cache_utils import is_mamba_group
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
+from ebbtide.vllm import startup
+from ebbtide.vllm.gdn_batch import stepped_rows
+from ebbtide.vllm.gdn_layer import LayerLog
+from ebbtide.vllm.log_plan import LogPlan
+from ebbtide.vllm.log_rows import LogRows
+
+SKIP = -1
+Mask = npt.NDArray[np.bool_]
+
+
+class _RecurrentStateIsOurs:
+    """With this as its ReplaySSM context, vLLM moves a checkpoint to a new block as it is, and at a
+    block boundary copies only the conv state."""
+
+    def reset_new_slots(self, **_: object) -> None:
+        """The log follows the request, whichever block it is in."""
+
+
+class DeferringModelState(MambaHybridModelState):
+    @classmethod
+    def adopt(cls, state: MambaHybridModelState, plan: LogPlan) -> None:
+        """The runner has made its state, and shared it, before the plan is known."""
+        state.__class__, state._plan = cls, plan
+
+    def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        if self.prefix_caching:
+            self._mamba_ctx.replayssm = _RecurrentStateIsOurs()
+        layers = startup.recurrent_layers(self.vllm_config)
+        groups = {i: g for i, g in enumerate(kv_cache_config.kv_cache_groups) if is_mamba_group(g)}
+        group_of = {
+            name: n for n, group in enumerate(groups.values()) for name in group.layer_names
+        }
+        self._layers, self._group_ids = list(layers.values()), list(groups)
+        self._group_of_layer = torch.tensor([group_of[name] for name in layers], device=self.device)
+        self._request_tables = [block_tables.block_tables[i].gpu for i in groups]
+
+        plan = self._plan
+        self._log = StateLog.allocate(
+            **self._layers[0].heads,
+            layers=len(layers),
+            rows=plan.rows,
+            capacity=plan.capacity,
+            device=self.device,
+        )
+        self._rows = LogRows(plan.rows, self.max_num_reqs)
+        self._may_have_entries = np.zeros(plan.rows, np.bool_)
+        # Log rows of the whole batch, and of its steps. CUDA graphs read the second.
+        self._sent_rows = np.full((2, self.max_num_reqs), SKIP, np.int32)
+        self._device_rows = torch.tensor(self._sent_rows, device=self.device)
+        for index, layer in enumerate(self._layers):
+            layer.log = LayerLog(self._log, index, self._device_rows[1])
+        self._batch: Any = None
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        if not self._rows.add(new_req_data.req_id, req_index):
+            row = int(self._rows.of_slot[req_index])
+            if self._may_have_entries[row]:
+                self._log.clear(row)
+                self._may_have_entries[row] = False
+
+    def remove_request(self, req_id: str) -> None:
+        super().remove_request(req_id)
+        self._rows.remove(req_id)
+
+    def preprocess_state(
+        self, input_batch: Any, block_tables: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().preprocess_state(input_batch, block_tables, *args, **kwargs)
+        self._batch, self._batch_tables = input_batch, block_tables  # dummy batches don't come here
+
+    def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        by_layer: dict[str, Any] = super().prepare_attn(input_batch, *args, **kwargs)
+        metadata = by_layer.get(self._layers[0].prefix)
+        if metadata is None:  # for a drafter, or a profile run
+            return by_layer
+        rows = np.full_like(self._sent_rows, SKIP)
+        if input_batch is self._batch:
+            self._batch_rows = own = self._rows.of_slot[input_batch.idx_mapping_np]
+            stepped = stepped_rows(metadata, len(own))
+            rows[0, : len(own)], rows[1, : stepped.sum()] = own, own[stepped]
+            self._flush(~stepped)  # the prefill kernels know no log
+            self._may_have_entries[own[stepped]] = True
+        if not np.array_equal(rows, self._sent_rows):
+            self._sent_rows = rows
+            async_tensor_h2d(rows, out=self._device_rows)
+        return by_layer
+
+    def postprocess_state(
+        self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor
+    ) -> None:
+        super().postprocess_state(idx_mapping, num_sampled, num_computed_tokens)
+        if not self._may_have_entries[self._batch_rows].any():
+            return
+        rows, accepted = self._device_rows[0, : len(idx_mapping)], num_sampled.int()
+        commit_log(self._log, log_rows=rows, num_accepted=accepted)
+        if not self.prefix_caching:
+            return
+        if self._may_reach_a_boundary():
+            self._write_boundaries(rows, idx_mapping, accepted, num_computed_tokens[idx_mapping])
+        # A prompt's last tokens may run as a step, and vLLM can cache a prompt's state mid-block.
+        self._flush(self._batch.is_prefilling_np)
+
+    def _may_reach_a_boundary(self) -> bool:
+        """The host's counts include the drafts of steps in flight, which may yet be rejected."""
+        batch, config, block = self._batch, self.vllm_config, self._mamba_ctx.block_size
+        unsure = config.num_speculative_tokens * config.max_concurrent_batches
+        earliest = np.maximum(batch.num_computed_tokens_np - unsure, 0)
+        latest = batch.num_computed_tokens_np + batch.num_scheduled_tokens
+        return bool((latest // block > earliest // block).any())
+
+    def _write_boundaries(
+        self, rows: Tensor, requests: Tensor, accepted: Tensor, computed: Tensor
+    ) -> None:
+        """A block whose last token was just accepted gets the state after that token."""
+        block = self._mamba_ctx.block_size
+        past, column = computed % block, computed // block - 1
+        ended = torch.stack([table[requests, column] for table in self._request_tables])
+        ended = ended.masked_fill_(past >= accepted.clamp(min=1), SKIP)[self._group_of_layer]
+        pools = self._live_states()
+        export_states(self._log, **pools, destinations=ended, rewind=past, log_rows=rows)
+        # The live block ends only at the step's last token.
+        flush_log(
+            self._log, **pools, log_rows=rows.masked_fill(ended[0] != pools["slots"][0], SKIP)
+        )
+
+    def _flush(self, which: Mask) -> None:
+        which = which & self._may_have_entries[self._batch_rows]
+        if which.any():
+            rows = async_tensor_h2d(
+                np.where(which, self._batch_rows, SKIP), self.device, torch.int32
+            )
+            flush_log(self._log, **self._live_states(), log_rows=rows)
+            self._may_have_entries[self._batch_rows[which]] = False
+
+    def _live_states(self) -> dict[str, Any]:
+        """Each layer's pool, which vLLM rebinds as it sizes its cache, and the batch's slots."""
+        count = len(self._batch_rows)
+        if self.prefix_caching:
+            slots = self._mamba_ctx.compute_aligned_state_indices(self._batch.seq_lens, count)[
+                :, :, 0
+            ]
+        else:
+            slots = torch.stack([self._batch_tables[i][:count, 0] for i in self._group_ids])
+        return {
+            "states": [layer.kv_cache[1] for layer in self._layers],
+            "slots": slots[self._group_of_layer],
+            "null_slot": NULL_BLOCK_ID,
+        }

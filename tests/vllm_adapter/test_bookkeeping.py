@@ -1,0 +1,307 @@
+"""Deferred writes under vLLM's real scheduler and state copies, in random histories."""
+
+from collections import Counter, deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from engine_configs import make_config, mtp
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from toy_engine import norm_on_cpu, prefill_on_cpu
+from toy_worker import ToyWorker
+from vllm import SamplingParams
+from vllm.distributed import parallel_state
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker import mamba_utils
+
+from ebbtide.vllm import gdn_layer, log_plan, model_state
+from ebbtide.vllm.log_rows import LogRows
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("single_rank", "stand_ins")]
+BLOCK, LONGEST, CAPACITY = 8, 96, 6
+SMALL_HEADS = {"hidden_size": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SCENARIOS = {
+    "decode": {},
+    "decode-async": {"async_scheduling": True},
+    "decode-uncached": {"enable_prefix_caching": False},
+    "decode-partial-hits": {"prefix_match_unit": 2},
+    "verify": {"speculative_config": mtp()},
+    "verify-async": {"speculative_config": mtp(), "async_scheduling": True},
+    "verify-uncached": {"speculative_config": mtp(), "enable_prefix_caching": False},
+    "verify-partial-hits": {"speculative_config": mtp(), "prefix_match_unit": 2},
+}
+
+
+class PassesForGpu(torch.Tensor):
+    is_cuda = True
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    context = mamba_utils.MambaSpecDecodeGPUContext
+    live_blocks = context.compute_aligned_state_indices
+    monkeypatch.setattr(
+        context,
+        "compute_aligned_state_indices",
+        lambda self, lengths, rows: live_blocks(self, lengths.as_subclass(PassesForGpu), rows),
+    )
+    monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)
+    monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
+    monkeypatch.setattr(mamba_utils, "_TEMPORAL_TILES", 1)  # Triton's interpreter is slow
+    monkeypatch.setattr(log_plan, "MAX_ENTRIES", CAPACITY)  # shorter than a block
+    monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
+
+
+def small_config(**options):
+    defaults = {"async_scheduling": False, "enable_prefix_caching": True}
+    config = make_config(
+        attention_backend="ebbtide",
+        dtype="float32",
+        hf_overrides=SMALL_HEADS,
+        max_model_len=LONGEST,
+        max_num_seqs=4,
+        max_num_batched_tokens=3 * BLOCK,
+        enable_chunked_prefill=True,
+        **defaults | options,
+    )
+    cache = config.cache_config
+    cache.block_size, cache.mamba_page_size_padded, cache.kv_cache_layout = BLOCK, None, "LBHNC"
+    cache.mamba_block_size = BLOCK if cache.enable_prefix_caching else LONGEST
+    return config
+
+
+class Engine:
+    """vLLM's scheduler and a toy worker. `seen` counts the events that a test must have met."""
+
+    def __init__(self, config, seen=None, blocks=34):
+        self.config, self.seen = config, Counter() if seen is None else seen
+        config.compilation_config.static_forward_context.clear()
+        self.worker = ToyWorker(config, blocks)
+        cache = self.worker.cache
+        config.cache_config.num_gpu_blocks = cache.num_blocks
+        block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
+        cache.hash_block_size = unit
+        cache.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+            cache, config, block, unit
+        )
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config, cache, StructuredOutputManager(config), block_size=block, hash_block_size=unit
+        )
+        self.hasher = None
+        if config.cache_config.enable_prefix_caching:
+            digest = get_hash_fn_by_name("sha256")
+            kv_cache_utils.init_none_hash(digest)
+            self.hasher = kv_cache_utils.get_request_block_hasher(unit, digest)
+        self.requests, self.in_flight = [], deque()
+
+    def add(self, prompt, tokens, name=None, **options):
+        sampling = SamplingParams(max_tokens=tokens, ignore_eos=True)
+        name = name or str(len(self.requests))
+        request = Request(name, prompt, sampling, None, block_hasher=self.hasher, **options)
+        self.requests.append(request)
+        self.scheduler.add_request(request)
+
+    def step(self, accepts=lambda drafts: drafts, drafts=3, pad=False):
+        work, lengths = self.scheduler.schedule(), self.worker.log.lengths.clone()
+        self.seen["preemptions"] += len(work.preempted_req_ids or ())
+        self.seen["hits"] += sum(new.num_computed_tokens > 0 for new in work.scheduled_new_reqs)
+        self.seen["copies"] += len(work.kv_cache_block_copies or ())
+        self.in_flight.append((work, self.worker.run(work, accepts, pad)))
+        now = self.worker.log.lengths
+        self.seen["write-backs"] += int(((now < lengths) & (now > 0)).sum())
+        self.settle(self.config.max_concurrent_batches - 1)
+        if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
+            names = list(work.num_scheduled_tokens)
+            self.scheduler.update_draft_token_ids(
+                DraftTokenIds(names, [[1] * drafts for _ in names])
+            )
+
+    def settle(self, in_flight=0):
+        while len(self.in_flight) > in_flight:
+            self.scheduler.update_from_output(*self.in_flight.popleft())
+
+    def finish(self, **options):
+        for _ in range(4 * LONGEST):
+            if self.scheduler.has_unfinished_requests():
+                self.step(**options)
+        assert not self.scheduler.has_unfinished_requests()
+
+    def extend(self, request, extra):
+        """A next turn, which hits whatever states the request has left in the cache."""
+        self.add(list(request.all_token_ids) + self.worker.random_text(extra), 1)
+
+
+class History(RuleBasedStateMachine):
+    def __init__(self, config, seen):
+        super().__init__()
+        self.engine = Engine(config, seen)
+        self.arrive(5, 30)
+
+    def pick(self, index):
+        short = [request for request in self.engine.requests if request.num_tokens < 56]
+        return short[index % len(short)]
+
+    @rule(prompt=st.integers(2, 20), tokens=st.integers(1, 30))
+    def arrive(self, prompt, tokens):
+        self.engine.add(self.engine.worker.random_text(prompt), tokens)
+
+    @rule(which=st.integers(0, 99), cut=st.integers(0, 9), extra=st.integers(1, 3))
+    def follow_up(self, which, cut, extra):
+        text = list(self.pick(which).all_token_ids)
+        self.engine.add(text[: max(1, len(text) - cut)] + self.engine.worker.random_text(extra), 12)
+
+    @rule(rng=st.randoms(), steps=st.integers(2, 6))
+    def run(self, rng, steps):
+        for _ in range(steps):
+            self.engine.step(lambda n: rng.randint(0, n), rng.randint(0, 3), rng.random() < 0.5)
+
+    @rule(drafts=st.integers(0, 3))
+    def run_with_all_accepted(self, drafts):
+        for _ in range(3):
+            self.engine.step(drafts=drafts)
+
+    @rule(which=st.integers(0, 99))
+    def abort(self, which):
+        name = self.pick(which).request_id
+        self.engine.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    @precondition(lambda self: self.engine.scheduler.running)
+    @rule()
+    def preempt_all(self):
+        """As before a sleep."""
+        self.engine.settle()
+        self.engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+
+    @rule(rows=st.integers(1, 4))
+    def idle(self, rows):
+        worker = self.engine.worker
+        before = [x.clone().view(torch.int8) for x in (worker.pages, *worker.log)]
+        worker.run_dummy(rows)
+        for old, new in zip(before, (worker.pages, *worker.log), strict=True):
+            assert torch.equal(old, new.view(torch.int8))
+
+
+def run_histories(config):
+    seen = Counter()
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    options = settings(max_examples=8, stateful_step_count=30, phases=[Phase.generate], **quiet)
+    run_state_machine_as_test(seed(1)(lambda: History(config, seen)), settings=options)
+    return seen
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_random_histories(scenario):
+    seen = run_histories(small_config(**SCENARIOS[scenario]))
+    assert seen["write-backs"]
+    assert bool(seen["hits"]) == ("uncached" not in scenario)
+
+
+def cross_a_boundary_and_return(engine, prompt, accepted, drafts):
+    """The last of three steps is cut short, which can move the live block back."""
+    engine.add(engine.worker.random_text(prompt), 2 * BLOCK + 2 - prompt)
+    engine.step(drafts=drafts)
+    engine.step(lambda n: min(n, accepted), drafts=0)
+    engine.finish(accepts=lambda n: min(n, accepted), drafts=drafts)
+    engine.extend(engine.requests[-1], 2)
+    engine.finish()
+
+
+@pytest.mark.parametrize(("accepted", "drafts"), [(0, 3), (1, 3), (3, 3), (1, 1)])
+def test_every_way_to_meet_a_boundary(accepted, drafts):
+    engine = Engine(small_config(**SCENARIOS["verify"]))
+    for prompt in range(2 * BLOCK - 5, 2 * BLOCK):
+        cross_a_boundary_and_return(engine, prompt, accepted, drafts)
+    assert engine.seen["hits"] == 5
+
+
+@pytest.mark.parametrize("scenario", ["decode-partial-hits", "verify-partial-hits"])
+def test_prompts_in_chunks_of_one_token_are_shared_mid_block(scenario):
+    engine = Engine(small_config(long_prefill_token_threshold=1, **SCENARIOS[scenario]))
+    text = engine.worker.random_text(12)
+    engine.add(text, 3)
+    engine.finish()
+    for _ in range(2):
+        engine.add(text + engine.worker.random_text(2), 2)
+    engine.finish()
+    assert engine.seen["hits"] == 2
+    assert engine.seen["copies"] >= 2
+
+
+@pytest.mark.parametrize("scenario", ["decode", "verify-async"])
+def test_a_full_cache_preempts(scenario):
+    engine = Engine(small_config(**SCENARIOS[scenario]), blocks=24)
+    for _ in range(4):
+        engine.add(engine.worker.random_text(6), 30)
+    engine.finish(accepts=lambda n: n // 2)
+    assert engine.seen["preemptions"]
+
+
+def stream(engine):
+    for extra in (5, 3, 1, 4):
+        engine.add(engine.worker.random_text(extra), 4, name="session", resumable=True)
+        for _ in range(5):
+            engine.step()
+
+
+@pytest.mark.parametrize("scenario", ["decode", "decode-uncached"])
+def test_streaming_input_resumes_on_its_log(scenario):
+    engine = Engine(small_config(**SCENARIOS[scenario]))
+    stream(engine)
+    assert len(engine.worker.requests["session"].text) == 26
+    assert engine.seen["hits"] == 3
+
+
+def test_a_decode_row_that_vllm_sends_to_prefill_is_flushed_first():
+    """It follows a new prompt of one token, which has no state to decode from."""
+    engine = Engine(small_config())
+    engine.add([1, 2], 6)
+    engine.step(), engine.step()
+    assert engine.worker.log.lengths.any()
+    engine.add([3], 3)
+    work = engine.scheduler.schedule()
+    work.num_scheduled_tokens = dict(reversed(work.num_scheduled_tokens.items()))
+    engine.worker.run(work, lambda drafts: 0, pad=False)
+    assert not engine.worker.log.lengths.any()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_tensor_parallel_rank_logs_its_own_heads(rank, monkeypatch):
+    monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=2, rank_in_group=rank))
+    engine = Engine(small_config(**SCENARIOS["verify"]))
+    assert (engine.worker.log.keys.shape[2], engine.worker.log.updates.shape[2]) == (1, 2)
+    cross_a_boundary_and_return(engine, 11, 2, 3)
+
+
+FAULTS = {
+    "no boundary state": (model_state, "export_states", lambda *a, **k: None),
+    "no flush": (model_state, "flush_log", lambda *a, **k: None),
+    "vLLM copies the state": (model_state, "_RecurrentStateIsOurs", lambda: None),
+    "a row is reused as it is": (model_state.StateLog, "clear", lambda *a: None),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    monkeypatch.setattr(*FAULTS[fault])
+    engine = Engine(small_config(**SCENARIOS["verify"]))
+    with pytest.raises(AssertionError, match="a wrong state"):  # noqa: PT012
+        for prompt in range(2 * BLOCK - 5, 2 * BLOCK):
+            cross_a_boundary_and_return(engine, prompt, 3, 3)
+
+
+def test_running_out_of_rows_is_an_error():
+    rows = LogRows(rows=1, request_slots=2)
+    rows.add("a", 0)
+    with pytest.raises(RuntimeError, match="more requests are running than"):
+        rows.add("b", 1)

@@ -1,0 +1,217 @@
+"""Whether an engine defers its state writes, and what the log may take from its cache."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from engine_configs import make_config, make_gdn, mtp
+from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.v1.core import kv_cache_planning
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.engine import core
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from ebbtide.cli.bench.engine import model_shapes
+from ebbtide.vllm import deferral, startup
+from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
+from ebbtide.vllm.log_plan import LogPlan
+from ebbtide.vllm.model_state import DeferringModelState
+
+pytestmark = pytest.mark.usefixtures("single_rank")
+GIB = 2**30
+
+
+def make_worker(config, layers=1):
+    with torch.device("meta"):
+        for n in range(layers):
+            make_gdn(EbbtideGatedDeltaNet, config, f"layers.{n}.gdn")
+    state = MambaHybridModelState(config, torch.nn.Module(), None, torch.device("cpu"))
+    return SimpleNamespace(vllm_config=config, model_runner=SimpleNamespace(model_state=state))
+
+
+class Planner:
+    """vLLM's own cache planning, for a released shape."""
+
+    def __init__(self, shape, folder, **options):
+        model = str(model_shapes.write_config(shape, folder))
+        self.config = config = make_config(model, attention_backend="ebbtide", **options)
+        kinds = config.model_config.hf_text_config.layer_types
+        self.worker = make_worker(config, kinds.count("linear_attention"))
+        self.report = deferral.entry_bytes_or_why_not(self.worker)
+
+        # An attention block is the fewest tokens that fill a state's page.
+        cache, gdn = config.cache_config, startup.recurrent_layers(config)
+        cache.mamba_page_size_padded, cache.kv_cache_layout = None, "LBHNC"
+        with set_current_vllm_config(config):
+            token = 2 * 4 * 256 * 2
+            page = gdn["layers.0.gdn"].get_kv_cache_config(config).spec.page_size_bytes
+            cache.block_size = cache.mamba_block_size = -(-page // (16 * token)) * 16
+            cache.mamba_page_size_padded = cache.block_size * token
+            self.layers = {name: layer.get_kv_cache_config(config) for name, layer in gdn.items()}
+        spec = AttentionSpec(cache.block_size, num_kv_heads=4, head_size=256, dtype=torch.bfloat16)
+        for n in range(kinds.count("full_attention")):
+            self.layers[f"layers.{n}.attention"] = FullAttentionManager.layer_config(spec)
+        self.groups = kv_cache_planning.get_global_kv_cache_groups(config, [self.layers])
+
+    def stock(self, *memory):
+        arguments = (self.config, [self.layers] * len(memory), list(memory), self.groups)
+        return kv_cache_planning.get_kv_cache_configs(*arguments)
+
+    def ours(self, *memory, reports=None):
+        arguments = (self.config, [self.layers] * len(memory), list(memory), self.groups)
+        reports = reports or [self.report] * len(memory)
+        return deferral.plan_cache(kv_cache_planning.get_kv_cache_configs, *arguments, reports)
+
+    def starts(self, plan, memory):
+        try:
+            return plan(memory)[0].num_blocks >= self.config.scheduler_config.max_num_seqs
+        except ValueError:
+            return False
+
+
+def cache_bytes(cache):
+    return cache.kv_cache_tensors[0].size
+
+
+def draft_blocks(cache):
+    policies = (group.manager_config.params for group in cache.kv_cache_groups)
+    return max(getattr(policy, "num_speculative_blocks", 0) for policy in policies)
+
+
+@pytest.mark.parametrize("state", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-27b"])
+def test_plain_decode_gives_up_at_most_a_twentieth(shape, state, tmp_path):
+    planner = Planner(shape, tmp_path, max_num_seqs=1024, mamba_ssm_cache_dtype=state)
+    for memory in (52 * GIB, 110 * GIB):
+        ((ours,), log), (stock,) = planner.ours(memory), planner.stock(memory)
+        assert isinstance(log, LogPlan) or stock.num_blocks < 1.02 * 1024
+        assert ours.num_blocks >= 0.95 * stock.num_blocks
+        assert cache_bytes(ours) + getattr(log, "nbytes", 0) <= memory
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize(("requests", "length"), [(256, 4096), (32, 200_000)])
+def test_whatever_starts_on_stock_starts(requests, length, drafts, tmp_path):
+    speculation = mtp(drafts) if drafts else None
+    planner = Planner(
+        "qwen3.5-27b",
+        tmp_path,
+        max_num_seqs=requests,
+        max_model_len=length,
+        speculative_config=speculation,
+    )
+    capacities = set()
+    for memory in range(12 * GIB, 15 * GIB, GIB // 40):
+        if planner.starts(planner.stock, memory):
+            assert planner.starts(lambda available: planner.ours(available)[0], memory)
+            (cache,), log = planner.ours(memory)
+            assert draft_blocks(cache) == (0 if isinstance(log, LogPlan) else drafts)
+            capacities.add(getattr(log, "capacity", None))
+    if drafts and length > 4096:  # the longest request's draft blocks pay for the log
+        assert capacities == {16}
+    else:  # it shrinks step by step, and then goes
+        assert None in capacities
+        assert len(capacities) > 3
+
+
+def test_graphs_that_are_not_yet_measured_get_their_room(tmp_path):
+    planner = Planner("qwen3.5-27b", tmp_path, max_num_seqs=32, max_model_len=200_000)
+    assert isinstance(planner.ours(14 * GIB)[1], LogPlan)
+    planner.config.cache_config.enable_extensible_kv_cache = True
+    assert "no memory is left" in planner.ours(14 * GIB)[1]
+    assert isinstance(planner.ours(17 * GIB)[1], LogPlan)
+
+
+def test_ranks_decide_together(tmp_path):
+    planner = Planner("qwen3.5-9b", tmp_path, speculative_config=mtp())
+    caches, log = planner.ours(40 * GIB, 20 * GIB)
+    assert [getattr(cache, startup.DECISION) for cache in caches] == [log, log]
+    assert all(cache_bytes(cache) + log.nbytes <= 20 * GIB for cache in caches)
+
+    caches, why_not = planner.ours(40 * GIB, 20 * GIB, reports=[planner.report, "one rank can't"])
+    assert why_not == "one rank can't"
+    assert [draft_blocks(cache) for cache in caches] == [3, 3]
+
+
+def test_the_plan_travels_from_the_engine_core_to_the_table(tmp_path):
+    planner = Planner("qwen3.5-9b", tmp_path)
+    executor = SimpleNamespace(collective_rpc=lambda method: [method(planner.worker)])
+    stock = core.get_kv_cache_configs
+    with deferral.planning(SimpleNamespace(model_executor=executor), planner.config):
+        caches = core.get_kv_cache_configs(
+            planner.config, [planner.layers], [GIB * 9], planner.groups
+        )
+    assert core.get_kv_cache_configs is stock
+    assert core.EngineCore._initialize_kv_caches.__code__.co_name == "hooked"
+
+    wrapper = WorkerWrapperBase()
+    wrapper.vllm_config, wrapper.worker = planner.config, planner.worker
+    planner.worker.initialize_from_config = str
+    wrapper.initialize_from_config(caches)
+    assert type(planner.worker.model_runner.model_state) is DeferringModelState
+    (part,) = (part for part in startup.parts(planner.config) if part.name == startup.DEFERRAL_PART)
+    assert (part.served_by, part.detail) == ("ebbtide", "16 tokens for each of 16 requests, 74 MiB")
+
+
+def test_a_late_refusal_names_the_log(tmp_path):
+    planner = Planner("qwen3.5-9b", tmp_path)
+    engine = SimpleNamespace(
+        model_executor=SimpleNamespace(collective_rpc=lambda _: [planner.report])
+    )
+
+    def start():
+        with deferral.planning(engine, planner.config):
+            core.get_kv_cache_configs(planner.config, [planner.layers], [9 * GIB], planner.groups)
+            raise ValueError("too little memory after warm-up")
+
+    with pytest.raises(ValueError, match=r"ebbtide's state log takes 0\.07 GiB"):
+        start()
+
+
+def on(part, **fields):
+    def change(worker):
+        target = getattr(worker.vllm_config, part) if part else worker.vllm_config
+        for name, value in fields.items():
+            assert hasattr(target, name)
+            setattr(target, name, value)
+
+    return change
+
+
+def with_layer(layer):
+    return lambda w: w.vllm_config.compilation_config.static_forward_context.update(other=layer)
+
+
+class SpecialState(MambaHybridModelState):
+    pass
+
+
+REFUSED = {
+    "switched off by deferred_state": lambda w: w.vllm_config.additional_config.update(
+        ebbtide={"deferred_state": False}
+    ),
+    "pipeline stages": on("parallel_config", pipeline_parallel_size=2),
+    "pooling": on("model_config", runner_type="pooling"),
+    "KV connector": on("", kv_transfer_config=KVTransferConfig()),
+    "microbatches": on("parallel_config", enable_dbo=True),
+    "prefill context parallelism": on("parallel_config", prefill_context_parallel_size=2),
+    "elastic EP": on("parallel_config", enable_elastic_ep=True),
+    "specialized decode": on("kernel_config", monokernel=True),
+    "SimpleNamespace runs on vLLM's kernels": with_layer(SimpleNamespace(mamba_type="short conv")),
+    "differ in shape": with_layer(
+        SimpleNamespace(mamba_type="gdn", why_stock=None, heads={}, get_state_dtype=tuple)
+    ),
+    "keeps its state in SpecialState": lambda w: setattr(
+        w.model_runner.model_state, "__class__", SpecialState
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_cannot_defer_says_why(reason):
+    worker = make_worker(make_config(attention_backend="ebbtide"))
+    assert isinstance(deferral.entry_bytes_or_why_not(worker), int)
+    REFUSED[reason](worker)
+    assert reason in deferral.entry_bytes_or_why_not(worker)

@@ -1,0 +1,251 @@
+"""A worker around vLLM's real model state, state copies and metadata builders, with no model.
+
+Each GDN layer reads an embedding of the tokens, and every output that is kept is compared with the
+plain recurrence over the request's whole text. Memory that holds no state is NaN.
+"""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from engine_configs import make_gdn
+from toy_engine import DEVICE
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import (
+    get_conv_copy_spec,
+    get_temporal_copy_spec,
+)
+from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.utils import AttentionGroup
+
+from ebbtide import recurrent_delta_rule
+from ebbtide.vllm import deferral
+from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
+from ebbtide.vllm.model_state import DeferringModelState
+
+VOCABULARY = 64
+TOLERANCE = 4 * torch.finfo(torch.float16).eps  # the log's rounding, in the worst token
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(np.asarray(values), dtype=dtype, device=DEVICE)
+
+
+def make_layer(config, prefix):
+    layer = make_gdn(EbbtideGatedDeltaNet, config, prefix, reduce_results=False).to(DEVICE)
+    for weight in layer.parameters():
+        weight.data.normal_(std=weight.shape[-1] ** -0.5)
+    layer.A_log.data.fill_(-4)  # a long memory
+    for linear in (layer.in_proj_qkvz, layer.in_proj_ba, layer.out_proj):
+        linear.quant_method.process_weights_after_loading(linear)
+    return layer
+
+
+def exact_outputs(layer, hidden):
+    heads = layer.heads
+    counts = [heads["key_heads"], heads["key_heads"], heads["value_heads"]]
+    qkv, z = layer.in_proj_qkvz(hidden)[0].tensor_split([sum(counts) * heads["key_dim"]], 1)
+    b, a = layer.in_proj_ba(hidden)[0].chunk(2, 1)
+    mixed = (F.pad(qkv.T, (3, 0)).unfold(1, 4, 1) * layer.conv1d.weight).sum(2).T
+    q, k, v = F.silu(mixed).unflatten(1, (sum(counts), -1)).split(counts, 1)
+    state = v.new_zeros(1, *v.shape[1:], heads["key_dim"])
+    o = recurrent_delta_rule(q, k, v, a, b, state, A_log=layer.A_log, dt_bias=layer.dt_bias)
+    normed = F.rms_norm(o, o.shape[2:], layer.norm.weight, layer.norm.eps)
+    return layer.out_proj(normed.flatten(1) * F.silu(z))[0]
+
+
+class ToyWorker:
+    def __init__(self, config, blocks):
+        self.vllm_config, self.rng = config, random.Random(0)
+        torch.manual_seed(0)
+        self.layers = [make_layer(config, f"layers.{n}.gdn") for n in range(2)]
+        self.embedding = torch.randn(VOCABULARY, self.layers[0].hidden_size, device=DEVICE)
+        model = torch.nn.Module()
+        copies = (get_conv_copy_spec, get_temporal_copy_spec)
+        model.get_mamba_state_copy_funcs = lambda kinds: dict.fromkeys(kinds, copies)
+        self.state = MambaHybridModelState(config, model, None, DEVICE)
+        self.model_runner = SimpleNamespace(model_state=self.state)
+        with set_current_vllm_config(config):
+            self.plan_cache(blocks)
+            self.allocate_cache()
+        slots = config.scheduler_config.max_num_seqs
+        self.computed = torch.zeros(slots, dtype=torch.int32, device=DEVICE)
+        self.requests, self.free_slots = {}, list(range(slots))
+
+    def plan_cache(self, blocks):
+        """A group for each GDN layer, and one for an attention layer that never runs."""
+        config = self.vllm_config
+        layers = {layer.prefix: layer.get_kv_cache_config(config) for layer in self.layers}
+        self.page = layers[self.layers[0].prefix].spec.page_size_bytes
+        sizes = {"num_kv_heads": 1, "head_size": 1, "page_size_padded": self.page}
+        attention = AttentionSpec(config.cache_config.block_size, dtype=torch.float32, **sizes)
+        layers["attention"] = FullAttentionManager.layer_config(attention)
+        groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
+        reports = [deferral.entry_bytes_or_why_not(self)]
+        (self.cache,), self.plan = deferral.plan_cache(
+            get_kv_cache_configs, config, [layers], [blocks * self.page], groups, reports
+        )
+
+    def allocate_cache(self):
+        config, groups = self.vllm_config, self.cache.kv_cache_groups
+        shape = (self.cache.num_blocks, 1, 1, self.page)
+        self.pages = torch.full(shape, -1, dtype=torch.int8, device=DEVICE)
+        self.attention_groups = [[] for _ in groups]
+        for n, layer in enumerate(self.layers):
+            layer.bind_kv_cache(self.pages)
+            spec = groups[n].kv_cache_specs[layer.prefix]
+            group = AttentionGroup(layer.get_attn_backend(), [layer.prefix], spec, n)
+            group.create_metadata_builders(config, DEVICE)
+            builder = group.get_metadata_builder(0)  # as it is on a GPU
+            builder.supports_update_block_table, builder.mamba_aligned_state_indices = True, None
+            self.attention_groups[n].append(group)
+        width = config.model_config.max_model_len // config.cache_config.block_size
+        size = (2, len(groups), config.scheduler_config.max_num_seqs, width)
+        self.tables, self.batch_tables = torch.zeros(size, dtype=torch.int32, device=DEVICE)
+        DeferringModelState.adopt(self.state, self.plan)
+        tables = [SimpleNamespace(gpu=table) for table in self.tables]
+        self.state.initialize_kv_cache(
+            self.cache, SimpleNamespace(block_tables=tables, input_block_tables=self.batch_tables)
+        )
+        self.log = self.layers[0].log.log
+        for entries in self.log[:-1]:
+            entries.fill_(torch.nan)
+
+    def remove(self, name):
+        self.state.remove_request(name)
+        if request := self.requests.pop(name, None):
+            self.free_slots.insert(0, request.slot)
+
+    def append_blocks(self, request, blocks):
+        for group, own in enumerate(blocks or ()):
+            request.blocks[group] += own
+            self.tables[group, request.slot, : len(request.blocks[group])] = ints(
+                request.blocks[group]
+            )
+
+    def update(self, work):
+        for name in sorted(work.finished_req_ids | (work.preempted_req_ids or set())):
+            self.remove(name)
+        for new in work.scheduled_new_reqs:
+            self.remove(new.req_id)
+            request = self.requests[new.req_id] = SimpleNamespace(
+                slot=self.free_slots.pop(),
+                text=list(new.prefill_token_ids),
+                prompt=len(new.prefill_token_ids),
+                host_computed=new.num_computed_tokens,
+                blocks=[[] for _ in new.block_ids],
+            )
+            self.computed[request.slot] = new.num_computed_tokens
+            self.state.add_request(request.slot, new)
+            self.append_blocks(request, new.block_ids)
+        old = work.scheduled_cached_reqs
+        for name, computed, blocks in zip(
+            old.req_ids, old.num_computed_tokens, old.new_block_ids, strict=True
+        ):
+            self.requests[name].host_computed = computed
+            self.append_blocks(self.requests[name], blocks)
+        for source, destination in work.kv_cache_block_copies or ():
+            self.pages[destination] = self.pages[source]
+
+    def batch(self, requests, lengths, drafts, padding=0):
+        """The fields of vLLM's InputBatch that the model state reads."""
+        slots = np.array([request.slot for request in requests])
+        computed = np.array([request.host_computed for request in requests], np.int32)
+        lengths, drafts = np.array(lengths, np.int32), np.array(drafts, np.int32)
+        prefilling = computed < [request.prompt for request in requests]
+        starts = np.concatenate([[0], np.pad(lengths, (0, padding)).cumsum()]).astype(np.int32)
+        tokens = int(starts[-1])
+        return SimpleNamespace(
+            num_reqs=len(requests),
+            num_reqs_after_padding=len(requests) + padding,
+            num_tokens=tokens,
+            num_tokens_after_padding=tokens + padding * int(lengths.max()),
+            idx_mapping=ints(slots, torch.int64),
+            idx_mapping_np=slots,
+            num_scheduled_tokens=lengths,
+            num_draft_tokens_per_req=drafts,
+            num_computed_tokens_np=computed,
+            query_start_loc=ints(starts),
+            query_start_loc_np=starts,
+            seq_lens=F.pad(self.computed[slots] + ints(lengths), (0, padding)),
+            seq_lens_cpu_upper_bound=F.pad(torch.from_numpy(computed + lengths), (0, padding)),
+            is_prefilling_np=prefilling,
+            prefill_runs_as_decode_np=prefilling & (lengths - drafts == 1) & (computed > 0),
+            **dict.fromkeys(["max_query_len", "dcp_local_seq_lens", "positions", "prompt_lens"]),
+        )
+
+    def forward(self, batch, tokens, dummy=False):
+        tables = tuple(self.batch_tables[:, : batch.num_reqs_after_padding])
+        if not dummy:
+            self.batch_tables.zero_()
+            self.batch_tables[:, : batch.num_reqs] = self.tables[:, batch.idx_mapping]
+            self.state.preprocess_state(batch, tables, self.cache, self.computed)
+        padded = batch.num_reqs_after_padding > batch.num_reqs
+        mode = CUDAGraphMode.FULL if padded else CUDAGraphMode.NONE
+        by_layer = self.state.prepare_attn(
+            batch, mode, tables, [None] * len(tables), self.attention_groups, self.cache
+        )
+        hidden = self.embedding[tokens + [0] * (batch.num_tokens_after_padding - len(tokens))]
+        with set_forward_context(by_layer, self.vllm_config):
+            return [layer.forward_cuda(hidden) for layer in self.layers]
+
+    @torch.no_grad()
+    def run_dummy(self, rows):
+        """What an idle data-parallel rank runs."""
+        length = self.vllm_config.num_speculative_tokens + 1
+        requests = [SimpleNamespace(slot=n, host_computed=1, prompt=0) for n in range(rows)]
+        self.batch_tables.zero_()
+        batch = self.batch(requests, [length] * rows, [length - 1] * rows)
+        self.forward(batch, [1] * batch.num_tokens, dummy=True)
+
+    @torch.no_grad()
+    def run(self, work, accepts, pad):
+        """`accepts` gives, for a number of drafts, how many are accepted."""
+        self.update(work)
+        scheduled, proposed = work.num_scheduled_tokens, work.scheduled_spec_decode_tokens
+        names = sort_batch_req_ids(scheduled, proposed, self.vllm_config.num_speculative_tokens + 1)
+        if not names:
+            return ModelRunnerOutput(req_ids=[])
+        requests, lengths = [self.requests[n] for n in names], [scheduled[n] for n in names]
+        drafts = [len(proposed.get(name, ())) for name in names]
+        uniform = len(set(lengths)) == 1 and all(r.host_computed >= r.prompt for r in requests)
+        batch = self.batch(
+            requests, lengths, drafts, int(pad and uniform and bool(self.free_slots))
+        )
+
+        rows, starts = [], self.computed[batch.idx_mapping].tolist()
+        for request, start, length, count in zip(requests, starts, lengths, drafts, strict=True):
+            rows.append(request.text[start : start + length - count] + self.random_text(count))
+        outputs = self.forward(batch, [token for row in rows for token in row])
+
+        sampled = []
+        for n, (request, start, row) in enumerate(zip(requests, starts, rows, strict=True)):
+            accepted = accepts(drafts[n]) if start >= request.prompt else 0
+            kept = len(row) - drafts[n] + accepted
+            done = start + kept >= request.prompt
+            sampled.append(row[1 : 1 + accepted] + self.random_text(1) if done else [])
+            request.text += sampled[-1]
+            self.computed[request.slot] += kept
+            first = batch.query_start_loc_np[n]
+            self.check(request.text[: start + kept], [x[first : first + kept] for x in outputs])
+        self.state.postprocess_state(
+            batch.idx_mapping, ints(list(map(len, sampled))), self.computed
+        )
+        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+
+    def check(self, text, outputs):
+        for layer, actual in zip(self.layers, outputs, strict=True):
+            exact = exact_outputs(layer, self.embedding[text])[-len(actual) :]
+            error = ((actual - exact).norm(dim=1) / exact.norm(dim=1)).max()
+            assert error < TOLERANCE, f"a wrong state before token {len(text)}"
+
+    def random_text(self, length):
+        return [self.rng.randrange(1, VOCABULARY) for _ in range(length)]
