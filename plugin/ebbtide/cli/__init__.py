@@ -3,6 +3,7 @@
 import typer
 
 from ebbtide.cli.bench import bench
+from ebbtide.cli.bench.deferred import deferred
 from ebbtide.cli.bench.engine import engine
 from ebbtide.cli.doctor import doctor
 from ebbtide.cli.parity import parity
@@ -20,5 +21,6 @@ app.command(context_settings=_TAKES_ENGINE_OPTIONS)(parity)
 
 _bench = typer.Typer(subcommand_metavar="[COMMAND]")
 _bench.callback(invoke_without_command=True)(bench)
+_bench.command()(deferred)
 _bench.command(context_settings=_TAKES_ENGINE_OPTIONS)(engine)
 app.add_typer(_bench, name="bench")

@@ -1,6 +1,7 @@
 """`ebbtide bench`: our kernels beside every installed peer, in one run."""
 
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, TypeVar
 
 import torch
 import typer
@@ -14,6 +15,9 @@ from ebbtide.cli.bench.measure import measure
 from ebbtide.ops.library import why_no_kernels
 
 PACKAGES = ("ebbtide", "torch", "vllm", "flashinfer-python")
+GIB_NEEDED = 20
+
+AnyShape = TypeVar("AnyShape")
 
 
 def bench(
@@ -27,12 +31,12 @@ def bench(
             context.fail(f"these options are for the kernels; those of {command} go after its name")
         return
     chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
-    output.run(lambda progress: _run(chosen, progress), _render, as_json)
+    output.run(lambda progress: time_shapes(chosen, measure, GIB_NEEDED, progress), render, as_json)
 
 
 def describe(row: output.Report) -> str:
     state = {"float32": "fp32", "bfloat16": "bf16"}[row["state"]]
-    parts = [f"{shapes.KEY_HEADS}/{row['value_heads']}", f"{state} state", row["variant"]]
+    parts = [f"{shapes.KEY_HEADS}/{row['value_heads']}", f"{state} state", row.get("variant")]
     return ", ".join(filter(None, parts))
 
 
@@ -45,14 +49,22 @@ def require_gpu() -> str:
     return torch.cuda.get_device_name()
 
 
-def _run(chosen: list[shapes.Shape], progress: Progress) -> output.Report:
+def time_shapes(
+    chosen: Sequence[AnyShape],
+    row_of: Callable[[AnyShape, float, bool], output.Report],
+    gib_needed: int,
+    progress: Progress,
+) -> output.Report:
+    """`row_of` takes a shape, the bandwidth ceiling, and whether targets are held on this GPU."""
     gpu, rows = require_gpu(), []
     try:
         ceiling = timing.bandwidth_ceiling()
         for shape in progress.track(chosen, description="Timing"):
-            rows.append(measure(shape, ceiling, hold_to_target=shapes.TARGET_GPU in gpu))
+            rows.append(row_of(shape, ceiling, shapes.TARGET_GPU in gpu))
     except torch.OutOfMemoryError:
-        raise output.CommandError("bench needs about 20 GiB of free GPU memory") from None
+        raise output.CommandError(
+            f"bench needs about {gib_needed} GiB of free GPU memory"
+        ) from None
     return {
         "passed": all(row["passed"] for row in rows),
         "gpu": gpu,
@@ -62,7 +74,7 @@ def _run(chosen: list[shapes.Shape], progress: Progress) -> output.Report:
     }
 
 
-def _render(report: output.Report) -> Group:
+def render(report: output.Report) -> Group:
     title = f"{report['gpu']}, ceiling {report['ceiling_terabytes_per_second']:.2f} TB/s"
     peers = list(dict.fromkeys(name for row in report["rows"] for name in row.get("speed_up", ())))
     headings = ["work", "heads", "tokens", "batch", "µs", "of ceiling"]

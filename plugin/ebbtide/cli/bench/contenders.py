@@ -15,19 +15,20 @@ from ebbtide.cli.bench.shapes import Shape
 
 Call = Callable[[], Tensor]
 Builder = Callable[[Arguments], Call]
+Recurrence = Callable[[Arguments, Tensor, Tensor], Tensor]  # takes q | k | v and an output
 
 
 def installed(shape: Shape) -> dict[str, Builder]:
     layer, op = shape.work == "layer", shape.op
     builders: dict[str, Builder] = {"ebbtide": lambda arguments: lambda: op(**arguments)}
     if find_spec("vllm"):
-        builders["vLLM"] = _vllm_layer if layer else _vllm_recurrence
+        builders["vLLM"] = vllm_layer if layer else _vllm_recurrence
     if find_spec("flashinfer") and not layer:
         builders["FlashInfer"] = _flashinfer_recurrence
     return builders
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     """Unlike `contiguous`, this also resets the strides of axes of size 1."""
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
@@ -71,8 +72,13 @@ def _vllm_recurrence(a: Arguments) -> Call:
     return lambda: _vllm_core(a, qkv, a["out"])
 
 
-def _vllm_layer(a: Arguments) -> Call:
-    """The kernels that vLLM 0.35 picks for this layout and type."""
+def vllm_layer(
+    a: Arguments, recurrence: Recurrence = _vllm_core, keep_input: bool = False
+) -> Callable[..., Tensor]:
+    """The kernels that vLLM 0.35 picks for this layout and type.
+
+    Its conv overwrites q, k and v, unless `keep_input`. The call may be given a `num_accepted`.
+    """
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
     from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
@@ -84,24 +90,27 @@ def _vllm_layer(a: Arguments) -> Call:
     # torch.compile would fuse the copies that an interleaved layout needs, so they aren't timed.
     packed, z = _packed_qkv(a), a["z"].flatten(1)
     a |= {name: a[name].flatten(1) for name in ("g", "beta")}
-    verify = slots.ndim == 2
+    convolved = packed.new_empty_strided(packed.shape, packed.stride()) if keep_input else None
+    verify, drawn = slots.ndim == 2, a.get("num_accepted")
     routing = {"conv_state_indices": slots[:, 0] if verify else slots}
     if verify:
-        routing |= {"num_accepted_tokens": a["num_accepted"], "query_start_loc": a["cu_seqlens"]}
-        routing["max_query_len"] = slots.shape[1]
+        routing |= {"query_start_loc": a["cu_seqlens"], "max_query_len": slots.shape[1]}
 
-    def call() -> Tensor:
+    def call(num_accepted: Tensor | None = drawn) -> Tensor:
         qkv = causal_conv1d_update(
-            packed, a["conv_state"], a["conv_weight"], None, "silu", **routing
+            *(packed, a["conv_state"], a["conv_weight"], None, "silu"),
+            **routing,
+            num_accepted_tokens=num_accepted,
+            out=convolved,
         )
         if verify and core.dtype == torch.bfloat16 and a["v"].ndim == 3:
             ops.fused_gdn_decode_post_conv_mtp(
                 *(qkv, a["g"], a["beta"], a["A_log"], a["dt_bias"], slots, a["cu_seqlens"]),
-                *(a["num_accepted"], a["state"], a["z"], a["norm_weight"], core),
+                *(num_accepted, a["state"], a["z"], a["norm_weight"], core),
                 norm_eps=1e-6,
             )
             return core if scale is None else ops.scaled_fp8_quant(core.flatten(1), scale)[0]
-        x = _vllm_core(a, qkv, core).flatten(1)
+        x = recurrence(a | {"num_accepted": num_accepted}, qkv, core).flatten(1)
         fused_gdn_gated_rms_norm(
             x, z, a["norm_weight"], out, 1e-6, heads, head_dim, True, "silu", scale
         )
@@ -114,10 +123,10 @@ def _flashinfer_recurrence(a: Arguments) -> Call:
     from flashinfer import gdn_decode
     from flashinfer.gdn_kernels import gdn_decode_bf16_state
 
-    slots, pool = _dense(a["slots"]), a["state"]
+    slots, pool = dense(a["slots"]), a["state"]
     ours = {"q": "q", "k": "k", "v": "v", "a": "g", "b": "beta", "output": "out"}
     given: Arguments = {
-        name: _dense(a[own].unflatten(0, (len(slots), -1))) for name, own in ours.items()
+        name: dense(a[own].unflatten(0, (len(slots), -1))) for name, own in ours.items()
     }
     given |= {"A_log": a["A_log"], "dt_bias": a["dt_bias"]}
     if slots.ndim == 1:

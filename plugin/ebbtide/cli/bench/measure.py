@@ -27,7 +27,7 @@ def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
     calls = {name: list(map(builders[name], layers)) for name in builders if name not in problems}
     times = timing.microseconds_per_call(calls)
 
-    row = asdict(shape) | {"microseconds": _rounded(times), "problems": problems}
+    row = asdict(shape) | {"microseconds": rounded(times), "problems": problems}
     if "ebbtide" in problems:
         return row | {"passed": False, "status": "failed"}
     ours = times.pop("ebbtide")
@@ -36,7 +36,7 @@ def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
     noise = TIMING_NOISE if shape.work == "recurrence" else 0  # its target is to match
     status = status_of(ratios.get(peer), must - noise) if hold_to_target else "ok"
     return row | {
-        "speed_up": _rounded(ratios),
+        "speed_up": rounded(ratios),
         "share_of_ceiling": round(shape.state_traffic / ours * 1e6 / ceiling, 3),
         "target": {"peer": peer, "must": must, "goal": goal},
         "passed": status != "failed",
@@ -60,7 +60,7 @@ def _check(shape: Shape, builders: dict[str, contenders.Builder]) -> dict[str, s
         try:
             results = arguments | {"out": build(arguments)().reshape(exact["out"].shape)}
         except Exception as error:  # a peer may fail in any way, and the others still count
-            problems[name] = f"{type(error).__name__}: {error}"[:300]
+            problems[name] = summary_of(error)
             continue
         for tensor, expected in exact.items():
             if not _close(results[tensor], expected, strict=name == "ebbtide"):
@@ -76,5 +76,9 @@ def _close(actual: Tensor, exact: Tensor, strict: bool) -> bool:
     return bool(difference.norm() <= limit * exact.nan_to_num().norm())
 
 
-def _rounded(figures: dict[str, float]) -> dict[str, float]:
+def summary_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:300]
+
+
+def rounded(figures: dict[str, float]) -> dict[str, float]:
     return {name: round(figure, 3) for name, figure in figures.items()}

@@ -16,6 +16,7 @@ KEY_HEADS = 16
 # Batch: the speed-up that a layer must reach, and its goal.
 LAYER_TARGETS = {1: (1.3, 1.8), 16: (1.05, 1.2), 128: (1.0, 1.07)}
 
+State = Literal["float32", "bfloat16"]
 Variant = Literal["", "FP8 out", "fp16", "interleaved"]
 
 
@@ -23,7 +24,7 @@ Variant = Literal["", "FP8 out", "fp16", "interleaved"]
 class Shape:
     work: Literal["layer", "recurrence"]  # a layer is conv, recurrence and norm
     value_heads: int
-    state: Literal["float32", "bfloat16"]
+    state: State
     tokens: int
     batch: int
     variant: Variant = ""
@@ -65,7 +66,7 @@ class Shape:
 
 def all_shapes() -> list[Shape]:
     works: tuple[Literal["layer", "recurrence"], ...] = ("layer", "recurrence")
-    states: tuple[Literal["float32", "bfloat16"], ...] = ("float32", "bfloat16")
+    states: tuple[State, ...] = ("float32", "bfloat16")
     main = itertools.product(works, (32, 48), states, (1, 4), BATCHES)
     shapes = list(itertools.starmap(Shape, main))
     steps = list(itertools.product((1, 4), BATCHES))

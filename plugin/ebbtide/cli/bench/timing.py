@@ -15,12 +15,19 @@ SETTLING_BYTES_PER_SECOND = 50e9
 def microseconds_per_call(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """Each contender's calls, on separate data, form one graph. Contenders take turns."""
     reserved = torch.cuda.memory_reserved()
-    graphs = {name: _capture(calls) for name, calls in contenders.items()}
+    graphs = {name: capture(calls) for name, calls in contenders.items()}
     # Capture hands cached memory back to the driver, and bandwidth stays low for a while after.
     time.sleep(reserved / SETTLING_BYTES_PER_SECOND)
+    times = microseconds_per_replay(graphs, ROUNDS)
+    return {name: times[name] / len(calls) for name, calls in contenders.items()}
+
+
+def microseconds_per_replay(
+    graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int
+) -> dict[str, float]:
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, graph in graphs.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             for _ in range(4):  # empties L2, and keeps the GPU busy while the graph is launched
@@ -29,7 +36,7 @@ def microseconds_per_call(contenders: Mapping[str, Sequence[Call]]) -> dict[str,
             graph.replay()
             end.record()
             end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1e3 / len(contenders[name]))
+            times[name].append(start.elapsed_time(end) * 1e3)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
@@ -43,7 +50,14 @@ def bandwidth_ceiling() -> float:
     return 2 * source.nbytes / min(microseconds_per_call(ways).values()) * 1e6
 
 
-def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+def release_memory() -> None:
+    """Hands cached memory back to the driver, and waits for bandwidth to recover."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / SETTLING_BYTES_PER_SECOND)
+
+
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:

@@ -1,0 +1,21 @@
+"""`ebbtide bench deferred`: the deferred step beside vLLM's layers, over a run of steps."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from ebbtide.cli import output
+from ebbtide.cli.bench import render, time_shapes
+from ebbtide.cli.bench.deferred import measure, shapes
+
+GIB_NEEDED = 32
+
+
+def deferred(
+    quick: Annotated[bool, typer.Option("--quick", help="Time only shapes with a goal.")] = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
+    chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
+    output.run(partial(time_shapes, chosen, measure.measure, GIB_NEEDED), render, as_json)
