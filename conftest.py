@@ -12,7 +12,7 @@ HAS_GPU = torch.cuda.is_available()
 sys.modules.update(dict.fromkeys(ACCELERATORS))
 
 if not HAS_GPU:
-    # Lets vLLM build configs, layers and metadata, and copy states. Its engine doesn't run this way.
+    # Lets vLLM build configs, layers and metadata, and copy states. Its engine needs a GPU.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 

@@ -22,7 +22,7 @@ if torch.cuda.is_available():
     )
     ebbtide(*parity, "--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.1")
     print("That model is too small to time, so these are the layers of Qwen3.5-9B.")
-    ebbtide("bench", "--quick")
+    ebbtide("bench", "deferred", "--quick")
 else:
     print("No GPU was found, so there is no speed to show.")
     print("Checking parity in transformers, on the ops' CPU implementation.")

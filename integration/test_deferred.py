@@ -28,7 +28,10 @@ SYNC, PARTIAL_HITS = "--no-async-scheduling", "--prefix-match-unit=16"
 SYNTHETIC = speculation("mtp", rejection_sample_method="synthetic", synthetic_acceptance_length=2.5)
 NGRAM = speculation("ngram", 5, prompt_lookup_min=1, prompt_lookup_max=3)
 ENGINES = {
-    "decode": (["--enable-sleep-mode"], "boundaries long_answers arrivals interruptions sleep"),
+    "decode": (
+        ["--enable-sleep-mode"],
+        "boundaries long_answers arrivals interruptions sleep",
+    ),
     "decode-sync": ([SYNC, PARTIAL_HITS], "one_token_chunks streaming boundaries"),
     "mtp": (
         [speculation("mtp"), PARTIAL_HITS],
@@ -105,24 +108,20 @@ def test_workloads(engine, text):
             assert ours[name].seen[event] >= least, (name, event)
 
 
-CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 FALLBACKS = {
-    "KV connector": lambda folder: [
-        "--kv-transfer-config",
-        json.dumps(CONNECTOR | {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}),
-    ],
-    "no memory is left": lambda _: [
+    "KV connector": ["--kv-offloading-size=1"],
+    "no memory is left": [
         speculation("mtp"),
         "--num-gpu-blocks-override=48",
-        "--max-num-seqs=48",
+        "--kv-cache-memory-bytes=1M",
     ],
-    "pooling": lambda _: ["--runner=pooling", "--convert=embed"],
+    "pooling": ["--runner=pooling", "--convert=embed"],
 }
 
 
 @pytest.mark.parametrize("reason", FALLBACKS)
-def test_what_cannot_defer_starts_and_says_why(reason, text, tmp_path):
-    job = workloads.Job([SMALL, *FALLBACKS[reason](tmp_path)], [], text)
+def test_what_cannot_defer_starts_and_says_why(reason, text):
+    job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text)
     parts, launches, _ = in_child(workloads.run_briefly, job)
     assert parts[GDN_PART].served_by == "ebbtide"
     assert reason in parts[DEFERRAL_PART].why_not_ours

@@ -124,14 +124,34 @@ def test_the_error_does_not_grow(state_dtype, decay, device):
     )
     torch.manual_seed(0)
     run = Verifier(case, device, A_log=torch.tensor([-14.0, -2.0], device=device))
-    rng, squares = random.Random(0), torch.zeros(10, 2, 2, device=device)
+    inputs = {name: torch.randn(steps, *run.stock[name].shape).to(case.dtype) for name in PER_TOKEN}
+    accepted = torch.randint(1, 5, (steps, 1), dtype=torch.int32)
+
+    # float64 runs on the CPU, so that a GPU never has to be waited for.
+    exact = {name: x.cpu().clone() if torch.is_tensor(x) else x for name, x in run.exact.items()}
+    expected = []
     for step in range(steps):
-        *outputs, exact = run.step([rng.randint(1, 4)])
-        squares[step * 10 // steps] += (torch.stack(outputs) - exact).square().sum((1, 3))
+        exact |= oracle.expected(fused_delta_step, exact | {n: x[step] for n, x in inputs.items()})
+        exact["num_accepted"] = accepted[step]
+        expected.append(exact["out"])
+
+    inputs, accepted = {name: x.to(device) for name, x in inputs.items()}, accepted.to(device)
+    outputs = []
+    for step in range(steps):
+        own = {name: x[step] for name, x in inputs.items()} | {"out": None}
+        outputs += [deferred_delta_step(**run.ours | own), fused_delta_step(**run.stock | own)]
+        commit_log(run.log, log_rows=run.rows, num_accepted=accepted[step])
+        run.stock["num_accepted"].copy_(accepted[step])
+    expected = torch.stack(expected)[:, None]
+    errors = torch.stack(outputs).cpu().unflatten(0, (-1, 2)) - expected
+    squares = (
+        (errors.square().sum(-1) / expected.square().sum(-1)).unflatten(0, (10, -1)).sum((1, 3))
+    )
     ours, stock = squares.sqrt().unbind(1)  # [tenth of the run, head]
     assert (ours <= 2 * stock).all(), ours / stock
     assert (ours[-3:].mean(0) <= 1.1 * ours[1:4].mean(0)).all(), ours
     if state_dtype == torch.float32:
+        run.exact["state"] = exact["state"].to(device)
         assert relative_error(run.exported(), run.exact_states()) < LOG_ROUNDING
 
 

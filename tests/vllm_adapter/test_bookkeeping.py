@@ -1,5 +1,6 @@
 """Deferred writes under vLLM's real scheduler and state copies, in random histories."""
 
+import random
 from collections import Counter, deque
 from types import SimpleNamespace
 
@@ -63,7 +64,7 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
 
 
-def small_config(**options):
+def small_config(block=BLOCK, **options):
     defaults = {"async_scheduling": False, "enable_prefix_caching": True}
     config = make_config(
         attention_backend="ebbtide",
@@ -71,13 +72,13 @@ def small_config(**options):
         hf_overrides=SMALL_HEADS,
         max_model_len=LONGEST,
         max_num_seqs=4,
-        max_num_batched_tokens=3 * BLOCK,
+        max_num_batched_tokens=3 * block,
         enable_chunked_prefill=True,
         **defaults | options,
     )
     cache = config.cache_config
-    cache.block_size, cache.mamba_page_size_padded, cache.kv_cache_layout = BLOCK, None, "LBHNC"
-    cache.mamba_block_size = BLOCK if cache.enable_prefix_caching else LONGEST
+    cache.block_size, cache.mamba_page_size_padded, cache.kv_cache_layout = block, None, "LBHNC"
+    cache.mamba_block_size = block if cache.enable_prefix_caching else LONGEST
     return config
 
 
@@ -119,6 +120,7 @@ class Engine:
         self.seen["copies"] += len(work.kv_cache_block_copies or ())
         self.in_flight.append((work, self.worker.run(work, accepts, pad)))
         now = self.worker.log.lengths
+        self.seen["steps far from a boundary"] += not self.worker.state._near_boundary
         self.seen["write-backs"] += int(((now < lengths) & (now > 0)).sum())
         self.settle(self.config.max_concurrent_batches - 1)
         if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
@@ -223,6 +225,21 @@ def test_every_way_to_meet_a_boundary(accepted, drafts):
     for prompt in range(2 * BLOCK - 5, 2 * BLOCK):
         cross_a_boundary_and_return(engine, prompt, accepted, drafts)
     assert engine.seen["hits"] == 5
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4])
+def test_the_host_sees_every_boundary_coming(depth):
+    """Blocks are long here, so that many steps skip the copies."""
+    ahead = {"async_scheduling": depth > 1, "async_scheduling_depth": max(depth, 2)}
+    engine, rng = Engine(small_config(32, **SCENARIOS["verify"], **ahead)), random.Random(0)
+    for prompt in range(18, 26):
+        engine.add(engine.worker.random_text(prompt), 52 - prompt)
+        while engine.scheduler.has_unfinished_requests():
+            engine.step(lambda n: rng.choice([0, n, rng.randint(0, n)]), rng.choice([0, 3, 3]))
+        engine.extend(engine.requests[-1], 2)
+        engine.finish()
+    assert engine.seen["hits"] == 8
+    assert engine.seen["steps far from a boundary"] > 8
 
 
 @pytest.mark.parametrize("scenario", ["decode-partial-hits", "verify-partial-hits"])

@@ -124,6 +124,23 @@ def test_graphs_that_are_not_yet_measured_get_their_room(tmp_path):
     assert isinstance(planner.ours(17 * GIB)[1], LogPlan)
 
 
+def test_a_fixed_number_of_blocks_leaves_the_log_only_what_is_unclaimed(tmp_path):
+    planner = Planner("qwen3.5-9b", tmp_path, max_num_seqs=1024)
+    (stock,) = planner.stock(50 * GIB)
+    planner.config.cache_config.num_gpu_blocks_override = stock.num_blocks
+    assert "no memory is left" in planner.ours(50 * GIB)[1]
+    (ours,), log = planner.ours(52 * GIB)
+    assert ours.num_blocks == stock.num_blocks
+    assert 51 * GIB < cache_bytes(ours) + log.nbytes <= 52 * GIB
+
+
+def test_an_instance_without_a_cache_starts(tmp_path):
+    """One that only runs the image encoder still builds the GDN layers, on the meta device."""
+    planner = Planner("qwen3.5-9b", tmp_path)
+    planner.layers, planner.groups = {}, []
+    assert planner.ours(0)[1] == "this instance keeps no recurrent state"
+
+
 def test_ranks_decide_together(tmp_path):
     planner = Planner("qwen3.5-9b", tmp_path, speculative_config=mtp())
     caches, log = planner.ours(40 * GIB, 20 * GIB)
@@ -198,6 +215,7 @@ REFUSED = {
     "microbatches": on("parallel_config", enable_dbo=True),
     "prefill context parallelism": on("parallel_config", prefill_context_parallel_size=2),
     "elastic EP": on("parallel_config", enable_elastic_ep=True),
+    "fault recovery": on("parallel_config", enable_fault_tolerance=True),
     "specialized decode": on("kernel_config", monokernel=True),
     "SimpleNamespace runs on vLLM's kernels": with_layer(SimpleNamespace(mamba_type="short conv")),
     "differ in shape": with_layer(

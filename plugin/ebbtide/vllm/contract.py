@@ -55,7 +55,9 @@ DEFERRAL_NAMES = {
     "vllm.config:VllmConfig": "max_concurrent_batches num_speculative_tokens kv_transfer_config",
     "vllm.config:CacheConfig": "enable_extensible_kv_cache num_gpu_blocks_override",
     "vllm.config:KernelConfig": "monokernel",
-    "vllm.config:ParallelConfig": "enable_elastic_ep prefill_context_parallel_size use_ubatching",
+    "vllm.config:ParallelConfig": (
+        "enable_elastic_ep enable_fault_tolerance prefill_context_parallel_size use_ubatching"
+    ),
     "vllm.utils.torch_utils": "async_tensor_h2d",
     "vllm.v1.core.kv_cache_planning": "_pool_bytes_per_block",
     "vllm.v1.core.kv_cache_utils": "is_mamba_group",

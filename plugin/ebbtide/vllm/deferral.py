@@ -81,12 +81,15 @@ def _set_aside(
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
     recurrent = [group for group in groups if is_mamba_group(group)]
+    if not recurrent:
+        return "this instance keeps no recurrent state", memory, groups
     if any(layers[0][name].is_draft for group in recurrent for name in group.layer_names):
         return "the draft model has recurrent layers", memory, groups
     lean = [_without_draft_blocks(group) if is_mamba_group(group) else group for group in groups]
 
     block_bytes = _pool_bytes_per_block(config, lean)
-    blocks = config.cache_config.num_gpu_blocks_override or min(memory) // block_bytes
+    fitting, fixed = min(memory) // block_bytes, config.cache_config.num_gpu_blocks_override
+    blocks = fixed or fitting
     unsure = min(GRAPH_BYTES // block_bytes, int(blocks * GRAPH_SHARE))
     has_attention = any(issubclass(group.manager_cls, FullAttentionManager) for group in groups)
     cache = Cache(
@@ -96,6 +99,7 @@ def _set_aside(
         fewest_request_blocks=len(recurrent) + has_attention,
         longest_request_blocks=1 + sum(g.max_allocated_blocks_per_request(config) for g in lean),
         max_num_seqs=config.scheduler_config.max_num_seqs,
+        unclaimed_blocks=fitting - fixed if fixed else None,
     )
     log = plan_log(cache, entry_bytes, config.num_speculative_tokens)
     if log is None:
@@ -131,6 +135,7 @@ def why_not_configured(config: Any) -> str | None:
         "microbatches split a step": parallel.use_ubatching,
         "prefill context parallelism splits a step": parallel.prefill_context_parallel_size > 1,
         "elastic EP workers reuse another's memory plan": parallel.enable_elastic_ep,
+        "fault recovery drops paused requests": parallel.enable_fault_tolerance,
         "specialized decode has its own kernels": config.kernel_config.monokernel,
     }
     return next((reason for reason, applies in refused.items() if applies), None)

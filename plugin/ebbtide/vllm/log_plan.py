@@ -20,6 +20,7 @@ class Cache:
     fewest_request_blocks: int  # that every running request has to itself
     longest_request_blocks: int  # at max_model_len, with the null block
     max_num_seqs: int
+    unclaimed_blocks: int | None  # if the number of blocks is fixed, how many more would fit
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,23 @@ class LogPlan:
 def plan_log(cache: Cache, entry_bytes: int, drafts: int) -> LogPlan | None:
     """The longest log that leaves vLLM able to start. `entry_bytes` is a token in all layers."""
     rows = max(1, min(cache.max_num_seqs, (cache.blocks - 1) // cache.fewest_request_blocks))
+    capacity = min(
+        MAX_ENTRIES, _spare_blocks(cache, drafts) * cache.block_bytes // (rows * entry_bytes)
+    )
+    if capacity < (drafts + 1 if drafts else FEWEST_DECODE_ENTRIES):
+        return None
+    return LogPlan(rows, capacity, rows * capacity * entry_bytes)
+
+
+def _spare_blocks(cache: Cache, drafts: int) -> int:
+    if cache.unclaimed_blocks is not None:
+        return cache.unclaimed_blocks
     sure_blocks = cache.blocks - cache.unsure_blocks
+    spare = sure_blocks // 2 if drafts else int(sure_blocks * DECODE_SHARE)
 
     # vLLM checks these two at start-up. One that fails even without the log is no limit on it.
-    spare = sure_blocks // 2 if drafts else int(sure_blocks * DECODE_SHARE)
     if cache.max_num_seqs <= cache.blocks:
         spare = min(spare, cache.blocks - cache.max_num_seqs)
     if cache.longest_request_blocks <= cache.blocks:
         spare = min(spare, sure_blocks - cache.longest_request_blocks)
-
-    capacity = min(MAX_ENTRIES, spare * cache.block_bytes // (rows * entry_bytes))
-    if capacity < (drafts + 1 if drafts else FEWEST_DECODE_ENTRIES):
-        return None
-    return LogPlan(rows, capacity, rows * capacity * entry_bytes)
+    return spare

@@ -66,6 +66,7 @@ class DeferringModelState(MambaHybridModelState):
         for index, layer in enumerate(self._layers):
             layer.log = LayerLog(self._log, index, self._device_rows[1])
         self._batch: Any = None
+        self._near_boundary = False
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -82,8 +83,11 @@ class DeferringModelState(MambaHybridModelState):
     def preprocess_state(
         self, input_batch: Any, block_tables: Any, *args: Any, **kwargs: Any
     ) -> None:
-        super().preprocess_state(input_batch, block_tables, *args, **kwargs)
-        self._batch, self._batch_tables = input_batch, block_tables  # dummy batches don't come here
+        """Dummy batches don't come here. Away from boundaries vLLM's copies have nothing to do."""
+        self._batch, self._batch_tables = input_batch, block_tables
+        self._near_boundary = self.prefix_caching and self._may_meet_a_boundary()
+        if self._near_boundary:
+            super().preprocess_state(input_batch, block_tables, *args, **kwargs)
 
     def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         by_layer: dict[str, Any] = super().prepare_attn(input_batch, *args, **kwargs)
@@ -105,25 +109,27 @@ class DeferringModelState(MambaHybridModelState):
     def postprocess_state(
         self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor
     ) -> None:
-        super().postprocess_state(idx_mapping, num_sampled, num_computed_tokens)
+        counts = num_computed_tokens if self._near_boundary else None
+        super().postprocess_state(idx_mapping, num_sampled, counts)
         if not self._may_have_entries[self._batch_rows].any():
             return
         rows, accepted = self._device_rows[0, : len(idx_mapping)], num_sampled.int()
         commit_log(self._log, log_rows=rows, num_accepted=accepted)
-        if not self.prefix_caching:
-            return
-        if self._may_reach_a_boundary():
+        if self._near_boundary:
             self._write_boundaries(rows, idx_mapping, accepted, num_computed_tokens[idx_mapping])
-        # A prompt's last tokens may run as a step, and vLLM can cache a prompt's state mid-block.
-        self._flush(self._batch.is_prefilling_np)
+            # A prompt's last tokens may run as a step, and vLLM can cache its state mid-block.
+            self._flush(self._batch.is_prefilling_np)
 
-    def _may_reach_a_boundary(self) -> bool:
-        """The host's counts include the drafts of steps in flight, which may yet be rejected."""
+    def _may_meet_a_boundary(self) -> bool:
+        """Whether any request can end a block in this step, or have another live block than in its
+        last. The host's counts include the drafts of steps in flight, which may yet be rejected."""
         batch, config, block = self._batch, self.vllm_config, self._mamba_ctx.block_size
-        unsure = config.num_speculative_tokens * config.max_concurrent_batches
-        earliest = np.maximum(batch.num_computed_tokens_np - unsure, 0)
-        latest = batch.num_computed_tokens_np + batch.num_scheduled_tokens
-        return bool((latest // block > earliest // block).any())
+        if batch.is_prefilling_np.any():
+            return True
+        drafts, computed = config.num_speculative_tokens, batch.num_computed_tokens_np
+        earliest = computed - drafts * config.max_concurrent_batches - 1
+        latest = computed + np.maximum(batch.num_scheduled_tokens, drafts)
+        return bool((latest // block > np.maximum(earliest, 0) // block).any())
 
     def _write_boundaries(
         self, rows: Tensor, requests: Tensor, accepted: Tensor, computed: Tensor

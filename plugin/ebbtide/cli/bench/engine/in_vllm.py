@@ -24,6 +24,9 @@ from ebbtide.cli.output import CommandError
 
 # vLLM would fill the GPU with cache, and the profiler needs memory too.
 GPU_MEMORY_UTILIZATION = 0.9
+# A plain step of 128 requests can be shorter than vLLM's host work for it. This runs the scheduler
+# beside the worker and a step further ahead, so that the GPU is what gets timed.
+PIPELINED_HOST = {"distributed_executor_backend": "mp", "async_scheduling_depth": 3}
 SET_BY_THE_RUN = ("use_replayssm", "speculative_config", "spec_method", "spec_model", "spec_tokens")
 
 Requests = Iterator[tuple[list[int], int]]  # a prompt and a seed
@@ -67,6 +70,8 @@ def engine_arguments(job: Job) -> Any:
         "language_model_only": True,
         "disable_log_stats": True,
     }
+    if job.scenario is Scenario.PLAIN:
+        defaults |= PIPELINED_HOST
     if job.random_weights:
         defaults |= {"load_format": "dummy", "skip_tokenizer_init": True}
     selected = job.contender is Contender.EBBTIDE
