@@ -64,8 +64,8 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
 
 
-def small_config(block=BLOCK, **options):
-    defaults = {"async_scheduling": False, "enable_prefix_caching": True}
+def small_config(block=BLOCK, async_scheduling=False, **options):
+    defaults = {"enable_prefix_caching": True}
     config = make_config(
         attention_backend="ebbtide",
         dtype="float32",
@@ -76,6 +76,8 @@ def small_config(block=BLOCK, **options):
         enable_chunked_prefill=True,
         **defaults | options,
     )
+    config.scheduler_config.async_scheduling = async_scheduling  # the CPU platform turns it off
+    assert (config.max_concurrent_batches > 1) == async_scheduling
     cache = config.cache_config
     cache.block_size, cache.mamba_page_size_padded, cache.kv_cache_layout = block, None, "LBHNC"
     cache.mamba_block_size = block if cache.enable_prefix_caching else LONGEST
@@ -232,10 +234,11 @@ def test_the_host_sees_every_boundary_coming(depth):
     """Blocks are long here, so that many steps skip the copies."""
     ahead = {"async_scheduling": depth > 1, "async_scheduling_depth": max(depth, 2)}
     engine, rng = Engine(small_config(32, **SCENARIOS["verify"], **ahead)), random.Random(0)
-    for prompt in range(18, 26):
-        engine.add(engine.worker.random_text(prompt), 52 - prompt)
+    policies = [lambda n: 0, lambda n: n, lambda n: min(n, 1), lambda n: rng.randint(0, n)]
+    for prompt, accepts in zip(range(18, 26), policies * 2, strict=True):
+        engine.add(engine.worker.random_text(prompt), 44 - prompt)
         while engine.scheduler.has_unfinished_requests():
-            engine.step(lambda n: rng.choice([0, n, rng.randint(0, n)]), rng.choice([0, 3, 3]))
+            engine.step(accepts, rng.choice([0, 3, 3]))
         engine.extend(engine.requests[-1], 2)
         engine.finish()
     assert engine.seen["hits"] == 8
