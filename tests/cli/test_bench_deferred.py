@@ -70,7 +70,9 @@ def test_the_check_passes_a_write_back_in_every_layer(shape, device):
         return stack.step(index)
 
     assert reference.error_of(stack._replace(step=step)) < measure.OUR_ERROR
-    assert reference.error_of(fused(work)) < measure.OUR_ERROR
+    # A peer rounds a 16-bit state at every step, and those errors add up.
+    limit = measure.OUR_ERROR if shape.state == "float32" else measure.PEER_ERROR
+    assert reference.error_of(fused(work)) < limit
 
 
 def test_the_check_notices_a_lost_write_back():
