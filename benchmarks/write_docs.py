@@ -1,8 +1,7 @@
-"""Writes docs/performance.md and its plot from bench.json, the output of `ebbtide bench --json`."""
+"""Writes docs/performance.md and its plot from the JSON that the `ebbtide bench` commands print."""
 
 import json
 from collections.abc import Iterable
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,38 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ebbtide.cli.bench import describe
+from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Contender, Scenario
+from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 Row = dict[str, Any]
+
+REPORTS = ("engine", "deferred", "bench")
+SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP"}
+FIGURES = {SPEED: "Tokens/s", CAPACITY: "Requests that fit"}
+
+
+def load(folder: Path = HERE) -> dict[str, Row]:
+    return {name: json.loads((folder / f"{name}.json").read_text()) for name in REPORTS}
 
 
 def markdown_table(headings: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
 
 
+def must_and_goal(targets: list[Row]) -> str:
+    """Names the peers if more than one has a target."""
+    return "; ".join(
+        " / ".join(f"{target[name]:g}" for name in ("must", "goal") if target[name])
+        + (f" ({target['peer']})" if len(targets) > 1 else "")
+        + (", missed" if target["status"] == "failed" else "")
+        for target in targets
+    )
+
+
 def cells(row: Row, peers: list[str]) -> list[str]:
-    times, ratios, target = row["microseconds"], row["speed_up"], row["target"]
+    times, ratios = row["microseconds"], row["speed_up"]
     return [
         *(describe(row), str(row["tokens"]), str(row["batch"]), f"{times['ebbtide']:.1f}"),
         *(
@@ -29,7 +48,7 @@ def cells(row: Row, peers: list[str]) -> list[str]:
             for peer in peers
         ),
         f"{row['share_of_ceiling']:.0%}",
-        " / ".join(f"{target[name]:g}" for name in ("must", "goal") if target[name]),
+        must_and_goal(row.get("targets") or [row | row["target"]]),
     ]
 
 
@@ -39,40 +58,91 @@ def results_table(rows: list[Row]) -> str:
     return markdown_table(headings, (cells(row, peers) for row in rows))
 
 
-def sections(report: Row) -> dict[str, list[Row]]:
-    layers = [row for row in report["rows"] if row["work"] == "layer"]
+def engine_cells(report: Row, scenario: Scenario, figure: str) -> list[str]:
+    runs = report["runs"][scenario]
+    rows = [r for r in report["ratios"] if (r["scenario"], r["figure"]) == (scenario, figure)]
+
+    def count(contender: str) -> str:
+        return f"{int(runs[contender][figure]):,}"
+
+    peers = {r["peer"]: f"{count(r['peer'])} (**{r['ratio']:.2f}x**)" for r in rows if r["ratio"]}
+    return [
+        *(SCENARIOS[scenario], FIGURES[figure], count(Contender.EBBTIDE)),
+        *(peers.get(peer, "") for peer in (Contender.VLLM, Contender.REPLAYSSM)),
+        must_and_goal([row | row["target"] for row in rows if row["target"]]),
+    ]
+
+
+def engine_table(report: Row) -> str:
+    rows = (engine_cells(report, name, figure) for figure in FIGURES for name in report["runs"])
+    return markdown_table(["Scenario", "Figure", *Contender, "Must / goal"], rows)
+
+
+def spread(report: Row) -> float:
+    """The most by which an engine's slowest repeat exceeds its fastest."""
+    runs = [run for scenario in report["runs"].values() for run in scenario.values()]
+    return max(max(run["seconds"]) / min(run["seconds"]) for run in runs) - 1
+
+
+def is_main(row: Row) -> bool:
+    """Whether a deferred shape is Qwen3.5-9B's decode, or its verify with three drafts."""
+    return (row["value_heads"], row["state"]) == (32, "float32") and row["tokens"] in (1, 4)
+
+
+def sections(reports: dict[str, Row]) -> dict[str, list[Row]]:
+    deferred, kernels = reports["deferred"]["rows"], reports["bench"]["rows"]
+    layers = [row for row in kernels if row["work"] == "layer"]
     return {
+        "deferred_steps": [row for row in deferred if is_main(row)],
+        "other_deferred_steps": [row for row in deferred if not is_main(row)],
         "layers": [row for row in layers if row["target"]["goal"]],
         "other_layers": [row for row in layers if not row["target"]["goal"]],
-        "recurrence": [row for row in report["rows"] if row["work"] == "recurrence"],
+        "recurrence": [row for row in kernels if row["work"] == "recurrence"],
     }
 
 
-def page(report: Row) -> str:
-    tables = {name: results_table(rows) for name, rows in sections(report).items()}
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+def machines(reports: dict[str, Row]) -> str:
+    rows = []
+    for name, report in reports.items():
+        command = "ebbtide bench" if name == "bench" else f"ebbtide bench {name}"
+        ceiling = report.get("ceiling_terabytes_per_second")
+        versions = ", ".join(" ".join(item) for item in report["versions"].items() if item[1])
+        rows.append([f"`{command}`", report["gpu"], f"{ceiling:.2f}" if ceiling else "", versions])
+    return markdown_table(["Command", "GPU", "Ceiling, TB/s", "Versions"], rows)
+
+
+def page(reports: dict[str, Row]) -> str:
+    tables = {name: results_table(rows) for name, rows in sections(reports).items()}
+    tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
     template = (HERE / "performance.template.md").read_text()
-    return template.format(**report | tables | {"versions": versions})
+    numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}
+    return template.format(**reports | tables | numbers, spread=spread(reports["engine"]))
 
 
-def plot(report: Row) -> Figure:
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    rows = sorted(sections(report)["layers"], key=lambda row: row["tokens"])
-    by_tokens = groupby(rows, lambda row: row["tokens"])
-    panels = figure.subplots(1, 2, sharey=True)
-    for panel, (tokens, panel_rows) in zip(panels, by_tokens, strict=True):
-        for label, series in groupby(panel_rows, describe):
-            points = {str(row["batch"]): row["speed_up"]["vLLM"] for row in series}
-            panel.plot(list(points), list(points.values()), "o-", label=label)
+def plot(reports: dict[str, Row]) -> Figure:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for panel, tokens in zip(figure.subplots(1, 2, sharey=True), (1, 4), strict=True):
+        series: dict[str, dict[int, float]] = {}
+        for row in reports["deferred"]["rows"]:
+            if (row["tokens"], row["value_heads"]) == (tokens, 32):
+                for peer, ratio in row["speed_up"].items():
+                    series.setdefault(f"{describe(row)}, over {peer}", {})[row["batch"]] = ratio
+        for label, points in series.items():
+            style = ("C0" if label.endswith("vLLM") else "C1") + ("o-" if "fp32" in label else "s:")
+            panel.plot(list(points), list(points.values()), style, label=label)
+        batches = sorted({batch for points in series.values() for batch in points})
+        panel.set_xscale("log", base=2)
+        panel.set_xticks(batches, map(str, batches))
         panel.axhline(1, color="grey", linewidth=1)
         panel.set(title="Decode" if tokens == 1 else f"Verify, {tokens} tokens", xlabel="Batch")
-    panels[0].set(ylabel="Speed-up over vLLM")
-    panels[1].legend(frameon=False)
+    figure.axes[0].set(ylabel="Speed-up of the deferred step")
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
 if __name__ == "__main__":
-    results = json.loads((HERE / "bench.json").read_text())
+    results = load()
     (DOCS / "performance.md").write_text(page(results))
     with matplotlib.rc_context({"svg.hashsalt": "ebbtide", "svg.fonttype": "none"}):
         plot(results).savefig(DOCS / "performance.svg", metadata={"Date": None})
