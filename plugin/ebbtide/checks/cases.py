@@ -61,6 +61,19 @@ class DeltaCase:
         draw = _Draw(self, device, slot_per_token=False)
         return draw.common | draw.fused() | draw.log()
 
+    def empty_log(self, rows: int, device: torch.device | str, layers: int = 1) -> StateLog:
+        return StateLog.allocate(
+            layers=layers,
+            rows=rows,
+            key_heads=self.key_heads,
+            value_heads=self.value_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            capacity=self.log_capacity,
+            channel_decay=self.decay != "head",
+            device=device,
+        )
+
 
 class _Draw:
     def __init__(
@@ -172,16 +185,7 @@ class _Draw:
 
     def log(self) -> Arguments:
         case, rows = self.case, len(self.case.lengths) + 1
-        log = StateLog.allocate(
-            rows=rows,
-            key_heads=case.key_heads,
-            value_heads=case.value_heads,
-            key_dim=case.key_dim,
-            value_dim=case.value_dim,
-            capacity=case.log_capacity,
-            channel_decay=case.decay != "head",
-            device=self.device,
-        )
+        log = case.empty_log(rows, self.device)
         picks = 7 * torch.arange(rows, device=self.device) + case.seed
         log.cursors[:, 0], log.cursors[:, 1] = picks % (case.log_capacity + 1), picks % 3 > 0
         unused = torch.arange(case.log_capacity, device=self.device) >= log.lengths[:, None]

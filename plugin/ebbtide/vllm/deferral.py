@@ -21,7 +21,7 @@ GRAPH_BYTES, GRAPH_SHARE = 3 << 30, 0.25
 @contextmanager
 def planning(engine: Any, config: Any) -> Iterator[None]:
     """Surrounds the engine core's cache set-up."""
-    if settings_of(config) is None or contract.why_missing(contract.PLANNING_NAMES):
+    if settings_of(config) is None:
         yield
         return
 

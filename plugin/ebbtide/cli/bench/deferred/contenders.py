@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from torch import Tensor
 
-from ebbtide import StateLog, commit_log, deferred_delta_step
+from ebbtide import commit_log, deferred_delta_step
 from ebbtide.checks.cases import Arguments, DeltaCase
 from ebbtide.cli.bench.contenders import vllm_layer
 from ebbtide.cli.bench.deferred import replayssm
@@ -29,17 +29,8 @@ def installed(shape: Shape) -> dict[str, Builder]:
 
 
 def _ebbtide(work: Workload) -> Stack:
-    case, drawn = work.shape.case(), work.draw(DeltaCase.deferred, work.shape.layers)
-    log = StateLog.allocate(
-        layers=len(drawn),
-        rows=len(drawn[0]["log"].cursors),
-        key_heads=case.key_heads,
-        value_heads=case.value_heads,
-        key_dim=case.key_dim,
-        value_dim=case.value_dim,
-        capacity=case.log_capacity,
-        device=work.device,
-    )
+    drawn = work.draw(DeltaCase.deferred, work.shape.layers)
+    log = work.shape.case().empty_log(len(drawn[0]["log"].cursors), work.device, len(drawn))
     layers: list[Arguments] = [a | {"log": log, "layer": i} for i, a in enumerate(drawn)]
 
     def step(index: int) -> Tensor:
