@@ -53,7 +53,7 @@ def engine(
     output_tokens: Annotated[
         int, typer.Option(min=1, help="Per request.")
     ] = Workload.output_tokens,
-    repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 5,
+    repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 15,
     as_json: output.JsonOption = False,
 ) -> None:
     """Time a whole model in vLLM with and without ebbtide, and count the requests that fit.
