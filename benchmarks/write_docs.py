@@ -70,18 +70,20 @@ def engine_cells(report: Row, scenario: Scenario, figure: str) -> list[str]:
         *(SCENARIOS[scenario], FIGURES[figure], count(Contender.EBBTIDE)),
         *(peers.get(peer, "") for peer in (Contender.VLLM, Contender.REPLAYSSM)),
         must_and_goal([row | row["target"] for row in rows if row["target"]]),
+        repeats(runs) if figure == SPEED else "",
     ]
 
 
 def engine_table(report: Row) -> str:
     rows = (engine_cells(report, name, figure) for figure in FIGURES for name in report["runs"])
-    return markdown_table(["Scenario", "Figure", *Contender, "Must / goal"], rows)
+    return markdown_table(["Scenario", "Figure", *Contender, "Must / goal", "Repeats"], rows)
 
 
-def spread(report: Row) -> float:
-    """The most by which an engine's slowest repeat exceeds its fastest."""
-    runs = [run for scenario in report["runs"].values() for run in scenario.values()]
-    return max(max(run["seconds"]) / min(run["seconds"]) for run in runs) - 1
+def repeats(runs: Row) -> str:
+    """How many a scenario has, and the most by which an engine's slowest exceeds its fastest."""
+    seconds = [run["seconds"] for run in runs.values() if not run["problem"]]
+    spread = max(max(each) / min(each) for each in seconds) - 1
+    return f"{len(seconds[0])}, within {spread:.0%}"
 
 
 def is_main(row: Row) -> bool:
@@ -116,7 +118,7 @@ def page(reports: dict[str, Row]) -> str:
     tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
     template = (HERE / "performance.template.md").read_text()
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}
-    return template.format(**reports | tables | numbers, spread=spread(reports["engine"]))
+    return template.format(**reports | tables | numbers)
 
 
 def plot(reports: dict[str, Row]) -> Figure:
