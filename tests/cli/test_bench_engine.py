@@ -9,6 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide.cli import app, child, output
+from ebbtide.cli.bench.engine import model_shapes
 from ebbtide.cli.bench.engine.records import Run, Workload
 from ebbtide.cli.probe import Profile
 
@@ -87,6 +88,25 @@ def test_each_must(name, missing, meeting, target, engines):
     result = invoke("--json")
     assert result.exit_code == 1
     assert not_ok(json.loads(result.stdout)) == {target: "failed"}
+
+
+@pytest.mark.parametrize(
+    ("vllm", "replayssm", "missed"),
+    [(0.701, 0.561, []), (0.699, 0.561, ["vLLM"]), (0.701, 0.559, ["ReplaySSM"])],
+)
+def test_nemotron_has_its_own_musts(vllm, replayssm, missed, engines):
+    engines |= {"mtp vLLM": a_run(vllm), "mtp ReplaySSM": a_run(replayssm)}
+    engines |= {"plain ebbtide": ours(seconds=2), "mtp ebbtide": ours(fit=100)}  # have no target
+    result = invoke("--shape=nemotron-3-nano-4b", "--json")
+    assert result.exit_code == len(missed)
+    assert list(not_ok(json.loads(result.stdout))) == [f"mtp tokens_per_second {p}" for p in missed]
+
+
+def test_a_nemotron_checkpoint_meets_replayssm_with_mtp(engines, monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "_text", lambda model, workload: [0])
+    folder = model_shapes.write_config("nemotron-3-nano-4b", tmp_path)
+    invoke("--model", str(folder), "--scenario=mtp")
+    assert [job.contender for job in engines["jobs"]] == ["ebbtide", "vLLM", "ReplaySSM"]
 
 
 @pytest.mark.parametrize(

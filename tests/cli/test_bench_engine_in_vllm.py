@@ -17,13 +17,19 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, ManagerConfi
 
 from ebbtide.cli import probe, vllm_engine
 from ebbtide.cli.bench.engine import in_vllm, model_shapes
-from ebbtide.cli.bench.engine.records import PEERS, Contender, Job, Scenario, Workload
+from ebbtide.cli.bench.engine.records import Contender, Job, Scenario, Workload, contenders
 from ebbtide.cli.output import CommandError
 from ebbtide.vllm.selection import settings_of
 
 QWEN = str(Path(__file__).parents[2] / "integration/models/qwen3_5")
 REAL = Job(QWEN, list(range(500)), Workload(), 3, [], Scenario.MTP, Contender.VLLM)
-RUNS = [(scenario, name) for scenario in PEERS for name in (Contender.EBBTIDE, *PEERS[scenario])]
+MODEL_TYPES = {shape: config["model_type"] for shape, config in model_shapes.SHAPES.items()}
+RUNS = [
+    (shape, scenario, contender)
+    for shape, model_type in (MODEL_TYPES | {None: "qwen3_5_text"}).items()
+    for scenario in Scenario
+    for contender in contenders(scenario, model_type)
+]
 
 
 def random_job(folder, shape=model_shapes.DEFAULT, **changes):
@@ -55,7 +61,13 @@ def a_cache():
 
 
 @pytest.mark.parametrize(
-    ("shape", "billions"), [("qwen3.5-0.8b", 0.75), ("qwen3.5-9b", 8.95), ("qwen3.5-27b", 26.9)]
+    ("shape", "billions"),
+    [
+        ("qwen3.5-0.8b", 0.75),
+        ("qwen3.5-9b", 8.95),
+        ("qwen3.5-27b", 26.9),
+        ("nemotron-3-nano-4b", 3.97),
+    ],
 )
 def test_a_shapes_language_model_has_its_size(shape, billions, tmp_path):
     config = transformers.AutoConfig.from_pretrained(model_shapes.write_config(shape, tmp_path))
@@ -74,8 +86,7 @@ def test_the_9b_shape_is_the_default_of_transformers(tmp_path):
         assert ours[name] == default[name], name
 
 
-@pytest.mark.parametrize(("scenario", "contender"), RUNS)
-@pytest.mark.parametrize("shape", [*model_shapes.SHAPES, None])
+@pytest.mark.parametrize(("shape", "scenario", "contender"), RUNS)
 def test_every_contenders_config(shape, scenario, contender, tmp_path):
     job = random_job(tmp_path, shape) if shape else REAL
     config = config_of(replace(job, scenario=scenario, contender=contender))

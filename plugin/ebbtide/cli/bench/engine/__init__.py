@@ -14,13 +14,13 @@ from ebbtide.cli import child, output, vllm_engine
 from ebbtide.cli.bench import PACKAGES, require_gpu
 from ebbtide.cli.bench.engine import in_vllm, model_shapes, tables, verdict
 from ebbtide.cli.bench.engine.records import (
-    PEERS,
     SYNTHETIC_ACCEPTANCE,
     UNTIMED_STAGES,
     Contender,
     Job,
     Scenario,
     Workload,
+    contenders,
 )
 from ebbtide.cli.bench.shapes import TARGET_GPU
 from ebbtide.cli.parity import models
@@ -74,18 +74,19 @@ def _compare(plan: _Plan, scenarios: list[Scenario], progress: Progress) -> outp
     with tempfile.TemporaryDirectory() as folder:
         if plan.shape:
             model, text = str(model_shapes.write_config(plan.shape, Path(folder))), None
+            model_type = model_shapes.SHAPES[plan.shape]["model_type"]
         else:
             model = str(plan.model)
-            text = _text(model, plan.workload)
+            text, model_type = _text(model, plan.workload), _model_type(model)
         jobs = [
             Job(model, text, plan.workload, plan.repeats, plan.engine_options, scenario, contender)
             for scenario in scenarios
-            for contender in (Contender.EBBTIDE, *PEERS[scenario])
+            for contender in contenders(scenario, model_type)
         ]
         runs = _run_all(jobs, progress)
-    standard = plan.shape == model_shapes.DEFAULT and plan.workload == Workload()
-    hold_to_targets = TARGET_GPU in gpu and standard and not plan.engine_options
-    return verdict.judge(runs, hold_to_targets) | {
+    standard = TARGET_GPU in gpu and plan.workload == Workload() and not plan.engine_options
+    targets = verdict.TARGETS.get(plan.shape, {}) if plan.shape and standard else {}
+    return verdict.judge(runs, targets) | {
         "gpu": gpu,
         "versions": {name: output.installed_version(name) for name in PACKAGES},
         **asdict(plan),
@@ -112,6 +113,12 @@ def _text(model: str, workload: Workload) -> list[int]:
     """Python's help topics, repeated if a prompt could take more than half of them."""
     text = models.tokenise(model, "\n".join(topics.values()))
     return text * (1 + 2 * workload.input_tokens // len(text))
+
+
+def _model_type(model: str) -> str:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(model).get_text_config().model_type
 
 
 def _run_all(jobs: list[Job], progress: Progress) -> dict[Scenario, dict[Contender, output.Report]]:

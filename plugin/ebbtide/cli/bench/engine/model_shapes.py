@@ -24,7 +24,7 @@ _QWEN3_5 = {
 }
 _LAYER_PATTERN = ["linear_attention"] * 3 + ["full_attention"]
 
-SHAPES: dict[str, dict[str, Any]] = {
+_QWEN3_5_SIZES: dict[str, dict[str, Any]] = {
     "qwen3.5-0.8b": {
         "num_hidden_layers": 24,
         "hidden_size": 1024,
@@ -54,11 +54,41 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 
+# M is a Mamba-2 layer, - an MLP and * attention. The MTP layer is our addition.
+_NEMOTRON_3_NANO_4B = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "dtype": "bfloat16",
+    "mamba_ssm_cache_dtype": "float32",
+    "hybrid_override_pattern": "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-",
+    "num_nextn_predict_layers": 1,
+    "mtp_hybrid_override_pattern": "*",
+    "vocab_size": 131_072,
+    "max_position_embeddings": 65_536,
+    "hidden_size": 3136,
+    "intermediate_size": 12_544,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "mamba_num_heads": 96,
+    "mamba_head_dim": 80,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "conv_kernel": 4,
+}
+
+
+def _qwen3_5(sizes: dict[str, Any]) -> dict[str, Any]:
+    layers = _LAYER_PATTERN * (sizes["num_hidden_layers"] // len(_LAYER_PATTERN))
+    return _QWEN3_5 | sizes | {"layer_types": layers}
+
+
+SHAPES = {name: _qwen3_5(sizes) for name, sizes in _QWEN3_5_SIZES.items()}
+SHAPES["nemotron-3-nano-4b"] = _NEMOTRON_3_NANO_4B
+
 
 def write_config(shape: str, folder: Path) -> Path:
     """Makes `folder` a model for vLLM's `load_format="dummy"` and `skip_tokenizer_init`."""
-    config = _QWEN3_5 | SHAPES[shape]
-    layers = _LAYER_PATTERN * (SHAPES[shape]["num_hidden_layers"] // len(_LAYER_PATTERN))
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config | {"layer_types": layers}, indent=1))
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape], indent=1))
     return folder

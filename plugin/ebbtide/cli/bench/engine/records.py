@@ -22,8 +22,11 @@ class Contender(StrEnum):
     REPLAYSSM = "ReplaySSM"
 
 
-# vLLM refuses ReplaySSM with speculation for GDN.
-PEERS = {Scenario.PLAIN: (Contender.VLLM, Contender.REPLAYSSM), Scenario.MTP: (Contender.VLLM,)}
+def contenders(scenario: Scenario, model_type: str) -> list[Contender]:
+    """vLLM's ReplaySSM takes speculation for Nemotron-H's Mamba-2 layers, but not for GDN."""
+    if scenario is Scenario.MTP and not model_type.startswith("nemotron_h"):
+        return [Contender.EBBTIDE, Contender.VLLM]
+    return list(Contender)
 
 
 @dataclass(frozen=True)

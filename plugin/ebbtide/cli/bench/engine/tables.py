@@ -7,9 +7,8 @@ from rich.markup import escape
 from rich.table import Table
 
 from ebbtide.cli import output
-from ebbtide.cli.bench.engine import model_shapes
 from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Scenario
-from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED
+from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED, TARGETS
 from ebbtide.cli.bench.shapes import TARGET_GPU
 
 FIGURES = {SPEED: "tokens/s", CAPACITY: "requests that fit"}
@@ -56,7 +55,7 @@ def _remarks(report: output.Report) -> Iterator[str]:
         yield f"MTP has {DRAFTS} drafts, with {acceptance}."
     if not report["targets_held"]:
         yield (
-            f"Targets are held only on an {TARGET_GPU}, for {model_shapes.DEFAULT} with the "
+            f"Targets are held only on an {TARGET_GPU}, for {' and '.join(TARGETS)} with the "
             "default workload and no engine options."
         )
     for scenario, runs in report["runs"].items():

@@ -3,18 +3,25 @@
 import statistics
 from collections.abc import Iterator
 
-from ebbtide.cli.bench.engine.records import PEERS, Contender, Job, Run, Scenario
+from ebbtide.cli.bench.engine.records import Contender, Job, Run, Scenario
 from ebbtide.cli.output import Report, status_of
 from ebbtide.cli.probe import our_launches
 
 TOP_KERNELS = 10
 SPEED, CAPACITY = "tokens_per_second", "requests_that_fit"
 # ebbtide's figure as a multiple of the peer's: what must be reached, and the goal.
-TARGETS = {
-    (Scenario.PLAIN, SPEED, Contender.VLLM): (1.14, 1.2),
-    (Scenario.PLAIN, SPEED, Contender.REPLAYSSM): (1.0, 1.06),
-    (Scenario.MTP, SPEED, Contender.VLLM): (1.2, 1.35),
-    (Scenario.MTP, CAPACITY, Contender.VLLM): (1.6, 2.5),
+Targets = dict[tuple[Scenario, str, Contender], tuple[float, float]]
+TARGETS: dict[str, Targets] = {
+    "qwen3.5-9b": {
+        (Scenario.PLAIN, SPEED, Contender.VLLM): (1.14, 1.2),
+        (Scenario.PLAIN, SPEED, Contender.REPLAYSSM): (1.0, 1.06),
+        (Scenario.MTP, SPEED, Contender.VLLM): (1.2, 1.35),
+        (Scenario.MTP, CAPACITY, Contender.VLLM): (1.6, 2.5),
+    },
+    "nemotron-3-nano-4b": {
+        (Scenario.MTP, SPEED, Contender.VLLM): (1.4, 1.7),
+        (Scenario.MTP, SPEED, Contender.REPLAYSSM): (1.12, 1.35),
+    },
 }
 
 
@@ -46,20 +53,23 @@ def figures(job: Job, run: Run) -> Report:
     }
 
 
-def judge(runs: dict[Scenario, dict[Contender, Report]], hold_to_targets: bool) -> Report:
+def judge(runs: dict[Scenario, dict[Contender, Report]], targets: Targets) -> Report:
     """It passes if ebbtide served in every scenario, and every must that is held was met."""
-    ratios = [row for item in runs.items() for row in _ratios(*item, hold_to_targets)]
+    ratios = [row for item in runs.items() for row in _ratios(*item, targets)]
     served = not any(each[Contender.EBBTIDE]["problem"] for each in runs.values())
     met = all(row["status"] == "ok" for row in ratios if row["target"])
-    return {"passed": served and met, "targets_held": hold_to_targets, "ratios": ratios}
+    return {"passed": served and met, "targets_held": bool(targets), "ratios": ratios}
 
 
-def _ratios(scenario: Scenario, runs: dict[Contender, Report], hold: bool) -> Iterator[Report]:
+def _ratios(
+    scenario: Scenario, runs: dict[Contender, Report], targets: Targets
+) -> Iterator[Report]:
+    peers = [contender for contender in runs if contender is not Contender.EBBTIDE]
     for figure in (SPEED, CAPACITY):
-        for peer in PEERS[scenario]:
+        for peer in peers:
             ours, theirs = runs[Contender.EBBTIDE], runs[peer]
             ratio = None if ours["problem"] or theirs["problem"] else ours[figure] / theirs[figure]
-            target = TARGETS.get((scenario, figure, peer)) if hold else None
+            target = targets.get((scenario, figure, peer))
             yield {
                 "scenario": scenario,
                 "figure": figure,
