@@ -29,6 +29,13 @@ constexpr int kCompiledCompute = __CUDA_ARCH__ / 10;
 constexpr int kCompiledCompute = 0;
 #endif
 
+// Whether the target being compiled has cvt.rs. Plain sm_100, sm_110a and sm_120a don't.
+#if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM103_ALL)
+constexpr bool kHasRoundingInstruction = true;
+#else
+constexpr bool kHasRoundingInstruction = false;
+#endif
+
 struct Device {
   int compute;  // target of the code that the driver loads for this GPU; 0 if none fits
   int multiprocessors;

@@ -76,6 +76,10 @@ class Argument {
 
   const Argument& int32() const { return typed(ScalarType::Int, "int32"); }
 
+  const Argument& integer() const {
+    return type() == ScalarType::Long ? *this : typed(ScalarType::Int, "int32 or int64");
+  }
+
   const Argument& floating() const {
     const ScalarType t = type();
     require(t == ScalarType::Float || t == ScalarType::BFloat16 || t == ScalarType::Half, name_,
@@ -142,8 +146,12 @@ class Argument {
         return DType::kFloat16;
       case ScalarType::Float8_e4m3fn:
         return DType::kFloat8;
+      case ScalarType::Short:
+        return DType::kInt16;
       case ScalarType::Int:
         return DType::kInt32;
+      case ScalarType::Long:
+        return DType::kInt64;
       default:
         return DType::kFloat32;
     }

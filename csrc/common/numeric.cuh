@@ -95,18 +95,22 @@ __device__ inline float segment_sum(float value) {
   return value;
 }
 
-// Eight sums over the warp in nine shuffles. Lanes 4n to 4n + 3 get the sum of values[n].
-__device__ inline float sum_per_quad(float (&values)[8]) {
+// Several sums over each group of `Lanes` lanes, with a shuffle for each. The group splits into
+// `Count` equal runs of lanes, of which the nth gets the sum of values[n].
+template <int Lanes = kWarpSize, int Count>
+__device__ inline float scattered_sums(float (&values)[Count]) {
+  constexpr int kRun = Lanes / Count;
 #pragma unroll
-  for (int half = 4; half > 0; half /= 2) {
-    const bool upper = threadIdx.x & (4 * half);
+  for (int half = Count / 2; half > 0; half /= 2) {
+    const bool upper = threadIdx.x & (kRun * half);
 #pragma unroll
     for (int i = 0; i < half; ++i) {
       const float low = values[i], high = values[i + half];
-      values[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 4 * half);
+      values[i] =
+          (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kRun * half);
     }
   }
-  return segment_sum<4>(values[0]);
+  return segment_sum<kRun>(values[0]);
 }
 
 }  // namespace ebbtide

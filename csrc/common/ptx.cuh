@@ -2,7 +2,10 @@
 // architecture table keeps them from being reached.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <cstdint>
+#include <type_traits>
 
 #if __CUDA_ARCH__ >= 900
 #define EBBTIDE_SM90_ASM(...) asm volatile(__VA_ARGS__)
@@ -90,11 +93,17 @@ __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" :::
 struct BulkCopies {
   uint64_t barrier;
 
-  // One thread, before any other call.
-  __device__ void open() {
+  // One thread, before any other call. A batch ends after `arrivals` calls of expect() or arrive().
+  __device__ void open(int arrivals = 1) {
     EBBTIDE_SM90_ASM(
-        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-        "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)) : "memory");
+        "mbarrier.init.shared::cta.b64 [%0], %1;\n"
+        "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
+        "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    EBBTIDE_SM90_ASM(
+        "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
   }
 
   // Holds the thread's next copies behind the reads of shared memory that it has synchronised with.
@@ -128,6 +137,44 @@ struct BulkCopies {
         "r"(batch & 1) : "memory");
   }
 };
+
+// A barrier among `threads` threads of a CTA, in whole warps. __syncthreads() is number 0.
+__device__ inline void named_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Arithmetic
+
+__device__ inline float2 fma2(float2 a, float2 b, float2 c) {
+#if __CUDA_ARCH__ >= 1000
+  return __ffma2_rn(a, b, c);
+#else
+  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)};
+#endif
+}
+
+__device__ inline float2 mul2(float2 a, float2 b) {
+#if __CUDA_ARCH__ >= 1000
+  return __fmul2_rn(a, b);
+#else
+  return {a.x * b.x, a.y * b.y};
+#endif
+}
+
+// Two values as a word of fp16 or bf16, each rounded by its half of `random`. Only for targets with
+// kHasRoundingInstruction.
+template <typename T>
+__device__ inline uint32_t round_stochastically(float low, float high, uint32_t random) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rs.f16x2.f32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "f"(high), "f"(low), "r"(random & 0x1fff1fff));
+  } else {
+    asm("cvt.rs.bf16x2.f32 %0, %1, %2, %3;" : "=r"(word) : "f"(high), "f"(low), "r"(random));
+  }
+  return word;
+}
 
 // Tensor cores
 

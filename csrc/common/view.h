@@ -7,7 +7,7 @@
 
 namespace ebbtide {
 
-enum class DType : int { kFloat32, kBFloat16, kFloat16, kFloat8, kInt32 };
+enum class DType : int { kFloat32, kBFloat16, kFloat16, kFloat8, kInt16, kInt32, kInt64 };
 
 template <int Rank>
 struct View {

@@ -1,10 +1,9 @@
 // Checks the arguments of the delta-rule ops and registers them.
-#include "common/binding.h"
-
 #include <bit>
 #include <climits>
 #include <cmath>
 
+#include "common/step_arguments.h"
 #include "delta/geometry.h"
 #include "delta/kernels.h"
 #include "log/arguments.h"
@@ -26,6 +25,8 @@ struct Common {
   Argument operator()(const char* name, const Tensor& tensor) const {
     return {name, tensor, state};
   }
+
+  RoutingTensors routing() const { return {state, slots, cu_seqlens, num_accepted, null_slot}; }
 };
 
 constexpr char kCommonSchema[] =
@@ -57,57 +58,6 @@ struct HeadLayout {
 void require_head_dim(const char* name, int64_t size) {
   require(size >= kMinHeadDim && size <= kMaxHeadDim && std::has_single_bit<uint64_t>(size),
           "the head size of ", name, " must be 16, 32, 64 or 128, got ", size);
-}
-
-// A verify step starts from a column of `slots`, unless it is `deferred`.
-Routing routing_of(const Common& in, int64_t tokens, bool deferred) {
-  Routing routing{};
-  int64_t sequences = kAny, columns = 1;
-  if (in.cu_seqlens) {
-    const Argument starts = in("cu_seqlens", *in.cu_seqlens);
-    routing.cu_seqlens = starts.int32().shaped({kAny}).view<1>();
-    require(starts.size(0) > 0, "cu_seqlens must have one more entry than there are sequences");
-    sequences = starts.size(0) - 1;
-  }
-  if (in.slots) {
-    const Argument slots = in("slots", *in.slots);
-    slots.int32().shaped(deferred || slots.rank() < 2 ? Shape{sequences} : Shape{sequences, kAny});
-    routing.slots = slots.view<2>();
-    sequences = slots.size(0);
-    columns = slots.rank() == 2 ? slots.size(1) : 1;
-    require(columns > 0 && columns <= INT_MAX, "slots must have at least one column");
-  } else {
-    require(sequences == kAny || sequences == in.state.size(0), "without slots, state must have ",
-            sequences, " rows, one for each sequence, got ", in.state.size(0));
-    sequences = in.state.size(0);
-  }
-  if (in.num_accepted) {
-    require(deferred || (in.slots && in.slots->dim() == 2),
-            "num_accepted needs slots of shape [sequences, tokens]");
-    routing.num_accepted =
-        in("num_accepted", *in.num_accepted).int32().shaped({sequences}).view<1>();
-  }
-  require(sequences <= kMaxSequences, "a call takes at most ", kMaxSequences, " sequences, got ",
-          sequences);
-  require(tokens <= kMaxTokens, "a call takes at most ", kMaxTokens, " tokens, got ", tokens);
-  require(in.cu_seqlens || (sequences ? tokens % sequences : tokens) == 0,
-          "without cu_seqlens, q's ", tokens, " tokens must divide evenly among the ", sequences,
-          " sequences");
-  routing.sequences = sequences;
-  routing.tokens = tokens;
-  routing.uniform_length = in.cu_seqlens || sequences == 0 ? 0 : tokens / sequences;
-  routing.max_length = in.cu_seqlens ? INT_MAX : routing.uniform_length;
-  routing.slot_columns = columns;
-  routing.pool_slots = std::min<int64_t>(in.state.size(0), INT_MAX);
-  routing.null_slot = in.null_slot >= 0 && in.null_slot <= INT_MAX ? in.null_slot : -1;
-  return routing;
-}
-
-// Raises where the host knows the lengths. The kernel holds ragged ones to the same limit.
-void limit_length(Routing& routing, int64_t limit, const char* source) {
-  require(routing.uniform_length <= limit, source, " allows ", limit, " tokens a sequence, got ",
-          routing.uniform_length);
-  routing.max_length = std::min<int64_t>(routing.max_length, limit);
 }
 
 Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_heads, int64_t key_dim) {
@@ -164,7 +114,7 @@ std::pair<Params, HeadLayout> params_of(const Common& in, bool deferred = false)
                 .writable()
                 .aligned_matrices()
                 .view<2>();
-  p.routing = routing_of(in, tokens, deferred);
+  p.routing = routing_of(in.routing(), "q", tokens, deferred);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
   // Several CTAs read a head's q and k, at any time.
   const void* out = in.out.data_ptr();
@@ -222,23 +172,8 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
   });
 }
 
-Conv conv_of(const Common& in, const Params& p, const Tensor& state, const Tensor& weight,
-             const OptionalTensor& bias) {
-  const int64_t channels = int64_t{p.key_heads} * (2 * p.key_dim + p.group * p.value_dim);
-  Conv conv{};
-  conv.weight = in("conv_weight", weight).floating().shaped({channels, kAny}).view<2>();
-  require(weight.size(1) >= 2 && weight.size(1) <= kMaxConvWidth, "conv_weight must have 2 to ",
-          kMaxConvWidth, " taps, got ", weight.size(1));
-  conv.width = weight.size(1);
-  conv.state = in("conv_state", state)
-                   .floating()
-                   .shaped({in.state.size(0), channels, kAny})
-                   .writable()
-                   .view<3>();
-  const int64_t columns = int64_t{conv.width} - 2 + p.routing.slot_columns;
-  require(state.size(2) >= columns, "conv_state needs ", columns, " columns, got ", state.size(2));
-  if (bias) conv.bias = in("conv_bias", *bias).floating().shaped({channels}).view<1>();
-  return conv;
+int64_t conv_channels(const Params& p) {
+  return int64_t{p.key_heads} * (2 * p.key_dim + p.group * p.value_dim);
 }
 
 // The norm, and the output that it leads to.
@@ -278,7 +213,8 @@ void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Te
   auto [p, heads] = params_of(in);
   limit_length(p.routing, kStagedTokens, "the fused step");
   if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
-  const Conv conv = conv_of(in, p, conv_state, conv_weight, conv_bias);
+  const Conv conv =
+      conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
   const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
 
   if (!Launch || !has_work(p)) return;
@@ -301,7 +237,8 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
   auto [p, heads] = params_of(in, true);
-  const Conv conv = conv_of(in, p, conv_state, conv_weight, conv_bias);
+  const Conv conv =
+      conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
   const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
   int64_t sequences = p.routing.sequences;
   const log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
@@ -309,10 +246,8 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
       {p.key_heads, p.group, p.key_dim, p.value_dim}, p.gates.per_channel, state);
   limit_length(p.routing, entries.capacity, "log");
   if (num_accepted) {
-    // The conv keeps verify's history, as if a slot table had the same slot in every column.
     p.store = Store::kSlotPerToken;
-    p.routing.slot_columns = std::min<int64_t>(conv_state.size(2) - (conv.width - 2), INT_MAX);
-    limit_length(p.routing, p.routing.slot_columns, "conv_state");
+    route_deferred_verify(p.routing, conv, conv_state);
   }
 
   if (!Launch || !has_work(p)) return;

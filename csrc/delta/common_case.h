@@ -1,10 +1,7 @@
 // The argument layout of released models: bf16, heads of 128, dense channels, a conv of width 4.
-//
-// The kernels read types and strides at run time, which at batch 1 costs more than the maths. Their
-// pinned builds first overwrite these fields with the same constants, and the compiler folds the
-// generality away. The host picks a pinned build where pinning would change nothing.
 #pragma once
 
+#include "common/pinning.h"
 #include "delta/geometry.h"
 #include "delta/params.h"
 
@@ -40,18 +37,6 @@ EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv, N& norm) 
   visit(norm.z.stride[3], 2);
   visit(norm.weight.dtype, DType::kBFloat16);
   visit(norm.weight.stride[0], 2);
-}
-
-template <typename... Args>
-EBBTIDE_HOST_DEVICE void pin_common_case(Args&... args) {
-  visit_common_case([](auto& field, auto constant) { field = constant; }, args...);
-}
-
-template <typename... Args>
-EBBTIDE_HOST_DEVICE bool is_common_case(const Args&... args) {
-  bool same = true;
-  visit_common_case([&](const auto& field, auto constant) { same &= field == constant; }, args...);
-  return same;
 }
 
 }  // namespace ebbtide::delta

@@ -23,11 +23,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     ptx::cluster_arrive_relaxed();
   }
 
-  // A cursor is found through its row. Asking for them all saves a small batch a trip to DRAM.
-  constexpr int kCursorsPerLine = 128 / sizeof(log::Cursor);
-  if (blockIdx.y + blockIdx.z == 0 && threadIdx.x * kCursorsPerLine < log.rows.count) {
-    ptx::prefetch_l2(log.rows.cursors + threadIdx.x * kCursorsPerLine);
-  }
+  log::prefetch_cursors(log.rows);
   const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   const int begin_member = blockIdx.x * plan.heads, end_member = begin_member + plan.heads;

@@ -23,7 +23,7 @@ struct DeferredCta {
   static constexpr int kTokensAtOnce = 4;  // their k and q fill an MMA's eight columns
   static constexpr int kConvChannels = ceil_div((2 + kHeads) * kMaxHeadDim, kThreads);
 
-  static_assert(kMaxHeadDim == log::kMaxKeyDim && kMaxHeadDim == log::kMaxValueDim);
+  static_assert(kMaxHeadDim == log::kBlockChannels && kMaxHeadDim == log::kMaxValueDim);
   static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
   static_assert(Shape.pinned || !Shape.buffered(), "a buffer holds the widest tile");
   static_assert(kHeads == 1 || (Shape.buffered() && !PerChannel));
@@ -117,7 +117,7 @@ struct DeferredCta {
       if (index >= conv_count) break;
       const int member = first_member + head_of(index - keys);
       channels[i].fetch(
-          p, conv, sequence,
+          conv_step(p), conv, sequence,
           index < keys
               ? key_input(p, p.key_dim, sequence, key_head(), first_key() + index)
               : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys)));
@@ -135,7 +135,7 @@ struct DeferredCta {
                                    : &shared.values[head_of(index - keys)][within(index - keys)];
       const int bytes =
           index < keys ? sizeof(shared.vectors[0]) : kHeads * sizeof(shared.values[0]);
-      channels[i].run(p, conv, sequence.length, staged, bytes / sizeof(float));
+      channels[i].run(conv_step(p), conv, sequence.length, staged, bytes / sizeof(float));
     }
     if (weighed_head < kHeads) weigher.stage(shared.weights[weighed_head]);
 #pragma unroll 1
@@ -187,7 +187,7 @@ struct DeferredCta {
           decay *= decays[0];
         }
       }
-      const float sum = sum_per_quad(sums);
+      const float sum = scattered_sums(sums);
       if (latest == t) k_norm = sum;  // in the first quad
       if (const int s = latest - lane() / 8; s >= 0 && lane() % 4 == 0) {
         (&shared.overlaps[item][s].x)[lane() / 4 % 2] = sum;

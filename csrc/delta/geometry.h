@@ -11,8 +11,6 @@ namespace ebbtide::delta {
 
 constexpr int kMinHeadDim = 16;
 constexpr int kMaxHeadDim = 128;
-constexpr int kMaxConvWidth = 4;
-constexpr int kMaxTokens = 1 << 30;
 constexpr int kMaxWarps = 8;
 // Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
 constexpr int kStagedTokens = 16;

@@ -1,23 +1,9 @@
 // Arguments of the delta-rule kernels. docs/ops.md gives their meaning.
 #pragma once
 
-#include "common/view.h"
+#include "common/step.h"
 
 namespace ebbtide::delta {
-
-// Which tokens and which state belong to each sequence.
-struct Routing {
-  View<1> cu_seqlens;    // without it, every sequence has `uniform_length` tokens
-  View<2> slots;         // [sequence, column]; without it, sequence n uses slot n
-  View<1> num_accepted;  // picks the column to start from
-  int sequences;
-  int tokens;
-  int uniform_length;
-  int max_length;  // a longer sequence is refused
-  int slot_columns;
-  int pool_slots;
-  int null_slot;
-};
 
 struct Gates {
   View<4> g;        // [token, key head, member, channel]
@@ -53,14 +39,6 @@ struct Scratch {
   View<3> states;  // [row, token, value head], laid out as the pool's
   View<1> rows;    // [sequence]; without it, sequence n uses row n
   int row_count;
-};
-
-// Channels are ordered q | k | v.
-struct Conv {
-  View<3> state;   // [slot, channel, column]
-  View<2> weight;  // [channel, tap]
-  View<1> bias;
-  int width;
 };
 
 struct Norm {

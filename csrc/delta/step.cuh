@@ -97,7 +97,7 @@ struct StepCta {
   // The round convolves `keys` channels of q | k, then its columns of v. `index` counts both.
   __device__ void fetch_conv(ConvChannel& channel, int index, int keys) const {
     const int column = index - keys;
-    channel.fetch(p, conv, sequence,
+    channel.fetch(conv_step(p), conv, sequence,
                   index < keys ? key_input(p, kKeyDim, sequence, key_head(), first_key() + index)
                                : value_input(p, kKeyDim, sequence, key_head(),
                                              first_member + head_of(column), column_of(column)));
@@ -109,7 +109,7 @@ struct StepCta {
                         ? &shared.keys[0].qk[key_position(first_key() + index)]
                         : &shared.values[head_of(column) * sequence.length][column_of(column)];
     const int stride = index < keys ? sizeof(typename Tile::Keys) / sizeof(float) : kMaxHeadDim;
-    channel.run(p, conv, sequence.length, staged, stride);
+    channel.run(conv_step(p), conv, sequence.length, staged, stride);
   }
 
   // Stages the round's inputs. A pass issues all of its loads before it uses one, so it waits for

@@ -28,6 +28,16 @@ inline Rows rows_of(const Tensor& cursors, const OptionalTensor& log_rows, int64
   return rows;
 }
 
+inline void require_head_sizes(const char* name, const Heads& heads, bool per_channel = false) {
+  const auto fits = [](int size, int most) {
+    return size > 0 && size % kTileColumns == 0 && size <= most;
+  };
+  const int most_channels = per_channel ? kBlockChannels : kMaxKeyDim;
+  require(fits(heads.value_dim, kMaxValueDim) && fits(heads.key_dim, most_channels),
+          "the head sizes of ", name, " must be multiples of 16 up to ", kMaxValueDim, " and ",
+          most_channels, ", got ", heads.value_dim, " and ", heads.key_dim);
+}
+
 // A log of all layers, as the ops receive it.
 struct Tensors {
   const Tensor &keys, &updates, &scales, &decays;

@@ -1,4 +1,5 @@
 // Checks the arguments of the ops that work on a log between steps, and registers them.
+#include "common/step_arguments.h"
 #include "log/arguments.h"
 #include "log/kernels.h"
 
@@ -30,12 +31,8 @@ Heads heads_of(const Argument& state, const Argument& keys) {
       key_heads > 0 && value_heads > 0 && value_heads % key_heads == 0 && value_heads <= kMaxHeads,
       "the ", value_heads, " heads of states must be a positive multiple of log's ", key_heads,
       " key heads, and at most ", kMaxHeads);
-  for (const int64_t size : {state.size(2), state.size(3)}) {
-    require(size > 0 && size % kTileColumns == 0 && size <= std::min(kMaxKeyDim, kMaxValueDim),
-            "the head sizes of states must be multiples of 16 up to 128, got ", size);
-  }
-  return {static_cast<int>(key_heads), static_cast<int>(value_heads / key_heads),
-          static_cast<int>(state.size(3)), static_cast<int>(state.size(2))};
+  const auto size = [&](int axis) -> int { return std::min<int64_t>(state.size(axis), INT_MAX); };
+  return {static_cast<int>(key_heads), static_cast<int>(value_heads / key_heads), size(3), size(2)};
 }
 
 // [sequences] for all layers, or [layers, sequences].
@@ -49,7 +46,8 @@ View<2> slots_of(const Argument& slots, int64_t layers, int64_t sequences) {
 template <bool Launch>
 void write_log_states(std::vector<Tensor> states, Tensor keys, Tensor updates, Tensor scales,
                       Tensor decays, Tensor cursors, OptionalTensor log_rows, OptionalTensor slots,
-                      OptionalTensor destinations, OptionalTensor rewind, int64_t null_slot) {
+                      OptionalTensor destinations, OptionalTensor rewind, int64_t null_slot,
+                      OptionalTensor rand_seed, int64_t philox_rounds) {
   require(!states.empty(), "states must hold a pool for each layer, and is empty");
   const Tensor& anchor = states[0];
   const Argument first("states", anchor, anchor);
@@ -59,6 +57,8 @@ void write_log_states(std::vector<Tensor> states, Tensor keys, Tensor updates, T
   WriteOut work{};
   work.heads = heads_of(first, Argument("log.keys", keys, anchor));
   work.per_channel = decays.dim() == 5 && decays.size(4) > 1;
+  require_head_sizes("states", work.heads, work.per_channel);
+  work.rounding = rounding_of(rand_seed, philox_rounds, anchor);
   require(layers == tensors.layers(), "states must hold a pool for each of log's ",
           tensors.layers(), " layers, got ", layers);
   int64_t sequences = slots ? kAny : first.size(0);
@@ -89,6 +89,7 @@ void write_log_states(std::vector<Tensor> states, Tensor keys, Tensor updates, T
     WriteOut part = work;
     for (int layer = 0; layer < layers; layer += kLayersPerLaunch) {
       if (layer > 0) part.log = tensors.layer(layer, rows, work.heads, work.per_channel, anchor);
+      part.first_layer = layer;
       part.layers = std::min<int64_t>(kLayersPerLaunch, layers - layer);
       std::copy_n(pools.begin() + layer, part.layers, part.pools);
       part.slots.data = work.slots.at(layer);
@@ -106,7 +107,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
   define_with_check(m,
                     "write_log_states(Tensor(a!)[] states, Tensor keys, Tensor updates, "
                     "Tensor scales, Tensor decays, Tensor(b!) cursors, Tensor? log_rows, "
-                    "Tensor? slots, Tensor? destinations, Tensor? rewind, int null_slot)");
+                    "Tensor? slots, Tensor? destinations, Tensor? rewind, int null_slot, "
+                    "Tensor? rand_seed=None, int philox_rounds=10)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

@@ -14,6 +14,14 @@ __device__ inline int row_of(const Rows& rows, int sequence) {
   return row >= 0 && row < rows.count ? row : kNoRow;
 }
 
+// A cursor is found through its row. Asking for them all saves a small batch a trip to DRAM.
+__device__ inline void prefetch_cursors(const Rows& rows) {
+  constexpr int kCursorsPerLine = 128 / sizeof(Cursor);
+  if (blockIdx.y + blockIdx.z == 0 && threadIdx.x * kCursorsPerLine < rows.count) {
+    ptx::prefetch_l2(rows.cursors + threadIdx.x * kCursorsPerLine);
+  }
+}
+
 __device__ inline int length_within(int length, const Log& log) {
   return min(max(length, 0), log.capacity);
 }
@@ -48,14 +56,22 @@ class HeadLog {
 
 // fp16 vectors in shared memory, zero past the last entry. Padding spreads a quad over the banks.
 struct alignas(16) StagedVectors {
-  uint16_t entries[kMaxEntries][kMaxKeyDim + 8];
+  uint16_t entries[kMaxEntries][kBlockChannels + 8];
 
   // All threads start copying `count` vectors of `size`, to be followed by a wait and a barrier.
-  __device__ void copy(const uint16_t* vectors, int size, int count) {
-    static_assert(kThreads * 8 == kMaxEntries * kMaxKeyDim && kMaxKeyDim == kMaxValueDim);
-    const unsigned entry = threadIdx.x / 16, index = threadIdx.x % 16 * 8;
-    const bool wanted = static_cast<int>(entry) < count && index < size;
-    ptx::copy_async(&entries[entry][index], vectors + (wanted ? entry * size + index : 0), wanted);
+  // Of a longer vector they take the block from `first` on.
+  __device__ void copy(const uint16_t* vectors, int size, int count, int first = 0) {
+    const unsigned index = first + own_index();
+    const bool wanted = static_cast<int>(own_entry()) < count && index < size;
+    copy_own(vectors + (wanted ? own_entry() * size + index : 0), wanted);
+  }
+
+  // A thread's part of a copy is eight values.
+  static_assert(kThreads * 8 == kMaxEntries * kBlockChannels && kBlockChannels == kMaxValueDim);
+  __device__ static unsigned own_entry() { return threadIdx.x / 16; }
+  __device__ static unsigned own_index() { return threadIdx.x % 16 * 8; }
+  __device__ void copy_own(const uint16_t* source, bool wanted) {
+    ptx::copy_async(&entries[own_entry()][own_index()], source, wanted);
   }
 
   __device__ float2 pair(unsigned entry, unsigned index) const {
@@ -125,8 +141,8 @@ struct alignas(16) Weights<false> {
 
 template <>
 struct alignas(16) Weights<true> {
-  float entries[kMaxEntries][kMaxKeyDim + 4];
-  float checkpoint[kMaxKeyDim];
+  float entries[kMaxEntries][kBlockChannels + 4];
+  float checkpoint[kBlockChannels];
 
   // One warp, a lane to every four channels.
   class Weigher {
@@ -241,15 +257,27 @@ class Folder {
 
 // A warp rounds a vector in shared memory to fp16, relative to its largest magnitude, which it
 // returns. A null `destination` only measures.
+template <int Blocks = 1>
 __device__ inline float store_normalised(uint16_t* destination, const float* vector, int size) {
-  const int index = threadIdx.x % kWarpSize * 4;
-  const float4 x = index < size ? reinterpret_cast<const float4&>(vector[index]) : float4{};
-  const float own = fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
+  const int first = threadIdx.x % kWarpSize * 4;
+  float4 fours[Blocks];
+  float own;
+#pragma unroll
+  for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
+    const float4 x = fours[i] =
+        index < size ? reinterpret_cast<const float4&>(vector[index]) : float4{};
+    const float most = fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
+    own = i ? fmaxf(own, most) : most;
+  }
   const float largest =
       __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fmaxf(own, FLT_MIN))));
-  if (destination && index < size) {
-    const float r = __fdividef(1.f, largest), values[4] = {x.x * r, x.y * r, x.z * r, x.w * r};
-    ptx::store_words<2>(destination + index, {pack<__half>(values), pack<__half>(values + 2)});
+#pragma unroll
+  for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
+    if (destination && index < size) {
+      const float4 x = fours[i];
+      const float r = __fdividef(1.f, largest), values[4] = {x.x * r, x.y * r, x.z * r, x.w * r};
+      ptx::store_words<2>(destination + index, {pack<__half>(values), pack<__half>(values + 2)});
+    }
   }
   return largest;
 }

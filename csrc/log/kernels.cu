@@ -39,8 +39,9 @@ __device__ Job job_of(const WriteOut& work, int layer, int sequence) {
   return {row, source, destination, max(length - rewind, -1)};
 }
 
-// Grid: (members of a key head, key heads, layers). Few sequences have work in a step, so every CTA
-// looks through them all, where a CTA for each would mostly be launched for nothing.
+// Grid: (members of a key head, key heads, layers times blocks of the key). Few sequences have work
+// in a step, so every CTA looks through them all, where a CTA for each would mostly be launched for
+// nothing.
 template <typename State, bool PerChannel>
 __global__ void __launch_bounds__(kThreads, 2)
     write_out_kernel(const __grid_constant__ WriteOut work) {
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   } jobs[kThreads];
   __shared__ unsigned busy[kWarps];
   const Heads heads = work.heads;
-  const int member = blockIdx.x, key_head = blockIdx.y, layer = blockIdx.z, warp = warp_index();
+  const int member = blockIdx.x, key_head = blockIdx.y, warp = warp_index();
+  const int layer = blockIdx.z % work.layers, channel = blockIdx.z / work.layers * kBlockChannels;
   const int head = key_head * heads.group + member;
   const bool has_tile = warp * kTileColumns < heads.value_dim;
 
@@ -66,9 +68,10 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (unsigned left = busy[finder]; left; left &= left - 1) {
         const auto job = jobs[finder * kWarpSize + __ffs(left) - 1];
         const HeadLog log(work.log, heads, layer * work.log.rows.count + job.row, key_head, member);
-        Tile<State> source(work.pools[layer].at(job.source, head), heads.key_dim, warp);
-        const Tile<State> target(work.pools[layer].at(job.destination, head), heads.key_dim, warp);
-        keys.copy(log.key(0), heads.key_dim, job.entries);
+        Tile<State> source(work.pools[layer].at(job.source, head), heads.key_dim, warp, channel);
+        const Tile<State> target(work.pools[layer].at(job.destination, head), heads.key_dim, warp,
+                                 channel);
+        keys.copy(log.key(0), heads.key_dim, job.entries, channel);
         updates.copy(log.update(0), heads.value_dim, job.entries);
         if (warp == 0) {
           typename Weights<PerChannel>::Weigher weigher;
@@ -82,8 +85,11 @@ __global__ void __launch_bounds__(kThreads, 2)
           const Folder fold(keys, updates, weights, warp);
           const float nan = not_a_number();
           const Chunk lost = {{{nan, nan, nan, nan}, {nan, nan, nan, nan}}};
-          source.for_each_chunk(
-              [&](int i) { target.store(i, job.entries < 0 ? lost : fold(source.chunk(i), i)); });
+          const uint3 name =
+              make_uint3(head * kWarps + warp, job.destination, work.first_layer + layer);
+          source.for_each_chunk([&](int i) {
+            target.store(i, job.entries < 0 ? lost : fold(source.chunk(i), i), work.rounding, name);
+          });
         }
         __syncthreads();
       }
@@ -106,7 +112,8 @@ cudaError_t run_commit(const Rows& rows, const View<1>& accepted, int sequences,
 }
 
 cudaError_t run_write_out(const WriteOut& work, cudaStream_t stream) {
-  const dim3 grid(work.heads.group, work.heads.key_heads, work.layers);
+  const int blocks = ceil_div(work.heads.key_dim, kBlockChannels);
+  const dim3 grid(work.heads.group, work.heads.key_heads, work.layers * blocks);
   return with_float_type(work.pools[0].dtype, [&]<typename State>() {
     return launch(work.per_channel ? write_out_kernel<State, true> : write_out_kernel<State, false>,
                   {grid, kThreads}, stream, work);

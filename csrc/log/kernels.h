@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "common/step.h"
 #include "log/log.h"
 
 namespace ebbtide::log {
@@ -22,6 +23,8 @@ struct WriteOut {
   View<2> slots;                    // [layer, sequence]; without it, sequence n uses slot n
   View<2> destinations;             // as slots; without it, the states are written in place
   View<1> rewind;                   // [sequence]: trailing entries to leave out
+  Rounding rounding;
+  int first_layer;
   int layers;
   int sequences;
   int pool_slots;

@@ -10,8 +10,9 @@
 namespace ebbtide::log {
 
 constexpr int kMaxEntries = 16;
-constexpr int kMaxKeyDim = 128;
-constexpr int kTileColumns = 16;  // of a head's state, to a warp
+constexpr int kBlockChannels = 128;             // of a key, that are worked on at once
+constexpr int kMaxKeyDim = 2 * kBlockChannels;  // one block where the decay differs by channel
+constexpr int kTileColumns = 16;                // of a head's state, to a warp
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxValueDim = kWarps * kTileColumns;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/numeric.cuh"
-#include "common/packed.cuh"
+#include "common/rounding.cuh"
 #include "log/log.h"
 
 namespace ebbtide::log {
@@ -73,15 +73,18 @@ class Products {
 template <typename State>
 class Tile {
  public:
-  __device__ Tile(char* head, int key_dim, int warp)
-      : key_dim_(key_dim), columns_(head + warp * kTileColumns * column_bytes()) {}
+  // The block of channels from `first` on. Prefetches and buffers are for keys of one block.
+  __device__ Tile(char* head, int key_dim, int warp, int first = 0)
+      : key_dim_(key_dim),
+        first_(first),
+        columns_(head + warp * kTileColumns * column_bytes() + first * sizeof(State)) {}
 
   // Brings the tile into L2 without tying up registers.
   __device__ void prefetch() const {
     constexpr int kLine = 128, kPass = kWarpSize * kLine;
     const int offset = threadIdx.x % kWarpSize * kLine;
 #pragma unroll
-    for (int pass = 0; pass < kTileColumns * kMaxKeyDim * sizeof(State); pass += kPass) {
+    for (int pass = 0; pass < kTileColumns * kBlockChannels * sizeof(State); pass += kPass) {
       if (offset + pass < kTileColumns * column_bytes()) ptx::prefetch_l2(columns_ + offset + pass);
     }
   }
@@ -97,7 +100,7 @@ class Tile {
 
   // A tile of the widest heads in shared memory. Padding puts its halves in different banks.
   struct alignas(16) Buffer {
-    static constexpr int kColumnBytes = kMaxKeyDim * sizeof(State);
+    static constexpr int kColumnBytes = kBlockChannels * sizeof(State);
     static constexpr int kHalfBytes = kTileColumns / 2 * kColumnBytes;
     char halves[2][kHalfBytes + 64];
     ptx::BulkCopies copies;
@@ -135,7 +138,7 @@ class Tile {
   __device__ void for_each_chunk(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      if (i * kChunkChannels < key_dim_) visit(i);
+      if (i * kChunkChannels < key_dim_ - first_) visit(i);
     }
   }
 
@@ -159,8 +162,27 @@ class Tile {
     }
   }
 
+  // `name` tells this tile from all others that are rounded with the same seed.
+  __device__ void store(int i, const Chunk& chunk, const Rounding& rounding, uint3 name) const {
+    if constexpr (sizeof(State) == 2) {
+      if (rounding.seed) {
+        const unsigned place = (first_ + i * kChunkChannels) * kWarpSize + threadIdx.x % kWarpSize;
+        const uint4 bits = random_bits(rounding, {place, name.x, name.y, name.z});
+        const auto& [left, right] = chunk.values;
+        ptx::store_words<2>(own_part() + offset(i, 0),
+                            {pack_stochastically<State>(left, bits.x),
+                             pack_stochastically<State>(left + 2, bits.y)});
+        ptx::store_words<2>(own_part() + offset(i, 1),
+                            {pack_stochastically<State>(right, bits.z),
+                             pack_stochastically<State>(right + 2, bits.w)});
+        return;
+      }
+    }
+    store(i, chunk);
+  }
+
  private:
-  static constexpr int kChunks = kMaxKeyDim / kChunkChannels;
+  static constexpr int kChunks = kBlockChannels / kChunkChannels;
   static constexpr int kWords = sizeof(State);  // in four values
 
   __device__ int column_bytes() const { return key_dim_ * sizeof(State); }
@@ -171,7 +193,7 @@ class Tile {
     return column * column_bytes() + chunk * kChunkChannels * sizeof(State);
   }
 
-  const int key_dim_;
+  const int key_dim_, first_;
   char* const columns_;
   uint32_t words_[kChunks][2][kWords] = {};
 };

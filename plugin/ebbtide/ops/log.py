@@ -88,6 +88,8 @@ def flush_log(
     log_rows: Tensor | None = None,
     slots: Tensor | None = None,
     null_slot: int = -1,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
 ) -> None:
     """Brings checkpoints up to the last committed token, and empties their logs.
 
@@ -95,9 +97,10 @@ def flush_log(
         states: Each layer's pool, `[pool_slots, value_heads, V, K]`.
         log_rows: int32 `[sequences]`; a negative one is skipped. By default, every row.
         slots: int32 `[sequences]` or `[layers, sequences]`. By default, sequence n uses slot n.
+        rand_seed: One int64. Rounds 16-bit states stochastically, with `philox_rounds`.
     """
     torch.ops.ebbtide.write_log_states.default(
-        list(states), *log, log_rows, slots, None, None, null_slot
+        list(states), *log, log_rows, slots, None, None, null_slot, rand_seed, philox_rounds
     )
 
 
@@ -110,6 +113,8 @@ def export_states(
     log_rows: Tensor | None = None,
     slots: Tensor | None = None,
     null_slot: int = -1,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
 ) -> None:
     """Writes the states at a chosen token to other slots. Checkpoints and logs stay as they are.
 
@@ -121,5 +126,13 @@ def export_states(
             the last step can always be; a state from before the checkpoint is written as NaN.
     """
     torch.ops.ebbtide.write_log_states.default(
-        list(states), *log, log_rows, slots, destinations, rewind, null_slot
+        list(states),
+        *log,
+        log_rows,
+        slots,
+        destinations,
+        rewind,
+        null_slot,
+        rand_seed,
+        philox_rounds,
     )

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ebbtide.reference.rounding import Rounding
+
 NO_ROW = -1
 
 
@@ -78,7 +80,10 @@ def write_log_states(
     destinations: Tensor | None,
     rewind: Tensor | None,
     null_slot: int,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
 ) -> None:
+    rounding = Rounding(rand_seed)
     rows, in_place = rows_of(cursors, log_rows), destinations is None
     sources = (torch.arange(len(rows)) if slots is None else slots).expand(len(states), -1)
     targets = sources if destinations is None else destinations.expand(len(states), -1)
@@ -93,6 +98,7 @@ def write_log_states(
             if not usable or (length == 0 if in_place else source == target):
                 continue
             entries = Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
-            pool[target] = entries.fold(pool[source], count) if count >= 0 else torch.nan
+            state = rounding(entries.fold(pool[source], count), pool.dtype)
+            pool[target] = state if count >= 0 else torch.nan
             if in_place and layer == 0:
                 cursors[row] = 0

@@ -1,0 +1,38 @@
+// Arguments that the steps of all recurrent layers share.
+#pragma once
+
+#include "common/view.h"
+
+namespace ebbtide {
+
+constexpr int kMaxConvWidth = 4;
+constexpr int kMaxTokens = 1 << 30;
+
+// Which tokens and which state belong to each sequence.
+struct Routing {
+  View<1> cu_seqlens;    // without it, every sequence has `uniform_length` tokens
+  View<2> slots;         // [sequence, column]; without it, sequence n uses slot n
+  View<1> num_accepted;  // picks the column to start from
+  int sequences;
+  int tokens;
+  int uniform_length;
+  int max_length;  // a longer sequence is refused
+  int slot_columns;
+  int pool_slots;
+  int null_slot;
+};
+
+struct Conv {
+  View<3> state;   // [slot, channel, column]
+  View<2> weight;  // [channel, tap]
+  View<1> bias;
+  int width;
+};
+
+// Of a 16-bit state: stochastic with a seed, and to nearest without.
+struct Rounding {
+  const uint64_t* seed;
+  int rounds;  // of Philox
+};
+
+}  // namespace ebbtide
