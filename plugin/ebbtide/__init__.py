@@ -7,15 +7,19 @@ from importlib.metadata import version
 
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, recurrent_delta_rule
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
+from ebbtide.ops.mamba import deferred_mamba_step
+from ebbtide.ops.ssu import selective_state_update
 
 __all__ = [
     "StateLog",
     "__version__",
     "commit_log",
     "deferred_delta_step",
+    "deferred_mamba_step",
     "export_states",
     "flush_log",
     "fused_delta_step",
     "recurrent_delta_rule",
+    "selective_state_update",
 ]
 __version__ = version("ebbtide")

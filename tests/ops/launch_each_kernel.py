@@ -7,12 +7,16 @@ import torch
 from ebbtide import (
     commit_log,
     deferred_delta_step,
+    deferred_mamba_step,
     export_states,
     flush_log,
     fused_delta_step,
     recurrent_delta_rule,
+    selective_state_update,
 )
 from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.ops.library import has_bulk_copies
 
 SHAPES = [
     {"key_heads": 16},  # heads split over a cluster
@@ -49,4 +53,19 @@ for shape, routing in itertools.product(SHAPES, ROUTINGS):
 deferred_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).deferred("cuda"))
 fused_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).step("cuda"))
 recurrent_delta_rule(**DeltaCase(lengths=(40, 0, 17), decay="channel").recurrent("cuda"))
+
+MAMBA_SHAPES = [
+    {"group": 3},  # a group shared by several CTAs
+    {"groups": 30, "group": 7, "state_dtype": torch.float16},  # several heads to a CTA
+    {"dim": 128, "dstate": 256, "state_dtype": torch.bfloat16},
+    {"dim": 48, "dstate": 96, "dtype": torch.float16},
+]
+ALGORITHMS = ["simple", *(["vertical", "horizontal"] if has_bulk_copies(0) else [])]
+for shape, routing in itertools.product(MAMBA_SHAPES, [*ROUTINGS, {"lengths": (6, 0, 1)}]):
+    case = MambaCase(**shape, **routing, page_padding=0)
+    for algorithm in ALGORITHMS:
+        arguments = case.update("cuda") | {"algorithm": algorithm}
+        arguments["state_batch_indices"][-1] = 10**6
+        assert selective_state_update(**arguments).float().isfinite().all()
+    assert deferred_mamba_step(**case.deferred("cuda")).float().isfinite().all()
 torch.cuda.synchronize()

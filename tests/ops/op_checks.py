@@ -2,15 +2,44 @@
 
 import torch
 
-from ebbtide import deferred_delta_step, fused_delta_step, recurrent_delta_rule
+from ebbtide import (
+    deferred_delta_step,
+    deferred_mamba_step,
+    fused_delta_step,
+    recurrent_delta_rule,
+    selective_state_update,
+)
 from ebbtide.checks import oracle
+from ebbtide.checks.mamba_cases import MambaCase
 
 OPS = {"recurrent": recurrent_delta_rule, "step": fused_delta_step, "deferred": deferred_delta_step}
 SLOT_PER_TOKEN = ["recurrent", "step"]
+MAMBA_OPS = {"update": selective_state_update, "deferred": deferred_mamba_step}
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+# An entry is the product of two values that were each rounded to fp16.
+LOG_ROUNDING = torch.finfo(torch.float16).eps
 
 
 def draw(kind, case, device):
-    return OPS[kind], getattr(case, kind)(device)
+    ops = MAMBA_OPS if isinstance(case, MambaCase) else OPS
+    return ops[kind], getattr(case, kind)(device)
+
+
+def ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def relative_error(actual, exact):
+    return float((actual.double() - exact).norm() / exact.norm())
+
+
+def changed(name, change):
+    """Makes a bad argument out of good ones."""
+    return lambda arguments: {name: change(arguments[name])}
+
+
+def misaligned(state):
+    return state.new_zeros(state.numel() + 1)[1:].view(state.shape)
 
 
 def storage_bytes(tensor):

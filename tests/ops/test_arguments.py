@@ -2,15 +2,11 @@
 
 import pytest
 import torch
-from op_checks import OPS, assert_same_bytes, draw, snapshot
+from op_checks import OPS, assert_same_bytes, changed, draw, misaligned, snapshot
 
 from ebbtide.checks.cases import DeltaCase
 
 VERIFY = DeltaCase(lengths=(2, 2), slot_columns=2)
-
-
-def changed(name, change):
-    return lambda a: {name: change(a[name])}
 
 
 def in_log(name, change):
@@ -19,10 +15,6 @@ def in_log(name, change):
 
 def scratch(a, rows=2, tokens=2):
     return a["state"].new_zeros(rows, tokens, *a["state"].shape[1:])
-
-
-def misaligned(state):
-    return state.new_zeros(state.numel() + 1)[1:].view(state.shape)
 
 
 COMMON = {

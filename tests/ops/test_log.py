@@ -6,7 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_checks import assert_correct, assert_same_bytes, snapshot
+from op_checks import (
+    FLOATS,
+    LOG_ROUNDING,
+    assert_correct,
+    assert_same_bytes,
+    ints,
+    relative_error,
+    snapshot,
+)
 
 from ebbtide import (
     StateLog,
@@ -20,18 +28,7 @@ from ebbtide.checks import oracle
 from ebbtide.checks.cases import DeltaCase
 from ebbtide.reference import log as reference
 
-FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 PER_TOKEN = ("q", "k", "v", "g", "beta", "z")
-# An entry is the product of two values that were each rounded to fp16.
-LOG_ROUNDING = torch.finfo(torch.float16).eps
-
-
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-def relative_error(actual, exact):
-    return float((actual.double() - exact).norm() / exact.norm())
 
 
 class Verifier:
@@ -292,6 +289,16 @@ def test_writing_out(key_dim, value_dim, state_dtype, decay, device):
     assert_written_out(arguments)
 
 
+@pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("key_dim", [144, 256])
+def test_writing_out_keys_of_two_blocks(key_dim, state_dtype, device):
+    arguments, spare = draw_write_out(
+        device, key_dim=key_dim, value_dim=48, state_dtype=state_dtype
+    )
+    assert_written_out(arguments, spare)
+    assert_written_out(arguments)
+
+
 @pytest.mark.parametrize(("layers", "sequences"), [(70, 3), (1, 600)])
 def test_writing_out_many_layers_or_sequences(layers, sequences, device):
     small = {"key_heads": 1, "key_dim": 16, "value_dim": 16}
@@ -314,7 +321,7 @@ BAD_WRITE_OUTS = {
     "states must be of one dtype": lambda a: {"states": [a["states"][0], a["states"][1].half()]},
     "states must have shape": lambda a: {"states": [a["states"][0], a["states"][1][1:]]},
     "states must be contiguous": lambda a: {"states": [pool.mT for pool in a["states"]]},
-    "multiples of 16 up to 128, got 8": lambda a: {"states": [x[:, :, :8] for x in a["states"]]},
+    "up to 128 and 256, got 8 and 128": lambda a: {"states": [x[:, :, :8] for x in a["states"]]},
     "log.updates must have shape": lambda a: {"states": [x[:, :2] for x in a["states"]]},
     "slots must have shape": lambda a: {"slots": a["slots"][:1]},
     "destinations must be int32": lambda a: {"destinations": a["destinations"].long()},

@@ -1,16 +1,25 @@
 """The ops under torch.library's checks, torch.compile, CUDA graphs and streams."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from op_checks import OPS, assert_same_bytes, draw, restore, snapshot
+from op_checks import MAMBA_OPS, OPS, assert_same_bytes, draw, restore, snapshot
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ebbtide import StateLog
 from ebbtide.checks import oracle
 from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.mamba_cases import MambaCase
 
-pytestmark = pytest.mark.parametrize("kind", OPS)
-VERIFY = DeltaCase(lengths=(3, 1, 2), slot_columns=3)
+pytestmark = pytest.mark.parametrize(
+    ("kind", "verify"),
+    [
+        pytest.param(kind, case(lengths=(3, 1, 2), slot_columns=3), id=op.__name__)
+        for case, ops in ((DeltaCase, OPS), (MambaCase, MAMBA_OPS))
+        for kind, op in ops.items()
+    ],
+)
 
 
 def separate(arguments):
@@ -29,9 +38,9 @@ class RecordOp(TorchDispatchMode):
         self.call = func, args, kwargs
 
 
-@pytest.mark.parametrize("case", [DeltaCase(), VERIFY], ids=["decode", "verify"])
-def test_opcheck(kind, case, device):
-    op, arguments = draw(kind, case, device)
+@pytest.mark.parametrize("decode", [True, False])
+def test_opcheck(kind, verify, decode, device):
+    op, arguments = draw(kind, type(verify)() if decode else verify, device)
     arguments = separate(arguments)
     with RecordOp() as recorded:
         op(**arguments)
@@ -39,9 +48,9 @@ def test_opcheck(kind, case, device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compile_with_fullgraph(kind, dynamic, device):
-    op = OPS[kind]
-    eager, compiled = (separate(draw(kind, VERIFY, device)[1]) | {"out": None} for _ in range(2))
+def test_compile_with_fullgraph(kind, verify, dynamic, device):
+    op = draw(kind, verify, device)[0]
+    eager, compiled = (separate(draw(kind, verify, device)[1]) | {"out": None} for _ in range(2))
     torch.compiler.reset()
     layer = torch.compile(lambda a: op(**a) * 2, fullgraph=True, dynamic=dynamic)
     assert torch.equal(layer(compiled), op(**eager) * 2)
@@ -51,13 +60,13 @@ def test_compile_with_fullgraph(kind, dynamic, device):
 
 
 @pytest.mark.gpu
-def test_graph_replay_follows_changed_inputs(kind):
-    op, captured = draw(kind, VERIFY, "cuda")
+def test_graph_replay_follows_changed_inputs(kind, verify):
+    op, captured = draw(kind, verify, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         op(**captured)
     for seed, lengths in enumerate([(1, 3, 2), (3, 0, 3), (2, 2, 2)], 1):
-        fresh = draw(kind, DeltaCase(lengths=lengths, slot_columns=3, seed=seed), "cuda")[1]
+        fresh = draw(kind, replace(verify, lengths=lengths, seed=seed), "cuda")[1]
         restore(captured, snapshot(fresh))
         graph.replay()
         op(**fresh)
@@ -65,13 +74,14 @@ def test_graph_replay_follows_changed_inputs(kind):
 
 
 @pytest.mark.gpu
-def test_runs_on_the_current_stream(kind):
-    op, arguments = draw(kind, VERIFY, "cuda")
-    expected = op(**draw(kind, VERIFY, "cuda")[1])
-    v = arguments["v"].clone()
-    arguments["v"].zero_()
+def test_runs_on_the_current_stream(kind, verify):
+    op, arguments = draw(kind, verify, "cuda")
+    expected = op(**draw(kind, verify, "cuda")[1])
+    values = arguments["v" if "v" in arguments else "x"]
+    late = values.clone()
+    values.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
-        arguments["v"].copy_(v)
+        values.copy_(late)
         assert torch.equal(op(**arguments), expected)

@@ -6,11 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ebbtide.checks.cases import Arguments
+from ebbtide.checks.draw import Arguments
 from ebbtide.ops.log import StateLog
-from ebbtide.reference import deferred, delta
+from ebbtide.reference import deferred, delta, ssu
 
-WRITTEN = ("out", "state", "conv_state", "scratch", *StateLog._fields)
+WRITTEN = (
+    *("out", "state", "conv_state", "scratch", "intermediate_states_buffer"),
+    *StateLog._fields,
+)
+REFERENCES: dict[str, Callable[..., None]] = {
+    "recurrent_delta_rule": delta.recurrent_delta_rule,
+    "fused_delta_step": delta.fused_delta_step,
+    "deferred_delta_step": deferred.deferred_delta_step,
+    "selective_state_update": ssu.selective_state_update,
+    "deferred_mamba_step": deferred.deferred_mamba_step,
+}
 # What fp32 arithmetic may add to the rounding of a result, as a share of its tensor's RMS.
 ARITHMETIC_ERROR = 3e-5
 
@@ -26,11 +36,12 @@ def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tenso
     bound = inspect.signature(op).bind(**arguments)
     bound.apply_defaults()
     wide: Arguments = {name: _widen(value) for name, value in by_name(bound.arguments).items()}
-    if wide["scale"] is None:
+    if "scale" in wide and wide["scale"] is None:
         wide["scale"] = wide["q"].shape[-1] ** -0.5
     if "gate" in wide:
         wide["sigmoid_gate"] = wide.pop("gate") == "sigmoid"
-    getattr(deferred if "cursors" in wide else delta, op.__name__)(**wide)
+    reference = REFERENCES[op.__name__]
+    reference(*(wide[name] for name in inspect.signature(reference).parameters))
     return {name: wide[name] for name in WRITTEN if wide.get(name) is not None}
 
 

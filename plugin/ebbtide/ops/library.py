@@ -22,6 +22,11 @@ def register_reference(name: str, reference: Callable[..., None]) -> None:
     torch.library.register_fake(f"ebbtide::{name}", lambda *args: None)
 
 
+def has_bulk_copies(gpu: int) -> bool:
+    """Whether the code that runs on this GPU can use TMA."""
+    return bool(torch.ops.ebbtide._compiled_compute(gpu) >= 90)
+
+
 def why_no_kernels(device: torch.device) -> str | None:
     """Why the ops can't run on `device`, or None if they can."""
     if device.type == "cpu":

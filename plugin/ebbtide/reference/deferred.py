@@ -1,10 +1,59 @@
-"""The deferred delta-rule step, with the arguments of its schema."""
+"""The deferred steps, with the arguments of their schemas."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ebbtide.reference import delta, log
+from ebbtide.reference import delta, log, ssu
 from ebbtide.reference.batch import NO_SLOT, Batch
+from ebbtide.reference.conv import convolve_heads
+from ebbtide.reference.rounding import Rounding
+
+
+class _Step:
+    """A step's sequences, and their checkpoints and logs."""
+
+    def __init__(
+        self,
+        tokens: int,
+        pool: Tensor,
+        slots: Tensor | None,
+        cu_seqlens: Tensor | None,
+        num_accepted: Tensor | None,
+        null_slot: int,
+        conv_state: Tensor,
+        conv_weight: Tensor,
+        entries: log.Entries,
+        cursors: Tensor,
+        log_rows: Tensor | None,
+    ) -> None:
+        self._pool, self._entries, self._cursors = pool, entries, cursors
+        self._rows, self._capacity = log.rows_of(cursors, log_rows), entries.keys.shape[2]
+        if slots is None:
+            slots = torch.arange(len(pool), device=pool.device)
+        slots = slots.where(slots.new_tensor(self._rows) != log.NO_ROW, NO_SLOT)
+        max_length = self._capacity
+        if num_accepted is not None:  # the conv keeps verify's history
+            columns = conv_state.shape[2] - (conv_weight.shape[1] - 2)
+            slots, max_length = slots[:, None].expand(-1, columns), min(max_length, columns)
+        self.batch = Batch(tokens, pool, slots, cu_seqlens, num_accepted, null_slot, max_length)
+
+    def sequences(
+        self, rand_seed: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, log.Entries, Iterator[tuple[int, int]]]]:
+        """Yields each one's state and log, and the entry and position of each of its tokens."""
+        batch, rounding = self.batch, Rounding(rand_seed)
+        sequences = (batch.rows, batch.start_slots, batch.starts, batch.lengths)
+        for sequence, slot, start, length in zip(*(x.tolist() for x in sequences), strict=True):
+            row = self._rows[sequence]
+            entries = log.Entries(*(x[row] for x in self._entries))
+            committed = log.committed_length(self._cursors, row, self._capacity)
+            current = entries.fold(self._pool[slot], committed)
+            first = log.begin_step(self._cursors, row, length, self._capacity)
+            if first < committed:
+                self._pool[slot] = rounding(current, self._pool.dtype)
+            yield current, entries, enumerate(range(start, start + length), first)
 
 
 def deferred_delta_step(
@@ -41,38 +90,73 @@ def deferred_delta_step(
     log_rows: Tensor | None,
     layer: int,
 ) -> None:
-    rows, capacity = log.rows_of(cursors, log_rows), keys.shape[3]
-    if slots is None:
-        slots = torch.arange(len(state), device=state.device)
-    slots = slots.where(slots.new_tensor(rows) != log.NO_ROW, NO_SLOT)
-    max_length = capacity
-    if num_accepted is not None:  # the conv keeps verify's history
-        columns = conv_state.shape[2] - (conv_weight.shape[1] - 2)
-        slots, max_length = slots[:, None].expand(-1, columns), min(capacity, columns)
-    batch = Batch(len(q), state, slots, cu_seqlens, num_accepted, null_slot, max_length)
+    logged = log.Entries(keys[layer], updates[layer], scales[layer], decays[layer])
+    routing = (slots, cu_seqlens, num_accepted, null_slot)
+    step = _Step(len(q), state, *routing, conv_state, conv_weight, logged, cursors, log_rows)
 
     q, k, v, g, beta = delta.widen_and_ungroup(q, k, v, g, beta)
-    q, k, v = delta.convolve_heads(batch, [q, k, v], conv_state, conv_weight, conv_bias)
+    q, k, v = convolve_heads(step.batch, [q, k, v], conv_state, conv_weight, conv_bias)
     decay, beta = delta.gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     if l2_norm:
         q, k = delta.unit_length(q), delta.unit_length(k)
     group = v.shape[1] // k.shape[1]
 
     o = torch.zeros_like(v)
-    sequences = (batch.rows, batch.start_slots, batch.starts, batch.lengths)
-    for sequence, slot, start, length in zip(*(x.tolist() for x in sequences), strict=True):
-        row = rows[sequence]
-        entries = log.Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
-        committed = log.committed_length(cursors, row, capacity)
-        current = entries.fold(state[slot], committed)
-        first = log.begin_step(cursors, row, length, capacity)
-        if first < committed:
-            state[slot] = current
-        for entry, t in enumerate(range(start, start + length), first):
+    for current, entries, tokens in step.sequences():
+        for entry, t in tokens:
             query, key = (x[t].repeat_interleave(group, 0)[:, None] for x in (q, k))
             current = current * decay[t, :, None]
             update = beta[t] * (v[t] - (current * key).sum(2))
             current = current + update[:, :, None] * key
             o[t] = scale * (current * query).sum(2)
             entries.write(entry, k[t], update, decay[t])
-    batch.write(out, delta.gated_norm(o, z, norm_weight, norm_eps, sigmoid_gate, out_scale))
+    step.batch.write(out, delta.gated_norm(o, z, norm_weight, norm_eps, sigmoid_gate, out_scale))
+
+
+def deferred_mamba_step(
+    out: Tensor,
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    num_accepted: Tensor | None,
+    null_slot: int,
+    conv_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    rand_seed: Tensor | None,
+    philox_rounds: int,
+    arrivals: Tensor,
+    keys: Tensor,
+    updates: Tensor,
+    scales: Tensor,
+    decays: Tensor,
+    cursors: Tensor,
+    log_rows: Tensor | None,
+    layer: int,
+) -> None:
+    logged = log.Entries(keys[layer], updates[layer], scales[layer], decays[layer])
+    routing = (slots, cu_seqlens, num_accepted, null_slot)
+    step = _Step(len(x), state, *routing, conv_state, conv_weight, logged, cursors, log_rows)
+
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    inputs = [values.to(dtype) for values in (x, B, C)]
+    x, B, C = convolve_heads(step.batch, inputs, conv_state, conv_weight, conv_bias)
+    sizes = ssu.step_sizes(dt.to(dtype), dt_bias, dt_softplus)[:, :, None]
+    decay = (A[:, None] * sizes).exp()
+
+    y = torch.zeros_like(x)
+    for current, entries, tokens in step.sequences(rand_seed):
+        for entry, t in tokens:
+            current = ssu.advance(current, x[t], sizes[t], decay[t, :, None], B[t])
+            y[t] = ssu.read_out(current, x[t], C[t], None if D is None else D[:, None])
+            entries.write(entry, B[t], x[t], decay[t])
+            entries.scales[:, entry] *= sizes[t, :, 0]
+    step.batch.write(out, y)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ebbtide.reference.batch import NO_SLOT, Batch
+from ebbtide.reference.conv import convolve_heads
 
 L2_EPSILON = 1e-6
 MAX_STEP_TOKENS = 16
@@ -115,15 +116,6 @@ def unit_length(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
 
 
-def convolve_heads(
-    batch: Batch, qkv: list[Tensor], conv_state: Tensor, weight: Tensor, bias: Tensor | None
-) -> list[Tensor]:
-    flat = [x.flatten(1) for x in qkv]
-    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, weight, bias)
-    parts = convolved.split([x.shape[1] for x in flat], 1)
-    return [part.reshape(x.shape) for part, x in zip(parts, qkv, strict=True)]
-
-
 def widen_and_ungroup(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
     if v.ndim == 4:
         v, g, beta = (x.flatten(1, 2) for x in (v, g, beta))
@@ -188,21 +180,3 @@ def _store_in_pool(pool: Tensor, batch: Batch, t: int, active: Tensor, states: T
         slots = batch.start_slots[active].where(batch.lengths[active] == t + 1, NO_SLOT)
     stored = slots != NO_SLOT
     pool[slots[stored]] = (states if stored.all() else states[stored]).to(pool.dtype)
-
-
-def _convolve(
-    batch: Batch, x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    history, slots = weight.shape[1] - 1, batch.table[:, 0]
-    columns = batch.start_columns[:, None] + torch.arange(history, device=x.device)
-    window = conv_state.mT[slots[:, None], columns].to(x.dtype)  # [sequences, history, channels]
-
-    out = torch.zeros_like(x)
-    for t, active, tokens in batch.steps():
-        inputs = torch.cat([window[active], x[tokens, None]], 1)
-        out[tokens] = F.silu((inputs * weight.T).sum(1) + (0 if bias is None else bias))
-        window[active] = inputs[:, 1:]
-        # Verify keeps the window after each token t, from column t on.
-        first = t if batch.slot_per_token else 0
-        conv_state.mT[slots[active], first : first + history] = inputs[:, 1:].to(conv_state.dtype)
-    return out

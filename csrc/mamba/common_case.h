@@ -1,0 +1,53 @@
+// The argument layout of released models: bf16, a dstate of 128, dense channels, scalars that
+// are the same for a whole head, and int32 indices.
+#pragma once
+
+#include "common/pinning.h"
+#include "mamba/geometry.h"
+
+namespace ebbtide::mamba {
+
+// Each calls visit(field, constant) for every pinned field. This one is for an Update.
+template <typename Visit, typename P>
+EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
+  visit(p.sizes.dstate, kUsualStateSize);
+  visit(p.x.dtype, DType::kBFloat16);
+  visit(p.dt.dtype, DType::kBFloat16);
+  visit(p.a.dtype, DType::kFloat32);
+  visit(p.x.stride[3], 2);
+  visit(p.b.stride[3], 2);
+  visit(p.c.stride[3], 2);
+  visit(p.out.stride[3], 2);
+  visit(p.dt.stride[3], 0);
+  visit(p.a.stride[1], 0);
+  visit(p.a.stride[2], 0);
+  visit(p.d.stride[1], 0);
+  visit(p.dt_bias.stride[1], 0);
+  visit(p.z.data, nullptr);
+  visit(p.pool.scales.data, nullptr);
+  visit(p.snapshots.scales.data, nullptr);
+  visit(p.routing.parents.data, nullptr);
+  visit(p.routing.cu_seqlens.dtype, DType::kInt32);
+  visit(p.routing.sources.dtype, DType::kInt32);
+  visit(p.routing.num_accepted.dtype, DType::kInt32);
+  visit(p.routing.destinations.dtype, DType::kInt32);
+  visit(p.routing.snapshot_rows.dtype, DType::kInt32);
+}
+
+// And this one for a Step.
+template <typename Visit, typename P, typename C>
+EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv) {
+  visit(p.sizes.dstate, kUsualStateSize);
+  visit(p.x.dtype, DType::kBFloat16);
+  visit(p.x.stride[2], 2);
+  visit(p.b.stride[2], 2);
+  visit(p.c.stride[2], 2);
+  visit(p.out.stride[2], 2);
+  visit(conv.width, kMaxConvWidth);
+  visit(conv.weight.dtype, DType::kBFloat16);
+  visit(conv.weight.stride[0], kMaxConvWidth * 2);
+  visit(conv.weight.stride[1], 2);
+  visit(conv.state.dtype, DType::kBFloat16);
+}
+
+}  // namespace ebbtide::mamba

@@ -1,0 +1,115 @@
+// How Mamba-2 work is cut into warps and CTAs. Plain C++, shared by host and kernel.
+//
+// docs/kernels.md has the reasons behind the choices in this file.
+#pragma once
+
+#include <algorithm>
+
+#include "log/log.h"
+#include "mamba/params.h"
+
+namespace ebbtide::mamba {
+
+constexpr int kStateSizeStep = 8;  // keeps every row aligned to 16 bytes
+constexpr int kUsualStateSize = 128;
+constexpr int kMaxStateSize = 256;
+constexpr int kPassTokens = 4;  // tokens that are staged at once
+constexpr int kMaxWarps = 8;
+constexpr int kComputeWarps = 4;  // of the horizontal kernel
+
+enum class Algorithm : int { kAuto, kSimple, kVertical, kHorizontal };
+
+// The rows of a head's state that a warp holds in registers.
+struct TileShape {
+  int width;  // dstate, padded
+  int lanes;  // that share a row
+  int depth;  // rows that they hold; these share the loads of B and C
+
+  EBBTIDE_HOST_DEVICE constexpr int rows() const { return kWarpSize / lanes * depth; }
+};
+
+// The general build takes any arguments. The others are pinned to the common case: one for small
+// batches, which wait on a chain of latencies, and one for large ones, which wait on memory.
+enum class Build { kGeneral, kLatency, kThroughput };
+
+constexpr int width_for(int dstate) {
+  return dstate <= kUsualStateSize ? kUsualStateSize : kMaxStateSize;
+}
+
+// A lane holds 32 values, or half of that in the latency build.
+constexpr TileShape tile_shape(Algorithm algorithm, int width, int state_bytes, Build build) {
+  if (build == Build::kLatency) return {width, 8, 1};
+  const bool long_rows = width * state_bytes > 2 * kUsualStateSize;
+  const int lanes = algorithm == Algorithm::kVertical              ? kWarpSize
+                    : algorithm == Algorithm::kSimple && long_rows ? 16
+                                                                   : 8;
+  return {width, lanes, 32 * lanes / width};
+}
+
+struct Problem {
+  int sequences;
+  Sizes sizes;
+  bool multi_token;  // more tokens than sequences
+
+  constexpr long heads() const { return long{sequences} * sizes.groups * sizes.group_heads; }
+};
+
+constexpr Build build_for(const Problem& problem, bool common_case, const Device& device) {
+  if (!common_case) return Build::kGeneral;
+  const bool small = problem.heads() * problem.sizes.dim <= 96 * device.multiprocessors;
+  return small ? Build::kLatency : Build::kThroughput;
+}
+
+// Simple and vertical: a CTA stays within one head, which is split evenly. CTAs are wide where that
+// shares the staging of several tokens.
+struct UpdatePlan {
+  int parts;  // CTAs to a head
+  int warps;
+};
+
+constexpr UpdatePlan update_plan_with(int dim, TileShape tile, int most_warps) {
+  const int tiles = ceil_div(dim, tile.rows()), parts = ceil_div(tiles, most_warps);
+  return {parts, ceil_div(tiles, parts)};
+}
+
+constexpr UpdatePlan update_plan(const Problem& problem, TileShape tile) {
+  return update_plan_with(problem.sizes.dim, tile, problem.multi_token ? kMaxWarps : 5);
+}
+
+// Deferred step: a CTA takes whole heads of one group, and its warps take turns at their tiles.
+constexpr int kShortStep = 4;  // tokens
+
+// What a build stages at once.
+struct DeferredShape {
+  int tokens;
+  int dstate;
+  int rows;  // of all the CTA's heads
+  bool pinned;
+
+  // Few tokens leave room in shared memory for the state to wait in.
+  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return pinned && tokens <= kShortStep; }
+};
+
+constexpr DeferredShape kUsualStep{kShortStep, kUsualStateSize, 512, true};
+constexpr DeferredShape kAnyStep{log::kMaxEntries, kMaxStateSize, 256, false};
+
+struct DeferredPlan {
+  int parts;  // CTAs to a group
+  int heads;  // of each but the last
+};
+
+constexpr DeferredPlan deferred_plan_with(const Sizes& sizes, int most_heads) {
+  const int parts = ceil_div(sizes.group_heads, most_heads);
+  return {parts, ceil_div(sizes.group_heads, parts)};
+}
+
+// More heads share the staging of B and C, so a CTA takes as many as it can, or as fill the GPU
+// once.
+constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape,
+                                     const Device& device) {
+  const long fitting = std::min(log::kWarps, shape.rows / problem.sizes.dim);
+  const long filling = (problem.heads() - 1) / (2 * device.multiprocessors) + 1;
+  return deferred_plan_with(problem.sizes, std::min(filling, fitting));
+}
+
+}  // namespace ebbtide::mamba

@@ -1,0 +1,95 @@
+"""Mamba-2's selective state update, with FlashInfer's arguments."""
+
+import torch
+from torch import Tensor
+
+from ebbtide.ops.library import register_reference
+from ebbtide.reference import ssu as reference
+
+BACKENDS = ("auto", "flashinfer", "cake")
+
+register_reference("selective_state_update", reference.selective_state_update)
+
+
+def selective_state_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    state_scale: Tensor | None = None,
+    out: Tensor | None = None,
+    disable_state_update: bool = False,
+    intermediate_states_buffer: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    intermediate_state_scales: Tensor | None = None,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
+    cache_steps: int = 0,
+    algorithm: str = "auto",
+    dst_state_batch_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    backend: str = "auto",
+    retrieve_parent_token: Tensor | None = None,
+) -> Tensor:
+    """Runs `S = exp(A dt) S + dt x B'; y = (S C + D x) silu(z)` over each sequence's tokens.
+
+    A drop-in for `flashinfer.mamba.selective_state_update`. With one head, the head and group axes
+    may be left out. Indices are int32 or int64.
+
+    Args:
+        state: The pool, `[slots, heads, dim, dstate]`.
+        x, dt, z: `[sequences, heads, dim]`, `[sequences, tokens, heads, dim]` or, with
+            `cu_seqlens`, `[tokens, heads, dim]`.
+        A: `[heads, dim, dstate]`; fastest with stride 0 along dstate.
+        B, C: As x, but ending in `[groups, dstate]`.
+        D, dt_bias: `[heads, dim]`.
+        state_batch_indices: The slots to start from: `[sequences]`, or `[sequences, columns]`, of
+            which column `num_accepted_tokens - 1` is read.
+        pad_slot_id: A slot that marks padding, as negative ones do.
+        state_scale: float32 `[slots, heads, dim]`, for an int16 state.
+        disable_state_update: Leaves the pool as it is.
+        intermediate_states_buffer: `[rows, tokens, heads, dim, dstate]`, for the state after each
+            token.
+        intermediate_state_indices: `[sequences]`, their rows of it. By default, their slots.
+        intermediate_state_scales: Its scales, for an int16 state.
+        rand_seed: One int64. Rounds a float16 or bfloat16 state stochastically.
+        cache_steps, backend: Change nothing. Lengths come from x and `cu_seqlens`.
+        algorithm: "auto", "simple", "vertical" or "horizontal".
+        dst_state_batch_indices: `[sequences]` for the last state, or `[sequences, tokens]` for
+            each token's. By default, the last state replaces the first.
+        retrieve_parent_token: `[sequences, tokens]`, for a tree of drafts: the earlier token whose
+            stored state each one goes on from.
+
+    Returns:
+        `out`, shaped as x. docs/ops.md has the layouts and padding rules.
+    """
+    if backend not in BACKENDS:
+        raise ValueError(f"ebbtide: backend must be one of {BACKENDS}, got {backend!r}")
+    if out is None:
+        out = x.new_empty(x.shape)
+    if state_scale is not None and state_scale.ndim == 4:
+        state_scale = state_scale.squeeze(3)
+    torch.ops.ebbtide.selective_state_update.default(
+        *(_with_heads(out, 1, 3), _with_heads(state, 1, 4)),
+        *(_with_heads(x, 1, 3), _with_heads(dt, 1, 3), _with_heads(A, 0, 3)),
+        *(_with_heads(B, 1, 3), _with_heads(C, 1, 3), _with_heads(D, 0, 2)),
+        *(_with_heads(z, 1, 3), _with_heads(dt_bias, 0, 2), dt_softplus),
+        *(state_batch_indices, dst_state_batch_indices, cu_seqlens, num_accepted_tokens),
+        *(pad_slot_id, disable_state_update, state_scale, intermediate_states_buffer),
+        *(intermediate_state_indices, intermediate_state_scales, retrieve_parent_token),
+        *(rand_seed, philox_rounds, algorithm),
+    )
+    return out
+
+
+def _with_heads(tensor: Tensor | None, axis: int, rank: int) -> Tensor | None:
+    return tensor.unsqueeze(axis) if tensor is not None and tensor.ndim == rank - 1 else tensor

@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.ops.library import has_bulk_copies
+
+ON_GPU = [
+    pytest.param(algorithm, marks=pytest.mark.gpu)
+    for algorithm in ("simple", "vertical", "horizontal")
+]
+
+
+@dataclass(frozen=True)
+class Ssu:
+    """Draws arguments of selective_state_update from the fields of a MambaCase."""
+
+    device: str
+    algorithm: str
+
+    def __call__(self, **fields):
+        return MambaCase(**fields).update(self.device) | {"algorithm": self.algorithm}
+
+
+def on_gpu(algorithm):
+    if algorithm != "simple" and not has_bulk_copies(torch.cuda.current_device()):
+        pytest.skip("needs TMA")
+    return Ssu("cuda", algorithm)
+
+
+@pytest.fixture(scope="session", params=["cpu", *ON_GPU])
+def ssu(request):
+    return Ssu("cpu", "auto") if request.param == "cpu" else on_gpu(request.param)
+
+
+@pytest.fixture(scope="session", params=ON_GPU)
+def gpu_ssu(request):
+    return on_gpu(request.param)
