@@ -12,8 +12,8 @@ from ebbtide import fused_delta_step
 from ebbtide.checks.cases import DeltaCase
 from ebbtide.cli import app
 from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.deferred import contenders, measure, replayssm, shapes
-from ebbtide.cli.bench.deferred.check import Reference
+from ebbtide.cli.bench.deferred import GDN, contenders, measure, replayssm, rings, shapes
+from ebbtide.cli.bench.deferred.check import DeltaReference
 from ebbtide.cli.bench.deferred.shapes import Shape
 from ebbtide.cli.bench.deferred.workload import STEPS, Stack, Workload
 
@@ -60,7 +60,7 @@ def test_acceptance(tokens, mean, batch):
 )
 def test_the_check_passes_a_write_back_in_every_layer(shape, device):
     work = Workload(shape, device)
-    reference, stack = Reference(work), contenders.installed(shape)["ebbtide"](work)
+    reference, stack = DeltaReference(work), contenders.installed(shape)["ebbtide"](work)
     first = stack.layers[0]
     before = first["state"][first["slots"]]
 
@@ -85,16 +85,17 @@ def test_the_check_notices_a_lost_write_back():
         state.copy_(before)
         return out
 
-    assert Reference(work).error_of(stack._replace(step=step)) > measure.PEER_ERROR
+    assert DeltaReference(work).error_of(stack._replace(step=step)) > measure.PEER_ERROR
 
 
 def test_replayssm_keeps_its_rings_in_the_pages():
     pytest.importorskip("vllm")
     work = Workload(Tiny(1, 3), "cpu")
-    rings = replayssm._rings(work.shape.case(), 16)
-    layer = work.draw(DeltaCase.step, 1, sum(replayssm._sizes(rings)))[0]
+    layout = replayssm._rings(work.shape.case(), 16)
+    layer = rings.draw(work, DeltaCase.step, layout)[0]
     pools = {name: layer[name][1:].clone() for name in ("state", "conv_state")}
-    views = replayssm._in_pages(rings, layer["state"])
+    assert all(pool.count_nonzero() == pool.numel() for pool in pools.values())
+    views = {name: layer[name] for name in layout}
     assert {name: (view.shape, view.dtype) for name, view in views.items()} == {
         "d_cache": ((4, 2, 16, 32), torch.float16),
         "k_cache": ((4, 1, 16, 32), torch.float16),
@@ -118,10 +119,10 @@ def test_a_failing_peer_leaves_the_others(monkeypatch):
         "NaN": spoiled,
     }
     monkeypatch.setattr(measure, "DEVICE", "cpu")
-    monkeypatch.setattr(contenders, "installed", lambda shape: builders)
     monkeypatch.setattr(timing, "capture", lambda calls: len([call() for call in calls]))
     monkeypatch.setattr(timing, "microseconds_per_replay", lambda steps, rounds: steps)
-    row = measure.measure(Tiny(4, 2), 1e12, hold_to_targets=True)
+    family = GDN._replace(contenders=lambda shape: builders)
+    row = measure.measure(family, Tiny(4, 2), 1e12, hold_to_targets=True)
     assert list(row["problems"]) == ["raises", "lags", "NaN"]
     assert row["steps"] == {"ebbtide": STEPS, "vLLM": 4}
     assert row["microseconds"] == {"ebbtide": 0.5, "vLLM": 1}
@@ -146,7 +147,7 @@ def test_each_must(gpu, times, statuses, monkeypatch):
     monkeypatch.setattr(command, "require_gpu", lambda: gpu)
     monkeypatch.setattr(timing, "bandwidth_ceiling", lambda: 3e12)
     monkeypatch.setattr(measure, "DEVICE", "cpu")
-    monkeypatch.setattr(measure, "_build_and_check", lambda work: ({}, {}, problems))
+    monkeypatch.setattr(measure, "_build_and_check", lambda family, work: ({}, {}, problems))
     monkeypatch.setattr(measure, "_microseconds_per_layer_and_step", lambda stacks: dict(times))
 
     result = CliRunner().invoke(app, ["bench", "deferred", "--quick", "--json"])
@@ -160,6 +161,6 @@ def test_each_must(gpu, times, statuses, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_every_contender_is_timed(tokens):
     shape = Shape(tokens, 4)
-    row = measure.measure(shape, 3e12, hold_to_targets=False)
+    row = measure.measure(GDN, shape, 3e12, hold_to_targets=False)
     assert not row["problems"]
     assert list(row["microseconds"]) == list(contenders.installed(shape))

@@ -30,7 +30,7 @@ def test_a_target_needs_its_peer(gpu, peer, problems, status, exit_code, monkeyp
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: gpu)
     monkeypatch.setattr(command, "why_no_kernels", lambda device: None)
     monkeypatch.setattr(measure, "draw", lambda shape, seed: {})
-    monkeypatch.setattr(measure, "_check", lambda shape, builders: problems)
+    monkeypatch.setattr(measure, "_check", lambda op, draw, builders: problems)
     monkeypatch.setattr(measure.contenders, "installed", lambda shape: dict.fromkeys(times, id))
     monkeypatch.setattr(measure.timing, "bandwidth_ceiling", lambda: 3e12)
     monkeypatch.setattr(measure.timing, "microseconds_per_call", lambda c: {n: times[n] for n in c})

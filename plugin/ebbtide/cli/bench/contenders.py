@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ebbtide.checks.cases import Arguments
+from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.shapes import Shape
 
 Call = Callable[[], Tensor]

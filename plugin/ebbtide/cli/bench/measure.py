@@ -1,14 +1,17 @@
 """Checks and times every contender on one shape."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import Arguments
+from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench import contenders, timing
 from ebbtide.cli.bench.shapes import Shape
+from ebbtide.cli.bench.targets import FAILED
 from ebbtide.cli.output import Report, status_of
 
 BYTES_PER_GRAPH = 600e6
@@ -17,19 +20,19 @@ MAX_LAYERS = 64
 PEER_ERROR, PEER_FP8_ERROR = 0.02, 0.06
 # Two kernels at the bandwidth limit differ by this much from run to run.
 TIMING_NOISE = 0.01
+COMPARED_AT_ONCE = 64  # slots or tokens; a comparison takes many times their memory
+WRONG = "differs from the float64 reference"
+
+Builders = dict[str, contenders.Builder]
+Draw = Callable[[int], Arguments]  # takes a seed
 
 
 def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
     builders = contenders.installed(shape)
-    problems = _check(shape, builders)
-    count = min(max(round(BYTES_PER_GRAPH / shape.state_traffic), 2), MAX_LAYERS)
-    layers = [draw(shape, seed) for seed in range(count)]
-    calls = {name: list(map(builders[name], layers)) for name in builders if name not in problems}
-    times = timing.microseconds_per_call(calls)
-
+    times, problems = check_and_time(shape.op, partial(draw, shape), builders, shape.state_traffic)
     row = asdict(shape) | {"microseconds": rounded(times), "problems": problems}
     if "ebbtide" in problems:
-        return row | {"passed": False, "status": "failed"}
+        return row | FAILED
     ours = times.pop("ebbtide")
     ratios = {name: time / ours for name, time in times.items()}
     peer, must, goal = shape.target
@@ -51,26 +54,38 @@ def draw(shape: Shape, seed: int) -> Arguments:
     return arguments | {"state": arguments["state"].contiguous()}  # FlashInfer's fastest layout
 
 
-def _check(shape: Shape, builders: dict[str, contenders.Builder]) -> dict[str, str]:
+def check_and_time(
+    op: Callable[..., Tensor], draw: Draw, builders: Builders, state_traffic: int
+) -> tuple[dict[str, float], dict[str, str]]:
+    """The microseconds of each contender that does `op`'s work, and the others' problems."""
+    problems = _check(op, draw, builders)
+    count = min(max(round(BYTES_PER_GRAPH / state_traffic), 2), MAX_LAYERS)
+    layers = [draw(seed) for seed in range(count)]
+    calls = {name: list(map(builders[name], layers)) for name in builders if name not in problems}
+    return timing.microseconds_per_call(calls), problems
+
+
+def _check(op: Callable[..., Tensor], draw: Draw, builders: Builders) -> dict[str, str]:
     """What is wrong with each contender that can't be timed."""
-    exact = oracle.expected(shape.op, draw(shape, 0))
+    exact = oracle.expected(op, draw(0))
     problems = {}
     for name, build in builders.items():
-        arguments = draw(shape, 0)
+        arguments = draw(0)
         try:
             results = arguments | {"out": build(arguments)().reshape(exact["out"].shape)}
         except Exception as error:  # a peer may fail in any way, and the others still count
             problems[name] = summary_of(error)
             continue
         for tensor, expected in exact.items():
-            if not _close(results[tensor], expected, strict=name == "ebbtide"):
-                problems[name] = f"its {tensor} differs from the float64 reference"
+            if not _close(results[tensor], expected, strict=name.startswith("ebbtide")):
+                problems[name] = f"its {tensor} {WRONG}"
     return problems
 
 
 def _close(actual: Tensor, exact: Tensor, strict: bool) -> bool:
     if strict:
-        return oracle.error_in_tolerances(actual, exact) <= 1
+        parts = zip(actual.split(COMPARED_AT_ONCE), exact.split(COMPARED_AT_ONCE), strict=True)
+        return all(oracle.error_in_tolerances(*part) <= 1 for part in parts)
     difference = (actual.double() - exact).masked_fill_(exact.isnan(), 0)
     limit = PEER_FP8_ERROR if actual.dtype == torch.float8_e4m3fn else PEER_ERROR
     return bool(difference.norm() <= limit * exact.nan_to_num().norm())

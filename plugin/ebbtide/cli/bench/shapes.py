@@ -1,6 +1,7 @@
 """The shapes that are timed, and the speed that each has to reach on an H100."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +10,7 @@ import torch
 
 from ebbtide import fused_delta_step, recurrent_delta_rule
 from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.draw import Case
 
 TARGET_GPU = "H100"
 BATCHES = (1, 16, 128)
@@ -18,6 +20,11 @@ LAYER_TARGETS = {1: (1.3, 1.8), 16: (1.05, 1.2), 128: (1.0, 1.07)}
 
 State = Literal["float32", "bfloat16"]
 Variant = Literal["", "FP8 out", "fp16", "interleaved"]
+
+
+def state_bytes(case: Case) -> int:
+    """One read of every sequence's state."""
+    return math.prod(case.state_shape) * case.state_dtype.itemsize * len(case.lengths)
 
 
 @dataclass(frozen=True)
@@ -50,9 +57,7 @@ class Shape:
     @property
     def state_traffic(self) -> int:
         """Bytes of state read once, and written after each token."""
-        case = self.case(0)
-        per_head = case.key_dim * case.value_dim * case.state_dtype.itemsize
-        return per_head * self.value_heads * self.batch * (1 + self.tokens)
+        return state_bytes(self.case(0)) * (1 + self.tokens)
 
     @property
     def target(self) -> tuple[str, float, float | None]:

@@ -7,9 +7,11 @@ import typer
 
 from ebbtide.cli import output
 from ebbtide.cli.bench import render, time_shapes
-from ebbtide.cli.bench.deferred import measure, shapes
+from ebbtide.cli.bench.deferred import contenders, measure, shapes
+from ebbtide.cli.bench.deferred.check import DeltaReference
 
 GIB_NEEDED = 32
+GDN = measure.Family(DeltaReference, contenders.installed)
 
 
 def deferred(
@@ -18,4 +20,5 @@ def deferred(
 ) -> None:
     """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
     chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
-    output.run(partial(time_shapes, chosen, measure.measure, GIB_NEEDED), render, as_json)
+    row_of = partial(measure.measure, GDN)
+    output.run(partial(time_shapes, chosen, row_of, GIB_NEEDED), render, as_json)

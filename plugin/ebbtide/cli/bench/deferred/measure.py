@@ -1,28 +1,38 @@
 """Checks and times every contender on one shape."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from typing import Generic, NamedTuple
 
 import torch
 
-from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.deferred import contenders
+from ebbtide.cli.bench import targets, timing
 from ebbtide.cli.bench.deferred.check import Reference
-from ebbtide.cli.bench.deferred.shapes import Shape
+from ebbtide.cli.bench.deferred.shapes import Case, StackShape
+from ebbtide.cli.bench.deferred.stacks import Builder
 from ebbtide.cli.bench.deferred.workload import Stack, Workload
-from ebbtide.cli.bench.measure import PEER_ERROR, rounded, summary_of
-from ebbtide.cli.output import Report, Status, status_of
+from ebbtide.cli.bench.measure import PEER_ERROR, WRONG, rounded, summary_of
+from ebbtide.cli.output import Report
 
 DEVICE = "cuda"
 ROUNDS = 3  # a replay is already the mean of hundreds of launches
 OUR_ERROR = torch.finfo(torch.bfloat16).eps  # relative L2; the output is bf16, and the state may be
-WORST_FIRST: tuple[Status, ...] = ("failed", "unmeasured", "ok")
 
 
-def measure(shape: Shape, ceiling: float, hold_to_targets: bool) -> Report:
+class Family(NamedTuple, Generic[Case]):
+    """What differs between GDN and Mamba-2."""
+
+    reference: Callable[[Workload[Case]], Reference[Case]]
+    contenders: Callable[[StackShape[Case]], dict[str, Builder[Case]]]
+
+
+def measure(
+    family: Family[Case], shape: StackShape[Case], ceiling: float, hold_to_targets: bool
+) -> Report:
     timing.release_memory()
     work = Workload(shape, DEVICE)
-    stacks, errors, problems = _build_and_check(work)
+    stacks, errors, problems = _build_and_check(family, work)
     times = _microseconds_per_layer_and_step(stacks)
     row = {
         "work": "deferred",
@@ -35,29 +45,24 @@ def measure(shape: Shape, ceiling: float, hold_to_targets: bool) -> Report:
         "problems": problems,
     }
     if "ebbtide" in problems:
-        return row | {"passed": False, "status": "failed"}
+        return row | targets.FAILED
 
     ours = times.pop("ebbtide")
     ratios = {name: time / ours for name, time in times.items()}
-    targets: list[Report] = []
-    for peer, (must, goal) in shape.targets.items():
-        status = status_of(ratios.get(peer), must) if hold_to_targets else "ok"
-        targets.append({"peer": peer, "must": must, "goal": goal, "status": status})
-    status = min((target["status"] for target in targets), key=WORST_FIRST.index)
     return row | {
         "speed_up": rounded(ratios),
         "share_of_ceiling": round(shape.state_bytes / ours * 1e6 / ceiling, 3),
-        "targets": targets,
-        "passed": status != "failed",
-        "status": status,
+        **targets.judge(ratios, shape.targets, hold_to_targets),
     }
 
 
-def _build_and_check(work: Workload) -> tuple[dict[str, Stack], dict[str, float], dict[str, str]]:
+def _build_and_check(
+    family: Family[Case], work: Workload[Case]
+) -> tuple[dict[str, Stack], dict[str, float], dict[str, str]]:
     """The contenders that can be timed, their errors, and what is wrong with each other one."""
-    reference = Reference(work)
+    reference = family.reference(work)
     stacks, errors, problems = {}, {}, {}
-    for name, build in contenders.installed(work.shape).items():
+    for name, build in family.contenders(work.shape).items():
         try:
             stack = build(work)
             error = reference.error_of(stack)
@@ -69,7 +74,7 @@ def _build_and_check(work: Workload) -> tuple[dict[str, Stack], dict[str, float]
         if error <= (OUR_ERROR if name == "ebbtide" else PEER_ERROR):
             stacks[name], errors[name] = stack, round(error, 5)
         else:
-            problems[name] = f"its output differs from the float64 reference by {error:.1%}"
+            problems[name] = f"its output {WRONG} by {error:.1%}"
     return stacks, errors, problems
 
 

@@ -1,42 +1,56 @@
 """The shapes that are timed, and the speed that each has to reach on an H100."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import product
+from typing import Generic, TypeVar
 
+from ebbtide.checks import draw
 from ebbtide.checks.cases import DeltaCase
 from ebbtide.cli.bench import shapes
+from ebbtide.cli.bench.targets import Targets
 
 GROUP_LAYERS = 8  # in each of vLLM's cache groups, for Qwen3.5-9B
 MODEL_LAYERS = 24
 # The least state that is read between two visits to a layer. An H100's L2 cache holds 50 MiB.
 BYTES_PER_STEP = 128 << 20
 
-Targets = dict[str, tuple[float, float | None]]  # peer: the speed-up that is a must, and the goal
+Case = TypeVar("Case", bound=draw.Case)
 
 
 @dataclass(frozen=True)
-class Shape:
+class StackShape(ABC, Generic[Case]):
+    """A step through many layers, of GDN or of Mamba-2."""
+
     tokens: int
     batch: int
-    state: shapes.State = "float32"
-    value_heads: int = 32
 
-    def case(self) -> DeltaCase:
-        return shapes.Shape("layer", self.value_heads, self.state, self.tokens, self.batch).case(0)
+    @abstractmethod
+    def case(self) -> Case: ...
+
+    @property
+    @abstractmethod
+    def targets(self) -> Targets: ...
 
     @property
     def state_bytes(self) -> int:
-        """One read of a layer's state."""
-        case = self.case()
-        per_head = case.key_dim * case.value_dim * case.state_dtype.itemsize
-        return per_head * case.value_heads * self.batch
+        return shapes.state_bytes(self.case())
 
     @property
     def layers(self) -> int:
         """Whole cache groups, and at small batch no fewer layers than a model has."""
         groups = math.ceil(BYTES_PER_STEP / self.state_bytes / GROUP_LAYERS)
         return max(groups * GROUP_LAYERS, MODEL_LAYERS if self.batch <= 16 else 0)
+
+
+@dataclass(frozen=True)
+class Shape(StackShape[DeltaCase]):
+    state: shapes.State = "float32"
+    value_heads: int = 32
+
+    def case(self) -> DeltaCase:
+        return shapes.Shape("layer", self.value_heads, self.state, self.tokens, self.batch).case(0)
 
     @property
     def targets(self) -> Targets:

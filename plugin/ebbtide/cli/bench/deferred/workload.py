@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ebbtide.checks.cases import Arguments, DeltaCase
+from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.contenders import dense
-from ebbtide.cli.bench.deferred.shapes import Shape
+from ebbtide.cli.bench.deferred.shapes import Case, StackShape
 
 STEPS = 64
 ACCEPTED_SHARE = 0.7
-ROUTING = ("slots", "cu_seqlens", "log_rows")
+SHARED = ("slots", "cu_seqlens", "log_rows", "arrivals")
+
+ArgumentsOf = Callable[[Case, str], Arguments]  # takes a device too
 
 
 class Stack(NamedTuple):
@@ -24,10 +26,10 @@ class Stack(NamedTuple):
     timed_steps: int = STEPS
 
 
-class Workload:
+class Workload(Generic[Case]):
     """A cycle of steps, so that a graph can be replayed: step -1 is the last, and precedes 0."""
 
-    def __init__(self, shape: Shape, device: str) -> None:
+    def __init__(self, shape: StackShape[Case], device: str) -> None:
         self.shape, self.device = shape, device
         self.counts = _acceptance(shape.tokens, shape.batch)
         # Triton compiles again for a pointer of another alignment, so these aren't views.
@@ -37,12 +39,12 @@ class Workload:
         return self._on_device[step] if self.shape.tokens > 1 else None
 
     def draw(
-        self, arguments_of: Callable[[DeltaCase, str], Arguments], count: int, page_padding: int = 0
+        self, arguments_of: ArgumentsOf[Case], count: int, page_padding: int = 0
     ) -> list[Arguments]:
         """Separate layers, which share their routing as in an engine."""
         case = replace(self.shape.case(), page_padding=page_padding)
         layers = [arguments_of(replace(case, seed=seed), self.device) for seed in range(count)]
-        shared = {name: dense(layers[0][name]) for name in ROUTING if name in layers[0]}
+        shared = {name: dense(layers[0][name]) for name in SHARED if name in layers[0]}
         return [layer | shared for layer in layers]
 
 
