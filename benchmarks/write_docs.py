@@ -1,6 +1,7 @@
 """Writes docs/performance.md and its plot from the JSON that the `ebbtide bench` commands print."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from ebbtide.cli.bench import describe
+from ebbtide.cli.bench import algorithms_of, describe
 from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Contender, Scenario
 from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED
 
@@ -16,13 +17,23 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 Row = dict[str, Any]
 
-REPORTS = ("engine", "deferred", "bench")
+COMMANDS = {  # by the name of the report
+    "engine": "ebbtide bench engine",
+    "deferred": "ebbtide bench deferred",
+    "bench": "ebbtide bench",
+    "mamba_engine": "ebbtide bench engine --shape nemotron-3-nano-4b",
+    "mamba_deferred": "ebbtide bench mamba-deferred",
+    "mamba": "ebbtide bench mamba",
+}
+# A part of the template that the page has only if the named report exists.
+OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
 SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP"}
 FIGURES = {SPEED: "Tokens/s", CAPACITY: "Requests that fit"}
 
 
 def load(folder: Path = HERE) -> dict[str, Row]:
-    return {name: json.loads((folder / f"{name}.json").read_text()) for name in REPORTS}
+    files = {name: folder / f"{name}.json" for name in COMMANDS}
+    return {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
 
 
 def markdown_table(headings: list[str], rows: Iterable[list[str]]) -> str:
@@ -48,7 +59,7 @@ def cells(row: Row, peers: list[str]) -> list[str]:
             for peer in peers
         ),
         f"{row['share_of_ceiling']:.0%}",
-        must_and_goal(row.get("targets") or [row | row["target"]]),
+        must_and_goal(row["targets"] if "targets" in row else [row | row["target"]]),
     ]
 
 
@@ -56,6 +67,21 @@ def results_table(rows: list[Row]) -> str:
     peers = list(dict.fromkeys(peer for row in rows for peer in row["speed_up"]))
     headings = ["Heads", "Tokens", "Batch", "ebbtide", *peers, "Of ceiling", "Must / goal"]
     return markdown_table(headings, (cells(row, peers) for row in rows))
+
+
+def algorithms_table(rows: list[Row]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in algorithms_of(row)))
+
+    def line(row: Row) -> list[str]:
+        times = algorithms_of(row)
+        return [
+            *(describe(row), str(row["tokens"]), str(row["batch"])),
+            f"{row['microseconds']['ebbtide']:.1f}",
+            *(f"{times[name]:.1f}" if name in times else "" for name in names),
+        ]
+
+    headings = ["Heads", "Tokens", "Batch", *(f"`{name}`" for name in ("auto", *names))]
+    return markdown_table(headings, map(line, rows))
 
 
 def engine_cells(report: Row, scenario: Scenario, figure: str) -> list[str]:
@@ -103,10 +129,22 @@ def sections(reports: dict[str, Row]) -> dict[str, list[Row]]:
     }
 
 
+def mamba_tables(reports: dict[str, Row]) -> dict[str, str]:
+    tables = {}
+    if report := reports.get("mamba_engine"):
+        tables["mamba_engine_table"] = engine_table(report)
+    if report := reports.get("mamba_deferred"):
+        tables["mamba_steps"] = results_table(report["rows"])
+    if report := reports.get("mamba"):
+        tables["mamba_updates"] = results_table(report["rows"])
+        tables["mamba_algorithms"] = algorithms_table(report["rows"])
+    return tables
+
+
 def machines(reports: dict[str, Row]) -> str:
     rows = []
     for name, report in reports.items():
-        command = "ebbtide bench" if name == "bench" else f"ebbtide bench {name}"
+        command = COMMANDS[name]
         ceiling = report.get("ceiling_terabytes_per_second")
         versions = ", ".join(" ".join(item) for item in report["versions"].items() if item[1])
         rows.append([f"`{command}`", report["gpu"], f"{ceiling:.2f}" if ceiling else "", versions])
@@ -116,7 +154,9 @@ def machines(reports: dict[str, Row]) -> str:
 def page(reports: dict[str, Row]) -> str:
     tables = {name: results_table(rows) for name, rows in sections(reports).items()}
     tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
+    tables |= mamba_tables(reports)
     template = (HERE / "performance.template.md").read_text()
+    template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}
     return template.format(**reports | tables | numbers)
 

@@ -1,6 +1,7 @@
 """`ebbtide bench`: our kernels beside every installed peer, in one run."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, TypeVar
 
 import torch
@@ -8,6 +9,7 @@ import typer
 from rich.console import Group
 from rich.markup import escape
 from rich.progress import Progress
+from rich.table import Table
 
 from ebbtide.cli import output
 from ebbtide.cli.bench import shapes, timing
@@ -16,8 +18,10 @@ from ebbtide.ops.library import why_no_kernels
 
 PACKAGES = ("ebbtide", "torch", "vllm", "flashinfer-python")
 GIB_NEEDED = 20
+FORCED = "ebbtide "  # and an algorithm, names our op with that one
 
 AnyShape = TypeVar("AnyShape")
+MustsOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a must.")]
 
 
 def bench(
@@ -36,8 +40,17 @@ def bench(
 
 def describe(row: output.Report) -> str:
     state = {"float32": "fp32", "bfloat16": "bf16"}[row["state"]]
-    parts = [f"{shapes.KEY_HEADS}/{row['value_heads']}", f"{state} state", row.get("variant")]
-    return ", ".join(filter(None, parts))
+    if "dstate" in row:
+        heads = "{heads}x{dim}x{dstate}".format(**row)
+    else:
+        heads = f"{shapes.KEY_HEADS}/{row['value_heads']}"
+    return ", ".join(filter(None, [heads, f"{state} state", row.get("variant")]))
+
+
+def algorithms_of(row: output.Report) -> dict[str, float]:
+    """The microseconds of each algorithm that our op was made to use."""
+    times = row["microseconds"].items()
+    return {name.removeprefix(FORCED): time for name, time in times if name.startswith(FORCED)}
 
 
 def require_gpu() -> str:
@@ -61,6 +74,7 @@ def time_shapes(
         ceiling = timing.bandwidth_ceiling()
         for shape in progress.track(chosen, description="Timing"):
             rows.append(row_of(shape, ceiling, shapes.TARGET_GPU in gpu))
+            print(_summary(rows[-1]), file=sys.stderr)
     except torch.OutOfMemoryError:
         raise output.CommandError(
             f"bench needs about {gib_needed} GiB of free GPU memory"
@@ -72,6 +86,12 @@ def time_shapes(
         "ceiling_terabytes_per_second": round(ceiling / 1e12, 3),
         "rows": rows,
     }
+
+
+def _summary(row: output.Report) -> str:
+    """A row's figures as it ends, so that a run that is cut short leaves them."""
+    times = ", ".join(f"{name} {time:.1f}" for name, time in row["microseconds"].items())
+    return f"{describe(row)}, {row['tokens']} tokens, batch {row['batch']}: {times} us"
 
 
 def render(report: output.Report) -> Group:
@@ -93,4 +113,14 @@ def render(report: output.Report) -> Group:
         problems |= dict.fromkeys(
             f"{name} left out: {why}" for name, why in row["problems"].items()
         )
-    return Group(table, *map(escape, problems))
+    return Group(table, *_algorithm_tables(report["rows"]), *map(escape, problems))
+
+
+def _algorithm_tables(rows: list[output.Report]) -> Iterator[Table]:
+    if names := list(dict.fromkeys(name for row in rows for name in algorithms_of(row))):
+        table = output.table("heads", "tokens", "batch", *names, title="µs by algorithm")
+        for row in rows:
+            times = algorithms_of(row)
+            cells = (f"{times[name]:.1f}" if name in times else "" for name in names)
+            table.add_row(describe(row), str(row["tokens"]), str(row["batch"]), *cells)
+        yield table
