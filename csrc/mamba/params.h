@@ -1,4 +1,4 @@
-// Arguments of the Mamba-2 kernels. docs/ops.md gives their meaning.
+// Arguments of the Mamba-2 kernels. docs/mamba.md gives their meaning.
 //
 // Head h reads B and C of group h / group_heads. Its state is a dense [dim, dstate] matrix.
 #pragma once

@@ -70,7 +70,7 @@ def selective_state_update(
             stored state each one goes on from.
 
     Returns:
-        `out`, shaped as x. docs/ops.md has the layouts and padding rules.
+        `out`, shaped as x. docs/mamba.md has the layouts and padding rules.
     """
     if backend not in BACKENDS:
         raise ValueError(f"ebbtide: backend must be one of {BACKENDS}, got {backend!r}")
