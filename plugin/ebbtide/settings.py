@@ -8,6 +8,7 @@ class Settings:
     gdn_decode: bool = True  # and verify
     allow_untested_engine: bool = False
     deferred_state: bool = True
+    mamba_decode: bool = True  # and verify
 
     @classmethod
     def parse(cls, given: object) -> "Settings":

@@ -1,4 +1,9 @@
+import importlib.util
+
 import pytest
+import torch
+
+from ebbtide.vllm.families import FAMILIES
 
 pytest.importorskip("vllm")
 
@@ -13,3 +18,53 @@ def single_rank(tmp_path_factory):
     with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         initialize_model_parallel()
+
+
+@pytest.fixture(scope="session")
+def triton_conv_update():
+    """vLLM's GPU kernel, which runs in Triton's interpreter where there is no GPU."""
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+    from vllm.platforms import current_platform
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(current_platform, "is_cpu", lambda: False)
+        module = importlib.util.module_from_spec(causal_conv1d.__spec__)
+        causal_conv1d.__spec__.loader.exec_module(module)
+    return module.causal_conv1d_update
+
+
+@pytest.fixture
+def mamba_kernels(triton_conv_update, monkeypatch):
+    """Makes vLLM's Mamba-2 kernels runnable, where there is no GPU."""
+    from toy_mamba import scan_on_cpu
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+
+    from ebbtide.vllm import mamba_layer
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(mamba_layer, "causal_conv1d_update", triton_conv_update)
+        monkeypatch.setattr(mamba_mixer2, "mamba_chunk_scan_combined_varlen", scan_on_cpu)
+
+
+@pytest.fixture
+def half_states(monkeypatch):
+    """On some processors, vLLM's CPU platform would turn a 16-bit state into fp32."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Calls a function that asks for the platform. Layers that it registers last for the test."""
+    from vllm.model_executor.custom_op import op_registry_oot
+    from vllm.platforms import current_platform
+
+    def call(function, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
+            return function(*arguments)
+
+    for family in FAMILIES:
+        family.load()  # vLLM's modules must see the real platform as they are imported
+    yield call
+    for family in FAMILIES:
+        op_registry_oot.pop(family.stock_class, None)

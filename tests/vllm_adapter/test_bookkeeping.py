@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engine_configs import make_config, mtp
+from engine_configs import NEMOTRON, QWEN, make_config, mtp
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -15,10 +15,13 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from toy_engine import norm_on_cpu, prefill_on_cpu
+from toy_gdn import norm_on_cpu, prefill_on_cpu
+from toy_mamba import scan_on_cpu
 from toy_worker import ToyWorker
 from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
 from vllm.distributed import parallel_state
+from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.outputs import DraftTokenIds
@@ -26,12 +29,16 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import mamba_utils
 
-from ebbtide.vllm import gdn_layer, log_plan, model_state
+from ebbtide import deferred_mamba_step
+from ebbtide.vllm import gdn_layer, log_plan, mamba_layer, model_state
 from ebbtide.vllm.log_rows import LogRows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("single_rank", "stand_ins")]
 BLOCK, LONGEST, CAPACITY = 8, 96, 6
-SMALL_HEADS = {"hidden_size": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SMALL_HEADS = {
+    QWEN: {"hidden_size": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    NEMOTRON: {"hidden_size": 32, "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16},
+}
 SCENARIOS = {
     "decode": {},
     "decode-async": {"async_scheduling": True},
@@ -59,17 +66,25 @@ def stand_ins(monkeypatch):
     )
     monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)
     monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
+    monkeypatch.setattr(mamba_mixer2, "mamba_chunk_scan_combined_varlen", scan_on_cpu)
     monkeypatch.setattr(mamba_utils, "_TEMPORAL_TILES", 1)  # Triton's interpreter is slow
     monkeypatch.setattr(log_plan, "MAX_ENTRIES", CAPACITY)  # shorter than a block
     monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
 
 
-def small_config(block=BLOCK, async_scheduling=False, **options):
-    defaults = {"enable_prefix_caching": True}
+@pytest.fixture(params=[QWEN, NEMOTRON], ids=["gdn", "mamba"])
+def model(request):
+    return request.param
+
+
+def small_config(model, block=BLOCK, async_scheduling=False, **options):
+    defaults = {"enable_prefix_caching": True, "hf_overrides": SMALL_HEADS[model]}
+    if model == NEMOTRON and "prefix_match_unit" in options:
+        options["prefix_match_unit"] = 4  # vLLM's prefill needs a unit to hold the conv's history
     config = make_config(
+        model,
         attention_backend="ebbtide",
         dtype="float32",
-        hf_overrides=SMALL_HEADS,
         max_model_len=LONGEST,
         max_num_seqs=4,
         max_num_batched_tokens=3 * block,
@@ -78,6 +93,9 @@ def small_config(block=BLOCK, async_scheduling=False, **options):
     )
     config.scheduler_config.async_scheduling = async_scheduling  # the CPU platform turns it off
     assert (config.max_concurrent_batches > 1) == async_scheduling
+    if model == NEMOTRON:  # its builder then stages the inputs of graphs
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+        config.compilation_config.max_cudagraph_capture_size = 16
     cache = config.cache_config
     cache.block_size, cache.mamba_page_size_padded, cache.kv_cache_layout = block, None, "LBHNC"
     cache.mamba_block_size = block if cache.enable_prefix_caching else LONGEST
@@ -87,10 +105,10 @@ def small_config(block=BLOCK, async_scheduling=False, **options):
 class Engine:
     """vLLM's scheduler and a toy worker. `seen` counts the events that a test must have met."""
 
-    def __init__(self, config, seen=None, blocks=34):
+    def __init__(self, config, seen=None, blocks=34, attention=True):
         self.config, self.seen = config, Counter() if seen is None else seen
         config.compilation_config.static_forward_context.clear()
-        self.worker = ToyWorker(config, blocks)
+        self.worker = ToyWorker(config, blocks, attention)
         cache = self.worker.cache
         config.cache_config.num_gpu_blocks = cache.num_blocks
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
@@ -101,6 +119,8 @@ class Engine:
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             config, cache, StructuredOutputManager(config), block_size=block, hash_block_size=unit
         )
+        config.cache_config.hash_block_size = unit
+        config.cache_config.cache_hit_alignment_tokens = cache.cache_hit_alignment_tokens
         self.hasher = None
         if config.cache_config.enable_prefix_caching:
             digest = get_hash_fn_by_name("sha256")
@@ -205,8 +225,8 @@ def run_histories(config):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_random_histories(scenario):
-    seen = run_histories(small_config(**SCENARIOS[scenario]))
+def test_random_histories(model, scenario):
+    seen = run_histories(small_config(model, **SCENARIOS[scenario]))
     assert seen["write-backs"]
     assert bool(seen["hits"]) == ("uncached" not in scenario)
 
@@ -222,18 +242,18 @@ def cross_a_boundary_and_return(engine, prompt, accepted, drafts):
 
 
 @pytest.mark.parametrize(("accepted", "drafts"), [(0, 3), (1, 3), (3, 3), (1, 1)])
-def test_every_way_to_meet_a_boundary(accepted, drafts):
-    engine = Engine(small_config(**SCENARIOS["verify"]))
+def test_every_way_to_meet_a_boundary(model, accepted, drafts):
+    engine = Engine(small_config(model, **SCENARIOS["verify"]))
     for prompt in range(2 * BLOCK - 5, 2 * BLOCK):
         cross_a_boundary_and_return(engine, prompt, accepted, drafts)
     assert engine.seen["hits"] == 5
 
 
 @pytest.mark.parametrize("depth", [1, 2, 4])
-def test_the_host_sees_every_boundary_coming(depth):
+def test_the_host_sees_every_boundary_coming(model, depth):
     """Blocks are long here, so that many steps skip the copies."""
     ahead = {"async_scheduling": depth > 1, "async_scheduling_depth": max(depth, 2)}
-    engine, rng = Engine(small_config(32, **SCENARIOS["verify"], **ahead)), random.Random(0)
+    engine, rng = Engine(small_config(model, 32, **SCENARIOS["verify"], **ahead)), random.Random(0)
     policies = [lambda n: 0, lambda n: n, lambda n: min(n, 1), lambda n: rng.randint(0, n)]
     for prompt, accepts in zip(range(18, 26), policies * 2, strict=True):
         engine.add(engine.worker.random_text(prompt), 44 - prompt)
@@ -246,8 +266,8 @@ def test_the_host_sees_every_boundary_coming(depth):
 
 
 @pytest.mark.parametrize("scenario", ["decode-partial-hits", "verify-partial-hits"])
-def test_prompts_in_chunks_of_one_token_are_shared_mid_block(scenario):
-    engine = Engine(small_config(long_prefill_token_threshold=1, **SCENARIOS[scenario]))
+def test_prompts_in_chunks_of_one_token_are_shared_mid_block(model, scenario):
+    engine = Engine(small_config(model, long_prefill_token_threshold=1, **SCENARIOS[scenario]))
     text = engine.worker.random_text(12)
     engine.add(text, 3)
     engine.finish()
@@ -259,8 +279,8 @@ def test_prompts_in_chunks_of_one_token_are_shared_mid_block(scenario):
 
 
 @pytest.mark.parametrize("scenario", ["decode", "verify-async"])
-def test_a_full_cache_preempts(scenario):
-    engine = Engine(small_config(**SCENARIOS[scenario]), blocks=24)
+def test_a_full_cache_preempts(model, scenario):
+    engine = Engine(small_config(model, **SCENARIOS[scenario]), blocks=24)
     for _ in range(4):
         engine.add(engine.worker.random_text(6), 30)
     engine.finish(accepts=lambda n: n // 2)
@@ -275,16 +295,84 @@ def stream(engine):
 
 
 @pytest.mark.parametrize("scenario", ["decode", "decode-uncached"])
-def test_streaming_input_resumes_on_its_log(scenario):
-    engine = Engine(small_config(**SCENARIOS[scenario]))
+def test_streaming_input_resumes_on_its_log(model, scenario):
+    engine = Engine(small_config(model, **SCENARIOS[scenario]))
     stream(engine)
     assert len(engine.worker.requests["session"].text) == 26
     assert engine.seen["hits"] == 3
 
 
-def test_a_decode_row_that_vllm_sends_to_prefill_is_flushed_first():
+@pytest.mark.parametrize("scenario", ["decode", "decode-uncached"])
+def test_a_model_without_attention(scenario):
+    engine = Engine(small_config(NEMOTRON, **SCENARIOS[scenario]), attention=False)
+    for prompt in range(2 * BLOCK - 3, 2 * BLOCK):
+        cross_a_boundary_and_return(engine, prompt, 0, 0)
+    assert engine.seen["hits"] == (0 if "uncached" in scenario else 3)
+
+
+@pytest.mark.parametrize("scenario", ["verify", "verify-uncached"])
+def test_a_mamba_row_that_vllm_sends_to_prefill_drops_its_rejected_drafts(scenario):
+    """It has no drafts, so it sorts behind a new prompt that is as long as a verify row."""
+    engine = Engine(small_config(NEMOTRON, 32, **SCENARIOS[scenario]))
+    engine.add(engine.worker.random_text(5), 12)
+    engine.step(), engine.step(lambda n: 2, drafts=0)
+    assert engine.worker.log.lengths.any()
+    engine.add(engine.worker.random_text(4), 3)
+    engine.step()
+    assert not engine.worker.log.lengths.any()
+    engine.finish()
+
+
+@pytest.mark.parametrize("scenario", ["decode", "decode-uncached", "verify", "verify-uncached"])
+def test_a_mamba_graph_reads_the_addresses_that_it_was_captured_with(scenario, monkeypatch):
+    engine, calls, op = (
+        Engine(small_config(NEMOTRON, **SCENARIOS[scenario])),
+        [],
+        deferred_mamba_step,
+    )
+    worker, length = engine.worker, engine.config.num_speculative_tokens + 1
+
+    def note_addresses(*args, **kwargs):
+        tensors = [kwargs[name] for name in ("slots", "num_accepted", "log_rows", "arrivals")]
+        calls.append([(x.data_ptr(), x.shape, x.stride()) for x in tensors if x is not None])
+        return op(*args, **kwargs)
+
+    monkeypatch.setattr(mamba_layer, "deferred_mamba_step", note_addresses)
+    worker.run_dummy(3, for_capture=True)
+    for _ in range(2):
+        engine.add(worker.random_text(length + 1), 20)
+    for _ in range(4):
+        engine.step(pad=True)
+    assert calls == calls[:2] * 4
+
+
+@pytest.mark.usefixtures("half_states")
+def test_every_write_of_a_mamba_state_is_rounded_stochastically(monkeypatch):
+    flags = {"enable_mamba_cache_stochastic_rounding": True, "mamba_cache_philox_rounds": 5}
+    config = small_config(NEMOTRON, mamba_ssm_cache_dtype="float16", **flags, **SCENARIOS["verify"])
+    engine, seeds = Engine(config), {}
+
+    def note_seeds(module, name):
+        op = getattr(module, name)
+
+        def noting(*args, **kwargs):
+            assert kwargs["philox_rounds"] == 5
+            seeds.setdefault(name, []).append(int(kwargs["rand_seed"]))
+            return op(*args, **kwargs)
+
+        monkeypatch.setattr(module, name, noting)
+
+    note_seeds(mamba_layer, "deferred_mamba_step")
+    note_seeds(model_state, "flush_log")
+    note_seeds(model_state, "export_states")
+    cross_a_boundary_and_return(engine, 11, 2, 3)
+    assert engine.seen["hits"] == 1
+    assert [len(set(own)) == len(own) > 1 for own in seeds.values()] == [True] * 3
+
+
+def test_a_decode_row_that_vllm_sends_to_prefill_is_flushed_first(model):
     """It follows a new prompt of one token, which has no state to decode from."""
-    engine = Engine(small_config())
+    engine = Engine(small_config(model))
     engine.add([1, 2], 6)
     engine.step(), engine.step()
     assert engine.worker.log.lengths.any()
@@ -296,9 +384,18 @@ def test_a_decode_row_that_vllm_sends_to_prefill_is_flushed_first():
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_tensor_parallel_rank_logs_its_own_heads(rank, monkeypatch):
+def test_a_tensor_parallel_rank_logs_its_own_heads(model, rank, monkeypatch):
     monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=2, rank_in_group=rank))
-    engine = Engine(small_config(**SCENARIOS["verify"]))
+    engine = Engine(small_config(model, **SCENARIOS["verify"]))
+    assert (engine.worker.log.keys.shape[2], engine.worker.log.updates.shape[2]) == (1, 2)
+    cross_a_boundary_and_return(engine, 11, 2, 3)
+
+
+def test_tensor_parallel_ranks_each_log_a_lone_mamba_group(monkeypatch):
+    monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=2, rank_in_group=1))
+    sizes = SMALL_HEADS[NEMOTRON] | {"n_groups": 1, "mamba_n_groups": 1}
+    engine = Engine(small_config(NEMOTRON, hf_overrides=sizes, **SCENARIOS["verify"]))
+    assert engine.worker.layers[0].norm.n_groups == 1
     assert (engine.worker.log.keys.shape[2], engine.worker.log.updates.shape[2]) == (1, 2)
     cross_a_boundary_and_return(engine, 11, 2, 3)
 
@@ -312,9 +409,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault, monkeypatch):
+def test_a_planted_fault_is_caught(model, fault, monkeypatch):
     monkeypatch.setattr(*FAULTS[fault])
-    engine = Engine(small_config(**SCENARIOS["verify"]))
+    engine = Engine(small_config(model, **SCENARIOS["verify"]))
     with pytest.raises(AssertionError, match="a wrong state"):  # noqa: PT012
         for prompt in range(2 * BLOCK - 5, 2 * BLOCK):
             cross_a_boundary_and_return(engine, prompt, 3, 3)

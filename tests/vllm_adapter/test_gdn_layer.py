@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 import torch
 from engine_configs import make_config, make_gdn, mtp
-from toy_engine import DEVICE, Row, ToyEngine, norm_on_cpu, prefill_on_cpu
+from toy_engine import DEVICE, Row, ToyEngine
+from toy_gdn import norm_on_cpu, prefill_on_cpu
 from transformers import Qwen3NextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
@@ -82,16 +83,6 @@ def build(interleaved=False, drafts=0, **layer_options):
     return ToyEngine(config, layer), model
 
 
-def worst_error(engine, model):
-    errors = []
-    for history in (history for history in engine.histories if history.inputs):
-        with torch.no_grad():
-            expected = model(torch.stack(history.inputs).float().cpu()[None])[0]
-        difference = torch.stack(history.outputs).float().cpu() - expected
-        errors += difference.norm(dim=1) / expected.norm(dim=1)
-    return torch.stack(errors).max()
-
-
 @pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
 @pytest.mark.parametrize(
     ("drafts", "batches", "our_tokens"),
@@ -103,7 +94,7 @@ def test_outputs_match_transformers(interleaved, drafts, batches, our_tokens, st
     for rows, padding in batches:
         engine.run(rows, padding)
     assert stepped == our_tokens
-    assert worst_error(engine, model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+    assert engine.worst_error(model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
 
 
 def test_static_fp8_goes_to_out_proj_already_quantised(stepped, monkeypatch):
@@ -120,7 +111,7 @@ def test_static_fp8_goes_to_out_proj_already_quantised(stepped, monkeypatch):
     monkeypatch.setattr(out_proj, "forward", dequantise_and_project)
     for rows, padding in VERIFY:
         engine.run(rows, padding)
-    assert worst_error(engine, model) < 2**-4 + (0 if ON_CPU else 0.04)  # plus one e4m3 rounding
+    assert engine.worst_error(model) < 2**-4 + (0 if ON_CPU else 0.04)  # plus one e4m3 rounding
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -11,12 +11,11 @@ import pytest
 import torch
 import transformers
 import vllm
-from engine_configs import NEMOTRON, QWEN, make_config, make_gdn, mtp
+from engine_configs import NEMOTRON, QWEN, make_config, make_gdn, mtp, save_config
 from vllm.config import AttentionConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
-from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention import selector
@@ -24,7 +23,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import ebbtide.vllm
 from ebbtide.settings import Settings
-from ebbtide.vllm import contract, gdn_layer, startup
+from ebbtide.vllm import contract, families, gdn_layer
 from ebbtide.vllm.selection import settings_of
 
 FLAG = {"attention_backend": "ebbtide"}
@@ -41,24 +40,19 @@ def log():
 
 
 @pytest.fixture
-def start(monkeypatch, single_rank, log):
+def start(as_on_a_gpu, single_rank, log):
     """Takes a worker through start-up with one GDN layer; gives the layer and what was logged."""
 
     def run(config):
         worker = WorkerWrapperBase()
         worker.vllm_config, worker._worker_extension_cls = config, None
         worker.worker = SimpleNamespace(init_device=list, initialize_from_config=str)
-        with monkeypatch.context() as patch:
-            patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
-            worker.init_device()
+        as_on_a_gpu(worker.init_device)
         layer = make_gdn(stock.QwenGatedDeltaNetAttention, config)
-        with monkeypatch.context() as patch:
-            patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
-            worker.initialize_from_config([None])
+        as_on_a_gpu(worker.initialize_from_config, [None])
         return layer, " ".join(" ".join(log).split())
 
-    yield run
-    op_registry_oot.pop(startup.GDN_LAYER, None)
+    return run
 
 
 def test_the_command_line_selects_and_configures():
@@ -67,12 +61,6 @@ def test_the_command_line_selects_and_configures():
     line = ["--model", QWEN, "--attention-backend", "ebbtide", "--additional-config", extra]
     config = AsyncEngineArgs.from_cli_args(parser.parse_args(line)).create_engine_config()
     assert settings_of(config) == Settings(gdn_decode=False)
-
-
-def save_config(folder, config, architecture):
-    config.architectures = [architecture]
-    config.save_pretrained(folder)
-    return str(folder)
 
 
 def model_options(kind, folder):
@@ -150,7 +138,7 @@ named, config = pickle.load(sys.stdin.buffer)
 assert named.backend.name == "EBBTIDE"
 assert sys.modules["ebbtide.vllm.selection"].settings_of(config)
 assert not torch.cuda.is_initialized()
-assert "ebbtide.vllm.gdn_layer" not in sys.modules
+assert not {"ebbtide.vllm.gdn_layer", "ebbtide.vllm.mamba_layer"} & set(sys.modules)
 """
     sent = pickle.dumps((AttentionConfig(backend="ebbtide"), config))
     subprocess.run([sys.executable, "-c", script], input=sent, check=True)
@@ -207,7 +195,7 @@ def test_another_plugins_layer_stays(start):
     class Theirs(stock.QwenGatedDeltaNetAttention):
         pass
 
-    op_registry_oot[startup.GDN_LAYER] = Theirs
+    op_registry_oot[families.GDN.stock_class] = Theirs
     layer, table = start(make_config(**FLAG))
     assert type(layer) is Theirs
     assert "the layer is test_selection.Theirs" in table

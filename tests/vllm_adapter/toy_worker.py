@@ -1,6 +1,6 @@
 """A worker around vLLM's real model state, state copies and metadata builders, with no model.
 
-Each GDN layer reads an embedding of the tokens, and every output that is kept is compared with the
+Each layer reads an embedding of the tokens, and every output that is kept is compared with the
 plain recurrence over the request's whole text. Memory that holds no state is NaN.
 """
 
@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from engine_configs import make_gdn
-from toy_engine import DEVICE
+import toy_gdn
+import toy_mamba
+from engine_configs import NEMOTRON
+from toy_engine import DEVICE, forward
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import (
@@ -26,9 +28,7 @@ from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.utils import AttentionGroup
 
-from ebbtide import recurrent_delta_rule
-from ebbtide.vllm import deferral
-from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
+from ebbtide.vllm import deferral, startup
 from ebbtide.vllm.model_state import DeferringModelState
 
 VOCABULARY = 64
@@ -39,55 +39,35 @@ def ints(values, dtype=torch.int32):
     return torch.tensor(np.asarray(values), dtype=dtype, device=DEVICE)
 
 
-def make_layer(config, prefix):
-    layer = make_gdn(EbbtideGatedDeltaNet, config, prefix, reduce_results=False).to(DEVICE)
-    for weight in layer.parameters():
-        weight.data.normal_(std=weight.shape[-1] ** -0.5)
-    layer.A_log.data.fill_(-4)  # a long memory
-    for linear in (layer.in_proj_qkvz, layer.in_proj_ba, layer.out_proj):
-        linear.quant_method.process_weights_after_loading(linear)
-    return layer
-
-
-def exact_outputs(layer, hidden):
-    heads = layer.heads
-    counts = [heads["key_heads"], heads["key_heads"], heads["value_heads"]]
-    qkv, z = layer.in_proj_qkvz(hidden)[0].tensor_split([sum(counts) * heads["key_dim"]], 1)
-    b, a = layer.in_proj_ba(hidden)[0].chunk(2, 1)
-    mixed = (F.pad(qkv.T, (3, 0)).unfold(1, 4, 1) * layer.conv1d.weight).sum(2).T
-    q, k, v = F.silu(mixed).unflatten(1, (sum(counts), -1)).split(counts, 1)
-    state = v.new_zeros(1, *v.shape[1:], heads["key_dim"])
-    o = recurrent_delta_rule(q, k, v, a, b, state, A_log=layer.A_log, dt_bias=layer.dt_bias)
-    normed = F.rms_norm(o, o.shape[2:], layer.norm.weight, layer.norm.eps)
-    return layer.out_proj(normed.flatten(1) * F.silu(z))[0]
-
-
 class ToyWorker:
-    def __init__(self, config, blocks):
+    def __init__(self, config, blocks, attention=True):
         self.vllm_config, self.rng = config, random.Random(0)
         torch.manual_seed(0)
-        self.layers = [make_layer(config, f"layers.{n}.gdn") for n in range(2)]
-        self.embedding = torch.randn(VOCABULARY, self.layers[0].hidden_size, device=DEVICE)
+        self.family = toy_mamba if config.model_config.model == NEMOTRON else toy_gdn
+        self.layers = [self.family.make_layer(config, f"layers.{n}.mixer") for n in range(2)]
+        width = config.model_config.get_hidden_size()
+        self.embedding = torch.randn(VOCABULARY, width, device=DEVICE)
         model = torch.nn.Module()
         copies = (get_conv_copy_spec, get_temporal_copy_spec)
         model.get_mamba_state_copy_funcs = lambda kinds: dict.fromkeys(kinds, copies)
         self.state = MambaHybridModelState(config, model, None, DEVICE)
         self.model_runner = SimpleNamespace(model_state=self.state)
         with set_current_vllm_config(config):
-            self.plan_cache(blocks)
+            self.plan_cache(blocks, attention)
             self.allocate_cache()
         slots = config.scheduler_config.max_num_seqs
         self.computed = torch.zeros(slots, dtype=torch.int32, device=DEVICE)
         self.requests, self.free_slots = {}, list(range(slots))
 
-    def plan_cache(self, blocks):
-        """A group for each GDN layer, and one for an attention layer that never runs."""
+    def plan_cache(self, blocks, attention):
+        """A group for each recurrent layer, and one for an attention layer that never runs."""
         config = self.vllm_config
         layers = {layer.prefix: layer.get_kv_cache_config(config) for layer in self.layers}
         self.page = layers[self.layers[0].prefix].spec.page_size_bytes
         sizes = {"num_kv_heads": 1, "head_size": 1, "page_size_padded": self.page}
-        attention = AttentionSpec(config.cache_config.block_size, dtype=torch.float32, **sizes)
-        layers["attention"] = FullAttentionManager.layer_config(attention)
+        if attention:
+            spec = AttentionSpec(config.cache_config.block_size, dtype=torch.float32, **sizes)
+            layers["attention"] = FullAttentionManager.layer_config(spec)
         groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
         reports = [deferral.entry_bytes_or_why_not(self)]
         (self.cache,), self.plan = deferral.plan_cache(
@@ -101,11 +81,13 @@ class ToyWorker:
         self.attention_groups = [[] for _ in groups]
         for n, layer in enumerate(self.layers):
             layer.bind_kv_cache(self.pages)
+            setattr(layer, startup.DECISION, self.plan)
             spec = groups[n].kv_cache_specs[layer.prefix]
             group = AttentionGroup(layer.get_attn_backend(), [layer.prefix], spec, n)
             group.create_metadata_builders(config, DEVICE)
             builder = group.get_metadata_builder(0)  # as it is on a GPU
-            builder.supports_update_block_table, builder.mamba_aligned_state_indices = True, None
+            builder.mamba_aligned_state_indices = None
+            builder.supports_update_block_table |= self.family is toy_gdn
             self.attention_groups[n].append(group)
         width = config.model_config.max_model_len // config.cache_config.block_size
         size = (2, len(groups), config.scheduler_config.max_num_seqs, width)
@@ -182,29 +164,36 @@ class ToyWorker:
             **dict.fromkeys(["max_query_len", "dcp_local_seq_lens", "positions", "prompt_lens"]),
         )
 
-    def forward(self, batch, tokens, dummy=False):
-        tables = tuple(self.batch_tables[:, : batch.num_reqs_after_padding])
+    def prepare(self, batch, dummy=False, for_capture=False):
+        config, groups = self.vllm_config, self.cache.kv_cache_groups
+        widths = [g.block_table_width(config, config.model_config.max_model_len) for g in groups]
+        rows = batch.num_reqs_after_padding
+        tables = tuple(t[:rows, :n] for t, n in zip(self.batch_tables, widths, strict=True))
         if not dummy:
             self.batch_tables.zero_()
             self.batch_tables[:, : batch.num_reqs] = self.tables[:, batch.idx_mapping]
             self.state.preprocess_state(batch, tables, self.cache, self.computed)
         padded = batch.num_reqs_after_padding > batch.num_reqs
         mode = CUDAGraphMode.FULL if padded else CUDAGraphMode.NONE
-        by_layer = self.state.prepare_attn(
-            batch, mode, tables, [None] * len(tables), self.attention_groups, self.cache
+        return self.state.prepare_attn(
+            *(batch, mode, tables, [None] * len(tables), self.attention_groups, self.cache),
+            for_capture=for_capture,
         )
+
+    def forward(self, batch, tokens, **options):
+        by_layer = self.prepare(batch, **options)
         hidden = self.embedding[tokens + [0] * (batch.num_tokens_after_padding - len(tokens))]
         with set_forward_context(by_layer, self.vllm_config):
-            return [layer.forward_cuda(hidden) for layer in self.layers]
+            return [forward(layer, hidden) for layer in self.layers]
 
     @torch.no_grad()
-    def run_dummy(self, rows):
-        """What an idle data-parallel rank runs."""
+    def run_dummy(self, rows, for_capture=False):
+        """What an idle data-parallel rank runs, and what graphs are captured on."""
         length = self.vllm_config.num_speculative_tokens + 1
         requests = [SimpleNamespace(slot=n, host_computed=1, prompt=0) for n in range(rows)]
         self.batch_tables.zero_()
         batch = self.batch(requests, [length] * rows, [length - 1] * rows)
-        self.forward(batch, [1] * batch.num_tokens, dummy=True)
+        self.forward(batch, [1] * batch.num_tokens, dummy=True, for_capture=for_capture)
 
     @torch.no_grad()
     def run(self, work, accepts, pad):
@@ -243,7 +232,7 @@ class ToyWorker:
 
     def check(self, text, outputs):
         for layer, actual in zip(self.layers, outputs, strict=True):
-            exact = exact_outputs(layer, self.embedding[text])[-len(actual) :]
+            exact = self.family.exact_outputs(layer, self.embedding[text])[-len(actual) :]
             error = ((actual - exact).norm(dim=1) / exact.norm(dim=1)).max()
             assert error < TOLERANCE, f"a wrong state before token {len(text)}"
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 TESTED_VERSIONS = ("0.35.0",)
 
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+_MAMBA = "vllm.v1.attention.backends.mamba2_attn"
 CHECKPOINT_ROW_FIELDS = (
     "checkpoint_offsets state_indices offsets query_lens request_rows block_cols"
 )
@@ -46,6 +47,32 @@ GDN_NAMES = {
     "vllm.utils.multi_stream_utils": "execute_in_parallel",
     "vllm.utils.torch_utils": "_encode_layer_name",
 }
+MAMBA_NAMES = {
+    "vllm.config:MambaConfig": "enable_stochastic_rounding stochastic_rounding_philox_rounds",
+    "vllm.model_executor.custom_op": "PluggableLayer op_registry_oot",
+    "vllm.model_executor.layers.mamba.mamba_mixer2:MambaMixer2": (
+        "conv_ssm_forward get_attn_backend get_state_dtype get_state_shape"
+    ),
+    "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
+    "vllm.model_executor.layers.mamba.ops.causal_conv1d": "causal_conv1d_update",
+    f"{_MAMBA}:Mamba2AttentionBackend": "get_builder_cls",
+    f"{_MAMBA}:Mamba2AttentionMetadata": (
+        "num_decodes num_decode_tokens num_prefills num_accepted_tokens query_start_loc_d "
+        "state_indices_tensor_d state_indices_tensor_p"
+    ),
+    f"{_MAMBA}:Mamba2AttentionMetadataBuilder": (
+        "bind_mrv2_graph_inputs build metadata_cls supports_update_block_table update_block_table"
+    ),
+    "vllm.v1.attention.backends.utils": "NULL_BLOCK_ID",
+}
+# Without these, vLLM's check of stochastic rounding stays where it is.
+ROUNDING_NAMES = {
+    "vllm.config:MambaConfig": "__post_init__ enable_stochastic_rounding",
+    "vllm.engine.arg_utils:EngineArgs": (
+        "attention_backend attention_config create_engine_config "
+        "enable_mamba_cache_stochastic_rounding speculative_config"
+    ),
+}
 # Without these, the engine core can't tell the workers to defer.
 PLANNING_NAMES = {
     "vllm.v1.engine.core": "get_kv_cache_configs",
@@ -78,12 +105,17 @@ DEFERRAL_NAMES = {
         "block_size compute_aligned_state_indices replayssm"
     ),
 }
-ALL_NAMES = (HOOK_NAMES, GDN_NAMES, PLANNING_NAMES, DEFERRAL_NAMES)
-# Set by the GDN layer's constructor.
+ALL_NAMES = (HOOK_NAMES, GDN_NAMES, MAMBA_NAMES, ROUNDING_NAMES, PLANNING_NAMES, DEFERRAL_NAMES)
+# Set by the layers' constructors.
 GDN_LAYER_ATTRIBUTES = (
     "A_log activation beta_scale conv1d conv_kernel_size dt_bias gqa_interleaved_layout head_k_dim "
     "head_v_dim in_proj_ba in_proj_qkvz norm num_k_heads num_spec num_v_heads out_proj prefix "
     "tp_size use_replayssm _ba_stream _fused_gdn_gated_rms_norm"
+)
+MAMBA_LAYER_ATTRIBUTES = (
+    "A D activation conv1d conv_kernel_size conv_weights dt_bias head_dim kv_cache mamba_config "
+    "n_groups num_spec prefix ssm_state_size tp_size tped_conv_size tped_dt_size "
+    "tped_intermediate_size use_replayssm"
 )
 
 

@@ -149,8 +149,10 @@ def _why_not_this_model(worker: Any) -> str | None:
         return "the model has no recurrent layer"
     if stock := [layer for layer in layers.values() if getattr(layer, "why_stock", True)]:
         return f"{type(stock[0]).__name__} runs on vLLM's kernels"
-    if len({(*layer.heads.values(), layer.get_state_dtype()) for layer in layers.values()}) > 1:
+    if len({(type(x), *x.heads.values(), x.get_state_dtype()) for x in layers.values()}) > 1:
         return "the recurrent layers differ in shape"
+    if why_not := next(filter(None, (layer.why_not_deferred for layer in layers.values())), None):
+        return why_not
     state = getattr(worker.model_runner, "model_state", None)
     if type(state) is not MambaHybridModelState:
         return f"the runner keeps its state in {type(state).__name__}"

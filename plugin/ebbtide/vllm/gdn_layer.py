@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
@@ -32,18 +34,12 @@ from ebbtide.ops.delta import (
     fused_delta_step,
 )
 from ebbtide.ops.library import why_no_kernels
-from ebbtide.ops.log import StateLog
 from ebbtide.vllm import contract
-from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch
+from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
+from ebbtide.vllm.served_layer import ServedLayer
 
 FP8 = torch.float8_e4m3fn
 Rows = TypeVar("Rows", Steps, Prefills)
-
-
-class LayerLog(NamedTuple):
-    log: StateLog
-    layer: int
-    rows: Tensor  # of the batch's steps, in order
 
 
 def _run_on(
@@ -59,24 +55,25 @@ def _run_on(
         out.view(torch.uint8)[rows.tokens] = own.view(torch.uint8)
 
 
-class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
+class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, ServedLayer):
     """Runs inside vLLM's packed core op, which is a graph split point and includes the norm."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.why_stock = self._why_stock()
-        self.log: LayerLog | None = None  # set where state writes are deferred
         self._next_warm_up = 1
 
     @property
     def heads(self) -> dict[str, int]:
-        """This rank's, as `StateLog.allocate` takes them."""
         return {
             "key_heads": self.num_k_heads // self.tp_size,
             "value_heads": self.num_v_heads // self.tp_size,
             "key_dim": self.head_k_dim,
             "value_dim": self.head_v_dim,
         }
+
+    def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
+        return stepped_rows(batch, rows)
 
     def _why_stock(self) -> str | None:
         attributes = contract.GDN_LAYER_ATTRIBUTES.split()
@@ -184,7 +181,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention):
         step: Callable[..., Tensor] = fused_delta_step
         slots = rows.slots
         if self.log:
-            log, layer, log_rows = self.log
+            log, layer, log_rows, _ = self.log
             slots = slots[:, 0] if slots.ndim == 2 else slots
             step = partial(
                 deferred_delta_step, log=log, layer=layer, log_rows=log_rows[: len(slots)]

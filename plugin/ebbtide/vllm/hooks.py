@@ -1,4 +1,4 @@
-"""Attaches to vLLM at four points, each of which does nothing unless the flag was given."""
+"""Attaches to vLLM at five points, each of which does nothing unless the flag was given."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ebbtide.vllm import contract, deferral, selection, startup
+from ebbtide.vllm import contract, deferral, rounding, selection, startup
 
 
 def install() -> None:
@@ -23,10 +23,17 @@ def install() -> None:
     _precede(VllmConfig, "__post_init__", selection.translate_flag)
     _precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
     _precede(WorkerWrapperBase, "initialize_from_config", startup.finish)
-    if not contract.why_missing(contract.PLANNING_NAMES):
-        from vllm.v1.engine.core import EngineCore
+    if contract.why_missing(contract.PLANNING_NAMES):
+        return
+    from vllm.v1.engine.core import EngineCore
 
-        _surround(EngineCore, "_initialize_kv_caches", deferral.planning)
+    _surround(EngineCore, "_initialize_kv_caches", deferral.planning)
+    if contract.why_missing(contract.ROUNDING_NAMES):
+        return
+    from vllm.engine.arg_utils import EngineArgs
+
+    _surround(EngineArgs, "create_engine_config", rounding.postponing_check)
+    _precede(EngineCore, "_initialize_kv_caches", rounding.check)
 
 
 def _backend() -> Any:

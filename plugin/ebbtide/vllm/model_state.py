@@ -14,10 +14,9 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
 from ebbtide.vllm import startup
-from ebbtide.vllm.gdn_batch import stepped_rows
-from ebbtide.vllm.gdn_layer import LayerLog
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.log_rows import LogRows
+from ebbtide.vllm.served_layer import LayerLog
 
 SKIP = -1
 Mask = npt.NDArray[np.bool_]
@@ -50,9 +49,9 @@ class DeferringModelState(MambaHybridModelState):
         self._group_of_layer = torch.tensor([group_of[name] for name in layers], device=self.device)
         self._request_tables = [block_tables.block_tables[i].gpu for i in groups]
 
-        plan = self._plan
+        plan, heads = self._plan, self._layers[0].heads
         self._log = StateLog.allocate(
-            **self._layers[0].heads,
+            **heads,
             layers=len(layers),
             rows=plan.rows,
             capacity=plan.capacity,
@@ -63,8 +62,9 @@ class DeferringModelState(MambaHybridModelState):
         # Log rows of the whole batch, and of its steps. CUDA graphs read the second.
         self._sent_rows = np.full((2, self.max_num_reqs), SKIP, np.int32)
         self._device_rows = torch.tensor(self._sent_rows, device=self.device)
+        arrivals = self._device_rows.new_zeros(self.max_num_reqs * heads["key_heads"])
         for index, layer in enumerate(self._layers):
-            layer.log = LayerLog(self._log, index, self._device_rows[1])
+            layer.log = LayerLog(self._log, index, self._device_rows[1], arrivals)
         self._batch: Any = None
         self._near_boundary = False
 
@@ -97,7 +97,7 @@ class DeferringModelState(MambaHybridModelState):
         rows = np.full_like(self._sent_rows, SKIP)
         if input_batch is self._batch:
             self._batch_rows = own = self._rows.of_slot[input_batch.idx_mapping_np]
-            stepped = stepped_rows(metadata, len(own))
+            stepped = self._layers[0].stepped_rows(metadata, len(own))
             rows[0, : len(own)], rows[1, : stepped.sum()] = own, own[stepped]
             self._flush(~stepped)  # the prefill kernels know no log
             self._may_have_entries[own[stepped]] = True
@@ -156,7 +156,7 @@ class DeferringModelState(MambaHybridModelState):
             self._may_have_entries[self._batch_rows[which]] = False
 
     def _live_states(self) -> dict[str, Any]:
-        """Each layer's pool, which vLLM rebinds as it sizes its cache, and the batch's slots."""
+        """Arguments for writing the batch's states. vLLM rebinds pools as it sizes its cache."""
         count = len(self._batch_rows)
         if self.prefix_caching:
             slots = self._mamba_ctx.compute_aligned_state_indices(self._batch.seq_lens, count)[
@@ -168,4 +168,5 @@ class DeferringModelState(MambaHybridModelState):
             "states": [layer.kv_cache[1] for layer in self._layers],
             "slots": slots[self._group_of_layer],
             "null_slot": NULL_BLOCK_ID,
+            **self._layers[0].rounding(),
         }

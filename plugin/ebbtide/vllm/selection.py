@@ -45,6 +45,13 @@ def translate_flag(config: Any) -> None:
         config.speculative_config.attention_backend = None
 
 
+def names_us(engine_args: Any) -> bool:
+    """Whether these `EngineArgs` will select ebbtide. Names in them may still be strings."""
+    attention, speculative = engine_args.attention_config, engine_args.speculative_config or {}
+    named = [engine_args.attention_backend, attention.backend, speculative.get("attention_backend")]
+    return any(map(_is_ours, [*named, *attention.backend_per_kind.values()]))
+
+
 def settings_of(config: Any) -> Settings | None:
     """None unless ebbtide is selected."""
     extra = config.additional_config
@@ -54,4 +61,4 @@ def settings_of(config: Any) -> Settings | None:
 
 
 def _is_ours(backend: Any) -> bool:
-    return getattr(backend, "name", None) == BACKEND_NAME
+    return str(getattr(backend, "name", backend)).upper() == BACKEND_NAME

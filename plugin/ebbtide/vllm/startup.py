@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 from ebbtide import __version__
 from ebbtide.settings import Settings
 from ebbtide.vllm import contract, logger
+from ebbtide.vllm.families import FAMILIES, GDN, MAMBA, family_of
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.selection import settings_of
 
-GDN_LAYER = "QwenGatedDeltaNetAttention"
-GDN_PART = "GDN decode and verify"
+GDN_PART, MAMBA_PART = GDN.step_part, MAMBA.step_part
 DEFERRAL_PART = "deferred state writes"
 # The attribute of a cache config, and then of each layer, that holds a LogPlan or why none.
 DECISION = "_ebbtide_log"
-_GDN_MODULE = "ebbtide.vllm.gdn_layer"
 
 
 class Part(NamedTuple):
@@ -28,30 +27,18 @@ class Part(NamedTuple):
 
 def choose_layers(config: Any) -> None:
     settings = settings_of(config)
-    if settings is None and _GDN_MODULE not in sys.modules:
+    if settings is None and not any(family.module in sys.modules for family in FAMILIES):
         return
 
     from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 
-    # One process can start several engines, each with its own choice.
-    if getattr(op_registry_oot.get(GDN_LAYER), "__module__", None) == _GDN_MODULE:
-        del op_registry_oot[GDN_LAYER]
-    if settings and not why_no_gdn_layer(settings) and GDN_LAYER not in op_registry_oot:
-        from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
-
-        PluggableLayer.register_oot(EbbtideGatedDeltaNet, name=GDN_LAYER)
-
-
-def why_no_gdn_layer(settings: Settings) -> str | None:
-    from vllm.platforms import current_platform
-
-    if not settings.gdn_decode:
-        return "switched off by gdn_decode"
-    if not settings.allow_untested_engine and (untested := contract.why_untested()):
-        return untested
-    if not current_platform.is_cuda():
-        return "the kernels need an NVIDIA GPU"
-    return contract.why_missing(contract.GDN_NAMES)
+    for family in FAMILIES:
+        name = family.stock_class
+        # One process can start several engines, each with its own choice.
+        if getattr(op_registry_oot.get(name), "__module__", None) == family.module:
+            del op_registry_oot[name]
+        if settings and not family.why_off(settings) and name not in op_registry_oot:
+            PluggableLayer.register_oot(family.load(), name=name)
 
 
 def recurrent_layers(config: Any) -> dict[str, Any]:
@@ -81,9 +68,8 @@ def parts(config: Any) -> Counter[Part]:
     settings = settings_of(config)
     if settings is None:
         return Counter()
-    why_stock = why_no_gdn_layer(settings)
     layers = config.compilation_config.static_forward_context.values()
-    return Counter(part for layer in layers for part in _parts_of(layer, why_stock))
+    return Counter(part for layer in layers for part in _parts_of(layer, settings))
 
 
 def _log(config: Any) -> None:
@@ -98,23 +84,21 @@ def _log(config: Any) -> None:
     logger.log(level, "ebbtide %s\n  %s", __version__, "\n  ".join(lines))
 
 
-def _parts_of(layer: Any, why_stock: str | None) -> list[Part]:
+def _parts_of(layer: Any, settings: Settings) -> list[Part]:
     if not hasattr(layer, "get_attn_backend"):
         return []
-    kind = type(layer)
-    if all(base.__name__ != GDN_LAYER for base in kind.__mro__):
+    family = family_of(layer)
+    if family is None:
         backend = layer.get_attn_backend()
-        name = kind.__name__ if hasattr(layer, "mamba_type") else "attention"
+        name = type(layer).__name__ if hasattr(layer, "mamba_type") else "attention"
         return [Part(name, f"vLLM ({backend.get_name()})", "ebbtide has no kernel for it")]
 
-    if kind.__module__ == _GDN_MODULE:
-        why_stock = layer.why_stock
-    else:
-        why_stock = why_stock or f"the layer is {kind.__module__}.{kind.__name__}"
-    prefill = Part("GDN prefill", "vLLM", "ebbtide has no kernel for it")
-    if why_stock:
-        return [Part(GDN_PART, "vLLM", why_stock), prefill]
-    return [Part(GDN_PART, "ebbtide"), _deferral(getattr(layer, DECISION)), prefill]
+    prefill = Part(f"{family.label} prefill", "vLLM", "ebbtide has no kernel for it")
+    if why_stock := family.why_stock(layer, settings):
+        return [Part(family.step_part, "vLLM", why_stock), prefill]
+    rounds = family is MAMBA and layer.mamba_config.enable_stochastic_rounding
+    steps = Part(family.step_part, "ebbtide", detail="stochastic rounding" if rounds else "")
+    return [steps, _deferral(getattr(layer, DECISION)), prefill]
 
 
 def _deferral(decision: LogPlan | str) -> Part:

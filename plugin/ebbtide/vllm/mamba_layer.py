@@ -1,0 +1,181 @@
+"""The Mamba-2 layer, with decode and verify on our kernels and prefill on vLLM's."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+
+from ebbtide import deferred_mamba_step, selective_state_update
+from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, MAX_STEP_TOKENS
+from ebbtide.ops.library import why_no_kernels
+from ebbtide.ops.mamba import HEAD_DIMS, STATE_SIZES
+from ebbtide.vllm import contract, rounding, startup
+from ebbtide.vllm.log_plan import LogPlan
+from ebbtide.vllm.mamba_batch import Steps, split_batch
+from ebbtide.vllm.mamba_metadata import DeferredBackend
+from ebbtide.vllm.served_layer import LayerLog, ServedLayer
+
+STATE_ALIGNMENT = 16  # bytes
+
+
+class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
+    """Runs inside vLLM's `mamba_mixer2` op, which is a graph split point."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.why_stock = self._why_stock()
+        if not self.why_stock:
+            self.why_not_deferred = self._why_not_deferred()
+
+    @property
+    def heads(self) -> dict[str, int]:
+        return {
+            "key_heads": self.n_groups // self.tp_size,
+            "value_heads": self.tped_dt_size,
+            "key_dim": self.ssm_state_size,
+            "value_dim": self.head_dim,
+        }
+
+    def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
+        return np.arange(rows) < batch.num_decodes
+
+    def rounding(self) -> dict[str, Any]:
+        return rounding.arguments(self.mamba_config, self.kv_cache[1])
+
+    def _why_stock(self) -> str | None:
+        if lacking := contract.why_lacking(
+            self, "MambaMixer2", contract.MAMBA_LAYER_ATTRIBUTES.split()
+        ):
+            return lacking
+        if self.use_replayssm:
+            return "--use-replayssm has its own state layout"
+        if self.ssm_state_size not in STATE_SIZES:
+            return f"ebbtide has no kernel for state size {self.ssm_state_size}"
+        dtypes = self.get_state_dtype()
+        if any(dtype not in FLOAT_TYPES for dtype in dtypes):
+            return f"the state's types are {dtypes}"
+        # A page holds the conv history and then the state.
+        if math.prod(self.get_state_shape()[0]) * dtypes[0].itemsize % STATE_ALIGNMENT:
+            return f"its state isn't aligned to {STATE_ALIGNMENT} bytes"
+        return why_no_kernels(torch.device(current_platform.device_type))
+
+    def _why_not_deferred(self) -> str | None:
+        if self.conv_kernel_size not in CONV_WIDTHS:
+            return f"conv width {self.conv_kernel_size} is not among {CONV_WIDTHS}"
+        if self.activation not in ("silu", "swish"):
+            return f"the conv's activation is {self.activation}, not SiLU"
+        if self.num_spec >= MAX_STEP_TOKENS:
+            return f"{self.num_spec} draft tokens are more than {MAX_STEP_TOKENS - 1}"
+        if self.head_dim not in HEAD_DIMS:
+            return f"the log has no layout for head size {self.head_dim}"
+        return None
+
+    def get_attn_backend(self) -> Any:
+        """The runner asks again once the cache is planned."""
+        deferred = isinstance(getattr(self, startup.DECISION, None), LogPlan)
+        return DeferredBackend if deferred else super().get_attn_backend()
+
+    def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
+        context = get_forward_context()
+        by_layer = context.attn_metadata
+        batch = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
+        if (accepted := getattr(batch, "num_accepted_p", None)) is not None:
+            self._drop_rejected_inputs(batch.state_indices_tensor_p, accepted)
+        if batch is None or self.why_stock or not batch.num_decodes:
+            super().conv_ssm_forward(projected_states, output)
+            return
+
+        steps, prefills = split_batch(batch)
+        projected = projected_states[: steps.tokens]
+        out = output[: steps.tokens].view(steps.tokens, -1, self.head_dim)
+        if self.log:
+            self._deferred_step(projected, out, steps, self.log)
+        else:
+            self._step(projected, out, steps)
+        if prefills:
+            context.attn_metadata = {self.prefix: prefills}
+            try:
+                super().conv_ssm_forward(projected_states[steps.tokens :], output[steps.tokens :])
+            finally:
+                context.attn_metadata = by_layer
+
+    def _conv_state(self) -> Tensor:
+        history: Tensor = self.kv_cache[0]
+        return history if is_conv_state_dim_first() else history.mT
+
+    def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """Views of the conv's channels, and of dt."""
+        sizes = (self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size)
+        return projected.split_with_sizes(sizes, 1)[1:]
+
+    def _split_channels(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views of x, B and C."""
+        tokens, inner = channels.shape[0], self.tped_intermediate_size
+        x, grouped = channels.split_with_sizes((inner, self.tped_conv_size - inner), 1)
+        B, C = grouped.view(tokens, 2, -1, self.ssm_state_size).unbind(1)
+        return x.view(tokens, -1, self.head_dim), B, C
+
+    def _deferred_step(self, projected: Tensor, out: Tensor, rows: Steps, own: LayerLog) -> None:
+        channels, dt = self._split(projected)
+        x, B, C = self._split_channels(channels)
+        deferred_mamba_step(
+            *(x, dt, self.A, B, C, self.kv_cache[1]),
+            log=own.log,
+            layer=own.layer,
+            log_rows=own.rows[: rows.slots.shape[0]],
+            conv_state=self._conv_state(),
+            conv_weight=self.conv_weights,
+            conv_bias=self.conv1d.bias,
+            D=self.D,
+            dt_bias=self.dt_bias,
+            slots=rows.live_slots,
+            cu_seqlens=rows.cu_seqlens,
+            num_accepted=rows.num_accepted,
+            null_slot=NULL_BLOCK_ID,
+            arrivals=own.arrivals,
+            out=out,
+            **self.rounding(),
+        )
+
+    def _step(self, projected: Tensor, out: Tensor, rows: Steps) -> None:
+        """Keeps vLLM's contract, which is a state for each token of a verify row."""
+        channels, dt = self._split(projected)
+        columns, dim = rows.slots.shape[1], self.head_dim
+        channels = causal_conv1d_update(
+            *(channels, self._conv_state(), self.conv_weights, self.conv1d.bias, self.activation),
+            conv_state_indices=rows.slots,
+            num_accepted_tokens=rows.num_accepted,
+            query_start_loc=rows.cu_seqlens,
+            max_query_len=columns,
+        )
+        x, B, C = self._split_channels(channels)
+        A = self.A.view(-1, 1, 1).expand(-1, dim, self.ssm_state_size)
+        selective_state_update(
+            *(self.kv_cache[1], x, dt.unsqueeze(2).expand_as(x), A, B, C),
+            D=self.D.unsqueeze(1).expand(-1, dim),
+            dt_bias=self.dt_bias.unsqueeze(1).expand(-1, dim),
+            dt_softplus=True,
+            state_batch_indices=rows.slots,
+            dst_state_batch_indices=rows.slots,
+            pad_slot_id=NULL_BLOCK_ID,
+            cu_seqlens=rows.cu_seqlens,
+            num_accepted_tokens=rows.num_accepted,
+            cache_steps=0 if rows.cu_seqlens is None else columns,
+            out=out,
+            **self.rounding(),
+        )
+
+    def _drop_rejected_inputs(self, slots: Tensor, accepted: Tensor) -> None:
+        """Moves the conv history that verify left to the first columns, where prefill reads it."""
+        history, count = self._conv_state(), self.conv_kernel_size - 1
+        columns = accepted[:, None, None] - 1 + torch.arange(count, device=accepted.device)
+        history[slots, :, :count] = history[slots].take_along_dim(columns, 2)

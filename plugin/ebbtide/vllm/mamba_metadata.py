@@ -1,0 +1,44 @@
+"""vLLM's Mamba-2 metadata, for requests that have no state block for each draft."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.attention.backends.mamba2_attn import (
+    Mamba2AttentionBackend,
+    Mamba2AttentionMetadata,
+    Mamba2AttentionMetadataBuilder,
+)
+
+
+@dataclass
+class DeferredMetadata(Mamba2AttentionMetadata):
+    # What each prefill row's last step accepted. None where that can only be one token.
+    num_accepted_p: Tensor | None = None
+
+
+class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
+    metadata_cls = DeferredMetadata
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.num_speculative_blocks = 0
+        # At the width of the runner's own slots, CUDA graphs read those and nothing is copied.
+        staged: Tensor = self.state_indices_tensor_d
+        self.state_indices_tensor_d: Tensor = staged.new_empty(len(staged), 1)
+        # Cache groups differ only in their slots, so one build serves all, as it does for GDN.
+        self.supports_update_block_table = True
+
+    def build(self, *args: Any, **kwargs: Any) -> DeferredMetadata:
+        batch: DeferredMetadata = super().build(*args, **kwargs)
+        # vLLM counts a decode row without drafts as a prefill if it sorts behind a short prompt.
+        drafts = kwargs.get("num_decode_draft_tokens_cpu")
+        if batch.num_prefills and drafts is not None and (drafts[batch.num_decodes :] >= 0).any():
+            batch.num_accepted_p = kwargs["num_accepted_tokens"][batch.num_decodes :]
+        return batch
+
+
+class DeferredBackend(Mamba2AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[DeferredMetadataBuilder]:
+        return DeferredMetadataBuilder

@@ -1,0 +1,35 @@
+"""What the runner's side of deferred writes asks of each of our layers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from ebbtide.ops.log import StateLog
+
+
+class LayerLog(NamedTuple):
+    log: StateLog
+    layer: int
+    rows: Tensor  # of the batch's steps, in order
+    arrivals: Tensor  # the Mamba-2 step's workspace
+
+
+class ServedLayer:
+    why_stock: str | None  # why vLLM's kernels run it after all
+    why_not_deferred: str | None = None
+    log: LayerLog | None = None  # set where state writes are deferred
+
+    @property
+    def heads(self) -> dict[str, int]:
+        """This rank's, as `StateLog.allocate` takes them."""
+        raise NotImplementedError
+
+    def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
+        """Which of the first `rows` rows of this metadata run on our kernels."""
+        raise NotImplementedError
+
+    def rounding(self) -> dict[str, Any]:
+        """Arguments for one call of an op that writes states. By default, it rounds to nearest."""
+        return {}

@@ -1,0 +1,131 @@
+"""Our Mamba-2 layer against transformers' own, with vLLM's state for each draft."""
+
+import pytest
+import torch
+from engine_configs import NEMOTRON, make_config, make_mamba, mtp
+from toy_engine import DEVICE, Row, ToyEngine
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
+
+from ebbtide.vllm import mamba_layer
+
+pytestmark = pytest.mark.usefixtures("single_rank", "mamba_kernels")
+ON_CPU = DEVICE.type == "cpu"
+SIZES = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 32, "chunk_size": 32}
+
+# Batches, each with its number of padding rows.
+DECODE = [
+    ([Row(0, 20), Row(1, 3), Row(2, 1)], 0),
+    ([Row(0, 1), Row(1, 1), Row(2, 1)], 1),
+    ([Row(2, 1), Row(0, 1), Row(3, 70), Row(1, 9)], 0),
+    ([Row(3, 1), Row(4, 1)], 0),  # a new request of one token has no state to decode from
+    ([Row(n, 1) for n in range(5)], 3),
+]
+VERIFY = [
+    ([Row(0, 20), Row(1, 3), Row(2, 5)], 0),
+    ([Row(0, 4, accepts=3), Row(1, 4, accepts=1)], 2),
+    ([Row(0, 2, accepts=2), Row(1, 4, accepts=4), Row(2, 1), Row(3, 70)], 0),
+    ([Row(1, 4, accepts=2), Row(0, 4, accepts=4), Row(4, 2), Row(5, 9)], 0),
+    ([Row(0, 1, accepts=1), *(Row(n, 4, accepts=4) for n in range(1, 6))], 1),
+]
+
+
+@pytest.fixture
+def stepped(monkeypatch):
+    """The number of tokens in each call of our op."""
+    calls, op = [], mamba_layer.selective_state_update
+    monkeypatch.setattr(
+        mamba_layer,
+        "selective_state_update",
+        lambda state, x, *a, **k: (calls.append(len(x)), op(state, x, *a, **k)),
+    )
+    return calls
+
+
+def build(drafts=0):
+    """An engine around our layer, and transformers' layer with the same weights."""
+    config = make_config(
+        NEMOTRON,
+        attention_backend="ebbtide",
+        dtype="float32" if ON_CPU else "bfloat16",
+        hf_overrides=SIZES,
+        enable_prefix_caching=False,
+        speculative_config=mtp(drafts) if drafts else None,
+    )
+    torch.manual_seed(0)
+    model = NemotronHMamba2Mixer(config.model_config.hf_text_config, 0).eval()
+    torch.nn.init.uniform_(model.A_log, -5, -3)  # a long memory
+    torch.nn.init.uniform_(model.D, -1, 1)
+    torch.nn.init.uniform_(model.dt_bias, -1, 1)
+    weights = model.bfloat16().float().state_dict()
+    weights["A"] = -weights.pop("A_log").exp()
+
+    with DEVICE:
+        layer = make_mamba(mamba_layer.EbbtideMambaMixer2, config)
+    layer.load_state_dict(weights)
+    for linear in (layer.in_proj, layer.out_proj):
+        linear.quant_method.process_weights_after_loading(linear)
+    assert layer.why_stock is None
+    return ToyEngine(config, layer), model
+
+
+@pytest.mark.parametrize("layout", ["SD", "DS"])
+@pytest.mark.parametrize(
+    ("drafts", "batches", "our_tokens"),
+    [(0, DECODE, [4, 2, 1, 8]), (3, VERIFY, [16, 7, 8, 25])],
+    ids=["decode", "verify"],
+)
+def test_outputs_match_transformers(layout, drafts, batches, our_tokens, stepped, monkeypatch):
+    monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: layout)
+    engine, model = build(drafts)
+    for rows, padding in batches:
+        engine.run(rows, padding)
+    assert stepped == our_tokens
+    assert engine.worst_error(model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+
+
+def test_a_profile_run_warms_up_vllms_prefill(stepped):
+    engine, _ = build()
+    warmed = []
+    engine.layer._warmup_ssd_kernels = warmed.append
+    hidden = torch.randn(5, 128, device=DEVICE).to(engine.config.model_config.dtype)
+    with torch.no_grad(), set_forward_context(None, engine.config):
+        engine.layer(hidden)
+    assert (len(warmed), stepped) == (1, [])
+
+
+def test_the_forward_traces_as_one_graph_for_any_token_count():
+    engine, graphs = build()[0], []
+    engine.layer._warmup_ssd_kernels = len
+    torch.compiler.reset()
+    forward = torch.compile(
+        engine.layer,
+        backend=lambda graph, inputs: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=True,
+    )
+    with torch.no_grad(), set_forward_context(None, engine.config):
+        for tokens in (300, 7):
+            forward(torch.randn(tokens, 128, device=DEVICE).to(engine.config.model_config.dtype))
+    (graph,) = graphs
+    assert "mamba_mixer2" in graph.code
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"ssm_state_size": 512}, "state size 512"),
+        ({"num_heads": 2, "head_dim": 3, "intermediate_size": 6}, "isn't aligned to 16 bytes"),
+    ],
+)
+def test_what_we_lack_runs_vllms_own_kernels(options, reason, stepped, monkeypatch):
+    config, calls = make_config(NEMOTRON, enable_prefix_caching=False), []
+    layer = make_mamba(mamba_layer.EbbtideMambaMixer2, config, **options)
+    assert reason in layer.why_stock
+    monkeypatch.setattr(mamba_mixer2.MambaMixer2, "conv_ssm_forward", lambda *a: calls.append(a))
+    engine = ToyEngine(config, layer)
+    engine.histories[0].inputs.append(None)
+    with set_forward_context({layer.prefix: engine.metadata([Row(0, 1)])}, config):
+        layer.conv_ssm_forward("projections", "output")
+    assert (calls, stepped) == ([(layer, "projections", "output")], [])

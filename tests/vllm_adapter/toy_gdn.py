@@ -1,0 +1,70 @@
+"""A GDN layer with random weights, its plain recurrence, and stand-ins for vLLM's kernels."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from engine_configs import make_gdn
+from toy_engine import DEVICE
+from vllm.forward_context import get_forward_context
+
+from ebbtide import recurrent_delta_rule
+from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
+
+
+def make_layer(config, prefix):
+    layer = make_gdn(EbbtideGatedDeltaNet, config, prefix, reduce_results=False).to(DEVICE)
+    for weight in layer.parameters():
+        weight.data.normal_(std=weight.shape[-1] ** -0.5)
+    layer.A_log.data.fill_(-4)  # a long memory
+    for linear in (layer.in_proj_qkvz, layer.in_proj_ba, layer.out_proj):
+        linear.quant_method.process_weights_after_loading(linear)
+    return layer
+
+
+def exact_outputs(layer, hidden):
+    heads = layer.heads
+    counts = [heads["key_heads"], heads["key_heads"], heads["value_heads"]]
+    qkv, z = layer.in_proj_qkvz(hidden)[0].tensor_split([sum(counts) * heads["key_dim"]], 1)
+    b, a = layer.in_proj_ba(hidden)[0].chunk(2, 1)
+    mixed = (F.pad(qkv.T, (3, 0)).unfold(1, 4, 1) * layer.conv1d.weight).sum(2).T
+    q, k, v = F.silu(mixed).unflatten(1, (sum(counts), -1)).split(counts, 1)
+    state = v.new_zeros(1, *v.shape[1:], heads["key_dim"])
+    o = recurrent_delta_rule(q, k, v, a, b, state, A_log=layer.A_log, dt_bias=layer.dt_bias)
+    normed = F.rms_norm(o, o.shape[2:], layer.norm.weight, layer.norm.eps)
+    return layer.out_proj(normed.flatten(1) * F.silu(z))[0]
+
+
+def prefill_on_cpu(layer, qkv, b, a, out):
+    """Stands in for vLLM's GPU-only prefill, and reads the same metadata."""
+    batch = get_forward_context().attn_metadata[layer.prefix]
+    if batch is None:
+        return
+    assert batch.num_decodes == 0
+    assert batch.spec_sequence_masks is None
+    assert batch.num_actual_tokens == len(qkv) == batch.non_spec_query_start_loc[-1]
+    blocks = -(-batch.non_spec_query_start_loc.diff() // 8)
+    assert batch.nums_dict[8]["mlist"].bincount().tolist() == blocks.tolist()
+
+    conv_state, state = layer.kv_cache
+    bounds = itertools.pairwise(batch.non_spec_query_start_loc.tolist())
+    rows = zip(batch.non_spec_state_indices_tensor, batch.has_initial_state, bounds, strict=True)
+    for slot, resumes, (start, end) in rows:
+        if not resumes:
+            conv_state[slot], state[slot] = 0, 0
+        inputs = torch.cat([conv_state[slot, :3], qkv[start:end]])
+        conv_state[slot, :3] = inputs[-3:]
+        mixed = F.silu(F.conv1d(inputs.T, layer.conv1d.weight, groups=inputs.shape[1])).T
+        heads = mixed.unflatten(1, (-1, layer.head_k_dim))
+        key_heads = layer.heads["key_heads"]
+        q, k, v = heads.tensor_split([key_heads, 2 * key_heads], 1)
+        out[start:end] = recurrent_delta_rule(
+            *(q, k, v, a[start:end], b[start:end], state[slot][None]),
+            A_log=layer.A_log,
+            dt_bias=layer.dt_bias,
+        )
+
+
+def norm_on_cpu(x, z, weight, out, eps, heads, head_dim, norm_first, activation, scale):
+    normed = F.rms_norm(x.unflatten(1, (heads, head_dim)), (head_dim,), weight, eps)
+    out.copy_(normed.flatten(1) * F.silu(z) / (1 if scale is None else scale))
