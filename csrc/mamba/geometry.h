@@ -36,14 +36,14 @@ constexpr int width_for(int dstate) {
   return dstate <= kUsualStateSize ? kUsualStateSize : kMaxStateSize;
 }
 
-// A lane holds 32 values, or half of that in the latency build.
+// A lane holds 32 values, or half of that in the latency build. All builds give a row the same
+// lanes, so that the order of its sums doesn't depend on the batch.
 constexpr TileShape tile_shape(Algorithm algorithm, int width, int state_bytes, Build build) {
-  if (build == Build::kLatency) return {width, 8, 1};
   const bool long_rows = width * state_bytes > 2 * kUsualStateSize;
   const int lanes = algorithm == Algorithm::kVertical              ? kWarpSize
                     : algorithm == Algorithm::kSimple && long_rows ? 16
                                                                    : 8;
-  return {width, lanes, 32 * lanes / width};
+  return {width, lanes, (build == Build::kLatency ? 16 : 32) * lanes / width};
 }
 
 struct Problem {

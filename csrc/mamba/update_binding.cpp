@@ -51,14 +51,20 @@ UpdateRouting routing_of(const IndexTensors& in, const TokenLayout& layout, cons
   require(tokens <= kMaxTokens, "a call takes at most ", kMaxTokens, " tokens, got ", tokens);
   routing.sequences = sequences, routing.tokens = routing.max_length = tokens;
 
+  // Rows past the last sequence are ignored.
+  const auto rows_of = [&](const char* name, const Tensor& tensor, int rank) {
+    const Argument rows(name, tensor, state);
+    rows.integer().shaped(Shape(rank, kAny));
+    require(rows.size(0) >= sequences, name, " needs ", sequences,
+            " rows, one for each sequence, got ", rows.size(0));
+    require(rank == 1 || rows.size(1) > 0, name, " must have at least one column");
+    return rows;
+  };
   const auto list = [&](const char* name, const Tensor& tensor) {
-    return Argument(name, tensor, state).integer().shaped({sequences}).view<1>();
+    return rows_of(name, tensor, 1).view<1>();
   };
   const auto table = [&](const char* name, const Tensor& tensor) {
-    const Argument slots(name, tensor, state);
-    slots.integer().shaped(slots.rank() < 2 ? Shape{sequences} : Shape{sequences, kAny});
-    require(slots.rank() == 1 || slots.size(1) > 0, name, " must have at least one column");
-    return slots.view<2>();
+    return rows_of(name, tensor, tensor.dim() < 2 ? 1 : 2).view<2>();
   };
   const bool has_columns = in.sources && in.sources->dim() == 2;
   if (in.sources) {
@@ -83,9 +89,8 @@ UpdateRouting routing_of(const IndexTensors& in, const TokenLayout& layout, cons
   if (in.snapshot_rows)
     routing.snapshot_rows = list("intermediate_state_indices", *in.snapshot_rows);
   if (in.parents) {
-    const Argument parents("retrieve_parent_token", *in.parents, state);
-    routing.parents = parents.integer().shaped({sequences, kAny}).view<2>();
-    limit_length(routing, parents.size(1), "retrieve_parent_token");
+    routing.parents = rows_of("retrieve_parent_token", *in.parents, 2).view<2>();
+    limit_length(routing, in.parents->size(1), "retrieve_parent_token");
   }
   return routing;
 }

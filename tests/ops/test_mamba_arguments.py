@@ -58,9 +58,7 @@ OWN = {
         "state_batch_indices must be int32 or int64": changed(
             "state_batch_indices", torch.Tensor.float
         ),
-        "dst_state_batch_indices must have shape": changed(
-            "dst_state_batch_indices", lambda x: x[:1]
-        ),
+        "dst_state_batch_indices needs 2 rows": changed("dst_state_batch_indices", lambda x: x[:1]),
         "num_accepted_tokens needs state_batch_indices": changed(
             "state_batch_indices", lambda x: x[:, 0]
         ),

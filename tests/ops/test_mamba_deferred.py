@@ -84,7 +84,9 @@ def test_every_length_of_log(capacity, device):
 
 @pytest.mark.parametrize("left_out", ["D", "dt_bias", "dt_softplus", "arrivals"])
 def test_optional_arguments(left_out, device):
-    check(VERIFY.deferred(device) | {left_out: False if left_out == "dt_softplus" else None})
+    arguments = VERIFY.deferred(device)
+    arguments["dt"] = arguments["dt"].abs() + 5  # positive without softplus too
+    check(arguments | {left_out: False if left_out == "dt_softplus" else None})
 
 
 def test_without_slots_each_sequence_has_its_row(device):

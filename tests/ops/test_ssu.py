@@ -81,7 +81,7 @@ def test_dense_tokens(tokens, ssu):
 @pytest.mark.parametrize("left_out", ["D", "dt_bias", "dt_softplus"])
 def test_optional_terms(left_out, ssu):
     arguments = ssu(**VERIFY)
-    arguments["dt"] = arguments["dt"].abs() + 3
+    arguments["dt"] = arguments["dt"].abs() + 5
     check(arguments | {left_out: False if left_out == "dt_softplus" else None})
 
 
@@ -121,8 +121,19 @@ def test_one_head_needs_no_head_axis(ssu):
     full, bare = (ssu(groups=1, group=1) for _ in range(2))
     bare |= {name: bare[name][:, 0] for name in (*PER_TOKEN, "state")}
     bare |= {name: bare[name][0] for name in ("A", "D", "dt_bias")} | {"out": None}
-    assert torch.equal(selective_state_update(**bare), selective_state_update(**full)[:, 0])
+    assert torch.equal(selective_state_update(**bare), selective_state_update(**full))
     assert torch.equal(bare["state"][1:], full["state"][1:, 0])
+
+
+def test_cache_steps_gives_single_tokens_an_axis(ssu):
+    expected = selective_state_update(**ssu())[:, None]
+    for out in (None, torch.empty_like(expected)):
+        assert torch.equal(selective_state_update(**ssu() | {"out": out}, cache_steps=1), expected)
+
+
+def test_indices_may_have_rows_to_spare(ssu):
+    arguments = ssu(**VERIFY)
+    check(arguments | {"cu_seqlens": arguments["cu_seqlens"][:3]})
 
 
 def test_the_last_state_can_go_to_another_slot(ssu):
@@ -266,6 +277,14 @@ def test_a_large_ragged_batch_repeats_exactly(gpu_ssu):
     for arguments in others:
         selective_state_update(**arguments)
         assert_same_bytes(arguments, snapshot(first))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
+def test_a_sequence_has_the_same_bits_in_any_batch(state_dtype, gpu_ssu):
+    many, one = (gpu_ssu(lengths=(3,) * 99, state_dtype=state_dtype) for _ in range(2))
+    one |= {name: one[name][:1] for name in PER_TOKEN}
+    assert torch.equal(selective_state_update(**one), selective_state_update(**many)[:1])
 
 
 def test_the_reference_is_the_attention_form_of_mamba2():

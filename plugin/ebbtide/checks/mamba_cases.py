@@ -28,7 +28,7 @@ class MambaCase(Case):
         """Keyword arguments of `selective_state_update`, as vLLM passes them."""
         draw = _Draw(self, device, slot_per_token=True)
         common, routing = draw.common, draw.sequences
-        arguments = common | {
+        arguments: Arguments = common | {
             "A": common["A"][:, None, None].expand(self.state_shape),
             "state_batch_indices": routing["slots"],
             "pad_slot_id": routing["null_slot"],

@@ -62,27 +62,34 @@ def selective_state_update(
         intermediate_state_indices: `[sequences]`, their rows of it. By default, their slots.
         intermediate_state_scales: Its scales, for an int16 state.
         rand_seed: One int64. Rounds a float16 or bfloat16 state stochastically.
-        cache_steps, backend: Change nothing. Lengths come from x and `cu_seqlens`.
+        cache_steps: If positive, dense inputs without a token axis get one. It limits nothing.
         algorithm: "auto", "simple", "vertical" or "horizontal".
         dst_state_batch_indices: `[sequences]` for the last state, or `[sequences, tokens]` for
             each token's. By default, the last state replaces the first.
+        backend: Changes nothing.
         retrieve_parent_token: `[sequences, tokens]`, for a tree of drafts: the earlier token whose
             stored state each one goes on from.
 
     Returns:
-        `out`, shaped as x. docs/mamba.md has the layouts and padding rules.
+        `out`, by default shaped as x with the axes that it was given. docs/mamba.md has the rest.
     """
     if backend not in BACKENDS:
         raise ValueError(f"ebbtide: backend must be one of {BACKENDS}, got {backend!r}")
-    if out is None:
-        out = x.new_empty(x.shape)
     if state_scale is not None and state_scale.ndim == 4:
         state_scale = state_scale.squeeze(3)
+
+    def per_token(tensor: Tensor) -> Tensor:
+        tensor = _with_axis(tensor, 1, 3)
+        return _with_axis(tensor, 1, 4) if cache_steps > 0 and cu_seqlens is None else tensor
+
+    x = per_token(x)
+    if out is None:
+        out = x.new_empty(x.shape)
     torch.ops.ebbtide.selective_state_update.default(
-        *(_with_heads(out, 1, 3), _with_heads(state, 1, 4)),
-        *(_with_heads(x, 1, 3), _with_heads(dt, 1, 3), _with_heads(A, 0, 3)),
-        *(_with_heads(B, 1, 3), _with_heads(C, 1, 3), _with_heads(D, 0, 2)),
-        *(_with_heads(z, 1, 3), _with_heads(dt_bias, 0, 2), dt_softplus),
+        *(per_token(out), _with_axis(state, 1, 4), x, per_token(dt), _with_axis(A, 0, 3)),
+        *(per_token(B), per_token(C), None if D is None else _with_axis(D, 0, 2)),
+        None if z is None else per_token(z),
+        *(None if dt_bias is None else _with_axis(dt_bias, 0, 2), dt_softplus),
         *(state_batch_indices, dst_state_batch_indices, cu_seqlens, num_accepted_tokens),
         *(pad_slot_id, disable_state_update, state_scale, intermediate_states_buffer),
         *(intermediate_state_indices, intermediate_state_scales, retrieve_parent_token),
@@ -91,5 +98,5 @@ def selective_state_update(
     return out
 
 
-def _with_heads(tensor: Tensor | None, axis: int, rank: int) -> Tensor | None:
-    return tensor.unsqueeze(axis) if tensor is not None and tensor.ndim == rank - 1 else tensor
+def _with_axis(tensor: Tensor, axis: int, rank: int) -> Tensor:
+    return tensor.unsqueeze(axis) if tensor.ndim == rank - 1 else tensor
