@@ -28,8 +28,9 @@ struct TileShape {
   EBBTIDE_HOST_DEVICE constexpr int rows() const { return kWarpSize / lanes * depth; }
 };
 
-// The general build takes any arguments. The others are pinned to the common case: one for small
-// batches, which wait on a chain of latencies, and one for large ones, which wait on memory.
+// The general build takes any arguments. The others are pinned to the common case and one pass: one
+// for small batches, which wait on a chain of latencies, and one for large ones, which wait on
+// memory.
 enum class Build { kGeneral, kLatency, kThroughput };
 
 constexpr int width_for(int dstate) {

@@ -72,6 +72,7 @@ class Recurrence {
     ptx::named_barrier(kBarrier, threads_);
   }
 
+  template <bool OnePass = false>
   __device__ void run() {
 #pragma unroll 1
     for (;;) {
@@ -90,7 +91,7 @@ class Recurrence {
         char* out = p_.out.at(route_.sequence, route_.first_token + own_token(), head_, own_row());
         store_float(out, p_.x.dtype, (y + item_.skip) * item_.gate);
       }
-      if (first_ + kPassTokens >= route_.length) return;
+      if (OnePass || first_ + kPassTokens >= route_.length) return;
       fetch(first_ + kPassTokens);
       stage(true);
     }

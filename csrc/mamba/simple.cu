@@ -22,12 +22,13 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned ? 3 : 2) update_k
   rows.fetch(Place::in(p.pool, route.source, 0, head));
   recurrence.stage();
   rows.unpack();
-  recurrence.run();
+  recurrence.template run<Pinned>();
 }
 
 cudaError_t run_simple(const Update& p, const Device& device, cudaStream_t stream) {
   const Problem problem = problem_of(p);
-  const Build build = build_for(problem, is_common_case(p), device);
+  const bool usual = is_common_case(p) && p.routing.max_length <= kPassTokens;
+  const Build build = build_for(problem, usual, device);
   return with_state_layout(p, [&]<int Bytes, int Width>() {
     const auto run = [&]<Build Chosen>() {
       constexpr TileShape kShape = tile_shape(Algorithm::kSimple, Width, Bytes, Chosen);
