@@ -87,7 +87,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         context = get_forward_context()
         by_layer = context.attn_metadata
-        batch = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
+        batch: Any = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
         if (accepted := getattr(batch, "num_accepted_p", None)) is not None:
             self._drop_rejected_inputs(batch.state_indices_tensor_p, accepted)
         if batch is None or self.why_stock or not batch.num_decodes:

@@ -1,6 +1,6 @@
 """vLLM's Mamba-2 metadata, for requests that have no state block for each draft."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -36,6 +36,15 @@ class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
         if batch.num_prefills and drafts is not None and (drafts[batch.num_decodes :] >= 0).any():
             batch.num_accepted_p = kwargs["num_accepted_tokens"][batch.num_decodes :]
         return batch
+
+    def update_block_table(
+        self, batch: Mamba2AttentionMetadata, *args: Any
+    ) -> Mamba2AttentionMetadata:
+        # With prefix caching, the runner has this group's slots where CUDA graphs read them.
+        slots = getattr(self, "mamba_aligned_state_indices", None)
+        if slots is not None and not batch.num_prefills:
+            return replace(batch, state_indices_tensor_d=slots)
+        return super().update_block_table(batch, *args)
 
 
 class DeferredBackend(Mamba2AttentionBackend):

@@ -1,5 +1,6 @@
 """What the runner's side of deferred writes asks of each of our layers."""
 
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +17,19 @@ class LayerLog(NamedTuple):
     arrivals: Tensor  # the Mamba-2 step's workspace
 
 
-class ServedLayer:
+class ServedLayer(ABC):
     why_stock: str | None  # why vLLM's kernels run it after all
     why_not_deferred: str | None = None
     log: LayerLog | None = None  # set where state writes are deferred
 
     @property
+    @abstractmethod
     def heads(self) -> dict[str, int]:
         """This rank's, as `StateLog.allocate` takes them."""
-        raise NotImplementedError
 
+    @abstractmethod
     def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
         """Which of the first `rows` rows of this metadata run on our kernels."""
-        raise NotImplementedError
 
     def rounding(self) -> dict[str, Any]:
         """Arguments for one call of an op that writes states. By default, it rounds to nearest."""
