@@ -33,6 +33,7 @@ def test_doctor_passes_on_a_sound_install():
     result = invoke("doctor")
     assert result.exit_code == 0
     assert "GDN verify" in result.stdout
+    assert "Mamba-2 verify" in result.stdout
 
 
 def test_doctor_notices_a_wrong_kernel(monkeypatch):

@@ -11,9 +11,18 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Table
 
-from ebbtide import __version__, deferred_delta_step, fused_delta_step, recurrent_delta_rule
+from ebbtide import (
+    __version__,
+    deferred_delta_step,
+    deferred_mamba_step,
+    fused_delta_step,
+    recurrent_delta_rule,
+    selective_state_update,
+)
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import Arguments, DeltaCase
+from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.draw import Arguments
+from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli import output
 from ebbtide.ops.library import ARCHITECTURES, why_no_kernels
 from ebbtide.vllm import contract
@@ -21,6 +30,9 @@ from ebbtide.vllm import contract
 _DECODE = DeltaCase(lengths=(1,), key_heads=16)
 _VERIFY = replace(_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
 _UNUSUAL = DeltaCase(lengths=(3, 5), group=3, key_dim=64, value_dim=32, dtype=torch.float16)
+_MAMBA_DECODE = MambaCase(lengths=(1, 1, 1), group=12)
+_MAMBA_VERIFY = replace(_MAMBA_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
+_MAMBA_UNUSUAL = replace(_MAMBA_VERIFY, group=3, dim=64, dstate=256, state_dtype=torch.float16)
 _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Arguments]]] = {
     "GDN decode": (fused_delta_step, _DECODE.step),
     "GDN verify": (fused_delta_step, _VERIFY.step),
@@ -32,6 +44,12 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], 
     "deferred, other shapes": (deferred_delta_step, _UNUSUAL.deferred),
     "recurrence": (recurrent_delta_rule, DeltaCase(lengths=(40, 3)).recurrent),
     "recurrence, other shapes": (recurrent_delta_rule, _UNUSUAL.recurrent),
+    "Mamba-2 decode": (selective_state_update, _MAMBA_DECODE.update),
+    "Mamba-2 verify": (selective_state_update, _MAMBA_VERIFY.update),
+    "Mamba-2, other shapes": (selective_state_update, _MAMBA_UNUSUAL.update),
+    "Mamba-2 deferred decode": (deferred_mamba_step, _MAMBA_DECODE.deferred),
+    "Mamba-2 deferred verify": (deferred_mamba_step, _MAMBA_VERIFY.deferred),
+    "Mamba-2 deferred, other shapes": (deferred_mamba_step, _MAMBA_UNUSUAL.deferred),
 }
 
 
