@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 QWEN = Path(__file__).parent / "models" / "qwen3_5"
+NEMOTRON = QWEN.with_name("nemotron_h")
 FP8_MAX = 448
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import workloads
-from checkpoints import QWEN
+from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli import child
 from ebbtide.cli.bench.engine import model_shapes
 from ebbtide.cli.parity import models
-from ebbtide.vllm.startup import DEFERRAL_PART, GDN_PART
+from ebbtide.vllm.startup import DEFERRAL_PART, GDN_PART, MAMBA_PART
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -54,9 +54,13 @@ EVENTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def text():
-    return models.tokenise(str(QWEN), "\n".join(topics.values()))
+@pytest.fixture(params=[QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def folder(request):
+    return str(request.param)
+
+
+def text_for(folder):
+    return models.tokenise(str(folder), "\n".join(topics.values()))
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +79,10 @@ def in_child(work, job):
 def page_error(model, prefix, states):
     cache = model(torch.tensor([prefix], device=model.device), use_cache=True).past_key_values
     kept = [getattr(layer, "recurrent_states", None) for layer in cache.layers]
-    exact = torch.cat([x[0] if isinstance(x, dict) else x for x in kept if x is not None]).mT.cpu()
+    kept = [x[0] if isinstance(x, dict) else x for x in kept]
+    exact = torch.cat([x for x in kept if x is not None]).cpu()
+    if model.config.model_type != "nemotron_h":  # transformers keeps GDN's state as [K, V]
+        exact = exact.mT
     return float(((states - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)).max())
 
 
@@ -86,14 +93,15 @@ def figures(model, record):
     return {"mean": float(errors.mean()), "max": float(errors.max()), "page": float(pages.max())}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_workloads(engine, text):
-    options, names = ENGINES[engine]
+def compare_with_stock(folder, options, names, our_options=()):
+    text = text_for(folder)
     ours, stock = (
-        in_child(workloads.run, workloads.Job([SMALL, *options], names.split(), text, selected))
-        for selected in (True, False)
+        in_child(
+            workloads.run, workloads.Job([SMALL, *given], names.split(), text, selected, folder)
+        )
+        for given, selected in (([*options, *our_options], True), (options, False))
     )
-    model = models.load(str(QWEN), torch.float32)
+    model = models.load(folder, torch.float32)
     results = {name: (figures(model, ours[name]), figures(model, stock[name])) for name in ours}
     for name, result in results.items():
         print(name, *result, dict(ours[name].seen))
@@ -108,6 +116,20 @@ def test_workloads(engine, text):
             assert ours[name].seen[event] >= least, (name, event)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_workloads(folder, engine):
+    compare_with_stock(folder, *ENGINES[engine])
+
+
+def test_stochastic_rounding():
+    """Stock rounds to nearest, since it may refuse the flag on this GPU."""
+    options = [speculation("mtp"), "--mamba-ssm-cache-dtype=float16"]
+    rounding = ["--enable-mamba-cache-stochastic-rounding", "--mamba-cache-philox-rounds=5"]
+    compare_with_stock(str(NEMOTRON), options, "boundaries long_answers", rounding)
+
+
+# The part, and the namespace of its kernels.
+STEPS = {QWEN: (GDN_PART, "ebbtide::delta::"), NEMOTRON: (MAMBA_PART, "ebbtide::mamba::")}
 FALLBACKS = {
     "KV connector": ["--kv-offloading-size=1"],
     "no memory is left": [
@@ -120,23 +142,24 @@ FALLBACKS = {
 
 
 @pytest.mark.parametrize("reason", FALLBACKS)
-def test_what_cannot_defer_starts_and_says_why(reason, text):
-    job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text)
+def test_what_cannot_defer_starts_and_says_why(folder, reason):
+    part, namespace = STEPS[Path(folder)]
+    job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text_for(folder), model=folder)
     parts, launches, _ = in_child(workloads.run_briefly, job)
-    assert parts[GDN_PART].served_by == "ebbtide"
+    assert parts[part].served_by == "ebbtide"
     assert reason in parts[DEFERRAL_PART].why_not_ours
-    assert "ebbtide::delta::deferred_kernel" not in launches
-    assert ("ebbtide::delta::step_kernel" in launches) == (reason != "pooling")
+    assert f"{namespace}deferred_kernel" not in launches
+    assert any(name.startswith(namespace) for name in launches) == (reason != "pooling")
 
 
-def test_the_27b_shape_shrinks_its_log_to_start(text, tmp_path):
+def test_the_27b_shape_shrinks_its_log_to_start(tmp_path):
     """A full log would leave fewer cache blocks than `max_num_seqs`, which vLLM refuses."""
     if torch.cuda.mem_get_info()[0] < 62 * 2**30:
         pytest.skip("needs 62 GiB of free GPU memory")
     options = ["--load-format=dummy", "--skip-tokenizer-init", "--max-num-batched-tokens=1024"]
     options += ["--max-num-seqs=41", f"--kv-cache-memory-bytes={2200 * 2**20}"]
     folder = model_shapes.write_config("qwen3.5-27b", tmp_path)
-    job = workloads.Job(options, [], text, model=str(folder))
+    job = workloads.Job(options, [], text_for(QWEN), model=str(folder))
     parts, launches, blocks = in_child(workloads.run_briefly, job)
     print(parts[DEFERRAL_PART].detail, blocks)
     assert blocks >= 41

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import checkpoints
-from checkpoints import QWEN
+import untrained
+from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import DEFAULT_MODEL, models
 from ebbtide.cli.parity.records import Sample
@@ -32,10 +33,29 @@ SCENARIOS = {
     "conditional_generation": (checkpoints.conditional_generation, ["--language-model-only"]),
     "static_fp8": (checkpoints.static_fp8, ["--reference", QWEN]),
 }
+MAMBA_SCENARIOS = {
+    "nemotron_h": (None, []),
+    "nemotron_h-mtp": (None, MTP),
+    "nemotron_h-uncached": (None, UNCACHED),
+    "nemotron_h-mtp-uncached": (None, MTP + UNCACHED),
+    "nemotron_h-undeferred": (None, UNDEFERRED),
+    "nemotron_h-mtp-undeferred": (None, MTP + UNDEFERRED),
+    "mamba2": (untrained.mamba2, ["--enable-prefix-caching"]),
+    "mamba2-uncached": (untrained.mamba2, []),  # vLLM's default for a model without attention
+    "falcon_h1": (untrained.falcon_h1, []),
+    "granite": (untrained.granite, []),
+}
 
 
-def stock_step_kernels(run):
-    return [name for name in run["kernels"] if re.search(STOCK_STEP_KERNELS, name)]
+def kernels(run, pattern):
+    return {name for name in run["kernels"] if re.search(pattern, name)}
+
+
+def check_report(report, scenario):
+    assert report["passed"], report["checks"]
+    ours = report["ebbtide"]
+    assert min(ours["sampled_tokens"], ours["scored_tokens"]) >= 40_000
+    assert (ours["cached_prompt_tokens"] > 0) != ("uncached" in scenario)
 
 
 @pytest.mark.gpu
@@ -44,13 +64,11 @@ def test_vllm(scenario, parity, tmp_path):
     convert, options = SCENARIOS[scenario]
     report = parity(convert(tmp_path) if convert else QWEN, *SMALL, *options)
     stock, ours = report["stock"], report["ebbtide"]
-    assert report["passed"], report["checks"]
-    assert min(ours["sampled_tokens"], ours["scored_tokens"]) >= 40_000
-    assert (ours["cached_prompt_tokens"] > 0) != ("uncached" in scenario)
+    check_report(report, scenario)
 
     # None of vLLM's decode or verify kernels ran with ebbtide, in pure or mixed batches.
-    assert stock_step_kernels(stock)
-    assert not stock_step_kernels(ours)
+    assert kernels(stock, STOCK_STEP_KERNELS)
+    assert not kernels(ours, STOCK_STEP_KERNELS)
     assert not stock["ebbtide_launches"]
     steps = {name.rpartition("::")[2] for name in ours["kernels"]} & {
         "step_kernel",
@@ -65,8 +83,28 @@ def test_vllm(scenario, parity, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_planted_fault_fails(parity):
-    report = parity(QWEN, *SMALL, *MTP, "--worker-cls=planted_fault.FaultyWorker")
+@pytest.mark.parametrize("scenario", MAMBA_SCENARIOS)
+def test_vllm_with_mamba(scenario, parity, tmp_path):
+    make, options = MAMBA_SCENARIOS[scenario]
+    report = parity(make(tmp_path) if make else NEMOTRON, *SMALL, *options)
+    stock, ours = report["stock"], report["ebbtide"]
+    check_report(report, scenario)
+
+    assert kernels(stock, "selective_scan_update")
+    assert not kernels(ours, "selective_scan_update")
+    steps = kernels(ours, "ebbtide::mamba::")
+    if "undeferred" in scenario:
+        assert steps
+        assert "ebbtide::mamba::deferred_kernel" not in steps
+    else:
+        assert steps == {"ebbtide::mamba::deferred_kernel"}
+        assert not kernels(ours, "causal_conv1d_update")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def test_a_planted_fault_fails(model, parity):
+    report = parity(model, *SMALL, *MTP, "--worker-cls=planted_fault.FaultyWorker")
     assert report["checks"]["ebbtide_launches"]["passed"]
     assert not report["checks"]["mean_error"]["passed"]
     assert not report["passed"]
@@ -96,3 +134,14 @@ def test_converted_checkpoints_compute_the_same_function(convert, tmp_path):
         for folder in (QWEN, convert(tmp_path))
     ]
     torch.testing.assert_close(*scores, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("make", [untrained.mamba2, untrained.falcon_h1, untrained.granite])
+def test_scores_are_the_models_own(make, tmp_path):
+    folder = str(make(tmp_path))
+    model, ids = models.load(folder, torch.float32), models.tokenise(folder, re.__doc__)[:40]
+    with torch.no_grad():
+        logits = model(torch.tensor([ids[:-1]]), use_cache=False).logits[0]
+    expected = logits.log_softmax(1)[range(len(logits)), ids[1:]]
+    scores = models.score(model, [Sample(ids[:1], ids[1:], [])])
+    torch.testing.assert_close(scores, expected, rtol=0, atol=1e-3)

@@ -15,7 +15,7 @@ import urllib.request
 import pytest
 import torch
 
-from checkpoints import QWEN
+from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.parity import models
 from ebbtide.cli.parity.records import Sample
 
@@ -23,10 +23,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @contextlib.contextmanager
-def serving(log, *options):
+def serving(model, log, *options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", QWEN, *options]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *options]
     command += ["--host=127.0.0.1", f"--port={port}", "--max-model-len=1024", "--max-num-seqs=8"]
     command += ["--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -52,27 +52,40 @@ def serving(log, *options):
         server.wait()
 
 
-def test_the_flag_reaches_spawned_workers(tmp_path):
+ROUNDING = ["--enable-mamba-cache-stochastic-rounding", "--mamba-ssm-cache-dtype=float16"]
+# The model, its options, what the table says of its steps, and their kernel.
+SERVERS = {
+    "qwen3_5": (QWEN, [], "GDN decode and verify +3 +ebbtide", "delta::deferred_kernel"),
+    "nemotron_h-rounding": (
+        NEMOTRON,
+        ROUNDING,
+        "Mamba-2 decode and verify +4 +ebbtide +stochastic rounding",
+        "mamba::deferred_kernel",
+    ),
+}
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_the_flag_reaches_spawned_workers(server, tmp_path):
+    model, options, served, kernel = SERVERS[server]
     log, traces = tmp_path / "log", tmp_path / "traces"
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces)}
     profiler |= {"torch_profiler_use_gzip": False, "torch_profiler_with_stack": False}
-    options = ["--attention-backend=ebbtide", "--distributed-executor-backend=mp"]
-    prompt = models.tokenise(str(QWEN), "The return statement")
+    options = [*options, "--attention-backend=ebbtide", "--distributed-executor-backend=mp"]
+    prompt = models.tokenise(str(model), "The return statement")
     request = {"prompt": prompt, "max_tokens": 64, "ignore_eos": True, "seed": 0}
     request |= {"logprobs": 0, "return_token_ids": True}
 
-    with serving(log, *options, f"--profiler-config={json.dumps(profiler)}") as call:
+    with serving(model, log, *options, f"--profiler-config={json.dumps(profiler)}") as call:
         call("/start_profile", {})
         answer = json.load(call("/v1/completions", request))["choices"][0]
         call("/stop_profile", {})
 
-    assert re.search(r"GDN decode and verify +3 +ebbtide", log.read_text())
-    assert re.search(r"deferred state writes +3 +ebbtide", log.read_text())
-    assert any(
-        "ebbtide::delta::deferred_kernel" in path.read_text() for path in traces.rglob("*.json")
-    )
+    assert re.search(served, log.read_text())
+    assert re.search(r"deferred state writes +\d +ebbtide", log.read_text())
+    assert any(f"ebbtide::{kernel}" in path.read_text() for path in traces.rglob("*.json"))
     exact = models.score(
-        models.load(str(QWEN), torch.float32), [Sample(prompt, answer["token_ids"], [])]
+        models.load(str(model), torch.float32), [Sample(prompt, answer["token_ids"], [])]
     )
     errors = (torch.tensor(answer["logprobs"]["token_logprobs"]) - exact).abs()
-    assert errors.mean() < 0.03  # stock's is 0.009, and a lost state gives about 1
+    assert errors.mean() < 0.03  # stock's is about 0.01, and a lost state gives about 1

@@ -1,5 +1,6 @@
 """Loading a checkpoint with transformers, and scoring token sequences with it."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,12 @@ def is_quantised(model: str) -> bool:
 def load(model: str, dtype: torch.dtype) -> Any:
     """On the CPU."""
     with _loading(model) as transformers:
-        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    # Some versions of transformers put a floor under Mamba-2's dt. vLLM never does.
+    for module in loaded.modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = (0.0, math.inf)
+    return loaded
 
 
 def score(model: Any, samples: list[Sample]) -> Tensor:
@@ -49,6 +55,10 @@ def score(model: Any, samples: list[Sample]) -> Tensor:
 
 @torch.no_grad()
 def _score(model: Any, samples: list[Sample]) -> Tensor:
+    # Falcon-H1 and Granite scale their logits.
+    scale = getattr(model.config, "lm_head_multiplier", 1) / getattr(
+        model.config, "logits_scaling", 1
+    )
     scores = []
     for first in range(0, len(samples), SCORING_BATCH):
         batch = samples[first : first + SCORING_BATCH]
@@ -57,7 +67,7 @@ def _score(model: Any, samples: list[Sample]) -> Tensor:
         hidden = model.base_model(ids, use_cache=False).last_hidden_state
         for sample, row, states in zip(batch, ids, hidden, strict=True):
             start, end = len(sample.prompt), len(sample.prompt) + len(sample.tokens)
-            logits = model.get_output_embeddings()(states[start - 1 : end - 1]).float()
+            logits = model.get_output_embeddings()(states[start - 1 : end - 1]).float() * scale
             scores.append(logits.log_softmax(1).gather(1, row[start:end, None])[:, 0].cpu())
     return torch.cat(scores)
 

@@ -1,0 +1,55 @@
+"""Small models of the Mamba-2 families that have no trained one here, with random weights."""
+
+import shutil
+
+import torch
+import transformers
+
+from checkpoints import NEMOTRON
+
+SIZES = {"vocab_size": 1024, "hidden_size": 128, "bos_token_id": 0, "eos_token_id": 0}
+HYBRID = SIZES | {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 256}
+HYBRID |= {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_n_groups": 1, "mamba_chunk_size": 128}
+
+
+def _write(folder, config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for mixer in (module for module in model.modules() if hasattr(module, "A_log")):
+        # Outputs then come mostly from a state with a long memory.
+        torch.nn.init.uniform_(mixer.A_log, -3, 0)
+        torch.nn.init.uniform_(mixer.dt_bias, -3, -1)
+        torch.nn.init.normal_(mixer.conv1d.weight, std=0.5)
+        for weight in (mixer.in_proj.weight, mixer.out_proj.weight):
+            torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+    model.bfloat16().save_pretrained(folder)
+    for tokenizer_file in NEMOTRON.glob("tokenizer*"):
+        shutil.copyfile(tokenizer_file, folder / tokenizer_file.name)
+    return folder
+
+
+def mamba2(folder):
+    """No attention at all."""
+    heads = {"num_heads": 4, "head_dim": 64, "state_size": 128, "n_groups": 1, "chunk_size": 128}
+    return _write(folder, transformers.Mamba2Config(num_hidden_layers=2, **heads, **SIZES))
+
+
+def falcon_h1(folder):
+    """Attention beside the mixer in each layer, and the largest state size."""
+    mixer = {"mamba_d_ssm": 256, "mamba_d_state": 256, "head_dim": 128, "lm_head_multiplier": 2.0}
+    return _write(folder, transformers.FalconH1Config(num_hidden_layers=2, **mixer, **HYBRID))
+
+
+def granite(folder):
+    config = transformers.GraniteMoeHybridConfig(
+        num_hidden_layers=3,
+        layer_types=["mamba", "attention", "mamba"],
+        num_local_experts=0,
+        shared_intermediate_size=256,
+        position_embedding_type="nope",
+        attention_multiplier=0.1,
+        logits_scaling=0.5,
+        mamba_d_state=128,
+        **HYBRID,
+    )
+    return _write(folder, config)
