@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide import fused_delta_step
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.cli import app
 from ebbtide.cli.bench import timing
 from ebbtide.cli.bench.deferred import GDN, contenders, measure, replayssm, rings, shapes

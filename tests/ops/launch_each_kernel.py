@@ -14,7 +14,7 @@ from ebbtide import (
     recurrent_delta_rule,
     selective_state_update,
 )
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.ops.library import has_bulk_copies
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from op_checks import OPS, assert_same_bytes, changed, draw, misaligned, snapshot
 
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 
 VERIFY = DeltaCase(lengths=(2, 2), slot_columns=2)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from op_checks import OPS, assert_correct, draw
 
 from ebbtide import fused_delta_step, recurrent_delta_rule
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 HEAD_DIMS = [16, 32, 64, 128]

@@ -16,7 +16,7 @@ from op_checks import (
 
 from ebbtide import recurrent_delta_rule
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 
 every_op = pytest.mark.parametrize("kind", OPS)
 VERIFY = DeltaCase(lengths=(4, 4), slot_columns=4)

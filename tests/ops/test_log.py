@@ -25,7 +25,7 @@ from ebbtide import (
     fused_delta_step,
 )
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.reference import log as reference
 
 PER_TOKEN = ("q", "k", "v", "g", "beta", "z")

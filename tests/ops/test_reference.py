@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ebbtide import fused_delta_step, recurrent_delta_rule
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 
 SMALL = {"key_dim": 16, "value_dim": 32, "dtype": torch.float32}
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ebbtide import StateLog
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
 
 pytestmark = pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from ebbtide import (
     selective_state_update,
 )
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import Arguments
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli import output

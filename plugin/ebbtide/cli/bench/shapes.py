@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from ebbtide import fused_delta_step, recurrent_delta_rule
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import Case
 
 TARGET_GPU = "H100"

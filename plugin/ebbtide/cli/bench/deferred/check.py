@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ebbtide import fused_delta_step
 from ebbtide.checks import oracle
-from ebbtide.checks.cases import Arguments, DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.deferred.shapes import Case
 from ebbtide.cli.bench.deferred.workload import Stack, Workload
 

@@ -4,7 +4,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from ebbtide import deferred_delta_step
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.cli.bench.contenders import vllm_layer
 from ebbtide.cli.bench.deferred import replayssm
 from ebbtide.cli.bench.deferred.shapes import StackShape

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from ebbtide.checks.cases import Arguments, DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.contenders import vllm_layer
 from ebbtide.cli.bench.deferred import rings
 from ebbtide.cli.bench.deferred.workload import Stack, Workload

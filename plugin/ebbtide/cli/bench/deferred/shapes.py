@@ -7,7 +7,7 @@ from itertools import product
 from typing import Generic, TypeVar
 
 from ebbtide.checks import draw
-from ebbtide.checks.cases import DeltaCase
+from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.cli.bench import shapes
 from ebbtide.cli.bench.targets import Targets
 

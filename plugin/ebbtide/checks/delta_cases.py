@@ -6,9 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ebbtide.checks.draw import NULL_SLOT, PAGE_PADDING, Arguments, Case, Draw
-
-__all__ = ["NULL_SLOT", "PAGE_PADDING", "Arguments", "DeltaCase"]
+from ebbtide.checks.draw import Arguments, Case, Draw
 
 
 @dataclass(frozen=True, kw_only=True)
