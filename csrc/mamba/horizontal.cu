@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kComputeThreads + kWarpSize, 3)
     Route route(p, blockIdx.z);
     if (threadIdx.x < kStages) {
       buffers[threadIdx.x].full.open();
-      emptied[threadIdx.x].open(kComputeWarps);
+      emptied[threadIdx.x].open(kComputeThreads);
     }
     __syncthreads();
     if (!runs(p, route, head)) return;
@@ -53,8 +53,7 @@ __global__ void __launch_bounds__(kComputeThreads + kWarpSize, 3)
       buffer.full.wait(i / kStages);
       rows.fetch_copy(source, buffer.bytes, i * ChunkRows);
       rows.unpack();
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0) emptied[i % kStages].arrive();
+      emptied[i % kStages].arrive();  // every lane: racecheck credits only the thread that arrives
       recurrence.run();
     }
   }
