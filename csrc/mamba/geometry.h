@@ -19,6 +19,13 @@ constexpr int kComputeWarps = 4;  // of the horizontal kernel
 
 enum class Algorithm : int { kAuto, kSimple, kVertical, kHorizontal };
 
+// What kAuto stands for. Vertical beats simple's general build at long rows of fp32.
+constexpr Algorithm fastest_algorithm(int dstate, int state_bytes, const Device& device) {
+  const bool long_unusual_rows = state_bytes == 4 && dstate >= 96 && dstate != kUsualStateSize;
+  return long_unusual_rows && arch_for(device.compute).bulk_copies ? Algorithm::kVertical
+                                                                   : Algorithm::kSimple;
+}
+
 // The rows of a head's state that a warp holds in registers.
 struct TileShape {
   int width;  // dstate, padded

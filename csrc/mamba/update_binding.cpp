@@ -130,7 +130,7 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
   const auto in = [&](const char* label, const Tensor& tensor) {
     return Argument(label, tensor, state);
   };
-  const Algorithm algorithm = algorithm_named(name);
+  Algorithm algorithm = algorithm_named(name);
   const bool dense_tokens = x.dim() == 4;
   require(!dense_tokens || !cu_seqlens, "with cu_seqlens, x must be [tokens, heads, dim]");
   in("x", x).shaped(Shape(dense_tokens ? 4 : 3, kAny));
@@ -182,9 +182,10 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
 
   if (!Launch || p.routing.sequences == 0 || p.routing.tokens == 0) return;
   run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
-    if (algorithm == Algorithm::kAuto || algorithm == Algorithm::kSimple) {
-      return run_simple(p, device, stream);
+    if (algorithm == Algorithm::kAuto) {
+      algorithm = fastest_algorithm(p.sizes.dstate, state.element_size(), device);
     }
+    if (algorithm == Algorithm::kSimple) return run_simple(p, device, stream);
     require(arch_for(device.compute).bulk_copies, "algorithm '", name,
             "' needs code for compute capability 9.0 or newer; use 'simple' or 'auto'");
     return algorithm == Algorithm::kVertical ? run_vertical(p, stream) : run_horizontal(p, stream);

@@ -26,6 +26,11 @@ void check_deferred(const Problem& problem, DeferredShape shape, const Device& d
 constexpr Device kH100{90, 132, 8};
 constexpr Sizes kNemotron{8, 12, 80, 128};
 
+static_assert(fastest_algorithm(128, 4, kH100) == Algorithm::kSimple);
+static_assert(fastest_algorithm(96, 4, kH100) == Algorithm::kVertical);
+static_assert(fastest_algorithm(256, 4, kH100) == Algorithm::kVertical);
+static_assert(fastest_algorithm(256, 2, kH100) == Algorithm::kSimple);
+static_assert(fastest_algorithm(256, 4, {80, 108, 1}) == Algorithm::kSimple);
 static_assert(build_for({1, kNemotron, true}, true, kH100) == Build::kLatency);
 static_assert(build_for({16, kNemotron, true}, true, kH100) == Build::kThroughput);
 static_assert(deferred_plan({1, kNemotron, true}, kUsualStep, kH100).heads == 1);

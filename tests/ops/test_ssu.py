@@ -52,6 +52,11 @@ def test_random_cases(ssu):
     run()
 
 
+@pytest.mark.parametrize("dstate", [96, 128, 256])
+def test_auto(dstate, device):
+    check(MambaCase(dstate=dstate, **VERIFY).update(device))
+
+
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("dstate", [64, 96, 128, 256])
 @pytest.mark.parametrize("dim", [64, 80, 128])
@@ -208,7 +213,9 @@ def test_sequences_that_are_empty_outside_or_too_long(bounds, ssu):
 @pytest.mark.parametrize(("dt", "A"), [(100.0, -1e-3), (30.0, -1.0), (-100.0, -1.0), (0.0, 0.0)])
 def test_extreme_steps(dt, A, ssu):
     arguments = ssu(**VERIFY)
-    arguments["dt"][..., 0], arguments["A"][:, 0, 0] = dt, A
+    # Equal steps with no decay can cancel exactly, and look like a value that was never written.
+    arguments["dt"][..., 0] += dt
+    arguments["A"][:, 0, 0] = A
     check(arguments)
     assert arguments["out"].isfinite().all()
 
