@@ -146,10 +146,11 @@ def test_what_cannot_defer_starts_and_says_why(folder, reason):
     part, namespace = STEPS[Path(folder)]
     job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text_for(folder), model=folder)
     parts, launches, _ = in_child(workloads.run_briefly, job)
-    assert parts[part].served_by == "ebbtide"
-    assert reason in parts[DEFERRAL_PART].why_not_ours
+    served = part == GDN_PART or speculation("mtp") in FALLBACKS[reason]
+    assert parts[part].served_by == ("ebbtide" if served else "vLLM")
+    assert reason in parts[DEFERRAL_PART if served else part].why_not_ours
     assert f"{namespace}deferred_kernel" not in launches
-    assert any(name.startswith(namespace) for name in launches) == (reason != "pooling")
+    assert any(name.startswith(namespace) for name in launches) == (served and reason != "pooling")
 
 
 def test_the_27b_shape_shrinks_its_log_to_start(tmp_path):

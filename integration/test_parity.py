@@ -38,7 +38,6 @@ MAMBA_SCENARIOS = {
     "nemotron_h-mtp": (None, MTP),
     "nemotron_h-uncached": (None, UNCACHED),
     "nemotron_h-mtp-uncached": (None, MTP + UNCACHED),
-    "nemotron_h-undeferred": (None, UNDEFERRED),
     "nemotron_h-mtp-undeferred": (None, MTP + UNDEFERRED),
     "mamba2": (untrained.mamba2, ["--enable-prefix-caching"]),
     "mamba2-uncached": (untrained.mamba2, []),  # vLLM's default for a model without attention

@@ -13,9 +13,12 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.gpu.model_states import init_model_state
 
 from ebbtide.vllm import deferral, startup
+from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.mamba_layer import EbbtideMambaMixer2
 
 pytestmark = pytest.mark.usefixtures("single_rank")
+LOG = LogPlan(rows=8, capacity=16, nbytes=1024)
+UNDEFERRED = {"additional_config": {"ebbtide": {"deferred_state": False}}}
 MODELS = {
     "Mamba2ForCausalLM": lambda: transformers.Mamba2Config(num_hidden_layers=2),
     "FalconH1ForCausalLM": lambda: transformers.FalconH1Config(
@@ -43,8 +46,7 @@ def start(as_on_a_gpu):
             SimpleNamespace(vllm_config=config, model_runner=runner)
         )
         layers = startup.recurrent_layers(config).values()
-        for layer in layers:
-            setattr(layer, startup.DECISION, str(report))
+        startup.tell_layers(config, report if isinstance(report, str) else LOG)
         parts = {part.name: part for part in as_on_a_gpu(startup.parts, config)}
         return [type(layer) for layer in layers], report, parts
 
@@ -91,8 +93,20 @@ def test_replayssm_keeps_vllms_kernels(start):
     ],
 )
 def test_what_cannot_defer_is_still_served(options, reason, start):
-    _, report, parts = start(**options)
+    _, report, parts = start(**{"speculative_config": mtp()} | options)
     assert reason in report
+    assert parts[startup.MAMBA_PART].served_by == "ebbtide"
+
+
+def test_undeferred_decode_keeps_vllms_kernels(start):
+    _, _, parts = start(**UNDEFERRED)
+    assert parts[startup.MAMBA_PART].served_by == "vLLM"
+    assert parts[startup.MAMBA_PART].why_not_ours.endswith("switched off by deferred_state")
+
+
+def test_undeferred_decode_is_served_to_round_stochastically(start):
+    rounding = {"mamba_ssm_cache_dtype": "float16", "enable_mamba_cache_stochastic_rounding": True}
+    _, _, parts = start(**UNDEFERRED, **rounding)
     assert parts[startup.MAMBA_PART].served_by == "ebbtide"
 
 

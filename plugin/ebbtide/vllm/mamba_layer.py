@@ -35,6 +35,10 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         self.why_stock = self._why_stock()
         if not self.why_stock:
             self.why_not_deferred = self._why_not_deferred()
+            # For one token, vLLM's update is about as fast as ours, and faster at small batches.
+            self.needs_deferral = not (
+                self.num_spec or self.mamba_config.enable_stochastic_rounding
+            )
 
     @property
     def heads(self) -> dict[str, int]:

@@ -20,6 +20,7 @@ class LayerLog(NamedTuple):
 class ServedLayer(ABC):
     why_stock: str | None  # why vLLM's kernels run it after all
     why_not_deferred: str | None = None
+    needs_deferral = False  # to be faster than vLLM's kernels
     log: LayerLog | None = None  # set where state writes are deferred
 
     @property

@@ -58,9 +58,15 @@ def finish(worker: Any, kv_cache_configs: list[Any]) -> None:
         from ebbtide.vllm.model_state import DeferringModelState
 
         DeferringModelState.adopt(worker.model_runner.model_state, decision)
+    tell_layers(config, decision)
+    _log(config)
+
+
+def tell_layers(config: Any, decision: LogPlan | str) -> None:
     for layer in recurrent_layers(config).values():
         setattr(layer, DECISION, decision)
-    _log(config)
+        if isinstance(decision, str) and getattr(layer, "needs_deferral", False):
+            layer.why_stock = f"only deferred writes would be faster, and they are off: {decision}"
 
 
 def parts(config: Any) -> Counter[Part]:
