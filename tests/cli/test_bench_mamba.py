@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from ebbtide import selective_state_update
 from ebbtide.cli import app
 from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.mamba import contenders, measure, shapes
+from ebbtide.cli.bench.mamba import contenders, measure, shapes, vllm_kernel
 from ebbtide.cli.bench.mamba.shapes import Shape
 from ebbtide.cli.bench.shapes import state_bytes
 
@@ -50,6 +50,29 @@ def test_vllm_does_the_same_work(shape, on_cpu, interpreted_vllm, monkeypatch):
     assert list(row["microseconds"]) == [*OURS, "vLLM"]
     assert list(row["problems"]) == ["FlashInfer"]
     assert row["share_of_ceiling"] == round(state_bytes(shape.case()) * (1 + shape.tokens) / 2e3, 3)
+
+
+def test_vllm_is_tuned_once_and_on_copies(on_cpu, interpreted_vllm, monkeypatch):
+    from vllm.model_executor.layers.mamba.ops import mamba_ssm
+
+    timed, launches, update = [], [], vllm_kernel._update
+
+    def times(calls):
+        timed.append(calls)
+        return dict.fromkeys(calls, 2.0) | {"(8, 2)": 1.0}
+
+    def watched(arguments):
+        launches.append(mamba_ssm.try_get_optimal_ssm_config(8, 16, 1, 6, "float32", False))
+        return update(arguments)
+
+    monkeypatch.setattr(timing, "microseconds_per_call", times)
+    monkeypatch.setattr(vllm_kernel, "_update", watched)
+    monkeypatch.setattr(vllm_kernel, "_is_tuned", lambda state: False)
+    monkeypatch.setattr(vllm_kernel, "_fastest", {})
+    for _ in range(2):
+        assert "vLLM" in measure.measure(Tiny(1, 1), 1e9, hold_to_target=False)["speed_up"]
+    assert launches == [*vllm_kernel.LAUNCHES, (8, 2), (8, 2)]
+    assert sum("(8, 2)" in calls for calls in timed) == 1
 
 
 @pytest.mark.parametrize(
@@ -165,9 +188,9 @@ def test_the_page_gains_the_tables_only_with_a_report(options, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_every_contender_is_timed(tokens, monkeypatch):
+@pytest.mark.parametrize("shape", [Shape(1, 4), Shape(4, 4, heads=96, dim=80)], ids=str)
+def test_every_contender_is_timed(shape, monkeypatch):
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
-    row = measure.measure(Shape(tokens, 4), 3e12, hold_to_target=False)
+    row = measure.measure(shape, 3e12, hold_to_target=False)
     assert row["passed"]
     assert {"ebbtide", "ebbtide simple", "vLLM"} <= set(row["microseconds"])

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from torch import Tensor
-
 from ebbtide import selective_state_update
 from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench import FORCED
 from ebbtide.cli.bench.contenders import Builder, Call
+from ebbtide.cli.bench.mamba.vllm_kernel import vllm_update
 
 ALGORITHMS = {FORCED + name: name for name in ("simple", "vertical", "horizontal")}
 PEERS = ("vLLM", "FlashInfer")
@@ -24,25 +23,6 @@ def builders() -> dict[str, Builder]:
 
 def _ebbtide(algorithm: str, a: Arguments) -> Call:
     return partial(selective_state_update, **a, algorithm=algorithm)
-
-
-def vllm_update(a: Arguments) -> Tensor:
-    """vLLM's Triton kernel, which is its default."""
-    from vllm.model_executor.layers.mamba.ops import mamba_ssm
-    from vllm.platforms import current_platform
-
-    mamba_ssm.selective_state_update(
-        *(a[name] for name in ("state", "x", "dt", "A", "B", "C", "D", "dt_bias")),
-        dt_softplus=a["dt_softplus"],
-        state_batch_indices=a["state_batch_indices"],
-        dst_state_batch_indices=a["dst_state_batch_indices"],
-        null_block_id=a["pad_slot_id"],
-        out=a["out"],
-        num_accepted_tokens=a.get("num_accepted_tokens"),
-        cu_seqlens=a.get("cu_seqlens"),
-        is_blackwell=current_platform.is_device_capability_family(100),
-    )
-    return a["out"]
 
 
 def _vllm(a: Arguments) -> Call:

@@ -5,7 +5,7 @@ from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli.bench.deferred.shapes import StackShape
 from ebbtide.cli.bench.deferred.stacks import Builder, deferring, writing_every_state
 from ebbtide.cli.bench.deferred.workload import Stack, Workload
-from ebbtide.cli.bench.mamba.contenders import vllm_update
+from ebbtide.cli.bench.mamba.vllm_kernel import vllm_update
 from ebbtide.cli.bench.mamba_deferred import layers, replayssm
 from ebbtide.cli.bench.mamba_deferred.vllm_layer import vllm_layer
 
