@@ -12,9 +12,9 @@ unset PYTHONPATH TORCH_CUDA_ARCH_LIST
 echo "== The wheel, built from the source distribution for every default architecture"
 uv build --quiet "$root" --out-dir dist
 uv pip install --quiet dist/ebbtide-*-cp311-abi3-*.whl
-venv/bin/ebbtide doctor | tee doctor.txt
-grep -q 'sm_80, compute_80, sm_89, sm_90a, sm_100a, sm_103a, sm_120' doctor.txt
-venv/bin/ebbtide doctor --json > /dev/null
+venv/bin/ebbtide doctor
+venv/bin/ebbtide doctor --json > doctor.json
+grep -q 'sm_80, compute_80, sm_89, sm_90a, sm_100a, sm_103a, sm_120' doctor.json
 venv/bin/python "$root/examples/decode_step.py" | grep 'slots written: \[0, 2, 5\]'
 
 if [ -e "$root/.git" ]; then
