@@ -128,8 +128,11 @@ def test_stochastic_rounding():
     compare_with_stock(str(NEMOTRON), options, "boundaries long_answers", rounding)
 
 
-# The part, and the namespace of its kernels.
-STEPS = {QWEN: (GDN_PART, "ebbtide::delta::"), NEMOTRON: (MAMBA_PART, "ebbtide::mamba::")}
+# The part, the namespace of its kernels, and the one that writes every state.
+STEPS = {
+    QWEN: (GDN_PART, "ebbtide::delta::", "step_kernel"),
+    NEMOTRON: (MAMBA_PART, "ebbtide::mamba::", "update_kernel"),
+}
 FALLBACKS = {
     "KV connector": ["--kv-offloading-size=1"],
     "no memory is left": [
@@ -143,14 +146,14 @@ FALLBACKS = {
 
 @pytest.mark.parametrize("reason", FALLBACKS)
 def test_what_cannot_defer_starts_and_says_why(folder, reason):
-    part, namespace = STEPS[Path(folder)]
+    part, namespace, undeferred = STEPS[Path(folder)]
     job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text_for(folder), model=folder)
     parts, launches, _ = in_child(workloads.run_briefly, job)
     served = part == GDN_PART or speculation("mtp") in FALLBACKS[reason]
     assert parts[part].served_by == ("ebbtide" if served else "vLLM")
     assert reason in parts[DEFERRAL_PART if served else part].why_not_ours
     assert f"{namespace}deferred_kernel" not in launches
-    assert any(name.startswith(namespace) for name in launches) == (served and reason != "pooling")
+    assert (namespace + undeferred in launches) == (served and reason != "pooling")
 
 
 def test_the_27b_shape_shrinks_its_log_to_start(tmp_path):

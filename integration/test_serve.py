@@ -53,12 +53,13 @@ def serving(model, log, *options):
 
 
 ROUNDING = ["--enable-mamba-cache-stochastic-rounding", "--mamba-ssm-cache-dtype=float16"]
-# The model, its options, what the table says of its steps, and their kernel.
+# The model, its options, its recurrent layers, what the table says of their steps, and the kernel.
 SERVERS = {
-    "qwen3_5": (QWEN, [], "GDN decode and verify +3 +ebbtide", "delta::deferred_kernel"),
+    "qwen3_5": (QWEN, [], 3, "GDN decode and verify +3 +ebbtide", "delta::deferred_kernel"),
     "nemotron_h-rounding": (
         NEMOTRON,
         ROUNDING,
+        4,
         "Mamba-2 decode and verify +4 +ebbtide +stochastic rounding",
         "mamba::deferred_kernel",
     ),
@@ -67,7 +68,7 @@ SERVERS = {
 
 @pytest.mark.parametrize("server", SERVERS)
 def test_the_flag_reaches_spawned_workers(server, tmp_path):
-    model, options, served, kernel = SERVERS[server]
+    model, options, layers, served, kernel = SERVERS[server]
     log, traces = tmp_path / "log", tmp_path / "traces"
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces)}
     profiler |= {"torch_profiler_use_gzip": False, "torch_profiler_with_stack": False}
@@ -82,7 +83,7 @@ def test_the_flag_reaches_spawned_workers(server, tmp_path):
         call("/stop_profile", {})
 
     assert re.search(served, log.read_text())
-    assert re.search(r"deferred state writes +\d +ebbtide", log.read_text())
+    assert re.search(f"deferred state writes +{layers} +ebbtide", log.read_text())
     assert any(f"ebbtide::{kernel}" in path.read_text() for path in traces.rglob("*.json"))
     exact = models.score(
         models.load(str(model), torch.float32), [Sample(prompt, answer["token_ids"], [])]
