@@ -26,17 +26,15 @@ from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ebbtide.ops.delta import (
-    CONV_WIDTHS,
     FLOAT_TYPES,
     HEAD_DIMS,
-    MAX_STEP_TOKENS,
     deferred_delta_step,
     fused_delta_step,
 )
 from ebbtide.ops.library import why_no_kernels
 from ebbtide.vllm import contract
 from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
-from ebbtide.vllm.served_layer import ServedLayer
+from ebbtide.vllm.served_layer import ServedLayer, why_not_fused
 
 FP8 = torch.float8_e4m3fn
 Rows = TypeVar("Rows", Steps, Prefills)
@@ -84,12 +82,8 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, ServedLayer):
             return "--use-replayssm has its own state layout"
         if self.head_k_dim not in HEAD_DIMS or self.head_v_dim not in HEAD_DIMS:
             return f"head sizes {self.head_k_dim} and {self.head_v_dim} are not among {HEAD_DIMS}"
-        if self.conv_kernel_size not in CONV_WIDTHS:
-            return f"conv width {self.conv_kernel_size} is not among {CONV_WIDTHS}"
-        if self.activation not in ("silu", "swish"):
-            return f"the conv's activation is {self.activation}, not SiLU"
-        if self.num_spec >= MAX_STEP_TOKENS:
-            return f"{self.num_spec} draft tokens are more than {MAX_STEP_TOKENS - 1}"
+        if unfused := why_not_fused(self):
+            return unfused
         if any(dtype not in FLOAT_TYPES for dtype in self.get_state_dtype()):
             return f"the state's types are {self.get_state_dtype()}"
         return why_no_kernels(torch.device(current_platform.device_type))

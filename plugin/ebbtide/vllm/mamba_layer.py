@@ -15,14 +15,14 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ebbtide import deferred_mamba_step, selective_state_update
-from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, MAX_STEP_TOKENS
+from ebbtide.ops.delta import FLOAT_TYPES
 from ebbtide.ops.library import why_no_kernels
 from ebbtide.ops.mamba import HEAD_DIMS, STATE_SIZES
 from ebbtide.vllm import contract, rounding, startup
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.mamba_batch import Steps, split_batch
 from ebbtide.vllm.mamba_metadata import DeferredBackend
-from ebbtide.vllm.served_layer import LayerLog, ServedLayer
+from ebbtide.vllm.served_layer import LayerLog, ServedLayer, why_not_fused
 
 STATE_ALIGNMENT = 16  # bytes
 
@@ -73,12 +73,8 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         return why_no_kernels(torch.device(current_platform.device_type))
 
     def _why_not_deferred(self) -> str | None:
-        if self.conv_kernel_size not in CONV_WIDTHS:
-            return f"conv width {self.conv_kernel_size} is not among {CONV_WIDTHS}"
-        if self.activation not in ("silu", "swish"):
-            return f"the conv's activation is {self.activation}, not SiLU"
-        if self.num_spec >= MAX_STEP_TOKENS:
-            return f"{self.num_spec} draft tokens are more than {MAX_STEP_TOKENS - 1}"
+        if unfused := why_not_fused(self):
+            return unfused
         if self.head_dim not in HEAD_DIMS:
             return f"the log has no layout for head size {self.head_dim}"
         return None

@@ -1,4 +1,4 @@
-"""What the runner's side of deferred writes asks of each of our layers."""
+"""What our layers share, and what the runner's side of deferred writes asks of them."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from ebbtide.ops.delta import CONV_WIDTHS, MAX_STEP_TOKENS
 from ebbtide.ops.log import StateLog
 
 
@@ -35,3 +36,14 @@ class ServedLayer(ABC):
     def rounding(self) -> dict[str, Any]:
         """Arguments for one call of an op that writes states. By default, it rounds to nearest."""
         return {}
+
+
+def why_not_fused(layer: Any) -> str | None:
+    """Why the kernels that include the conv can't take this layer's steps."""
+    if layer.conv_kernel_size not in CONV_WIDTHS:
+        return f"conv width {layer.conv_kernel_size} is not among {CONV_WIDTHS}"
+    if layer.activation not in ("silu", "swish"):
+        return f"the conv's activation is {layer.activation}, not SiLU"
+    if layer.num_spec >= MAX_STEP_TOKENS:
+        return f"{layer.num_spec} draft tokens are more than {MAX_STEP_TOKENS - 1}"
+    return None
