@@ -9,6 +9,8 @@ from ebbtide.checks.draw import Arguments
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli.bench.deferred.check import Reference
 from ebbtide.cli.bench.mamba_deferred import layers
+from ebbtide.reference.batch import Batch
+from ebbtide.reference.conv import convolve_heads
 
 
 class MambaReference(Reference[MambaCase]):
@@ -27,15 +29,9 @@ class MambaReference(Reference[MambaCase]):
 
 def _convolve(a: Arguments) -> tuple[Tensor, Tensor]:
     """The conv's result, and the pool of histories after it."""
-    slots, width = a["slots"].view(len(a["slots"]), -1)[:, 0], a["conv_weight"].shape[1]
-    accepted = a.get("num_accepted", torch.ones_like(slots))[:, None, None]
-    kept = accepted - 1 + torch.arange(width - 1, device=slots.device)
-    new = torch.cat([a[name].flatten(1) for name in ("x", "B", "C")], 1)
-    history = a["conv_state"][slots].take_along_dim(kept, 2)
-    inputs = torch.cat([history, new.unflatten(0, (len(slots), -1)).mT], 2)
-
-    windows = inputs.double().unfold(2, width, 1)
-    sums = (windows * a["conv_weight"][:, None]).sum(3) + a["conv_bias"][:, None]
-    after = a["conv_state"].clone()
-    after[slots] = inputs[..., 1:]
-    return torch.nn.functional.silu(sums).mT.flatten(0, 1), after
+    inputs = [a[name].flatten(1).double() for name in ("x", "B", "C")]
+    tokens, after = len(a["x"]), a["conv_state"].clone()
+    routing = (a["slots"], a.get("cu_seqlens"), a.get("num_accepted"), a["null_slot"])
+    batch = Batch(tokens, after, *routing, max_length=tokens)
+    convolved = convolve_heads(batch, inputs, after, a["conv_weight"], a["conv_bias"])
+    return torch.cat(convolved, 1), after
