@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 
@@ -32,3 +33,18 @@ def _leave_gpu_memory_to_other_processes():
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def with_gpu_kernels():
+    """Copies a module of vLLM's with its Triton kernels, in place of its C++ for the CPU."""
+    platform = pytest.importorskip("vllm.platforms").current_platform
+
+    def load(module):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(platform, "is_cpu", lambda: False)
+            copy = importlib.util.module_from_spec(module.__spec__)
+            module.__spec__.loader.exec_module(copy)
+        return copy
+
+    return load

@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 import torch
 
@@ -21,16 +19,11 @@ def single_rank(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def triton_conv_update():
+def triton_conv_update(with_gpu_kernels):
     """vLLM's GPU kernel, which runs in Triton's interpreter where there is no GPU."""
     from vllm.model_executor.layers.mamba.ops import causal_conv1d
-    from vllm.platforms import current_platform
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(current_platform, "is_cpu", lambda: False)
-        module = importlib.util.module_from_spec(causal_conv1d.__spec__)
-        causal_conv1d.__spec__.loader.exec_module(module)
-    return module.causal_conv1d_update
+    return with_gpu_kernels(causal_conv1d).causal_conv1d_update
 
 
 @pytest.fixture

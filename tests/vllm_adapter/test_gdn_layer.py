@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from engine_configs import make_config, make_gdn, mtp
-from toy_engine import DEVICE, Row, ToyEngine
+from toy_engine import DECODE, DEVICE, Row, ToyEngine
 from toy_gdn import norm_on_cpu, prefill_on_cpu
 from transformers import Qwen3NextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
@@ -20,14 +20,7 @@ from ebbtide.vllm.gdn_batch import split_batch
 pytestmark = pytest.mark.usefixtures("single_rank")
 ON_CPU = DEVICE.type == "cpu"
 
-# Batches, each with its number of padding rows.
-DECODE = [
-    ([Row(0, 20), Row(1, 3), Row(2, 1)], 0),
-    ([Row(0, 1), Row(1, 1), Row(2, 1)], 1),
-    ([Row(2, 1), Row(0, 1), Row(3, 70), Row(1, 9)], 0),
-    ([Row(3, 1), Row(4, 1)], 0),  # a new request of one token has no state to decode from
-    ([Row(n, 1) for n in range(5)], 3),
-]
+# Batches, as in DECODE.
 VERIFY = [
     ([Row(0, 20), Row(1, 3), Row(2, 5)], 0),
     ([Row(0, 4, accepts=3), Row(1, 4, accepts=1)], 2),

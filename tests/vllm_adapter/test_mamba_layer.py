@@ -3,7 +3,7 @@
 import pytest
 import torch
 from engine_configs import NEMOTRON, make_config, make_mamba, mtp
-from toy_engine import DEVICE, Row, ToyEngine
+from toy_engine import DECODE, DEVICE, Row, ToyEngine
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
@@ -14,14 +14,7 @@ pytestmark = pytest.mark.usefixtures("single_rank", "mamba_kernels")
 ON_CPU = DEVICE.type == "cpu"
 SIZES = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 32, "chunk_size": 32}
 
-# Batches, each with its number of padding rows.
-DECODE = [
-    ([Row(0, 20), Row(1, 3), Row(2, 1)], 0),
-    ([Row(0, 1), Row(1, 1), Row(2, 1)], 1),
-    ([Row(2, 1), Row(0, 1), Row(3, 70), Row(1, 9)], 0),
-    ([Row(3, 1), Row(4, 1)], 0),  # a new request of one token has no state to decode from
-    ([Row(n, 1) for n in range(5)], 3),
-]
+# Batches, as in DECODE.
 VERIFY = [
     ([Row(0, 20), Row(1, 3), Row(2, 5)], 0),
     ([Row(0, 4, accepts=3), Row(1, 4, accepts=1)], 2),

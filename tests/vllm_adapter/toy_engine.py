@@ -23,6 +23,16 @@ class Row:
     accepts: int | None = None  # makes it a verify row
 
 
+# Batches, each with its number of padding rows.
+DECODE = [
+    ([Row(0, 20), Row(1, 3), Row(2, 1)], 0),
+    ([Row(0, 1), Row(1, 1), Row(2, 1)], 1),
+    ([Row(2, 1), Row(0, 1), Row(3, 70), Row(1, 9)], 0),
+    ([Row(3, 1), Row(4, 1)], 0),  # a new request of one token has no state to decode from
+    ([Row(n, 1) for n in range(5)], 3),
+]
+
+
 @dataclass
 class History:
     inputs: list = field(default_factory=list)
