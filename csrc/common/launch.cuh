@@ -33,7 +33,7 @@ cudaError_t launch(void (*kernel)(Args...), const Launch& shape, cudaStream_t st
 
 template <typename Shared>
 __device__ inline Shared& dynamic_shared() {
-  extern __shared__ __align__(16) char bytes[];
+  extern __shared__ __align__(128) char bytes[];
   return *reinterpret_cast<Shared*>(bytes);
 }
 

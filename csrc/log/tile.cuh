@@ -98,8 +98,9 @@ class Tile {
     });
   }
 
-  // A tile of the widest heads in shared memory. Padding puts its halves in different banks.
-  struct alignas(16) Buffer {
+  // A tile of the widest heads in shared memory. Padding puts its halves in different banks, and
+  // bulk copies are fastest to whole sectors.
+  struct alignas(128) Buffer {
     static constexpr int kColumnBytes = kBlockChannels * sizeof(State);
     static constexpr int kHalfBytes = kTileColumns / 2 * kColumnBytes;
     char halves[2][kHalfBytes + 64];
