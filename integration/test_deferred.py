@@ -131,7 +131,7 @@ def test_stochastic_rounding():
 # The part, the namespace of its kernels, and the one that writes every state.
 STEPS = {
     QWEN: (GDN_PART, "ebbtide::delta::", "step_kernel"),
-    NEMOTRON: (MAMBA_PART, "ebbtide::mamba::", "update_kernel"),
+    NEMOTRON: (MAMBA_PART, "ebbtide::mamba::", "direct_kernel"),
 }
 FALLBACKS = {
     "KV connector": ["--kv-offloading-size=1"],

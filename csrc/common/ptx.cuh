@@ -34,6 +34,18 @@ __device__ inline uint32_t load_u16(const void* address) {
   return value;
 }
 
+template <int Words>
+__device__ inline void load_words(uint32_t (&w)[Words], const void* address) {
+  static_assert(Words == 2 || Words == 4);
+  if constexpr (Words == 4) {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+  }
+}
+
 // Bypasses L1. Naming L2's normal policy measures 1% faster than leaving it out.
 template <int Words>
 __device__ inline void load_once(uint32_t (&w)[Words], const void* address) {

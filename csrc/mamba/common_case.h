@@ -50,4 +50,23 @@ EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv) {
   visit(conv.state.dtype, DType::kBFloat16);
 }
 
+// One token a sequence, which a build may pin as well.
+template <typename Visit, typename P>
+EBBTIDE_HOST_DEVICE void visit_plain_decode(Visit visit, P& p) {
+  visit(p.routing.tokens, 1);
+  visit(p.routing.max_length, 1);
+  visit(p.routing.cu_seqlens.data, nullptr);
+  visit(p.routing.num_accepted.data, nullptr);
+}
+
+EBBTIDE_HOST_DEVICE inline void pin_plain_decode(Update& p) {
+  visit_plain_decode([](auto& field, auto constant) { field = constant; }, p);
+}
+
+EBBTIDE_HOST_DEVICE inline bool is_plain_decode(const Update& p) {
+  bool same = true;
+  visit_plain_decode([&](const auto& field, auto constant) { same &= field == constant; }, p);
+  return same;
+}
+
 }  // namespace ebbtide::mamba

@@ -66,7 +66,7 @@ cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, c
                      arch_for(device.compute).bulk_copies;
   return with_float_type(p.state.dtype, [&]<typename State>() {
     const auto run = [&]<DeferredShape Shape>() {
-      const DeferredPlan plan = deferred_plan(problem, Shape, device);
+      const DeferredPlan plan = deferred_plan(problem, Shape, sizeof(State), device);
       const dim3 grid(plan.parts, p.sizes.groups, p.routing.sequences);
       return launch(deferred_kernel<DeferredCta<State, Shape>>,
                     {grid, log::kThreads, 1, sizeof(DeferredShared<State, Shape>)}, stream, p, conv,

@@ -1,18 +1,21 @@
-// Picks the build of a selective_state_update kernel by the state's size and type.
+// Picks the build of a selective_state_update kernel by its arguments.
 #pragma once
 
 #include "common/launch.cuh"
-#include "mamba/geometry.h"
+#include "mamba/common_case.h"
+#include "mamba/rows.cuh"
 
 namespace ebbtide::mamba {
 
-// Returns run.operator()<Bytes, Width>().
-template <typename Run>
-cudaError_t with_state_layout(const Update& p, Run run) {
+// Returns run.operator()<Rows, Pinned>().
+template <Algorithm Chosen, typename Run>
+cudaError_t with_build(const Update& p, Run run) {
   const auto with_width = [&]<int Bytes>() {
-    return width_for(p.sizes.dstate) == kUsualStateSize
-               ? run.template operator()<Bytes, kUsualStateSize>()
-               : run.template operator()<Bytes, kMaxStateSize>();
+    using Usual = Rows<Bytes, tile_shape(Chosen, kUsualStateSize)>;
+    using Wide = Rows<Bytes, tile_shape(Chosen, kMaxStateSize)>;
+    if (is_common_case(p)) return run.template operator()<Usual, true>();
+    return width_for(p.sizes.dstate) == kUsualStateSize ? run.template operator()<Usual, false>()
+                                                        : run.template operator()<Wide, false>();
   };
   return p.pool.states.dtype == DType::kFloat32 ? with_width.template operator()<4>()
                                                 : with_width.template operator()<2>();

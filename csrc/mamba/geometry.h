@@ -35,24 +35,22 @@ struct TileShape {
   EBBTIDE_HOST_DEVICE constexpr int rows() const { return kWarpSize / lanes * depth; }
 };
 
-// The general build takes any arguments. The others are pinned to the common case and one pass: one
-// for small batches, which wait on a chain of latencies, and one for large ones, which wait on
-// memory.
-enum class Build { kGeneral, kLatency, kThroughput };
-
 constexpr int width_for(int dstate) {
   return dstate <= kUsualStateSize ? kUsualStateSize : kMaxStateSize;
 }
 
-// A lane holds 32 values, or half of that in the latency build. All builds give a row the same
-// lanes, so that the order of its sums doesn't depend on the batch.
-constexpr TileShape tile_shape(Algorithm algorithm, int width, int state_bytes, Build build) {
-  const bool long_rows = width * state_bytes > 2 * kUsualStateSize;
-  const int lanes = algorithm == Algorithm::kVertical              ? kWarpSize
-                    : algorithm == Algorithm::kSimple && long_rows ? 16
-                                                                   : 8;
-  return {width, lanes, (build == Build::kLatency ? 16 : 32) * lanes / width};
+// A lane holds 32 values. All builds of an algorithm have the same tile, so that the order of a
+// row's sums doesn't depend on the batch.
+constexpr TileShape tile_shape(Algorithm algorithm, int width) {
+  const int lanes = algorithm == Algorithm::kVertical ? kWarpSize
+                    : algorithm == Algorithm::kSimple ? 16
+                                                      : 8;
+  return {width, lanes, 32 * lanes / width};
 }
+
+// The direct kernel's warps share nothing, so its CTAs are small.
+constexpr TileShape kDirectTile = tile_shape(Algorithm::kSimple, kUsualStateSize);
+constexpr int kDirectWarps = 2, kDirectRows = kDirectWarps * kDirectTile.rows();
 
 struct Problem {
   int sequences;
@@ -61,12 +59,6 @@ struct Problem {
 
   constexpr long heads() const { return long{sequences} * sizes.groups * sizes.group_heads; }
 };
-
-constexpr Build build_for(const Problem& problem, bool common_case, const Device& device) {
-  if (!common_case) return Build::kGeneral;
-  const bool small = problem.heads() * problem.sizes.dim <= 96 * device.multiprocessors;
-  return small ? Build::kLatency : Build::kThroughput;
-}
 
 // Simple and vertical: a CTA stays within one head, which is split evenly. CTAs are wide where that
 // shares the staging of several tokens.
@@ -112,10 +104,14 @@ constexpr DeferredPlan deferred_plan_with(const Sizes& sizes, int most_heads) {
 }
 
 // More heads share the staging of B and C, so a CTA takes as many as it can, or as fill the GPU
-// once.
-constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape,
+// once. Past kMostBufferedBytes of state, the longer wait for the last CTAs costs more.
+constexpr int kMostBufferedBytes = 160 << 10;
+
+constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape, int state_bytes,
                                      const Device& device) {
-  const long fitting = std::min(log::kWarps, shape.rows / problem.sizes.dim);
+  const int worthwhile = kMostBufferedBytes / (shape.dstate * state_bytes);
+  const int rows = shape.buffered() ? std::min(shape.rows, worthwhile) : shape.rows;
+  const long fitting = std::min(log::kWarps, rows / problem.sizes.dim);
   const long filling = (problem.heads() - 1) / (2 * device.multiprocessors) + 1;
   return deferred_plan_with(problem.sizes, std::min(filling, fitting));
 }

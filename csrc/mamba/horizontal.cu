@@ -10,12 +10,13 @@ namespace ebbtide::mamba {
 
 constexpr int kComputeThreads = kComputeWarps * kWarpSize, kStages = 2;
 
-template <typename Rows, int ChunkRows>
-__global__ void __launch_bounds__(kComputeThreads + kWarpSize, 3)
-    horizontal_kernel(const __grid_constant__ Update p) {
+template <typename Rows, int ChunkRows, bool Pinned>
+__global__ void __launch_bounds__(kComputeThreads + kWarpSize, Pinned ? 4 : 3)
+    horizontal_kernel(Update p) {
+  if constexpr (Pinned) pin_common_case(p);
   static_assert(ChunkRows == kComputeWarps * Rows::kShape.rows());
   if constexpr (arch_for(kCompiledCompute).bulk_copies) {
-    __shared__ StagedPass<Rows> staged;
+    __shared__ typename SharedVectors<Rows>::Staged staged;
     __shared__ RowBuffer<Rows, ChunkRows> buffers[kStages];
     __shared__ ptx::BulkCopies emptied[kStages];
     const int head = blockIdx.y, chunks = ceil_div(p.sizes.dim, ChunkRows);
@@ -46,9 +47,12 @@ __global__ void __launch_bounds__(kComputeThreads + kWarpSize, 3)
 #pragma unroll 1
     for (int i = 0; i < chunks; ++i) {
       Rows rows(p, i * ChunkRows + threadIdx.x / kWarpSize * Rows::kShape.rows());
-      Recurrence recurrence(p, route, head, rows, staged, kComputeThreads);
-      recurrence.fetch(0, i == 0 || route.length > kPassTokens);
-      recurrence.stage(i > 0);
+      SharedVectors<Rows> vectors(p, route, head, staged, kComputeThreads);
+      Recurrence recurrence(p, route, head, rows, vectors);
+      const bool stages = i == 0 || route.length > kPassTokens;  // or the only pass is still there
+      recurrence.fetch();
+      if (stages) vectors.fetch(), vectors.stage(i > 0);
+      recurrence.prepare();
       auto& buffer = buffers[i % kStages];
       buffer.full.wait(i / kStages);
       rows.fetch_copy(source, buffer.bytes, i * ChunkRows);
@@ -60,9 +64,8 @@ __global__ void __launch_bounds__(kComputeThreads + kWarpSize, 3)
 }
 
 cudaError_t run_horizontal(const Update& p, cudaStream_t stream) {
-  return with_state_layout(p, [&]<int Bytes, int Width>() {
-    constexpr TileShape kShape = tile_shape(Algorithm::kHorizontal, Width, Bytes, Build::kGeneral);
-    return launch(horizontal_kernel<Rows<Bytes, kShape>, kComputeWarps * kShape.rows()>,
+  return with_build<Algorithm::kHorizontal>(p, [&]<typename Rows, bool Pinned>() {
+    return launch(horizontal_kernel<Rows, kComputeWarps * Rows::kShape.rows(), Pinned>,
                   {grid_of(p, 1), kComputeThreads + kWarpSize}, stream, p);
   });
 }

@@ -7,7 +7,7 @@
 
 namespace ebbtide::mamba {
 
-cudaError_t run_simple(const Update& p, const Device& device, cudaStream_t stream);
+cudaError_t run_simple(const Update& p, cudaStream_t stream);
 
 // These two need bulk copies.
 cudaError_t run_vertical(const Update& p, cudaStream_t stream);

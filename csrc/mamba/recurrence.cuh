@@ -1,45 +1,51 @@
 // The recurrence of selective_state_update over a warp's rows, which all three algorithms run.
 //
-// Tokens go in passes of four. The CTA stages a pass's B and C in shared memory. What belongs to a
-// row and a token is worked out once, by one of the row's lanes, and shuffled to the others.
+// Tokens go in passes of four. What belongs to a row and a token is worked out once, by one
+// of the row's lanes, and shuffled to the others.
 #pragma once
 
-#include "mamba/routing.cuh"
-#include "mamba/rows.cuh"
 #include "mamba/time_step.cuh"
+#include "mamba/vectors.cuh"
 
 namespace ebbtide::mamba {
 
-// B and C of a pass, zero past dstate, in the order in which lanes read them four at a time.
-template <typename Rows>
-struct StagedPass {
-  static constexpr int kWidth = Rows::kShape.width;
-  alignas(16) float b[kPassTokens][kWidth], c[kPassTokens][kWidth];
-
-  __device__ static unsigned position_of(unsigned channel) {
-    const unsigned piece = channel / Rows::kPiece;
-    const unsigned value = piece / Rows::kLanes * Rows::kPiece + channel % Rows::kPiece;
-    return (value / 4 * Rows::kLanes + piece % Rows::kLanes) * 4 + channel % 4;
+// S = S * decay + input B', and the lane's share of each row of S C. fours(i) gives the channels
+// that meet its values from i on.
+template <typename Rows, int Depth, typename GetFours>
+__device__ inline void advance_rows(Rows& rows, const float (&inputs)[Depth],
+                                    const float (&decays)[Depth], float (&sums)[Depth],
+                                    GetFours fours) {
+  float2 partial[Depth] = {};
+#pragma unroll
+  for (int i = 0; i < Rows::kValues; i += 4) {
+    const auto [b, c] = fours(i);
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+      const auto advance_pair = [&](float* values, float2 b, float2 c) {
+        const float2 added = ptx::mul2({inputs[d], inputs[d]}, b);
+        const float2 next = ptx::fma2({values[0], values[1]}, {decays[d], decays[d]}, added);
+        values[0] = next.x, values[1] = next.y;
+        partial[d] = ptx::fma2(next, c, partial[d]);
+      };
+      advance_pair(rows.values[d] + i, {b.x, b.y}, {c.x, c.y});
+      advance_pair(rows.values[d] + i + 2, {b.z, b.w}, {c.z, c.w});
+    }
   }
+#pragma unroll
+  for (int d = 0; d < Depth; ++d) sums[d] = partial[d].x + partial[d].y;
+}
 
-  // The four that meet a lane's values from i on.
-  __device__ static float4 four(const float* vector, int i) {
-    return reinterpret_cast<const float4*>(vector)[i / 4 * Rows::kLanes + Rows::lane()];
-  }
-};
-
-// For the first `threads` threads of a CTA: fetch(), stage(), and run() once the rows are there.
+// fetch(), prepare(), and run() once the rows and the first pass's vectors are there.
 template <typename Rows>
 class Recurrence {
  public:
   __device__ Recurrence(const Update& p, const Route& route, int head, Rows& rows,
-                        StagedPass<Rows>& staged, int threads)
-      : p_(p), route_(route), head_(head), rows_(rows), staged_(staged), threads_(threads) {}
+                        SharedVectors<Rows>& vectors)
+      : p_(p), route_(route), head_(head), rows_(rows), vectors_(vectors) {}
 
-  // Starts the loads of the pass from token `first` on. B and C may be staged already.
-  __device__ void fetch(int first = 0, bool with_vectors = true) {
-    first_ = first, with_vectors_ = with_vectors;
-    fetch_vectors(with_vectors ? threadIdx.x : kWidth);
+  // Starts the loads of the pass from token `first` on.
+  __device__ void fetch(int first = 0) {
+    first_ = first;
     fetched_ = {};
     fetched_.destination = route_.fetch_destination(p_, own_token());
     if (!has_item()) return;
@@ -50,29 +56,14 @@ class Recurrence {
     if (p_.d) fetched_.d.fetch(p_.d.at(head_, row), p_.d.dtype);
   }
 
-  // `replaces` says that other warps may still be reading an earlier pass.
-  __device__ void stage(bool replaces = false) {
+  __device__ void prepare() {
     const float x = fetched_.x.value(p_.x.dtype), dt = fetched_.step.size(p_);
-    item_ = {dt * x, is_tied() ? fetched_.step.decay(p_, dt) : dt, fetched_.d.value(p_.d.dtype) * x,
+    item_ = {dt * x, is_tied() ? fetched_.step.decay(p_, dt) : dt,
+             __fmul_rn(fetched_.d.value(p_.d.dtype), x),
              p_.z ? silu(fetched_.z.value(p_.x.dtype)) : 1.f,
              route_.destination(p_, own_token(), fetched_.destination)};
-    if (!with_vectors_) return;
-    if (replaces) ptx::named_barrier(kBarrier, threads_);
-#pragma unroll 1
-    for (int channel = threadIdx.x; channel < kWidth;) {
-      const unsigned position = staged_.position_of(channel);
-#pragma unroll
-      for (int t = 0; t < kPassTokens; ++t) {
-        staged_.b[t][position] = vectors_[t].b.value(p_.x.dtype);
-        staged_.c[t][position] = vectors_[t].c.value(p_.x.dtype);
-      }
-      channel += threads_;
-      if (channel < kWidth) fetch_vectors(channel);
-    }
-    ptx::named_barrier(kBarrier, threads_);
   }
 
-  template <bool OnePass = false>
   __device__ void run() {
 #pragma unroll 1
     for (;;) {
@@ -91,16 +82,16 @@ class Recurrence {
         char* out = p_.out.at(route_.sequence, route_.first_token + own_token(), head_, own_row());
         store_float(out, p_.x.dtype, (y + item_.skip) * item_.gate);
       }
-      if (OnePass || first_ + kPassTokens >= route_.length) return;
-      fetch(first_ + kPassTokens);
-      stage(true);
+      const int next = first_ + kPassTokens;
+      if (next >= route_.length) return;
+      vectors_.fetch(next), fetch(next);
+      prepare(), vectors_.stage(true);
     }
   }
 
  private:
-  static constexpr int kWidth = Rows::kShape.width, kDepth = Rows::kDepth, kLanes = Rows::kLanes;
+  static constexpr int kDepth = Rows::kDepth, kLanes = Rows::kLanes;
   static constexpr int kRun = kLanes / kDepth;  // lanes that get a row's sum, and hold its items
-  static constexpr int kBarrier = 1;
   static_assert(kRun >= kPassTokens);
 
   __device__ bool is_tied() const { return p_.a.stride[2] == 0; }
@@ -111,45 +102,15 @@ class Recurrence {
            own_row() < p_.sizes.dim;
   }
 
-  __device__ void fetch_vectors(int channel) {
-    const int group = p_.group_heads.divide(head_);
-    const char* b = p_.b.at(route_.sequence, route_.first_token + first_, group, channel);
-    const char* c = p_.c.at(route_.sequence, route_.first_token + first_, group, channel);
-#pragma unroll
-    for (int t = 0; t < kPassTokens; ++t, b += p_.b.stride[1], c += p_.c.stride[1]) {
-      vectors_[t] = {};
-      if (channel >= p_.sizes.dstate || first_ + t >= route_.length) continue;
-      vectors_[t].b.fetch(b, p_.x.dtype), vectors_[t].c.fetch(c, p_.x.dtype);
-    }
-  }
-
-  // S = S * decay + dt x B', and each row's share of S C.
   __device__ void advance(int t, float (&sums)[kDepth]) {
     float inputs[kDepth], decays[kDepth];
-    float2 partial[kDepth] = {};
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       inputs[d] = __shfl_sync(kAllLanes, item_.input, d * kRun + t, kLanes);
       decays[d] = __shfl_sync(kAllLanes, item_.decay, d * kRun + t, kLanes);
     }
     if (!is_tied()) decay_each_value(decays);
-#pragma unroll
-    for (int i = 0; i < Rows::kValues; i += 4) {
-      const float4 b = staged_.four(staged_.b[t], i), c = staged_.four(staged_.c[t], i);
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) {
-        const auto advance_pair = [&](float* values, float2 b, float2 c) {
-          const float2 added = ptx::mul2({inputs[d], inputs[d]}, b);
-          const float2 next = ptx::fma2({values[0], values[1]}, {decays[d], decays[d]}, added);
-          values[0] = next.x, values[1] = next.y;
-          partial[d] = ptx::fma2(next, c, partial[d]);
-        };
-        advance_pair(rows_.values[d] + i, {b.x, b.y}, {c.x, c.y});
-        advance_pair(rows_.values[d] + i + 2, {b.z, b.w}, {c.z, c.w});
-      }
-    }
-#pragma unroll
-    for (int d = 0; d < kDepth; ++d) sums[d] = partial[d].x + partial[d].y;
+    advance_rows(rows_, inputs, decays, sums, [&](int i) { return vectors_.fours(t, i); });
   }
 
   // For an A that differs by channel. Takes the rows' step sizes, and leaves decays of 1.
@@ -200,14 +161,9 @@ class Recurrence {
   const Route& route_;
   const int head_;
   Rows& rows_;
-  StagedPass<Rows>& staged_;
-  const int threads_;
+  SharedVectors<Rows>& vectors_;
   int first_;
-  bool with_vectors_;
 
-  struct {
-    Scalar b, c;
-  } vectors_[kPassTokens];
   struct {
     TimeStep step;
     Scalar x, z, d;

@@ -54,6 +54,11 @@ class Rows {
     return p_.sizes.dstate == Shape.width || channel(i) < p_.sizes.dstate;
   }
 
+  __device__ void assume_all_present() const {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) __builtin_assume(row(d) < p_.sizes.dim);
+  }
+
   // Starts the loads, which stay in flight until unpack().
   __device__ void fetch(const Place& place) {
     fetch_with(place, place.states,
@@ -73,20 +78,23 @@ class Rows {
   }
 
   __device__ void unpack() {
-    with_type([&]<typename State>() {
-      for_each_piece([&](int d, int i) {
+    with_type([&]<typename State>() { unpack_as<State>(); });
+  }
+
+  template <typename State>
+  __device__ void unpack_as() {
+    for_each_piece([&](int d, int i) {
 #pragma unroll
-        for (int w = 0; w < kWords; ++w) {
-          const uint32_t word = words_[d][i / kPiece][w];
-          float* own = values[d] + i + w * kPerWord;
-          if constexpr (std::is_same_v<State, int16_t>) {
-            own[0] = scales_[d] * static_cast<int16_t>(word);
-            own[1] = scales_[d] * static_cast<int16_t>(word >> 16);
-          } else {
-            ebbtide::unpack<State>(word, own);
-          }
+      for (int w = 0; w < kWords; ++w) {
+        const uint32_t word = words_[d][i / kPiece][w];
+        float* own = values[d] + i + w * kPerWord;
+        if constexpr (std::is_same_v<State, int16_t>) {
+          own[0] = scales_[d] * static_cast<int16_t>(word);
+          own[1] = scales_[d] * static_cast<int16_t>(word >> 16);
+        } else {
+          ebbtide::unpack<State>(word, own);
         }
-      });
+      }
     });
   }
 
@@ -99,11 +107,17 @@ class Rows {
         if constexpr (Bytes == 2) {
           if (p_.rounding.seed) return store_stochastically<State>(place, name);
         }
-        store_with(place, [&](Words& words, int d, int i) {
-#pragma unroll
-          for (int w = 0; w < kWords; ++w) words[w] = pack<State>(values[d] + i + w * kPerWord);
-        });
+        store_as<State>(place);
       }
+    });
+  }
+
+  // Rounds to nearest.
+  template <typename State>
+  __device__ void store_as(const Place& place) const {
+    store_with(place, [&](Words& words, int d, int i) {
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) words[w] = pack<State>(values[d] + i + w * kPerWord);
     });
   }
 

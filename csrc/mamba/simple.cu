@@ -1,5 +1,7 @@
 // selective_state_update with plain loads. Grid: (parts of a head, heads, sequences).
-#include "mamba/common_case.h"
+//
+// The inputs are asked for ahead of the state, or they would queue behind it.
+#include "mamba/direct.cuh"
 #include "mamba/dispatch.cuh"
 #include "mamba/kernels.h"
 #include "mamba/recurrence.cuh"
@@ -7,40 +9,37 @@
 namespace ebbtide::mamba {
 
 template <typename Rows, bool Pinned>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned ? 3 : 2) update_kernel(Update p) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) staged_kernel(Update p) {
   if constexpr (Pinned) pin_common_case(p);
-  __shared__ StagedPass<Rows> staged;
+  __shared__ typename SharedVectors<Rows>::Staged staged;
   const int head = blockIdx.y;
   Route route(p, blockIdx.z);
   if (!runs(p, route, head)) return;
 
-  // The inputs are asked for ahead of the state, or they would queue behind it.
   Rows rows(p, (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize * Rows::kShape.rows());
-  Recurrence recurrence(p, route, head, rows, staged, blockDim.x);
-  recurrence.fetch();
+  SharedVectors<Rows> vectors(p, route, head, staged, blockDim.x);
+  Recurrence recurrence(p, route, head, rows, vectors);
+  vectors.fetch(), recurrence.fetch();
   route.find_slots(p);
   rows.fetch(Place::in(p.pool, route.source, 0, head));
-  recurrence.stage();
+  recurrence.prepare();
+  vectors.stage();
   rows.unpack();
-  recurrence.template run<Pinned>();
+  recurrence.run();
 }
 
-cudaError_t run_simple(const Update& p, const Device& device, cudaStream_t stream) {
-  const Problem problem = problem_of(p);
-  const bool usual = is_common_case(p) && p.routing.max_length <= kPassTokens;
-  const Build build = build_for(problem, usual, device);
-  return with_state_layout(p, [&]<int Bytes, int Width>() {
-    const auto run = [&]<Build Chosen>() {
-      constexpr TileShape kShape = tile_shape(Algorithm::kSimple, Width, Bytes, Chosen);
-      const UpdatePlan plan = update_plan(problem, kShape);
-      return launch(update_kernel<Rows<Bytes, kShape>, Chosen != Build::kGeneral>,
-                    {grid_of(p, plan.parts), plan.warps * kWarpSize}, stream, p);
-    };
-    if constexpr (Width == kUsualStateSize) {
-      if (build == Build::kLatency) return run.template operator()<Build::kLatency>();
-      if (build == Build::kThroughput) return run.template operator()<Build::kThroughput>();
-    }
-    return run.template operator()<Build::kGeneral>();
+cudaError_t run_simple(const Update& p, cudaStream_t stream) {
+  if (is_direct(p)) {
+    return with_float_type(p.pool.states.dtype, [&]<typename State>() {
+      return launch(
+          is_plain_decode(p) ? direct_kernel<State, 1> : direct_kernel<State, kPassTokens>,
+          {grid_of(p, p.sizes.dim / kDirectRows), kDirectWarps * kWarpSize}, stream, p);
+    });
+  }
+  return with_build<Algorithm::kSimple>(p, [&]<typename Rows, bool Pinned>() {
+    const UpdatePlan plan = update_plan(problem_of(p), Rows::kShape);
+    return launch(staged_kernel<Rows, Pinned>, {grid_of(p, plan.parts), plan.warps * kWarpSize},
+                  stream, p);
   });
 }
 

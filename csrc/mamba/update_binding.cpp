@@ -185,7 +185,7 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
     if (algorithm == Algorithm::kAuto) {
       algorithm = fastest_algorithm(p.sizes.dstate, state.element_size(), device);
     }
-    if (algorithm == Algorithm::kSimple) return run_simple(p, device, stream);
+    if (algorithm == Algorithm::kSimple) return run_simple(p, stream);
     require(arch_for(device.compute).bulk_copies, "algorithm '", name,
             "' needs code for compute capability 9.0 or newer; use 'simple' or 'auto'");
     return algorithm == Algorithm::kVertical ? run_vertical(p, stream) : run_horizontal(p, stream);

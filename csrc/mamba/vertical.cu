@@ -7,12 +7,12 @@
 
 namespace ebbtide::mamba {
 
-template <typename Rows>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
-    vertical_kernel(const __grid_constant__ Update p) {
+template <typename Rows, bool Pinned>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) vertical_kernel(Update p) {
+  if constexpr (Pinned) pin_common_case(p);
   if constexpr (arch_for(kCompiledCompute).bulk_copies) {
     constexpr int kRows = Rows::kShape.rows();
-    __shared__ StagedPass<Rows> staged;
+    __shared__ typename SharedVectors<Rows>::Staged staged;
     __shared__ RowBuffer<Rows, kRows> buffers[kMaxWarps];
     const int head = blockIdx.y;
     Route route(p, blockIdx.z);
@@ -21,15 +21,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
     auto& buffer = buffers[threadIdx.x / kWarpSize];
     const int first_row = (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize * kRows;
     Rows rows(p, first_row);
-    Recurrence recurrence(p, route, head, rows, staged, blockDim.x);
-    recurrence.fetch();
+    SharedVectors<Rows> vectors(p, route, head, staged, blockDim.x);
+    Recurrence recurrence(p, route, head, rows, vectors);
+    vectors.fetch(), recurrence.fetch();
     route.find_slots(p);
     const Place source = Place::in(p.pool, route.source, 0, head);
     if (threadIdx.x % kWarpSize == 0) {
       buffer.full.open();
       buffer.fill(p.sizes, source, first_row);
     }
-    recurrence.stage();  // its barrier follows open()
+    recurrence.prepare();
+    vectors.stage();  // its barrier follows open()
     buffer.full.wait(0);
     rows.fetch_copy(source, buffer.bytes, first_row);
     rows.unpack();
@@ -38,11 +40,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
 }
 
 cudaError_t run_vertical(const Update& p, cudaStream_t stream) {
-  return with_state_layout(p, [&]<int Bytes, int Width>() {
-    constexpr TileShape kShape = tile_shape(Algorithm::kVertical, Width, Bytes, Build::kGeneral);
-    const UpdatePlan plan = update_plan(problem_of(p), kShape);
-    return launch(vertical_kernel<Rows<Bytes, kShape>>,
-                  {grid_of(p, plan.parts), plan.warps * kWarpSize}, stream, p);
+  return with_build<Algorithm::kVertical>(p, [&]<typename Rows, bool Pinned>() {
+    const UpdatePlan plan = update_plan(problem_of(p), Rows::kShape);
+    return launch(vertical_kernel<Rows, Pinned>, {grid_of(p, plan.parts), plan.warps * kWarpSize},
+                  stream, p);
   });
 }
 

@@ -16,8 +16,8 @@ void check_update(const Problem& problem, TileShape tile) {
   assert((parts - 1) * warps * tile.rows() < problem.sizes.dim);
 }
 
-void check_deferred(const Problem& problem, DeferredShape shape, const Device& device) {
-  const auto [parts, heads] = deferred_plan(problem, shape, device);
+void check_deferred(const Problem& problem, DeferredShape shape, int bytes, const Device& device) {
+  const auto [parts, heads] = deferred_plan(problem, shape, bytes, device);
   assert(heads >= 1 && heads <= log::kWarps && heads * problem.sizes.dim <= shape.rows);
   assert(parts * heads >= problem.sizes.group_heads);
   assert((parts - 1) * heads < problem.sizes.group_heads);
@@ -31,10 +31,10 @@ static_assert(fastest_algorithm(96, 4, kH100) == Algorithm::kVertical);
 static_assert(fastest_algorithm(256, 4, kH100) == Algorithm::kVertical);
 static_assert(fastest_algorithm(256, 2, kH100) == Algorithm::kSimple);
 static_assert(fastest_algorithm(256, 4, {80, 108, 1}) == Algorithm::kSimple);
-static_assert(build_for({1, kNemotron, true}, true, kH100) == Build::kLatency);
-static_assert(build_for({16, kNemotron, true}, true, kH100) == Build::kThroughput);
-static_assert(deferred_plan({1, kNemotron, true}, kUsualStep, kH100).heads == 1);
-static_assert(deferred_plan({16, kNemotron, true}, kUsualStep, kH100).heads == 6);
+static_assert(kNemotron.dim % kDirectRows == 0);
+static_assert(deferred_plan({1, kNemotron, true}, kUsualStep, 4, kH100).heads == 1);
+static_assert(deferred_plan({16, kNemotron, true}, kUsualStep, 4, kH100).heads == 4);
+static_assert(deferred_plan({16, kNemotron, true}, kUsualStep, 2, kH100).heads == 6);
 
 int main() {
   // A quotient can be wrong only next to a multiple.
@@ -45,16 +45,16 @@ int main() {
 
   for (const int dstate : {8, 128, 136, 256})
     for (int dim = 1; dim <= 300; ++dim)
-      for (const int bytes : {2, 4})
-        for (const Algorithm algorithm : {Algorithm::kSimple, Algorithm::kVertical})
-          for (const bool multi_token : {false, true})
-            check_update({1, {1, 1, dim, dstate}, multi_token},
-                         tile_shape(algorithm, width_for(dstate), bytes, Build::kGeneral));
+      for (const Algorithm algorithm : {Algorithm::kSimple, Algorithm::kVertical})
+        for (const bool multi_token : {false, true})
+          check_update({1, {1, 1, dim, dstate}, multi_token},
+                       tile_shape(algorithm, width_for(dstate)));
 
   for (const Device device : {kH100, Device{80, 6, 1}})
     for (const int sequences : {1, 3, 16, 128, kMaxSequences})
       for (int group_heads = 1; group_heads <= 128; ++group_heads)
         for (int dim = 16; dim <= log::kMaxValueDim; dim += 16)
           for (const DeferredShape shape : {kUsualStep, kAnyStep})
-            check_deferred({sequences, {8, group_heads, dim, 128}, true}, shape, device);
+            for (const int bytes : {2, 4})
+              check_deferred({sequences, {8, group_heads, dim, 128}, true}, shape, bytes, device);
 }

@@ -294,6 +294,18 @@ def test_a_sequence_has_the_same_bits_in_any_batch(state_dtype, gpu_ssu):
     assert torch.equal(selective_state_update(**one), selective_state_update(**many)[:1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("routing", [{"lengths": (1, 1, 1)}, VERIFY], ids=["decode", "verify"])
+@pytest.mark.parametrize("name", ["B", "C"])
+def test_alignment_changes_no_bit(name, routing, state_dtype, gpu_ssu):
+    """Aligned vectors have a kernel of their own."""
+    aligned, shifted = (gpu_ssu(state_dtype=state_dtype, **routing) for _ in range(2))
+    shifted[name] = torch.nn.functional.pad(shifted[name], (1, 0))[..., 1:]
+    assert torch.equal(selective_state_update(**aligned), selective_state_update(**shifted))
+    assert torch.equal(aligned["state"][1:], shifted["state"][1:])
+
+
 def test_the_reference_is_the_attention_form_of_mamba2():
     a = MambaCase(lengths=(9,), groups=1, dim=8, dstate=16).update("cpu")
     x, dt, B, C = (a[name][0].double() for name in ("x", "dt", "B", "C"))

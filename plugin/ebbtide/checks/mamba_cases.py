@@ -62,7 +62,8 @@ class _Draw(Draw):
         self.sequences = self.routing()
         self.conv_state, state = self.pools(self.sequences["slots"])
         sizes = [case.heads * case.dim, *[case.groups * case.dstate] * 2, case.heads]
-        x, B, C, dt = self.normal(self.tokens, sum(sizes)).split(sizes, 1)
+        sizes.append(-sum(sizes) % 8)  # aligns the rows, as a released model's heads do
+        x, B, C, dt, _ = self.normal(self.tokens, sum(sizes)).split(sizes, 1)
         self.common: Arguments = {
             "state": state,
             "x": x.unflatten(1, (case.heads, case.dim)),
