@@ -72,8 +72,10 @@ class Products {
 
 template <typename State>
 class Tile {
+  static constexpr int kHalf = kTileColumns / 2;
+
  public:
-  // The block of channels from `first` on. Prefetches and buffers are for keys of one block.
+  // The block of channels from `first` on. Prefetches are for keys of one block.
   __device__ Tile(char* head, int key_dim, int warp, int first = 0)
       : key_dim_(key_dim),
         first_(first),
@@ -98,22 +100,30 @@ class Tile {
     });
   }
 
-  // A tile of the widest heads in shared memory. Padding puts its halves in different banks, and
-  // bulk copies are fastest to whole sectors.
+  // A tile of up to a block of channels in shared memory. Padding puts its halves in different
+  // banks, and bulk copies are fastest to whole sectors.
   struct alignas(128) Buffer {
-    static constexpr int kColumnBytes = kBlockChannels * sizeof(State);
-    static constexpr int kHalfBytes = kTileColumns / 2 * kColumnBytes;
-    char halves[2][kHalfBytes + 64];
+    char halves[2][kHalf * kBlockChannels * sizeof(State) + 64];
     ptx::BulkCopies copies;
   };
 
-  // Starts the warp's copy number `batch` to its buffer, which ties up no register.
+  // Starts the warp's copy number `batch` to its buffer, which ties up no register. Keys of several
+  // blocks must fill them all.
   __device__ void copy_to(Buffer& buffer, int batch) const {
     if (threadIdx.x % kWarpSize != 0) return;
     batch == 0 ? buffer.copies.open() : buffer.copies.follow_reads();
-    buffer.copies.expect(2 * Buffer::kHalfBytes);
-    buffer.copies.copy(buffer.halves[0], columns_, Buffer::kHalfBytes);
-    buffer.copies.copy(buffer.halves[1], columns_ + Buffer::kHalfBytes, Buffer::kHalfBytes);
+    const int half_bytes = kHalf * buffered_bytes();
+    buffer.copies.expect(2 * half_bytes);
+    if (key_dim_ <= kBlockChannels) {
+      buffer.copies.copy(buffer.halves[0], columns_, half_bytes);
+      buffer.copies.copy(buffer.halves[1], columns_ + half_bytes, half_bytes);
+      return;
+    }
+#pragma unroll
+    for (int c = 0; c < kTileColumns; ++c) {
+      buffer.copies.copy(buffer.halves[c / kHalf] + c % kHalf * buffered_bytes(),
+                         columns_ + c * column_bytes(), buffered_bytes());
+    }
   }
 
   // Waits for that copy, and empties the buffer. A barrier must have followed the first copy.
@@ -122,12 +132,13 @@ class Tile {
       uint32_t words[kWords];
     };
     buffer.copies.wait(batch);
-    const char* own = buffer.halves[quad() % 2] + quad() / 2 * 2 * Buffer::kColumnBytes +
-                      quad_lane() * sizeof(Words);
+    const char* own =
+        buffer.halves[quad() % 2] + quad() / 2 * 2 * buffered_bytes() + quad_lane() * sizeof(Words);
     for_each_chunk([&](int i) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const Words four = *reinterpret_cast<const Words*>(own + offset(i, c));
+        const Words four =
+            *reinterpret_cast<const Words*>(own + c * buffered_bytes() + offset(i, 0));
 #pragma unroll
         for (int w = 0; w < kWords; ++w) words_[i][c][w] = four.words[w];
       }
@@ -187,6 +198,7 @@ class Tile {
   static constexpr int kWords = sizeof(State);  // in four values
 
   __device__ int column_bytes() const { return key_dim_ * sizeof(State); }
+  __device__ int buffered_bytes() const { return min(key_dim_, kBlockChannels) * sizeof(State); }
   __device__ char* own_part() const {
     return columns_ + (quad_column() * column_bytes() + 4 * quad_lane() * unsigned{sizeof(State)});
   }

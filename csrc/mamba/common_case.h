@@ -1,5 +1,5 @@
-// The argument layout of released models: bf16, a dstate of 128, dense channels, scalars that
-// are the same for a whole head, and int32 indices.
+// The argument layout of released models: bf16, dense channels, scalars that are the same for a
+// whole head, and int32 indices. A pinned build also fixes dstate.
 #pragma once
 
 #include "common/pinning.h"
@@ -7,10 +7,26 @@
 
 namespace ebbtide::mamba {
 
+// Returns run.operator()<DState>() for a dstate that has pinned builds, and otherwise other().
+template <typename Run, typename Other>
+auto with_pinned_dstate(int dstate, Run run, Other other) {
+  switch (dstate) {
+    case 64:
+      return run.template operator()<64>();
+    case 96:
+      return run.template operator()<96>();
+    case 128:
+      return run.template operator()<128>();
+    case 256:
+      return run.template operator()<256>();
+    default:
+      return other();
+  }
+}
+
 // Each calls visit(field, constant) for every pinned field. This one is for an Update.
 template <typename Visit, typename P>
 EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
-  visit(p.sizes.dstate, kUsualStateSize);
   visit(p.x.dtype, DType::kBFloat16);
   visit(p.dt.dtype, DType::kBFloat16);
   visit(p.a.dtype, DType::kFloat32);
@@ -37,7 +53,6 @@ EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
 // And this one for a Step.
 template <typename Visit, typename P, typename C>
 EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv) {
-  visit(p.sizes.dstate, kUsualStateSize);
   visit(p.x.dtype, DType::kBFloat16);
   visit(p.x.stride[2], 2);
   visit(p.b.stride[2], 2);

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     deferred_kernel(Step p, Conv conv, const log::Log log, const DeferredPlan plan) {
   constexpr DeferredShape kShape = Cta::kShape;
   if constexpr (!kShape.buffered() || arch_for(kCompiledCompute).bulk_copies) {
-    if constexpr (kShape.pinned) pin_common_case(p, conv);
+    if constexpr (kShape.pinned) pin_common_case(p, conv), p.sizes.dstate = kShape.dstate;
     __builtin_assume(threadIdx.x < log::kThreads);
     log::prefetch_cursors(log.rows);
     const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
 cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, const Device& device,
                          cudaStream_t stream) {
   const Problem problem{p.routing.sequences, p.sizes, p.routing.max_length > 1};
-  const bool usual = is_common_case(p, conv) && p.routing.max_length <= kUsualStep.tokens &&
+  const bool usual = is_common_case(p, conv) && p.routing.max_length <= kShortStep &&
                      arch_for(device.compute).bulk_copies;
   return with_float_type(p.state.dtype, [&]<typename State>() {
     const auto run = [&]<DeferredShape Shape>() {
@@ -72,9 +72,14 @@ cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, c
                     {grid, log::kThreads, 1, sizeof(DeferredShared<State, Shape>)}, stream, p, conv,
                     log, plan);
     };
-    return usual && sizeof(DeferredShared<State, kUsualStep>) <= device.shared_bytes
-               ? run.template operator()<kUsualStep>()
-               : run.template operator()<kAnyStep>();
+    const auto general = [&] { return run.template operator()<kAnyStep>(); };
+    const auto pinned = [&]<int DState>() {
+      constexpr DeferredShape kShape = usual_step(DState);
+      return sizeof(DeferredShared<State, kShape>) <= device.shared_bytes
+                 ? run.template operator()<kShape>()
+                 : general();
+    };
+    return usual ? with_pinned_dstate(p.sizes.dstate, pinned, general) : general();
   });
 }
 

@@ -15,7 +15,7 @@ namespace ebbtide::mamba {
 // The rows of the CTA's heads are numbered through.
 template <typename State, DeferredShape Shape>
 struct DeferredShared {
-  static constexpr int kKeyBlocks = Shape.dstate / log::kBlockChannels;
+  static constexpr int kKeyBlocks = ceil_div(Shape.dstate, log::kBlockChannels);
   static constexpr int kRowBlocks = Shape.rows / log::kMaxValueDim;
   struct alignas(16) Token {
     float b[Shape.dstate], c[Shape.dstate], x[Shape.rows];
@@ -44,10 +44,11 @@ struct DeferredCta {
   static constexpr int kTokensAtOnce = 4;  // one to each lane of a quad
   static constexpr int kTokenStride = sizeof(typename Shared::Token) / sizeof(float);
   // Conv channels that a thread has in flight: all of its own, where they take few registers.
-  static constexpr int kConvBatch = Shape.pinned ? (2 * Shape.dstate + Shape.rows) / kThreads : 1;
+  static constexpr int kConvBatch =
+      Shape.pinned ? ceil_div(2 * Shape.dstate + Shape.rows, kThreads) : 1;
 
   static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
-  static_assert(!Shape.buffered() || (Shape.tokens == kTokensAtOnce && Shared::kKeyBlocks == 1));
+  static_assert(!Shape.buffered() || Shape.tokens == kTokensAtOnce);
 
   const Step& p;
   const Conv& conv;
@@ -258,9 +259,13 @@ struct DeferredCta {
         for (int block = 0; block * log::kBlockChannels < p.sizes.dstate; ++block) {
           Tile tile = tile_at(at, block);
           if constexpr (Shape.buffered()) {
-            tile.take_from(shared.tiles[warp], turn);
-            if (cta_row + kTurn < rows())
-              tile_at(position_of(cta_row + kTurn)).copy_to(shared.tiles[warp], turn + 1);
+            const int batch = turn * Shared::kKeyBlocks + block;
+            tile.take_from(shared.tiles[warp], batch);
+            if (block + 1 < Shared::kKeyBlocks) {
+              tile_at(at, block + 1).copy_to(shared.tiles[warp], batch + 1);
+            } else if (cta_row + kTurn < rows()) {
+              tile_at(position_of(cta_row + kTurn)).copy_to(shared.tiles[warp], batch + 1);
+            }
           } else {
             tile.fetch();
           }

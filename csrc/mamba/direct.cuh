@@ -5,19 +5,20 @@
 // sums have the order of recurrence.cuh, and so the same bits.
 #pragma once
 
-#include "mamba/common_case.h"
+#include "mamba/dispatch.cuh"
 #include "mamba/recurrence.cuh"
 
 namespace ebbtide::mamba {
 
-// A lane's channels of one token's B or C.
+// A lane's channels of one token's B or C, zero past dstate.
 template <typename Rows>
 class OwnChannels {
  public:
-  __device__ void fetch(const char* vector) {
+  __device__ void fetch(const Rows& rows, const char* vector) {
 #pragma unroll
     for (int i = 0; i < Rows::kValues; i += Rows::kPiece)
-      ptx::load_words(words_[i / Rows::kPiece], vector + 2 * Rows::channel(i));
+      if (rows.has_value(i))
+        ptx::load_words(words_[i / Rows::kPiece], vector + 2 * Rows::channel(i));
   }
 
   // The four that meet the lane's values from i on.
@@ -29,16 +30,23 @@ class OwnChannels {
   }
 
  private:
-  uint32_t words_[Rows::kValues / Rows::kPiece][Rows::kPiece / 2];
+  uint32_t words_[Rows::kValues / Rows::kPiece][Rows::kPiece / 2] = {};
 };
 
-template <typename State, int Tokens>
-__global__ void __launch_bounds__(kDirectWarps* kWarpSize, Tokens == 1 ? 16 : 8)
-    direct_kernel(Update p) {
-  using Tile = Rows<sizeof(State), kDirectTile>;
+// A lane's B and C take more registers for more tokens and longer rows.
+constexpr int direct_registers(int dstate, int tokens) {
+  if (dstate <= kUsualStateSize) return tokens == 1 ? 64 : 128;
+  return tokens == 1 ? 80 : 168;
+}
+
+template <typename State, int DState, int Tokens>
+__global__ void __maxnreg__(direct_registers(DState, Tokens)) direct_kernel(Update p) {
+  using Tile = Rows<sizeof(State), direct_tile(DState)>;
+  constexpr int kRows = Tile::kShape.rows(),
+                kLaneBytes = kRows * DState * sizeof(State) / kWarpSize;
   constexpr int kDepth = Tile::kDepth, kLanes = Tile::kLanes, kRun = kLanes / kDepth;
   static_assert(Tokens <= kRun);
-  pin_common_case(p);
+  pin_common_case(p), p.sizes.dstate = DState;
   if constexpr (Tokens == 1) pin_plain_decode(p);
   const int head = blockIdx.y, n = blockIdx.z, group = p.group_heads.divide(head);
   Route route(p, n);
@@ -46,13 +54,12 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpSize, Tokens == 1 ? 16 : 8)
 
   // One token's few inputs can follow the state. Several tokens' would queue behind it.
   const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
-  Tile rows(p, thread / kWarpSize * kDirectTile.rows());
+  Tile rows(p, thread / kWarpSize * kRows);
   rows.assume_all_present();
   const auto fetch_state = [&] {
     route.find_slots(p);
     const Place source = Place::in(p.pool, route.source, 0, head);
-    if (Tokens > 1 && source.states)
-      ptx::prefetch_l2(source.states + thread * sizeof(State) * kDepth * Tile::kValues);
+    if (Tokens > 1 && source.states) ptx::prefetch_l2(source.states + thread * kLaneBytes);
     rows.fetch(source);
   };
   if (Tokens == 1) fetch_state();
@@ -69,8 +76,8 @@ __global__ void __launch_bounds__(kDirectWarps* kWarpSize, Tokens == 1 ? 16 : 8)
   OwnChannels<Tile> b[Tokens], c[Tokens];
 #pragma unroll
   for (int t = 0; t < Tokens; ++t) {
-    b[t].fetch(p.b.at(n, route.first_token + min(t, last), group));
-    c[t].fetch(p.c.at(n, route.first_token + min(t, last), group));
+    b[t].fetch(rows, p.b.at(n, route.first_token + min(t, last), group));
+    c[t].fetch(rows, p.c.at(n, route.first_token + min(t, last), group));
   }
   if (Tokens > 1) fetch_state();
 
@@ -106,9 +113,21 @@ inline bool has_aligned_channels(const View<4>& v) {
 }
 
 inline bool is_direct(const Update& p) {
-  return is_common_case(p) && p.routing.max_length <= kPassTokens && !p.snapshots.states &&
-         !p.rounding.seed && p.sizes.dim % kDirectRows == 0 && has_aligned_channels(p.b) &&
+  return is_common_case(p) && p.pool.states.dtype != DType::kInt16 &&
+         p.routing.max_length <= kPassTokens && !p.snapshots.states && !p.rounding.seed &&
+         p.sizes.dim % direct_tile(p.sizes.dstate).rows() == 0 && has_aligned_channels(p.b) &&
          has_aligned_channels(p.c);
+}
+
+template <int DState>
+cudaError_t launch_direct(const Update& p, cudaStream_t stream) {
+  const bool decodes = is_plain_decode(p);
+  const UpdatePlan plan = direct_plan(p.sizes, decodes ? 1 : kPassTokens);
+  return with_float_type(p.pool.states.dtype, [&]<typename State>() {
+    return launch(
+        decodes ? direct_kernel<State, DState, 1> : direct_kernel<State, DState, kPassTokens>,
+        {grid_of(p, plan.parts), plan.warps * kWarpSize}, stream, p);
+  });
 }
 
 }  // namespace ebbtide::mamba

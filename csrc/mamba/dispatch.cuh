@@ -13,7 +13,8 @@ cudaError_t with_build(const Update& p, Run run) {
   const auto with_width = [&]<int Bytes>() {
     using Usual = Rows<Bytes, tile_shape(Chosen, kUsualStateSize)>;
     using Wide = Rows<Bytes, tile_shape(Chosen, kMaxStateSize)>;
-    if (is_common_case(p)) return run.template operator()<Usual, true>();
+    if (is_common_case(p) && p.sizes.dstate == kUsualStateSize)
+      return run.template operator()<Usual, true>();
     return width_for(p.sizes.dstate) == kUsualStateSize ? run.template operator()<Usual, false>()
                                                         : run.template operator()<Wide, false>();
   };

@@ -17,14 +17,7 @@ constexpr int kPassTokens = 4;  // tokens that are staged at once
 constexpr int kMaxWarps = 8;
 constexpr int kComputeWarps = 4;  // of the horizontal kernel
 
-enum class Algorithm : int { kAuto, kSimple, kVertical, kHorizontal };
-
-// What kAuto stands for. Vertical beats simple's general build at long rows of fp32.
-constexpr Algorithm fastest_algorithm(int dstate, int state_bytes, const Device& device) {
-  const bool long_unusual_rows = state_bytes == 4 && dstate >= 96 && dstate != kUsualStateSize;
-  return long_unusual_rows && arch_for(device.compute).bulk_copies ? Algorithm::kVertical
-                                                                   : Algorithm::kSimple;
-}
+enum class Algorithm : int { kSimple, kVertical, kHorizontal };
 
 // The rows of a head's state that a warp holds in registers.
 struct TileShape {
@@ -35,22 +28,22 @@ struct TileShape {
   EBBTIDE_HOST_DEVICE constexpr int rows() const { return kWarpSize / lanes * depth; }
 };
 
-constexpr int width_for(int dstate) {
+EBBTIDE_HOST_DEVICE constexpr int width_for(int dstate) {
   return dstate <= kUsualStateSize ? kUsualStateSize : kMaxStateSize;
 }
 
 // A lane holds 32 values. All builds of an algorithm have the same tile, so that the order of a
 // row's sums doesn't depend on the batch.
-constexpr TileShape tile_shape(Algorithm algorithm, int width) {
+EBBTIDE_HOST_DEVICE constexpr TileShape tile_shape(Algorithm algorithm, int width) {
   const int lanes = algorithm == Algorithm::kVertical ? kWarpSize
                     : algorithm == Algorithm::kSimple ? 16
                                                       : 8;
   return {width, lanes, 32 * lanes / width};
 }
 
-// The direct kernel's warps share nothing, so its CTAs are small.
-constexpr TileShape kDirectTile = tile_shape(Algorithm::kSimple, kUsualStateSize);
-constexpr int kDirectWarps = 2, kDirectRows = kDirectWarps * kDirectTile.rows();
+EBBTIDE_HOST_DEVICE constexpr TileShape direct_tile(int dstate) {
+  return tile_shape(Algorithm::kSimple, width_for(dstate));
+}
 
 struct Problem {
   int sequences;
@@ -76,21 +69,32 @@ constexpr UpdatePlan update_plan(const Problem& problem, TileShape tile) {
   return update_plan_with(problem.sizes.dim, tile, problem.multi_token ? kMaxWarps : 5);
 }
 
+// The direct kernel takes whole tiles. Its warps share nothing, so its CTAs are small.
+constexpr UpdatePlan direct_plan(const Sizes& sizes, int tokens) {
+  const int tiles = sizes.dim / direct_tile(sizes.dstate).rows();
+  int warps = tokens == 1 ? 5 : 2;
+  while (tiles % warps != 0) --warps;
+  return {tiles / warps, warps};
+}
+
 // Deferred step: a CTA takes whole heads of one group, and its warps take turns at their tiles.
 constexpr int kShortStep = 4;  // tokens
 
 // What a build stages at once.
 struct DeferredShape {
   int tokens;
-  int dstate;
-  int rows;  // of all the CTA's heads
+  int dstate;  // at most, or exactly if pinned
+  int rows;    // of all the CTA's heads
   bool pinned;
 
   // Few tokens leave room in shared memory for the state to wait in.
   EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return pinned && tokens <= kShortStep; }
 };
 
-constexpr DeferredShape kUsualStep{kShortStep, kUsualStateSize, 512, true};
+constexpr DeferredShape usual_step(int dstate) {
+  return {kShortStep, dstate, dstate <= kUsualStateSize ? 512 : 256, true};
+}
+
 constexpr DeferredShape kAnyStep{log::kMaxEntries, kMaxStateSize, 256, false};
 
 struct DeferredPlan {

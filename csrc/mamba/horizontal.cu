@@ -13,7 +13,7 @@ constexpr int kComputeThreads = kComputeWarps * kWarpSize, kStages = 2;
 template <typename Rows, int ChunkRows, bool Pinned>
 __global__ void __launch_bounds__(kComputeThreads + kWarpSize, Pinned ? 4 : 3)
     horizontal_kernel(Update p) {
-  if constexpr (Pinned) pin_common_case(p);
+  if constexpr (Pinned) pin_common_case(p), p.sizes.dstate = kUsualStateSize;
   static_assert(ChunkRows == kComputeWarps * Rows::kShape.rows());
   if constexpr (arch_for(kCompiledCompute).bulk_copies) {
     __shared__ typename SharedVectors<Rows>::Staged staged;

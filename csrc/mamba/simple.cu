@@ -10,7 +10,7 @@ namespace ebbtide::mamba {
 
 template <typename Rows, bool Pinned>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) staged_kernel(Update p) {
-  if constexpr (Pinned) pin_common_case(p);
+  if constexpr (Pinned) pin_common_case(p), p.sizes.dstate = kUsualStateSize;
   __shared__ typename SharedVectors<Rows>::Staged staged;
   const int head = blockIdx.y;
   Route route(p, blockIdx.z);
@@ -29,18 +29,15 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) staged_kernel(Update 
 }
 
 cudaError_t run_simple(const Update& p, cudaStream_t stream) {
-  if (is_direct(p)) {
-    return with_float_type(p.pool.states.dtype, [&]<typename State>() {
-      return launch(
-          is_plain_decode(p) ? direct_kernel<State, 1> : direct_kernel<State, kPassTokens>,
-          {grid_of(p, p.sizes.dim / kDirectRows), kDirectWarps * kWarpSize}, stream, p);
+  const auto staged = [&] {
+    return with_build<Algorithm::kSimple>(p, [&]<typename Rows, bool Pinned>() {
+      const UpdatePlan plan = update_plan(problem_of(p), Rows::kShape);
+      return launch(staged_kernel<Rows, Pinned>, {grid_of(p, plan.parts), plan.warps * kWarpSize},
+                    stream, p);
     });
-  }
-  return with_build<Algorithm::kSimple>(p, [&]<typename Rows, bool Pinned>() {
-    const UpdatePlan plan = update_plan(problem_of(p), Rows::kShape);
-    return launch(staged_kernel<Rows, Pinned>, {grid_of(p, plan.parts), plan.warps * kWarpSize},
-                  stream, p);
-  });
+  };
+  const auto direct = [&]<int DState>() { return launch_direct<DState>(p, stream); };
+  return is_direct(p) ? with_pinned_dstate(p.sizes.dstate, direct, staged) : staged();
 }
 
 }  // namespace ebbtide::mamba

@@ -109,13 +109,13 @@ Pool pool_of(const Argument& states, const char* scales_name, const OptionalTens
   return pool;
 }
 
+// Simple measures fastest, or level with vertical.
 Algorithm algorithm_named(const std::string& name) {
-  if (name == "simple" || name == "async_horizontal") return Algorithm::kSimple;
   if (name == "vertical") return Algorithm::kVertical;
   if (name == "horizontal") return Algorithm::kHorizontal;
-  require(name == "auto", "algorithm must be 'auto', 'simple', 'vertical' or 'horizontal', got '",
-          name, "'");
-  return Algorithm::kAuto;
+  require(name == "auto" || name == "simple" || name == "async_horizontal",
+          "algorithm must be 'auto', 'simple', 'vertical' or 'horizontal', got '", name, "'");
+  return Algorithm::kSimple;
 }
 
 template <bool Launch>
@@ -130,7 +130,7 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
   const auto in = [&](const char* label, const Tensor& tensor) {
     return Argument(label, tensor, state);
   };
-  Algorithm algorithm = algorithm_named(name);
+  const Algorithm algorithm = algorithm_named(name);
   const bool dense_tokens = x.dim() == 4;
   require(!dense_tokens || !cu_seqlens, "with cu_seqlens, x must be [tokens, heads, dim]");
   in("x", x).shaped(Shape(dense_tokens ? 4 : 3, kAny));
@@ -182,9 +182,6 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
 
   if (!Launch || p.routing.sequences == 0 || p.routing.tokens == 0) return;
   run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
-    if (algorithm == Algorithm::kAuto) {
-      algorithm = fastest_algorithm(p.sizes.dstate, state.element_size(), device);
-    }
     if (algorithm == Algorithm::kSimple) return run_simple(p, stream);
     require(arch_for(device.compute).bulk_copies, "algorithm '", name,
             "' needs code for compute capability 9.0 or newer; use 'simple' or 'auto'");

@@ -9,7 +9,7 @@ namespace ebbtide::mamba {
 
 template <typename Rows, bool Pinned>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) vertical_kernel(Update p) {
-  if constexpr (Pinned) pin_common_case(p);
+  if constexpr (Pinned) pin_common_case(p), p.sizes.dstate = kUsualStateSize;
   if constexpr (arch_for(kCompiledCompute).bulk_copies) {
     constexpr int kRows = Rows::kShape.rows();
     __shared__ typename SharedVectors<Rows>::Staged staged;

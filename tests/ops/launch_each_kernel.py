@@ -58,6 +58,8 @@ MAMBA_SHAPES = [
     {"group": 3},  # a group shared by several CTAs
     {"groups": 30, "group": 7, "state_dtype": torch.float16},  # several heads to a CTA
     {"dim": 128, "dstate": 256, "state_dtype": torch.bfloat16},
+    {"groups": 70, "dim": 80, "dstate": 256},  # a buffer takes several tiles of two blocks
+    {"groups": 70, "dim": 80, "dstate": 96},
     {"dim": 48, "dstate": 96, "dtype": torch.float16},
 ]
 ALGORITHMS = ["simple", *(["vertical", "horizontal"] if has_bulk_copies(0) else [])]

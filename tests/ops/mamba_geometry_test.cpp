@@ -26,15 +26,10 @@ void check_deferred(const Problem& problem, DeferredShape shape, int bytes, cons
 constexpr Device kH100{90, 132, 8};
 constexpr Sizes kNemotron{8, 12, 80, 128};
 
-static_assert(fastest_algorithm(128, 4, kH100) == Algorithm::kSimple);
-static_assert(fastest_algorithm(96, 4, kH100) == Algorithm::kVertical);
-static_assert(fastest_algorithm(256, 4, kH100) == Algorithm::kVertical);
-static_assert(fastest_algorithm(256, 2, kH100) == Algorithm::kSimple);
-static_assert(fastest_algorithm(256, 4, {80, 108, 1}) == Algorithm::kSimple);
-static_assert(kNemotron.dim % kDirectRows == 0);
-static_assert(deferred_plan({1, kNemotron, true}, kUsualStep, 4, kH100).heads == 1);
-static_assert(deferred_plan({16, kNemotron, true}, kUsualStep, 4, kH100).heads == 4);
-static_assert(deferred_plan({16, kNemotron, true}, kUsualStep, 2, kH100).heads == 6);
+static_assert(direct_plan(kNemotron, 1).warps == 5);
+static_assert(deferred_plan({1, kNemotron, true}, usual_step(128), 4, kH100).heads == 1);
+static_assert(deferred_plan({16, kNemotron, true}, usual_step(128), 4, kH100).heads == 4);
+static_assert(deferred_plan({16, kNemotron, true}, usual_step(128), 2, kH100).heads == 6);
 
 int main() {
   // A quotient can be wrong only next to a multiple.
@@ -50,11 +45,19 @@ int main() {
           check_update({1, {1, 1, dim, dstate}, multi_token},
                        tile_shape(algorithm, width_for(dstate)));
 
+  for (const int dstate : {64, 96, 128, 256})
+    for (int rows = direct_tile(dstate).rows(), dim = rows; dim <= 300; dim += rows)
+      for (const int tokens : {1, kPassTokens}) {
+        const auto [parts, warps] = direct_plan({1, 1, dim, dstate}, tokens);
+        assert(parts * warps * rows == dim && warps <= kMaxWarps);
+      }
+
   for (const Device device : {kH100, Device{80, 6, 1}})
     for (const int sequences : {1, 3, 16, 128, kMaxSequences})
       for (int group_heads = 1; group_heads <= 128; ++group_heads)
         for (int dim = 16; dim <= log::kMaxValueDim; dim += 16)
-          for (const DeferredShape shape : {kUsualStep, kAnyStep})
+          for (const DeferredShape shape :
+               {usual_step(64), usual_step(128), usual_step(256), kAnyStep})
             for (const int bytes : {2, 4})
               check_deferred({sequences, {8, group_heads, dim, 128}, true}, shape, bytes, device);
 }

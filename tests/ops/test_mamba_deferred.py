@@ -63,11 +63,20 @@ def test_random_cases(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("state_dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("tokens", [1, 4, 6])
 @pytest.mark.parametrize(
     ("heads", "groups", "dim", "dstate"),
-    [(96, 8, 80, 128), (64, 8, 64, 128), (48, 1, 64, 128), (32, 2, 128, 256), (56, 8, 16, 96)],
+    [
+        (96, 8, 80, 128),
+        (64, 8, 64, 128),
+        (48, 1, 64, 128),
+        (32, 2, 128, 256),
+        (56, 8, 16, 96),
+        (48, 4, 80, 96),
+        (48, 4, 80, 256),
+        (64, 2, 64, 64),
+    ],
 )
 def test_each_launch_plan_of_released_shapes(heads, groups, dim, dstate, tokens, state_dtype):
     sizes = {"groups": groups, "group": heads // groups, "dim": dim, "dstate": dstate}

@@ -52,9 +52,8 @@ def test_random_cases(ssu):
     run()
 
 
-@pytest.mark.parametrize("dstate", [96, 128, 256])
-def test_auto(dstate, device):
-    check(MambaCase(dstate=dstate, **VERIFY).update(device))
+def test_auto(device):
+    check(MambaCase(**VERIFY).update(device))
 
 
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
@@ -257,6 +256,17 @@ def test_an_int16_state(in_buffer, dstate, ssu):
     assert torch.equal(levels.abs().amax(-1), 32767 * states.any(-1).short())
 
 
+def test_an_empty_int16_pool_leaves_only_padding(ssu):
+    padded = ssu() | {"state_batch_indices": ints([-1] * len(MambaCase().lengths), ssu.device)}
+    expected = selective_state_update(**padded | {"out": None})
+    levels = padded["state"].new_empty(0, *padded["state"].shape[1:], dtype=torch.int16)
+    empty = {
+        "state": levels,
+        "state_scale": levels.new_empty(levels.shape[:3], dtype=torch.float32),
+    }
+    torch.testing.assert_close(selective_state_update(**padded | empty), expected)
+
+
 def test_a_nan_reaches_an_int16_states_scale(ssu):
     arguments = ssu(lengths=(1,))
     scales = torch.ones(arguments["state"].shape[:3], device=ssu.device)
@@ -297,10 +307,12 @@ def test_a_sequence_has_the_same_bits_in_any_batch(state_dtype, gpu_ssu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("routing", [{"lengths": (1, 1, 1)}, VERIFY], ids=["decode", "verify"])
-@pytest.mark.parametrize("name", ["B", "C"])
-def test_alignment_changes_no_bit(name, routing, state_dtype, gpu_ssu):
+@pytest.mark.parametrize(("name", "dstate"), [("B", 64), ("C", 96), ("B", 128), ("C", 256)])
+def test_alignment_changes_no_bit(name, dstate, routing, state_dtype, gpu_ssu):
     """Aligned vectors have a kernel of their own."""
-    aligned, shifted = (gpu_ssu(state_dtype=state_dtype, **routing) for _ in range(2))
+    aligned, shifted = (
+        gpu_ssu(dstate=dstate, state_dtype=state_dtype, **routing) for _ in range(2)
+    )
     shifted[name] = torch.nn.functional.pad(shifted[name], (1, 0))[..., 1:]
     assert torch.equal(selective_state_update(**aligned), selective_state_update(**shifted))
     assert torch.equal(aligned["state"][1:], shifted["state"][1:])
