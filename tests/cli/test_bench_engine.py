@@ -9,8 +9,9 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide.cli import app, child, output
-from ebbtide.cli.bench.engine import model_shapes
-from ebbtide.cli.bench.engine.records import Run, Workload
+from ebbtide.cli.bench.engine import model_shapes, tuning
+from ebbtide.cli.bench.engine.records import Contender, Job, Run, Scenario, Workload
+from ebbtide.cli.bench.mamba.shapes import Shape
 from ebbtide.cli.probe import Profile
 
 command = import_module("ebbtide.cli.bench.engine")
@@ -38,6 +39,8 @@ def engines(monkeypatch):
 
     def run(work, job, announce):
         assert Path(job.model, "config.json").exists()
+        if work is tuning.write_settings:
+            return None
         announce("starting")
         given["jobs"].append(job)
         outcome = given.get(f"{job.scenario} {job.contender}", a_run())
@@ -100,6 +103,33 @@ def test_nemotron_has_its_own_musts(vllm, replayssm, missed, engines):
     result = invoke("--shape=nemotron-3-nano-4b", "--json")
     assert result.exit_code == len(missed)
     assert list(not_ok(json.loads(result.stdout))) == [f"mtp tokens_per_second {p}" for p in missed]
+
+
+@pytest.mark.parametrize(("shape", "tuned"), [("nemotron-3-nano-4b", 2), ("qwen3.5-9b", 0)])
+def test_stock_mamba_is_tuned_for_each_scenario(shape, tuned, engines):
+    invoke("--shape", shape)
+    folders = {job.tuned_settings: job.contender for job in engines["jobs"] if job.tuned_settings}
+    assert list(folders.values()) == ["vLLM"] * tuned
+
+
+def test_vllm_reads_the_tuned_settings(monkeypatch, tmp_path):
+    mamba_ssm = pytest.importorskip("vllm.model_executor.layers.mamba.ops.mamba_ssm")
+    drawn, folder = [], str(tmp_path / "tuned")
+    monkeypatch.setattr(
+        tuning.measure, "draw", lambda shape, seed: drawn.append(shape) or {"state": None}
+    )
+    monkeypatch.setattr(tuning.vllm_kernel, "is_tuned", lambda state: False)
+    monkeypatch.setattr(tuning.vllm_kernel, "fastest_launch", lambda step: (16, 2))
+    monkeypatch.setattr(mamba_ssm, "get_ssm_device_name", lambda: "a_gpu")
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", folder)
+    model = str(model_shapes.write_config("nemotron-3-nano-4b", tmp_path))
+    tuning.write_settings(
+        Job(model, None, Workload(), 1, [], Scenario.MTP, Contender.VLLM, folder), print
+    )
+    assert drawn == [Shape(4, 128, "float32", 96, 80, 128)]
+    monkeypatch.setattr(mamba_ssm, "get_ssm_configs", mamba_ssm.get_ssm_configs.__wrapped__)
+    choose = mamba_ssm._try_get_optimal_ssm_config_cached.__wrapped__
+    assert choose(80, 128, 100, 96, "float32", False) == (16, 2)
 
 
 def test_a_nemotron_checkpoint_meets_replayssm_with_mtp(engines, monkeypatch, tmp_path):

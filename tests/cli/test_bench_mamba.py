@@ -67,7 +67,7 @@ def test_vllm_is_tuned_once_and_on_copies(on_cpu, interpreted_vllm, monkeypatch)
 
     monkeypatch.setattr(timing, "microseconds_per_call", times)
     monkeypatch.setattr(vllm_kernel, "_update", watched)
-    monkeypatch.setattr(vllm_kernel, "_is_tuned", lambda state: False)
+    monkeypatch.setattr(vllm_kernel, "is_tuned", lambda state: False)
     monkeypatch.setattr(vllm_kernel, "_fastest", {})
     for _ in range(2):
         assert "vLLM" in measure.measure(Tiny(1, 1), 1e9, hold_to_target=False)["speed_up"]

@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from ebbtide.cli import child, output, vllm_engine
 from ebbtide.cli.bench import PACKAGES, require_gpu
-from ebbtide.cli.bench.engine import in_vllm, model_shapes, tables, verdict
+from ebbtide.cli.bench.engine import in_vllm, model_shapes, tables, tuning, verdict
 from ebbtide.cli.bench.engine.records import (
     SYNTHETIC_ACCEPTANCE,
     UNTIMED_STAGES,
@@ -132,7 +132,7 @@ def _run_all(jobs: list[Job], progress: Progress) -> dict[Scenario, dict[Contend
             progress.update(task, description=f"{name}: {stage}", advance=1)
 
         try:
-            run = verdict.figures(job, child.run(in_vllm.run, job, announce))
+            run = verdict.figures(job, child.run(in_vllm.run, tuning.tuned(job), announce))
         except child.Failure as failure:
             run = {"problem": failure.cause, "log": failure.log}
             print(failure.log, end="", file=sys.stderr)

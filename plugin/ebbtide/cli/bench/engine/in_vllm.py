@@ -34,6 +34,8 @@ Requests = Iterator[tuple[list[int], int]]  # a prompt and a seed
 
 def run(job: Job, announce: Announce) -> Run:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the cache is read from the scheduler
+    if job.tuned_settings:
+        os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", job.tuned_settings)
     announce("starting")
     began = time.perf_counter()
     llm = vllm_engine.start(engine_arguments(job))

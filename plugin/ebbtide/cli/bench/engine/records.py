@@ -45,6 +45,7 @@ class Job:
     engine_options: list[str]
     scenario: Scenario
     contender: Contender
+    tuned_settings: str | None = None  # a folder of launch settings for vLLM's kernels
 
     @property
     def random_weights(self) -> bool:

@@ -20,23 +20,23 @@ def vllm_update(a: Arguments) -> Tensor:
     from vllm.model_executor.layers.mamba.ops import mamba_ssm
 
     state = a["state"]
-    if _is_tuned(state):
+    if is_tuned(state):
         return _update(a)
     shape = (state.shape, state.dtype, a["x"].shape)
     if shape not in _fastest:
-        _fastest[shape] = _tune(a)
+        _fastest[shape] = fastest_launch(a)
     with mamba_ssm.override_ssm_config(_fastest[shape]):
         return _update(a)
 
 
-def _is_tuned(state: Tensor) -> bool:
+def is_tuned(state: Tensor) -> bool:
     from vllm.model_executor.layers.mamba.ops import mamba_ssm
 
     dtype = str(state.dtype).removeprefix("torch.")
     return not state.is_cuda or bool(mamba_ssm.get_ssm_configs(*state.shape[2:], dtype))
 
 
-def _tune(a: Arguments) -> Launch:
+def fastest_launch(a: Arguments) -> Launch:
     """Times each launch on copies of the state."""
     from vllm.model_executor.layers.mamba.ops import mamba_ssm
 
