@@ -1,6 +1,7 @@
 // What a CTA of the deferred step keeps in shared memory.
 #pragma once
 
+#include "delta/common_case.h"
 #include "delta/tile.cuh"
 #include "log/entries.cuh"
 
@@ -42,7 +43,8 @@ struct DeferredShared {
   log::StagedVectors logged_keys, logged_updates[Shape.heads];
   log::Weights<PerChannel> weights[Shape.heads];
   ptx::Mailbox keys_mail;
-  std::conditional_t<Shape.buffered(), typename log::Tile<State>::Buffer, char> tiles[log::kWarps];
+  std::conditional_t<Shape.buffered(), log::TileBuffer<State, kPinnedHeadDim>, char>
+      tiles[log::kWarps];
 };
 
 }  // namespace ebbtide::delta

@@ -1,6 +1,8 @@
 // Sixteen columns of a head's checkpoint, held by a warp and worked on by the tensor cores.
 #pragma once
 
+#include <algorithm>
+
 #include "common/numeric.cuh"
 #include "common/rounding.cuh"
 #include "log/log.h"
@@ -70,10 +72,25 @@ class Products {
   float main_[4] = {}, chunk_low_[4] = {}, vector_low_[4] = {};
 };
 
+// A tile in shared memory, for keys of `KeyDim` channels. Padding puts its halves in different
+// banks, and bulk copies are fastest to whole sectors.
+template <typename State, int KeyDim>
+struct alignas(128) TileBuffer {
+  static_assert(KeyDim <= kBlockChannels || KeyDim % kBlockChannels == 0);
+  static constexpr int kHalfColumns = kTileColumns / 2;
+  static constexpr int kColumnBytes = std::min(KeyDim, kBlockChannels) * sizeof(State);
+  static constexpr int kHalfBytes = kHalfColumns * kColumnBytes;
+
+  char halves[2][kHalfBytes + 64];
+  ptx::BulkCopies copies;
+
+  __device__ char* column(int c) {
+    return halves[c / kHalfColumns] + c % kHalfColumns * kColumnBytes;
+  }
+};
+
 template <typename State>
 class Tile {
-  static constexpr int kHalf = kTileColumns / 2;
-
  public:
   // The block of channels from `first` on. Prefetches are for keys of one block.
   __device__ Tile(char* head, int key_dim, int warp, int first = 0)
@@ -100,45 +117,38 @@ class Tile {
     });
   }
 
-  // A tile of up to a block of channels in shared memory. Padding puts its halves in different
-  // banks, and bulk copies are fastest to whole sectors.
-  struct alignas(128) Buffer {
-    char halves[2][kHalf * kBlockChannels * sizeof(State) + 64];
-    ptx::BulkCopies copies;
-  };
-
-  // Starts the warp's copy number `batch` to its buffer, which ties up no register. Keys of several
-  // blocks must fill them all.
-  __device__ void copy_to(Buffer& buffer, int batch) const {
+  // Starts the warp's copy number `batch` to its buffer, which ties up no register.
+  template <int KeyDim>
+  __device__ void copy_to(TileBuffer<State, KeyDim>& buffer, int batch) const {
+    using Buffer = TileBuffer<State, KeyDim>;
     if (threadIdx.x % kWarpSize != 0) return;
     batch == 0 ? buffer.copies.open() : buffer.copies.follow_reads();
-    const int half_bytes = kHalf * buffered_bytes();
-    buffer.copies.expect(2 * half_bytes);
-    if (key_dim_ <= kBlockChannels) {
-      buffer.copies.copy(buffer.halves[0], columns_, half_bytes);
-      buffer.copies.copy(buffer.halves[1], columns_ + half_bytes, half_bytes);
-      return;
-    }
+    buffer.copies.expect(2 * Buffer::kHalfBytes);
+    if constexpr (KeyDim <= kBlockChannels) {
+      buffer.copies.copy(buffer.halves[0], columns_, Buffer::kHalfBytes);
+      buffer.copies.copy(buffer.halves[1], columns_ + Buffer::kHalfBytes, Buffer::kHalfBytes);
+    } else {
 #pragma unroll
-    for (int c = 0; c < kTileColumns; ++c) {
-      buffer.copies.copy(buffer.halves[c / kHalf] + c % kHalf * buffered_bytes(),
-                         columns_ + c * column_bytes(), buffered_bytes());
+      for (int c = 0; c < kTileColumns; ++c) {
+        buffer.copies.copy(buffer.column(c), columns_ + c * column_bytes(), Buffer::kColumnBytes);
+      }
     }
   }
 
   // Waits for that copy, and empties the buffer. A barrier must have followed the first copy.
-  __device__ void take_from(Buffer& buffer, int batch) {
+  template <int KeyDim>
+  __device__ void take_from(TileBuffer<State, KeyDim>& buffer, int batch) {
+    constexpr int kColumnBytes = TileBuffer<State, KeyDim>::kColumnBytes;
     struct alignas(4 * kWords) Words {
       uint32_t words[kWords];
     };
     buffer.copies.wait(batch);
     const char* own =
-        buffer.halves[quad() % 2] + quad() / 2 * 2 * buffered_bytes() + quad_lane() * sizeof(Words);
+        buffer.halves[quad() % 2] + quad() / 2 * 2 * kColumnBytes + quad_lane() * sizeof(Words);
     for_each_chunk([&](int i) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const Words four =
-            *reinterpret_cast<const Words*>(own + c * buffered_bytes() + offset(i, 0));
+        const Words four = *reinterpret_cast<const Words*>(own + offset(i, c, kColumnBytes));
 #pragma unroll
         for (int w = 0; w < kWords; ++w) words_[i][c][w] = four.words[w];
       }
@@ -198,12 +208,14 @@ class Tile {
   static constexpr int kWords = sizeof(State);  // in four values
 
   __device__ int column_bytes() const { return key_dim_ * sizeof(State); }
-  __device__ int buffered_bytes() const { return min(key_dim_, kBlockChannels) * sizeof(State); }
   __device__ char* own_part() const {
     return columns_ + (quad_column() * column_bytes() + 4 * quad_lane() * unsigned{sizeof(State)});
   }
+  __device__ static int offset(int chunk, int column, int column_bytes) {
+    return column * column_bytes + chunk * kChunkChannels * sizeof(State);
+  }
   __device__ int offset(int chunk, int column) const {
-    return column * column_bytes() + chunk * kChunkChannels * sizeof(State);
+    return offset(chunk, column, column_bytes());
   }
 
   const int key_dim_, first_;

@@ -31,7 +31,8 @@ struct DeferredShared {
   Token tokens[Shape.tokens];
   Head heads[log::kWarps];
   log::StagedVectors logged_keys[kKeyBlocks], logged_updates[kRowBlocks];
-  std::conditional_t<Shape.buffered(), typename log::Tile<State>::Buffer, char> tiles[log::kWarps];
+  std::conditional_t<Shape.buffered(), log::TileBuffer<State, Shape.dstate>, char>
+      tiles[log::kWarps];
 };
 
 template <typename State, DeferredShape Shape>
