@@ -43,6 +43,14 @@ def test_compute_80_ptx_runs_on_a_newer_gpu(tmp_path):
     subprocess.run([*command, ROOT / "tests/ops/test_delta.py"], env=environment, check=True)
 
 
+def test_attention_runs_on_the_code_for_sm_89(tmp_path):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs compute capability 8.9")
+    command = [sys.executable, "-m", "pytest", "-q", "-m=gpu", "-k=head_sizes or pages or options"]
+    environment = build("8.9+PTX", tmp_path)
+    subprocess.run([*command, ROOT / "tests/ops/test_attention.py"], env=environment, check=True)
+
+
 def test_a_build_without_matching_code_says_so(tmp_path):
     major, minor = torch.cuda.get_device_capability()
     code, checks = doctor(build("9.0a" if major == 8 else "8.9", tmp_path))

@@ -16,11 +16,13 @@ constexpr int kMaxHeads = 65535;      // and its y extent
 struct Arch {
   int max_cluster;  // CTAs in a portable cluster; 1 where there are no clusters
   bool bulk_copies;
+  bool early_launch;  // a kernel can start before the one ahead of it in the stream has ended
+  bool float8;        // conversions from e4m3
 };
 
 // `compute` is the target that the code was compiled for, whichever GPU runs it.
 EBBTIDE_HOST_DEVICE constexpr Arch arch_for(int compute) {
-  return compute >= 90 ? Arch{8, true} : Arch{1, false};
+  return compute >= 90 ? Arch{8, true, true, true} : Arch{1, false, false, compute == 89};
 }
 
 #ifdef __CUDA_ARCH__
@@ -36,11 +38,19 @@ constexpr bool kHasRoundingInstruction = true;
 constexpr bool kHasRoundingInstruction = false;
 #endif
 
+// Whether it has WGMMA. Plain sm_90 doesn't.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWarpgroupMma = true;
+#else
+constexpr bool kHasWarpgroupMma = false;
+#endif
+
 struct Device {
   int compute;  // target of the code that the driver loads for this GPU; 0 if none fits
   int multiprocessors;
   int max_cluster;   // the target's, or less on a small partition of a GPU
   int shared_bytes;  // that a CTA can have
+  bool warpgroup_mma;
 };
 
 EBBTIDE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

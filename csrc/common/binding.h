@@ -53,9 +53,11 @@ inline void require_success(cudaError_t status) {
 
 class Argument {
  public:
-  Argument(const char* name, const Tensor& tensor, const Tensor& anchor)
+  Argument(const char* name, const Tensor& tensor, const Tensor& anchor,
+           const char* anchor_name = "state")
       : name_(name), tensor_(tensor), sizes_(tensor.sizes()), strides_(tensor.strides()) {
-    require(tensor.device() == anchor.device(), name, " must be on the same device as state");
+    require(tensor.device() == anchor.device(), name, " must be on the same device as ",
+            anchor_name);
   }
 
   int rank() const { return sizes_.size(); }
@@ -108,10 +110,13 @@ class Argument {
     const int last = rank() - 1;
     require(strides_[last] == 1 && strides_[last - 1] == sizes_[last], name_,
             " must be contiguous in its last two dimensions");
-    uint64_t offsets = reinterpret_cast<uintptr_t>(tensor_.data_ptr());
-    for (int axis = 0; axis < last - 1; ++axis) offsets |= sizes_[axis] > 1 ? byte_stride(axis) : 0;
-    require(offsets % 16 == 0, name_, " must have its address and strides aligned to 16 bytes");
-    return *this;
+    return aligned(last - 1);
+  }
+
+  // The last axis is dense, and each row is at a multiple of 16 bytes.
+  const Argument& aligned_rows() const {
+    require(strides_[rank() - 1] == 1, name_, " must be contiguous in its last dimension");
+    return aligned(rank() - 1);
   }
 
   const Argument& dense() const {
@@ -134,6 +139,13 @@ class Argument {
   }
 
  private:
+  const Argument& aligned(int axes) const {
+    uint64_t offsets = reinterpret_cast<uintptr_t>(tensor_.data_ptr());
+    for (int axis = 0; axis < axes; ++axis) offsets |= sizes_[axis] > 1 ? byte_stride(axis) : 0;
+    require(offsets % 16 == 0, name_, " must have its address and strides aligned to 16 bytes");
+    return *this;
+  }
+
   Shape shape() const { return Shape(sizes_.begin(), sizes_.end()); }
   ScalarType type() const { return tensor_.scalar_type(); }
   int64_t byte_stride(int axis) const { return strides_[axis] * tensor_.element_size(); }

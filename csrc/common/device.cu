@@ -8,7 +8,9 @@ namespace ebbtide {
 namespace {
 
 // Built for the same targets as every other kernel, so the driver picks the same one for it.
-__global__ void probe_kernel() {}
+// Its launch bound tells sm_90a from sm_90, which report the same version.
+constexpr int kWarpgroupBound = 4 * kWarpSize;
+__global__ void __launch_bounds__(kHasWarpgroupMma ? kWarpgroupBound : kWarpSize) probe_kernel() {}
 
 cudaError_t query(int index, Device& device) {
   cudaFuncAttributes attributes{};
@@ -22,6 +24,7 @@ cudaError_t query(int index, Device& device) {
   } else {
     return status;
   }
+  device.warpgroup_mma = attributes.maxThreadsPerBlock == kWarpgroupBound;
   device.max_cluster = arch_for(device.compute).max_cluster;
   if (device.max_cluster > 1) {
     const cudaLaunchConfig_t config{dim3(device.max_cluster), dim3(kWarpSize)};

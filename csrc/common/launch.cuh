@@ -14,6 +14,7 @@ struct Launch {
   int threads;
   int cluster = 1;
   size_t shared_bytes = 0;  // dynamic
+  bool early = false;       // for a kernel that begins with ptx::follow_previous_kernel()
 };
 
 template <typename... Args>
@@ -24,10 +25,18 @@ cudaError_t launch(void (*kernel)(Args...), const Launch& shape, cudaStream_t st
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
     if (status != cudaSuccess) return status;
   }
-  cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
-  attribute.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (shape.cluster > 1) {
+    attributes[count] = {cudaLaunchAttributeClusterDimension};
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.early) {
+    attributes[count] = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), shape.shared_bytes,
-                                  stream,     &attribute,          shape.cluster > 1};
+                                  stream,     attributes,          count};
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 

@@ -9,11 +9,18 @@
 
 #if __CUDA_ARCH__ >= 900
 #define EBBTIDE_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#define EBBTIDE_SM80_ASM(...)
 #else
 #define EBBTIDE_SM90_ASM(...)
+#define EBBTIDE_SM80_ASM(...) asm volatile(__VA_ARGS__)
 #endif
 
 namespace ebbtide::ptx {
+
+// Waits until the kernels ahead in the stream have ended, then lets the next one start early.
+__device__ inline void follow_previous_kernel() {
+  EBBTIDE_SM90_ASM("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" :: : "memory");
+}
 
 // Global memory
 
@@ -36,8 +43,10 @@ __device__ inline uint32_t load_u16(const void* address) {
 
 template <int Words>
 __device__ inline void load_words(uint32_t (&w)[Words], const void* address) {
-  static_assert(Words == 2 || Words == 4);
-  if constexpr (Words == 4) {
+  static_assert(Words == 1 || Words == 2 || Words == 4);
+  if constexpr (Words == 1) {
+    w[0] = load_u32(address);
+  } else if constexpr (Words == 4) {
     asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
                  : "l"(address));
@@ -84,6 +93,10 @@ __device__ inline void prefetch_l2_bulk(const void* address, uint32_t bytes) {
   EBBTIDE_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+__device__ inline void prefetch_tensor_map(const void* map) {
+  EBBTIDE_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 // Copies to shared memory
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -101,7 +114,8 @@ __device__ inline void copy_async(void* shared, const void* global, bool wanted 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // An mbarrier for one batch of bulk copies at a time. These bypass L1, so however many bytes are on
-// their way, the SM's other loads don't queue behind them.
+// their way, the SM's other loads don't queue behind them. Before sm_90 it can count only
+// arrivals and copy_async().
 struct BulkCopies {
   uint64_t barrier;
 
@@ -111,11 +125,21 @@ struct BulkCopies {
         "mbarrier.init.shared::cta.b64 [%0], %1;\n"
         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
         "r"(arrivals) : "memory");
+    EBBTIDE_SM80_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+                     "r"(arrivals) : "memory");
   }
 
   __device__ void arrive() {
     EBBTIDE_SM90_ASM(
         "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+    EBBTIDE_SM80_ASM(
+        "mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+  }
+
+  // Keeps the batch open until the thread's calls of copy_async() have landed. Before it arrives.
+  __device__ void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+                 : "memory");
   }
 
   // Holds the thread's next copies behind the reads of shared memory that it has synchronised with.
@@ -137,6 +161,15 @@ struct BulkCopies {
         "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
   }
 
+  // A box of a four-dimensional tensor map. What lies outside the tensor arrives as zeros.
+  __device__ void copy_box(void* shared, const void* map, int4 corner) {
+    EBBTIDE_SM90_ASM(
+        "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
+        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+        "r"(shared_address(&barrier)) : "memory");
+  }
+
   // Returns once batch number `batch` is visible to the calling thread.
   __device__ void wait(int batch) {
     EBBTIDE_SM90_ASM(
@@ -144,6 +177,14 @@ struct BulkCopies {
         ".reg .pred done;\n"
         "RETRY:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra RETRY;\n"
+        "}" ::"r"(shared_address(&barrier)),
+        "r"(batch & 1) : "memory");
+    EBBTIDE_SM80_ASM(
+        "{\n"
+        ".reg .pred done;\n"
+        "RETRY:\n"
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
         "@!done bra RETRY;\n"
         "}" ::"r"(shared_address(&barrier)),
         "r"(batch & 1) : "memory");
@@ -155,7 +196,17 @@ __device__ inline void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts towards such a barrier without waiting.
+__device__ inline void arrive_at_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // Arithmetic
+
+__device__ inline float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 __device__ inline float2 fma2(float2 a, float2 b, float2 c) {
 #if __CUDA_ARCH__ >= 1000

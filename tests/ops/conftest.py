@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.ops.library import has_bulk_copies
+from ebbtide.ops.library import has_bulk_copies, has_float8
 
 ON_GPU = [
     pytest.param(algorithm, marks=pytest.mark.gpu)
@@ -37,3 +37,9 @@ def ssu(request):
 @pytest.fixture(scope="session", params=ON_GPU)
 def gpu_ssu(request):
     return on_gpu(request.param)
+
+
+@pytest.fixture
+def needs_float8(request):
+    if request.node.get_closest_marker("gpu") and not has_float8(torch.cuda.current_device()):
+        pytest.skip("needs compute capability 8.9")

@@ -12,7 +12,9 @@ HERE = Path(__file__).parent
 LAUNCH_EACH_KERNEL = [sys.executable, HERE / "launch_each_kernel.py"]
 
 
-@pytest.mark.parametrize("name", ["geometry_test", "mamba_geometry_test"])
+@pytest.mark.parametrize(
+    "name", ["geometry_test", "mamba_geometry_test", "attention_geometry_test"]
+)
 def test_launch_plans(name, tmp_path):
     source, binary = HERE / f"{name}.cpp", tmp_path / name
     compile_line = ["c++", "-std=c++20", "-O1", f"-I{HERE.parents[1]}/csrc", source, "-o", binary]

@@ -19,12 +19,13 @@ from ebbtide import (
     recurrent_delta_rule,
     selective_state_update,
 )
-from ebbtide.checks import oracle
+from ebbtide.checks import attention_oracle, oracle
+from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import Arguments
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli import output
-from ebbtide.ops.library import ARCHITECTURES, why_no_kernels
+from ebbtide.ops.library import ARCHITECTURES, has_float8, why_no_kernels
 from ebbtide.vllm import contract
 
 _DECODE = DeltaCase(lengths=(1,), key_heads=16)
@@ -52,6 +53,11 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], 
     "Mamba-2 deferred, other shapes": (deferred_mamba_step, _MAMBA_UNUSUAL.deferred),
 }
 
+_ATTENTION = {
+    "attention decode and verify": AttentionCase(((1, 2000), (4, 17)), head_size=256),
+    "attention prefill": AttentionCase(((150, 150), (20, 1500))),
+}
+
 
 class Check(NamedTuple):
     name: str
@@ -73,11 +79,11 @@ def _examine(progress: Progress) -> output.Report:
     checks += map(_gpu, devices)
     if not devices:
         checks.append(Check("GPU", "note", "none found, so the CPU implementation is checked"))
-    task = progress.add_task("vLLM", total=len(_KERNELS) + 1)
+    task = progress.add_task("vLLM", total=len(_KERNELS) + len(_ATTENTION) + 1)
     checks += _vllm()
     usable = [device for device in devices if not why_no_kernels(device)]
     if usable or not devices:
-        for name in _KERNELS:
+        for name in (*_KERNELS, *_ATTENTION):
             progress.update(task, description=name, advance=1)
             checks.append(_kernel(name, usable[0] if usable else torch.device("cpu")))
     passed = all(check.status != "failed" for check in checks)
@@ -112,13 +118,21 @@ def _vllm() -> Iterator[Check]:
 
 
 def _kernel(name: str, device: torch.device) -> Check:
-    op, draw = _KERNELS[name]
+    if name in _ATTENTION and device.type == "cuda" and not has_float8(device.index):
+        return Check(name, "note", "needs a GPU, and a build, of compute capability 8.9 or newer")
     try:
-        error = max(oracle.errors(op, draw(device)).values())
+        error = _error(name, device)
     except RuntimeError as failure:
         return Check(name, "failed", str(failure))
     detail = f"error against float64 is {error:.2f} of the limit, on {device}"
     return Check(name, "ok" if error <= 1 else "failed", detail)
+
+
+def _error(name: str, device: torch.device) -> float:
+    if name in _ATTENTION:
+        return attention_oracle.error(_ATTENTION[name].draw(device))
+    op, draw = _KERNELS[name]
+    return max(oracle.errors(op, draw(device)).values())
 
 
 def _render(report: output.Report) -> Table:

@@ -27,6 +27,16 @@ def has_bulk_copies(gpu: int) -> bool:
     return bool(torch.ops.ebbtide._compiled_compute(gpu) >= 90)
 
 
+def has_float8(gpu: int) -> bool:
+    """Whether the code that runs on this GPU can convert e4m3, as attention does."""
+    return bool(torch.ops.ebbtide._compiled_compute(gpu) >= 89)
+
+
+def has_warpgroup_mma(gpu: int) -> bool:
+    """Whether the code that runs on this GPU is sm_90a's, which has attention's prefill kernel."""
+    return bool(torch.ops.ebbtide._has_warpgroup_mma(gpu))
+
+
 def why_no_kernels(device: torch.device) -> str | None:
     """Why the ops can't run on `device`, or None if they can."""
     if device.type == "cpu":

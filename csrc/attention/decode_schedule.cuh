@@ -1,0 +1,124 @@
+// Finds a CTA's share of the decode work, from the lengths in device memory.
+//
+// CTAs go in teams that walk the same units for neighbouring KV heads. So the heads of one slot,
+// which lie side by side, are read at about the same time.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "attention/rows.cuh"
+
+namespace ebbtide::attention {
+
+constexpr int kDecodeThreads = (kDecodeWarps + 1) * kWarpSize;  // the last warp loads
+
+struct DecodeWork : Work {
+  int key_warp_bits;
+
+  // How many warps have the same rows, and take turns with the keys.
+  __device__ int key_warps() const { return 1 << key_warp_bits; }
+};
+
+template <int D>
+class DecodeSchedule {
+  struct Line {
+    int64_t cost, units;
+
+    __device__ Line operator+(const Line& other) const {
+      return {cost + other.cost, units + other.units};
+    }
+  };
+
+  using Scan = cub::BlockScan<Line, kDecodeThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+  struct Cursor {
+    int64_t position;  // in the line of units
+    int sequence, unit;
+  };
+
+  // A sequence's units for one member of a team, which all cover the same keys.
+  struct Units : Sequence {
+    DecodeTile tile;
+    Range seen;
+    int count, tiles;
+
+    __device__ Units(const Params& p, int index) : Sequence(p, index) {
+      tile = decode_tile(D, p.group.value, min(tokens, p.max_query_len));
+      seen = p.window.seen(keys - tokens, keys - 1, keys);
+      const int rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
+      count = p.member_heads.value * (rows <= tile.rows ? rows > 0 : ceil_div(rows, tile.rows));
+      tiles = seen.tiles(decode_keys(D));
+    }
+
+    __device__ int64_t each() const { return kUnitCost + tiles; }
+    __device__ int64_t cost() const { return count * each(); }
+  };
+
+ public:
+  struct Shared {
+    typename Scan::TempStorage scan;
+    Cursor start;
+  };
+
+  // The whole CTA, which it synchronises.
+  __device__ DecodeSchedule(const Params& p, Shared& shared) : team_(p.team.quotient(blockIdx.x)) {
+    const int each = ceil_div(p.sequences, kDecodeThreads);
+    const int first = min(static_cast<int>(threadIdx.x) * each, p.sequences);
+    const int last = min(first + each, p.sequences);
+    Line own{}, earlier, all;
+    for (int index = first; index < last; ++index) {
+      const Units units(p, index);
+      own = own + Line{units.cost(), units.count};
+    }
+    Scan(shared.scan)
+        .ExclusiveScan(own, earlier, Line{}, [](Line a, Line b) { return a + b; }, all);
+
+    const int64_t total = all.cost;
+    int64_t start = earlier.cost;
+    shares_ = Shares::of(total, all.units, p.team.quotient(gridDim.x));
+    const int64_t begin = shares_.size * team_;
+    end_ = min(begin + shares_.size, total);
+    for (int index = first; start <= begin && index < last; ++index) {
+      const Units units(p, index);
+      if (begin < start + units.cost()) {
+        const int before = (begin - start) / units.each();
+        shared.start = {start + before * units.each(), index, before};
+      }
+      start += units.cost();
+    }
+    __syncthreads();
+    at_ = begin < total ? shared.start : Cursor{total};
+  }
+
+  // Work with no tiles ends the share.
+  __device__ DecodeWork next(const Params& p) {
+    while (at_.position < end_) {
+      const Units units(p, at_.sequence);
+      if (at_.unit == units.count) {
+        at_.sequence += 1, at_.unit = 0;
+        continue;
+      }
+      const int unit = at_.unit;
+      Portion mine = shares_.portion(team_, at_.position + kUnitCost, units.tiles, p.split_keys);
+      at_.unit += 1, at_.position += units.each();
+      if (mine.part.count == 0) continue;
+
+      const int member = p.team.remainder(blockIdx.x);
+      const int kv_head = p.member_heads.remainder(unit) * p.team.value + member;
+      mine.part.first_slot += member * partial_slots(p.team.quotient(gridDim.x));
+      Work work{units.rows(p, kv_head, p.member_heads.quotient(unit), units.tile.rows), units.seen,
+                (units.seen.first_tile(decode_keys(D)) + mine.tiles.begin) * decode_keys(D),
+                mine.tiles.end - mine.tiles.begin, mine.part};
+      return {work, __ffs(kDecodeWarps) - __ffs(units.tile.row_warps)};
+    }
+    return {};
+  }
+
+ private:
+  const int team_;
+  Shares shares_;
+  int64_t end_;
+  Cursor at_;
+};
+
+}  // namespace ebbtide::attention

@@ -1,0 +1,161 @@
+// A consumer thread's two rows, or "halves", of a prefill tile: their probabilities and sums.
+//
+// Each tile's probabilities are scaled by that tile's own maximum, so e4m3 loses none to a large
+// logit elsewhere. Its product with V starts from zero and is then added, times the tile's weight,
+// to true fp32 sums. Those change their reference only when a weight would grow too large.
+#pragma once
+
+#include "attention/rows.cuh"
+#include "common/wgmma.cuh"
+
+namespace ebbtide::attention {
+
+// A thread's share of 64 rows by 128 keys. Element i is in half i / 2 % 2.
+using Scores = float[kPrefillKeys / 2];
+
+// The only reduction over a tile's scores. Compute capability 10.3 can do it as it loads an
+// unmasked accumulator.
+__device__ inline float row_maximum(const Scores& scores, int half) {
+  float top[2] = {scores[2 * half], scores[2 * half + 1]};
+#pragma unroll
+  for (int i = 2; i < kPrefillKeys / 4; ++i) {
+    top[i % 2] = fmaxf(top[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
+  }
+  return quad_max(fmaxf(top[0], top[1]));
+}
+
+// Whether the largest score gives the largest logit, by a multiplication.
+__device__ inline bool are_raw_scores_ordered(const Params& p, const Work& work) {
+  return p.softcap == 0 && work.logit_scale > 0x1p-50f;
+}
+
+// A bit for each score of a half, set for those of the tile's keys before `key`.
+__device__ inline uint32_t held_before(int key) {
+  const int own = min(max(key - static_cast<int>(threadIdx.x % 4) * 2, 0), kPrefillKeys);
+  return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
+}
+
+template <int D>
+class PrefillSoftmax {
+  // In log2 units: a tile's largest probability, and the largest weight.
+  static constexpr float kTop = 8, kMaxWeight = 40;
+
+ public:
+  float to_logit[2];
+  uint32_t probabilities[kPrefillKeys / 32][4];  // as WGMMA's first operand
+
+  // Straight from the accumulator, whose scores must be ordered. The last tile's product must have
+  // been added.
+  __device__ void take(Scores& scores) { exponentiate(scores, to_logit); }
+
+  // `row` is the thread's first.
+  __device__ void take_masked(const Params& p, const Work& work, int row, int first_key,
+                              Scores& scores) {
+    float scale[2] = {to_logit[0], to_logit[1]};
+    if (!are_raw_scores_ordered(p, work)) {
+#pragma unroll
+      for (int i = 0; i < kPrefillKeys / 2; ++i) {
+        const float logit = scores[i] * scale[i / 2 % 2];
+        scores[i] = p.softcap > 0 ? capped(p, logit) : logit;
+      }
+      scale[0] = scale[1] = 1;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Range seen = keys_seen(p, work.rows, row + 8 * half, row + 8 * half);
+      const uint32_t kept =
+          held_before(seen.end - first_key) & ~held_before(seen.begin - first_key);
+#pragma unroll
+      for (int i = 0; i < kPrefillKeys / 4; ++i) {
+        if (!(kept & 1u << i)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+      }
+    }
+    exponentiate(scores, scale);
+  }
+
+  // Adds the probabilities' product with the transposed V's rows from 2 * `first`.
+  template <int Count>
+  __device__ void add(const float (&product)[Count], int first) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      out_[first + i] = fmaf(product[i], weight_[i / 2 % 2], out_[first + i]);
+    }
+  }
+
+  // Has the sums so far added before what follows, which may need the product's registers.
+  __device__ void pin() { wgmma::pin(out_); }
+
+  __device__ void store(const Params& p, const Partials& partials, const Work& work,
+                        int first_row) const {
+    const int lane = threadIdx.x % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half;
+      const float sum = segment_sum<4>(sum_[half]);
+      const auto columns = [&](int step) {
+        const float* even = out_ + 8 * step + 2 * half;
+        return float4{even[0], even[4], even[1], even[5]};
+      };
+      if (row >= work.rows.count) continue;
+      if (work.part.is_whole()) {
+        const Row target(p, work.rows, row);
+        const float factor = target.normaliser(p, work, reference_[half], sum, lane == 0);
+        char* address = target.output(p, 4 * lane);
+#pragma unroll
+        for (int step = 0; step < D / 16; ++step) {
+          store_output(p, address + 32 * step, times(columns(step), factor));
+        }
+      } else {
+        if (lane == 0)
+          partials.stats[work.part.slot() * partials.rows + row] = {reference_[half], sum};
+        float4* address = &partials.columns<D>(work.part.slot(), row, 4 * lane);
+#pragma unroll
+        for (int step = 0; step < D / 16; ++step) address[4 * step] = columns(step);
+      }
+    }
+  }
+
+ private:
+  __device__ void exponentiate(Scores& scores, const float (&scale)[2]) {
+    float own[2], sums[2][2];  // the tile's references
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      own[half] = fmaxf(fmaf(row_maximum(scores, half), scale[half], -kTop), kNoLogit);
+    }
+#pragma unroll
+    for (int i = 0; i < kPrefillKeys / 2; ++i) {
+      const int half = i / 2 % 2;
+      scores[i] = ptx::exp2(fmaf(scores[i], scale[half], -own[half]));
+      sums[half][i % 2] = i < 4 ? scores[i] : sums[half][i % 2] + scores[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kPrefillKeys / 8; ++i) {
+      const float* pairs = scores + i / 2 * 8 + i % 2 * 2;
+      probabilities[i / 4][i % 4] = narrow_to_e4m3({pairs[0], pairs[1], pairs[4], pairs[5]});
+    }
+    float total[2] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+    wgmma::pin(total);  // or the scores stay in registers across the branch
+    if (__any_sync(kAllLanes, fmaxf(own[0] - reference_[0], own[1] - reference_[1]) > kMaxWeight)) {
+      rescale(0, own[0]), rescale(1, own[1]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      weight_[half] = ptx::exp2(own[half] - reference_[half]);
+      sum_[half] = fmaf(total[half], weight_[half], sum_[half]);
+    }
+  }
+
+  __device__ void rescale(int half, float own) {
+    const float raised = fmaxf(reference_[half], own),
+                shrink = ptx::exp2(reference_[half] - raised);
+    reference_[half] = raised;
+    sum_[half] *= shrink;
+#pragma unroll
+    for (int i = 0; i < D / 4; ++i) out_[i / 2 * 4 + 2 * half + i % 2] *= shrink;
+  }
+
+  float out_[D / 2] = {};
+  float reference_[2] = {kNoLogit, kNoLogit}, sum_[2] = {}, weight_[2];
+};
+
+}  // namespace ebbtide::attention

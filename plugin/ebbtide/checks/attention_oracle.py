@@ -1,0 +1,77 @@
+"""Measures paged attention against float64."""
+
+import inspect
+import itertools
+
+import torch
+from torch import Tensor
+
+from ebbtide import paged_attention
+from ebbtide.checks.draw import Arguments
+from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens
+from ebbtide.ops.library import has_warpgroup_mma
+from ebbtide.reference import attention
+
+# What a row may differ by, relative to its norm, beside its output's rounding. Decode rounds its
+# probabilities and their sum to fp16, and prefill its probabilities to e4m3.
+DECODE_ERROR = torch.finfo(torch.float16).eps
+PREFILL_ERROR = torch.finfo(torch.float8_e4m3fn).eps / 2
+PEER_ERROR_RATIO = 1.1  # our error over FlashAttention-3's, at most
+
+
+def expected(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp in float64, with NaN for tokens of no sequence."""
+    bound = inspect.signature(paged_attention).bind(**arguments)
+    bound.apply_defaults()
+    q = arguments["q"]
+    out = torch.full_like(q, torch.nan, dtype=torch.float64)
+    given: Arguments = bound.arguments | {"out": out, "lse": out[..., 0].clone()}
+    if given["scale"] is None:
+        given["scale"] = q.shape[-1] ** -0.5
+    attention.paged_attention(**given)
+    return out, given["lse"]
+
+
+def prefill_tokens(arguments: Arguments) -> Tensor:
+    """Which tokens the prefill kernel takes."""
+    q, given = arguments["q"], arguments.get("cu_seqlens")
+    _, page_size, kv_heads, _ = arguments["k_cache"].shape
+    most = max_decode_tokens(q.shape[1] // kv_heads)
+    longest = arguments.get("max_query_len")
+    longest = min(len(q) if longest is None else longest, 1 if given is None else len(q))
+    taken = torch.zeros(len(q), dtype=torch.bool, device=q.device)
+    if (
+        q.is_cuda
+        and has_warpgroup_mma(q.device.index)
+        and page_size % PREFILL_PAGE_MULTIPLE == 0
+        and longest > most
+    ):
+        if arguments.get("split_keys", True) and len(arguments["seq_lens"]) * longest == len(q):
+            most = 0
+        bounds = range(len(q) + 1) if given is None else given.clamp(0, len(q)).tolist()
+        for start, end in itertools.pairwise(bounds):
+            taken[start:end] = end - start > most
+    return taken
+
+
+def error_in_tolerances(arguments: Arguments, exact: Tensor) -> float:
+    """The worst row's error in `arguments["out"]`, where 1 is its kernel's limit."""
+    out = arguments["out"]
+    if not torch.equal(out.isnan(), exact.isnan()):
+        return torch.inf
+    limits, exact = torch.finfo(out.dtype), exact.nan_to_num()
+    share = torch.where(prefill_tokens(arguments), PREFILL_ERROR, DECODE_ERROR)[:, None]
+    norms = exact.abs().clamp(min=limits.smallest_normal).norm(dim=-1)
+    errors = (out.double().nan_to_num() - exact).norm(dim=-1) / norms / (share + limits.eps / 2)
+    return float(errors.max()) if errors.numel() else 0.0
+
+
+def error(arguments: Arguments) -> float:
+    """Runs the op and gives its `error_in_tolerances`."""
+    exact, _ = expected(arguments)
+    paged_attention(**arguments)
+    return error_in_tolerances(arguments, exact)
+
+
+def relative_error(out: Tensor, exact: Tensor) -> float:
+    return float((out.double() - exact).norm() / exact.norm())

@@ -1,0 +1,76 @@
+"""Attention over a paged FP8 cache."""
+
+import torch
+from torch import Tensor
+
+from ebbtide.ops.library import register_reference
+from ebbtide.reference import attention
+
+HEAD_SIZES = (64, 128, 256)
+MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 32
+PREFILL_PAGE_MULTIPLE = 16
+
+register_reference("paged_attention", attention.paged_attention)
+
+
+def max_decode_tokens(group: int) -> int:
+    """A sequence with more new tokens goes to the prefill kernel, where there is one."""
+    return min(MAX_DECODE_TOKENS, MAX_DECODE_ROWS // group)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    max_query_len: int | None = None,
+    scale: float | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    split_keys: bool = True,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Attention for a ragged batch of decodes, verifies and prefills, in any order.
+
+    A sequence's new tokens are the last of its keys, and are already in the cache.
+
+    Args:
+        q: `[tokens, heads, head_size]`, in bf16, fp16 or e4m3.
+        k_cache, v_cache: `[pages, page_size, kv_heads, head_size]`, in e4m3.
+        block_table: int32 `[sequences, columns]`, each sequence's pages.
+        seq_lens: int32 `[sequences]`, each sequence's keys.
+        cu_seqlens: int32 `[sequences + 1]`, where its tokens start. Without it, each has one.
+        max_query_len: The most tokens that a sequence has. A wrong value only changes the kernel.
+        scale: Multiplies the logits. By default, `head_size ** -0.5`.
+        q_scale, k_scale, v_scale: fp32, one value or `[kv_heads]`. Each multiplies its tensor.
+        window: A query sees only keys that are fewer than this many positions away.
+        softcap: Logits become `softcap * tanh(logit / softcap)`.
+        sinks: `[heads]`, the logit of one more key, whose value is zero.
+        split_keys: Lets CTAs share a sequence's keys. Without it a result doesn't depend on the
+            other sequences, and a small batch is slow.
+        out: Shaped as q, in bf16 or fp16. By default it has q's dtype, or bf16 for an e4m3 q.
+        lse: fp32 `[tokens, heads]`, which gets the logits' log-sum-exp.
+
+    Returns:
+        `out`.
+    """
+    if out is None:
+        out = q.new_empty(q.shape, dtype=torch.float16 if q.dtype == torch.half else torch.bfloat16)
+    if scale is None:
+        scale = max(q.shape[-1:].numel(), 1) ** -0.5
+    if max_query_len is None:
+        max_query_len = q.shape[:1].numel()
+    torch.ops.ebbtide.paged_attention.default(
+        *(out, lse, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens, max_query_len, scale),
+        *(q_scale, k_scale, v_scale, causal, window, softcap, sinks, split_keys),
+    )
+    return out
