@@ -11,6 +11,7 @@ from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import DEFAULT_MODEL, models
 from ebbtide.cli.parity.records import Sample
+from ebbtide.ops.library import has_warpgroup_mma
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +20,8 @@ SMALL = ["--longest-prompt=500", "--kv-cache-memory-bytes=1G", "--gpu-memory-uti
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 UNCACHED = ["--no-enable-prefix-caching"]
 UNDEFERRED = ["--additional-config", '{"ebbtide": {"deferred_state": false}}']
+FP8 = ["--kv-cache-dtype=fp8"]
+ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent_gated|sigmoid_gating|gdn_decode"
 
 SCENARIOS = {
@@ -43,6 +46,15 @@ MAMBA_SCENARIOS = {
     "mamba2-uncached": (untrained.mamba2, []),  # vLLM's default for a model without attention
     "falcon_h1": (untrained.falcon_h1, []),
     "granite": (untrained.granite, []),
+}
+
+ATTENTION_SCENARIOS = {
+    "qwen3_5": (lambda folder: QWEN, []),
+    "qwen3_5-mtp": (lambda folder: QWEN, MTP + ALL_OURS),
+    "nemotron_h": (lambda folder: NEMOTRON, ALL_OURS),
+    "nemotron_h-mtp": (lambda folder: NEMOTRON, MTP),
+    "llama-full-graphs": (untrained.llama, ["-cc.cudagraph_mode=FULL", *ALL_OURS]),
+    "gemma2": (untrained.gemma2, ALL_OURS),  # a window, and a softcap
 }
 
 
@@ -98,6 +110,21 @@ def test_vllm_with_mamba(scenario, parity, tmp_path):
     else:
         assert steps == {"ebbtide::mamba::deferred_kernel"}
         assert not kernels(ours, "causal_conv1d_update")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", ATTENTION_SCENARIOS)
+def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
+    if not has_warpgroup_mma(torch.cuda.current_device()):
+        pytest.skip("needs Hopper")
+    make, options = ATTENTION_SCENARIOS[scenario]
+    report = parity(make(tmp_path), *SMALL, *FP8, *options)
+    stock, ours = report["stock"], report["ebbtide"]
+    assert report["passed"], report["checks"]
+    assert kernels(ours, "ebbtide::attention::decode_kernel")
+    if ALL_OURS[1] in options:
+        assert kernels(stock, "cutlass::device_kernel")  # FlashAttention-3
+        assert not kernels(ours, "cutlass::device_kernel")
 
 
 @pytest.mark.gpu

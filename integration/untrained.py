@@ -1,4 +1,4 @@
-"""Small models of the Mamba-2 families that have no trained one here, with random weights."""
+"""Small models of the families that have no trained one here, with random weights."""
 
 import shutil
 
@@ -10,9 +10,12 @@ from checkpoints import NEMOTRON
 SIZES = {"vocab_size": 1024, "hidden_size": 128, "bos_token_id": 0, "eos_token_id": 0}
 HYBRID = SIZES | {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 256}
 HYBRID |= {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_n_groups": 1, "mamba_chunk_size": 128}
+TRANSFORMER = SIZES | {"num_hidden_layers": 2, "intermediate_size": 256, "head_dim": 64}
+TRANSFORMER |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def _write(folder, config):
+def _write(folder, config, sharp=False):
+    """With `sharp`, attention is far from uniform and matters to the output."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for mixer in (module for module in model.modules() if hasattr(module, "A_log")):
@@ -21,6 +24,9 @@ def _write(folder, config):
         torch.nn.init.uniform_(mixer.dt_bias, -3, -1)
         torch.nn.init.normal_(mixer.conv1d.weight, std=0.5)
         for weight in (mixer.in_proj.weight, mixer.out_proj.weight):
+            torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+    for attention in (module for module in model.modules() if sharp and hasattr(module, "q_proj")):
+        for weight in attention.parameters():
             torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
     model.bfloat16().save_pretrained(folder)
     for tokenizer_file in NEMOTRON.glob("tokenizer*"):
@@ -53,3 +59,19 @@ def granite(folder):
         **HYBRID,
     )
     return _write(folder, config)
+
+
+def llama(folder):
+    return _write(folder, transformers.LlamaConfig(**TRANSFORMER), sharp=True)
+
+
+def gemma2(folder):
+    """A window in every other layer. The softcap is loose, as transformers' SDPA leaves it out."""
+    config = transformers.Gemma2Config(
+        sliding_window=100,
+        query_pre_attn_scalar=64,
+        attn_logit_softcapping=50.0,
+        final_logit_softcapping=None,
+        **TRANSFORMER,
+    )
+    return _write(folder, config, sharp=True)

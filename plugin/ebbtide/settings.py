@@ -9,6 +9,8 @@ class Settings:
     allow_untested_engine: bool = False
     deferred_state: bool = True
     mamba_decode: bool = True  # and verify
+    fp8_attention: bool = True
+    short_prefill_attention: bool = False  # though the engine's is faster there
 
     @classmethod
     def parse(cls, given: object) -> "Settings":

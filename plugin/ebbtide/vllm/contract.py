@@ -8,6 +8,7 @@ TESTED_VERSIONS = ("0.35.0",)
 
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 _MAMBA = "vllm.v1.attention.backends.mamba2_attn"
+_FLASH = "vllm.v1.attention.backends.flash_attn"
 CHECKPOINT_ROW_FIELDS = (
     "checkpoint_offsets state_indices offsets query_lens request_rows block_cols"
 )
@@ -65,6 +66,15 @@ MAMBA_NAMES = {
     ),
     "vllm.v1.attention.backends.utils": "NULL_BLOCK_ID",
 }
+ATTENTION_NAMES = {
+    "vllm.envs": "VLLM_BATCH_INVARIANT",
+    "vllm.model_executor.layers.attention": "Attention",
+    f"{_FLASH}:FlashAttentionBackend": "get_impl_cls supports_batch_invariance",
+    f"{_FLASH}:FlashAttentionImpl": "forward",
+    f"{_FLASH}:FlashAttentionMetadata": (
+        "block_table causal max_query_len max_seq_len num_actual_tokens query_start_loc seq_lens"
+    ),
+}
 # Without these, vLLM's check of stochastic rounding stays where it is.
 ROUNDING_NAMES = {
     "vllm.config:MambaConfig": "__post_init__ enable_stochastic_rounding",
@@ -105,8 +115,15 @@ DEFERRAL_NAMES = {
         "block_size compute_aligned_state_indices replayssm"
     ),
 }
-ALL_NAMES = (HOOK_NAMES, GDN_NAMES, MAMBA_NAMES, ROUNDING_NAMES, PLANNING_NAMES, DEFERRAL_NAMES)
+ALL_NAMES = (
+    *(HOOK_NAMES, GDN_NAMES, MAMBA_NAMES, ATTENTION_NAMES),
+    *(ROUNDING_NAMES, PLANNING_NAMES, DEFERRAL_NAMES),
+)
 # Set by the layers' constructors.
+ATTENTION_ATTRIBUTES = (
+    "attn_backend attn_type head_size head_size_v impl kv_cache_dtype query_quant _k_scale "
+    "_q_scale _v_scale"
+)
 GDN_LAYER_ATTRIBUTES = (
     "A_log activation beta_scale conv1d conv_kernel_size dt_bias gqa_interleaved_layout head_k_dim "
     "head_v_dim in_proj_ba in_proj_qkvz norm num_k_heads num_spec num_v_heads out_proj prefix "

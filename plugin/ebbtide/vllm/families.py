@@ -8,6 +8,19 @@ from ebbtide.settings import Settings
 from ebbtide.vllm import contract
 
 
+def why_off(settings: Settings, switch: str, names: Mapping[str, str]) -> str | None:
+    """Why no layer can have the part with this switch, which relies on `names`."""
+    from vllm.platforms import current_platform
+
+    if not getattr(settings, switch):
+        return f"switched off by {switch}"
+    if not settings.allow_untested_engine and (untested := contract.why_untested()):
+        return untested
+    if not current_platform.is_cuda():
+        return "the kernels need an NVIDIA GPU"
+    return contract.why_missing(names)
+
+
 class Family(NamedTuple):
     label: str
     switch: str  # its field of `Settings`
@@ -25,15 +38,7 @@ class Family(NamedTuple):
         return layer
 
     def why_off(self, settings: Settings) -> str | None:
-        from vllm.platforms import current_platform
-
-        if not getattr(settings, self.switch):
-            return f"switched off by {self.switch}"
-        if not settings.allow_untested_engine and (untested := contract.why_untested()):
-            return untested
-        if not current_platform.is_cuda():
-            return "the kernels need an NVIDIA GPU"
-        return contract.why_missing(self.names)
+        return why_off(settings, self.switch, self.names)
 
     def why_stock(self, layer: Any, settings: Settings) -> str | None:
         """Why a built layer of this family runs on vLLM's kernels."""

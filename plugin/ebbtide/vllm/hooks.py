@@ -1,8 +1,5 @@
 """Attaches to vLLM at five points, each of which does nothing unless the flag was given."""
 
-import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -11,6 +8,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ebbtide.vllm import contract, deferral, rounding, selection, startup
+from ebbtide.vllm.wrapping import precede, surround
 
 
 def install() -> None:
@@ -20,20 +18,20 @@ def install() -> None:
     register_backend(selection.BACKEND_NAME, "ebbtide.vllm.NoAttentionBackend")
     _backend().__reduce_ex__ = lambda protocol: (_unpickle_backend, ())
 
-    _precede(VllmConfig, "__post_init__", selection.translate_flag)
-    _precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
-    _precede(WorkerWrapperBase, "initialize_from_config", startup.finish)
+    precede(VllmConfig, "__post_init__", selection.translate_flag)
+    precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
+    precede(WorkerWrapperBase, "initialize_from_config", startup.finish)
     if contract.why_missing(contract.PLANNING_NAMES):
         return
     from vllm.v1.engine.core import EngineCore
 
-    _surround(EngineCore, "_initialize_kv_caches", deferral.planning)
+    surround(EngineCore, "_initialize_kv_caches", deferral.planning)
     if contract.why_missing(contract.ROUNDING_NAMES):
         return
     from vllm.engine.arg_utils import EngineArgs
 
-    _surround(EngineArgs, "create_engine_config", rounding.postponing_check)
-    _precede(EngineCore, "_initialize_kv_caches", rounding.check)
+    surround(EngineArgs, "create_engine_config", rounding.postponing_check)
+    precede(EngineCore, "_initialize_kv_caches", rounding.check)
 
 
 def _backend() -> Any:
@@ -44,19 +42,3 @@ def _unpickle_backend() -> Any:
     """A spawned process unpickles its arguments before it loads plugins."""
     load_general_plugins()
     return _backend()
-
-
-def _precede(owner: type, name: str, hook: Callable[..., object]) -> None:
-    _surround(owner, name, lambda *args, **kwargs: nullcontext(hook(*args, **kwargs)))
-
-
-def _surround(owner: type, name: str, hook: Callable[..., AbstractContextManager[Any]]) -> None:
-    """`hook` gets the method's arguments."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        with hook(*args, **kwargs):
-            return method(*args, **kwargs)
-
-    setattr(owner, name, hooked)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from ebbtide import __version__
 from ebbtide.settings import Settings
-from ebbtide.vllm import contract, logger
+from ebbtide.vllm import attention_choice, contract, logger
 from ebbtide.vllm.families import FAMILIES, GDN, MAMBA, family_of
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.selection import settings_of
+from ebbtide.vllm.wrapping import surround
 
 GDN_PART, MAMBA_PART = GDN.step_part, MAMBA.step_part
 DEFERRAL_PART = "deferred state writes"
+NO_KERNEL = "ebbtide has no kernel for it"
 # The attribute of a cache config, and then of each layer, that holds a LogPlan or why none.
 DECISION = "_ebbtide_log"
 
@@ -39,6 +41,11 @@ def choose_layers(config: Any) -> None:
             del op_registry_oot[name]
         if settings and not family.why_off(settings) and name not in op_registry_oot:
             PluggableLayer.register_oot(family.load(), name=name)
+
+    if settings and not attention_choice.why_all_stock(settings):
+        from vllm.model_executor.layers.attention import Attention
+
+        surround(Attention, "__init__", attention_choice.choosing)
 
 
 def recurrent_layers(config: Any) -> dict[str, Any]:
@@ -95,16 +102,26 @@ def _parts_of(layer: Any, settings: Settings) -> list[Part]:
         return []
     family = family_of(layer)
     if family is None:
-        backend = layer.get_attn_backend()
-        name = type(layer).__name__ if hasattr(layer, "mamba_type") else "attention"
-        return [Part(name, f"vLLM ({backend.get_name()})", "ebbtide has no kernel for it")]
+        return [_other_part(layer, settings)]
 
-    prefill = Part(f"{family.label} prefill", "vLLM", "ebbtide has no kernel for it")
+    prefill = Part(f"{family.label} prefill", "vLLM", NO_KERNEL)
     if why_stock := family.why_stock(layer, settings):
         return [Part(family.step_part, "vLLM", why_stock), prefill]
     rounds = family is MAMBA and layer.mamba_config.enable_stochastic_rounding
     steps = Part(family.step_part, "ebbtide", detail="stochastic rounding" if rounds else "")
     return [steps, _deferral(getattr(layer, DECISION)), prefill]
+
+
+def _other_part(layer: Any, settings: Settings) -> Part:
+    name, why_stock = type(layer).__name__, NO_KERNEL
+    if not hasattr(layer, "mamba_type"):
+        name = attention_choice.PART
+        unconsidered = attention_choice.why_all_stock(settings) or NO_KERNEL
+        why_stock = getattr(layer, attention_choice.WHY_STOCK, unconsidered)
+    if why_stock is None:
+        short = "" if settings.short_prefill_attention else "short prefills stay on vLLM's kernel"
+        return Part(name, "ebbtide", detail=short)
+    return Part(name, f"vLLM ({layer.get_attn_backend().get_name()})", why_stock)
 
 
 def _deferral(decision: LogPlan | str) -> Part:

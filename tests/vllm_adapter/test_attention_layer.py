@@ -1,0 +1,160 @@
+"""Which of vLLM's attention layers we serve, and what they pass to the op."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from engine_configs import make_config
+from vllm.config import AttentionConfig, set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
+
+from ebbtide.checks import attention_oracle as oracle
+from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
+from ebbtide.vllm import attention_backend, attention_choice, startup
+
+CASE = AttentionCase(((1, 70), (4, 33), (20, 50)))
+ALL_OURS = {"short_prefill_attention": True}
+
+
+@pytest.fixture
+def build(as_on_a_gpu, single_rank, monkeypatch):
+    """Builds a layer as on Hopper, and gives it with its row of the start-up table."""
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
+    for feature in ("kv_cache_dtype", "quant_query_input", "sinks"):
+        name = f"flash_attn_supports_{feature}"
+        monkeypatch.setattr(flash_attn, name, lambda *_, **__: True, raising=False)
+    monkeypatch.setattr(attention_choice, "_why_not_this_gpu", lambda: None)
+
+    def run(settings=(), flag=None, cache="fp8", head_size=128, **options):
+        flag = {"attention_backend": "ebbtide"} if flag is None else flag
+        config = make_config(additional_config={"ebbtide": dict(settings)}, **flag)
+        config.cache_config.cache_dtype = cache
+        as_on_a_gpu(startup.choose_layers, config)
+        options = {"num_kv_heads": 2, "attn_backend": FlashAttentionBackend} | options
+
+        def construct():
+            with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+                return Attention(8, head_size, 0.1, cache_config=config.cache_config, **options)
+
+        layer = as_on_a_gpu(construct)
+        return layer, next(iter(as_on_a_gpu(startup.parts, config)), None)
+
+    return run
+
+
+def metadata(a, **changes):
+    fields = {"block_table": a["block_table"], "seq_lens": a["seq_lens"], "causal": True}
+    fields |= {"query_start_loc": a["cu_seqlens"], "max_query_len": a["max_query_len"]}
+    fields |= {"max_seq_len": int(a["seq_lens"].max()), "num_actual_tokens": len(a["q"])}
+    return SimpleNamespace(**fields | changes)
+
+
+def forward(layer, a, batch):
+    cache = torch.cat([a[name].view(torch.uint8) for name in ("k_cache", "v_cache")], -1)
+    layer.impl.forward(layer, a["q"], None, None, cache.transpose(1, 2), batch, a["out"])
+
+
+def test_a_layer_with_the_fp8_cache_is_ours(build):
+    layer, part = build()
+    assert (part.name, part.served_by) == ("attention", "ebbtide")
+    assert type(layer.impl) is layer.get_attn_backend().get_impl_cls() is not FlashAttentionImpl
+    assert layer.get_attn_backend().get_builder_cls() is FlashAttentionBackend.get_builder_cls()
+    assert layer.query_quant is None
+    assert not layer.get_attn_backend().supports_batch_invariance()
+
+
+def test_without_the_flag_a_later_engine_keeps_its_layers(build):
+    build()
+    layer, part = build(flag={})
+    assert (type(layer.impl), part) == (FlashAttentionImpl, None)
+    assert layer.query_quant is not None
+
+
+load_general_plugins()
+NAMED = AttentionConfig(backend="FLASH_ATTN", backend_per_kind={"mamba": "ebbtide"})
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"cache": "auto"}, "needs --kv-cache-dtype fp8"),
+        ({"settings": {"fp8_attention": False}}, "switched off by fp8_attention"),
+        ({"head_size": 96}, "the head size isn't"),
+        ({"head_size_v": 64}, "the head size isn't"),
+        ({"alibi_slopes": [0.5] * 8}, "ALiBi"),
+        ({"attn_type": "encoder_only"}, "isn't a decoder's"),
+        ({"flag": {"attention_config": NAMED}}, "another attention backend was named"),
+        ({"attn_backend": type("Theirs", (FlashAttentionBackend,), {})}, "plain FlashAttention-3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_layers_stay_and_say_why(options, reason, build):
+    layer, part = build(**options)
+    assert type(layer.impl) is FlashAttentionImpl
+    assert part.served_by == "vLLM (FLASH_ATTN)"
+    assert reason in part.why_not_ours
+
+
+def test_batch_invariance_stays_with_vllm(build, monkeypatch):
+    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
+    assert "VLLM_BATCH_INVARIANT" in build()[1].why_not_ours
+
+
+def test_context_parallelism_stays_with_vllm(build, monkeypatch):
+    path = "vllm.distributed.parallel_state.get_dcp_world_size_and_rank"
+    monkeypatch.setattr(path, lambda *_: (2, 0))
+    assert "context parallelism" in build()[1].why_not_ours
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT8], ids=str)
+def test_the_layers_options_reach_the_op(dtype, causal, build):
+    sinks = torch.linspace(-1, 4, 8)
+    layer, _ = build(ALL_OURS, per_layer_sliding_window=9, logits_soft_cap=2.0, sinks=sinks)
+    layer._q_scale, layer._k_scale, layer._v_scale = map(torch.tensor, (3.0, [0.5, 2.0], 0.25))
+    a = CASE.draw("cpu")
+    a["q"] = a["q"].to(dtype)
+    forward(layer, a, metadata(a, causal=causal))
+
+    a |= {"scale": 0.1, "window": 9, "softcap": 2.0, "sinks": sinks, "causal": causal}
+    a |= {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+    a["q_scale"] = layer._q_scale if dtype == FLOAT8 else None
+    assert oracle.error_in_tolerances(a, oracle.expected(a)[0]) <= 1
+
+
+@pytest.mark.parametrize("profiling", [False, True])
+def test_flash_attention_gets_the_rest_with_quantised_queries(profiling, build, monkeypatch):
+    layer, part = build()
+    assert "short prefills stay" in part.detail
+    layer._q_scale = torch.tensor(0.5)
+    quantiser, queries = layer.impl.query_quant, []
+    monkeypatch.setattr(quantiser, "forward_cuda", quantiser.forward_native)
+    monkeypatch.setattr(FlashAttentionImpl, "forward", lambda *args: queries.append(args[2]))
+    a = CASE.draw("cpu")
+    forward(layer, a, None if profiling else metadata(a))
+    assert queries[0].dtype == FLOAT8
+    assert torch.equal(queries[0].float(), a["q"].float() * 2)
+    assert layer.impl.supports_quant_query_input  # so that it applies the scale
+
+
+@pytest.mark.parametrize(
+    ("head_size", "group", "longest", "tokens", "keys", "short"),
+    [
+        (128, 4, 1, 64, 100, False),
+        (128, 4, 8, 512, 100, False),
+        (128, 16, 4, 256, 2**21, True),
+        (128, 4, 512, 512, 512, True),
+        (128, 4, 2048, 2048, 2048, False),
+        (256, 6, 32, 32, 1024, True),
+        (256, 6, 512, 512, 512, False),
+        (256, 16, 4, 256, 8192, False),
+        (256, 6, 20, 84, 8192, False),
+    ],
+)
+def test_what_is_a_short_prefill(head_size, group, longest, tokens, keys, short):
+    batch = SimpleNamespace(max_query_len=longest, num_actual_tokens=tokens, max_seq_len=keys)
+    assert attention_backend.is_short_prefill(batch, head_size, group) == short
