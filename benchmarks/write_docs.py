@@ -10,6 +10,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ebbtide.cli.bench import algorithms_of, describe
+from ebbtide.cli.bench.attention import rate
+from ebbtide.cli.bench.attention.contenders import PEERS
 from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Contender, Scenario
 from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED
 
@@ -24,10 +26,12 @@ COMMANDS = {  # by the name of the report
     "mamba_engine": "ebbtide bench engine --shape nemotron-3-nano-4b",
     "mamba_deferred": "ebbtide bench mamba-deferred",
     "mamba": "ebbtide bench mamba",
+    "attention": "ebbtide bench attention",
+    "prompt_engine": "ebbtide bench engine --scenario prompt",
 }
 # A part of the template that the page has only if the named report exists.
 OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
-SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP"}
+SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP", Scenario.PROMPT: "Prompt"}
 FIGURES = {SPEED: "Tokens/s", CAPACITY: "Requests that fit"}
 
 
@@ -50,7 +54,7 @@ def must_and_goal(targets: list[Row]) -> str:
     )
 
 
-def cells(row: Row, peers: list[str]) -> list[str]:
+def timing_cells(row: Row, peers: Iterable[str]) -> list[str]:
     times, ratios = row["microseconds"], row["speed_up"]
     return [
         *(describe(row), str(row["tokens"]), str(row["batch"]), f"{times['ebbtide']:.1f}"),
@@ -58,6 +62,12 @@ def cells(row: Row, peers: list[str]) -> list[str]:
             f"{times[peer]:.1f} (**{ratios[peer]:.2f}x**)" if peer in ratios else ""
             for peer in peers
         ),
+    ]
+
+
+def cells(row: Row, peers: list[str]) -> list[str]:
+    return [
+        *timing_cells(row, peers),
         f"{row['share_of_ceiling']:.0%}",
         must_and_goal(row["targets"] if "targets" in row else [row | row["target"]]),
     ]
@@ -141,6 +151,27 @@ def mamba_tables(reports: dict[str, Row]) -> dict[str, str]:
     return tables
 
 
+def attention_table(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        error = f"{row['error_ratio']:.2f}" if row["error_ratio"] else ""
+        return [*timing_cells(row, PEERS), rate(row), error, must_and_goal(row["targets"])]
+
+    headings = ["Heads", "Tokens", "Batch", "ebbtide", *PEERS, "Rate", "Error", "Must / goal"]
+    return markdown_table(headings, map(line, rows))
+
+
+def attention_tables(reports: dict[str, Row]) -> dict[str, str]:
+    tables = {}
+    if report := reports.get("prompt_engine"):
+        tables["prompt_engine_table"] = engine_table(report)
+    if report := reports.get("attention"):
+        tables["attention_targets"] = attention_table([r for r in report["rows"] if r["targets"]])
+        tables["attention_others"] = attention_table(
+            [r for r in report["rows"] if not r["targets"]]
+        )
+    return tables
+
+
 def machines(reports: dict[str, Row]) -> str:
     rows = []
     for name, report in reports.items():
@@ -154,7 +185,7 @@ def machines(reports: dict[str, Row]) -> str:
 def page(reports: dict[str, Row]) -> str:
     tables = {name: results_table(rows) for name, rows in sections(reports).items()}
     tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
-    tables |= mamba_tables(reports)
+    tables |= mamba_tables(reports) | attention_tables(reports)
     template = (HERE / "performance.template.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}

@@ -228,3 +228,13 @@ def test_the_first_child_stops_the_command_on_an_unknown_option(monkeypatch):
 def test_the_kernels_options_are_not_silently_dropped(engines):
     result = CliRunner().invoke(app, ["bench", "--json", "engine"])
     assert (result.exit_code, engines["jobs"]) == (2, [])
+
+
+@pytest.mark.parametrize(("seconds", "code"), [(0.9, 0), (0.96, 1)])
+def test_the_prompt_scenario_counts_input_tokens(seconds, code, engines):
+    engines["prompt ebbtide"] = ours(seconds)
+    result = invoke("--scenario=prompt", "--json")
+    runs = json.loads(result.stdout)["runs"]["prompt"]
+    assert (result.exit_code, list(runs)) == (code, ["ebbtide", "vLLM"])
+    assert runs["vLLM"]["tokens_per_second"] == 32_000
+    assert {job.workload for job in engines["jobs"]} == {Workload(1, 32_000, 1)}

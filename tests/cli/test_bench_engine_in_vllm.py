@@ -97,6 +97,7 @@ def test_every_contenders_config(shape, scenario, contender, tmp_path):
     assert (config.load_config.load_format == "dummy") == bool(shape)
     assert config.model_config.skip_tokenizer_init == bool(shape)
     assert resolve_obj_by_qualname(config.parallel_config.worker_extension_cls) is probe.Probe
+    assert config.cache_config.cache_dtype == ("fp8" if scenario is Scenario.PROMPT else "auto")
     assert config.num_speculative_tokens == (3 if scenario is Scenario.MTP else 0)
     if scenario is Scenario.MTP:
         rates = config.speculative_config.synthetic_acceptance_rates

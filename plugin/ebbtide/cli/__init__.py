@@ -3,6 +3,7 @@
 import typer
 
 from ebbtide.cli.bench import bench
+from ebbtide.cli.bench.attention import attention
 from ebbtide.cli.bench.deferred import deferred
 from ebbtide.cli.bench.engine import engine
 from ebbtide.cli.bench.mamba import mamba
@@ -26,5 +27,6 @@ _bench.callback(invoke_without_command=True)(bench)
 _bench.command()(deferred)
 _bench.command()(mamba)
 _bench.command()(mamba_deferred)
+_bench.command()(attention)
 _bench.command(context_settings=_TAKES_ENGINE_OPTIONS)(engine)
 app.add_typer(_bench, name="bench")

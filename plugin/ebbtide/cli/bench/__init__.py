@@ -39,6 +39,11 @@ def bench(
 
 
 def describe(row: output.Report) -> str:
+    if "context" in row:
+        return (
+            "{heads}/{kv_heads}/{head_size}, {context:,} keys".format(**row)
+            + ", mixed" * row["mixed"]
+        )
     state = {"float32": "fp32", "bfloat16": "bf16"}[row["state"]]
     if "dstate" in row:
         heads = "{heads}x{dim}x{dstate}".format(**row)
@@ -67,11 +72,12 @@ def time_shapes(
     row_of: Callable[[AnyShape, float, bool], output.Report],
     gib_needed: int,
     progress: Progress,
+    measure_ceiling: Callable[[], float] | None = None,
 ) -> output.Report:
     """`row_of` takes a shape, the bandwidth ceiling, and whether targets are held on this GPU."""
     gpu, rows = require_gpu(), []
     try:
-        ceiling = timing.bandwidth_ceiling()
+        ceiling = (measure_ceiling or timing.bandwidth_ceiling)()
         for shape in progress.track(chosen, description="Timing"):
             rows.append(row_of(shape, ceiling, shapes.TARGET_GPU in gpu))
             print(_summary(rows[-1]), file=sys.stderr)

@@ -50,6 +50,13 @@ def bandwidth_ceiling() -> float:
     return 2 * source.nbytes / min(microseconds_per_call(ways).values()) * 1e6
 
 
+def read_ceiling() -> float:
+    """Bytes read per second, by the faster of two large reductions."""
+    source = torch.randn(1 << 14, 1 << 16, device="cuda")
+    ways: dict[str, Sequence[Call]] = {"all": [source.sum], "rows": [lambda: source.sum(1)]}
+    return source.nbytes / min(microseconds_per_call(ways).values()) * 1e6
+
+
 def release_memory() -> None:
     """Hands cached memory back to the driver, and waits for bandwidth to recover."""
     reserved = torch.cuda.memory_reserved()

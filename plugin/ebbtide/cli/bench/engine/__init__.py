@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.progress import Progress
@@ -37,6 +37,11 @@ class _Plan:
     engine_options: list[str]
 
 
+def _size_option(description: str, field: str) -> Any:
+    usual, prompt = (getattr(Workload.standard(each), field) for each in (None, Scenario.PROMPT))
+    return typer.Option(min=1, help=description, show_default=f"{usual}, or {prompt} for prompt")
+
+
 def engine(
     context: typer.Context,
     model: Annotated[str | None, typer.Option(help="A Hugging Face model ID or a folder.")] = None,
@@ -47,12 +52,12 @@ def engine(
             show_default=model_shapes.DEFAULT,
         ),
     ] = None,
-    scenario: Annotated[Scenario | None, typer.Option(help="Run only this one.")] = None,
-    requests: Annotated[int, typer.Option(min=1, help="All sent at once.")] = Workload.requests,
-    input_tokens: Annotated[int, typer.Option(min=1, help="Per request.")] = Workload.input_tokens,
-    output_tokens: Annotated[
-        int, typer.Option(min=1, help="Per request.")
-    ] = Workload.output_tokens,
+    scenario: Annotated[
+        Scenario | None, typer.Option(help="Run only this one.", show_default="plain and mtp")
+    ] = None,
+    requests: Annotated[int | None, _size_option("All sent at once.", "requests")] = None,
+    input_tokens: Annotated[int | None, _size_option("Per request.", "input_tokens")] = None,
+    output_tokens: Annotated[int | None, _size_option("Per request.", "output_tokens")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 15,
     as_json: output.JsonOption = False,
 ) -> None:
@@ -62,9 +67,14 @@ def engine(
     """
     if model is None and shape is None:
         shape = model_shapes.DEFAULT
-    workload = Workload(requests, input_tokens, output_tokens)
+    standard = Workload.standard(scenario)
+    workload = Workload(
+        requests or standard.requests,
+        input_tokens or standard.input_tokens,
+        output_tokens or standard.output_tokens,
+    )
     plan = _Plan(model, shape and shape.lower(), workload, repeats, context.args)
-    scenarios = [scenario] if scenario else list(Scenario)
+    scenarios = [scenario] if scenario else [Scenario.PLAIN, Scenario.MTP]
     output.run(lambda progress: _compare(plan, scenarios, progress), tables.render, as_json)
 
 
@@ -84,7 +94,8 @@ def _compare(plan: _Plan, scenarios: list[Scenario], progress: Progress) -> outp
             for contender in contenders(scenario, model_type)
         ]
         runs = _run_all(jobs, progress)
-    standard = TARGET_GPU in gpu and plan.workload == Workload() and not plan.engine_options
+    usual = plan.workload == Workload.standard(scenarios[0])
+    standard = TARGET_GPU in gpu and usual and not plan.engine_options
     targets = verdict.TARGETS.get(plan.shape, {}) if plan.shape and standard else {}
     return verdict.judge(runs, targets) | {
         "gpu": gpu,

@@ -74,6 +74,8 @@ def engine_arguments(job: Job) -> Any:
     }
     if job.scenario is Scenario.PLAIN:
         defaults |= PIPELINED_HOST
+    if job.scenario is Scenario.PROMPT:
+        defaults["kv_cache_dtype"] = "fp8"
     if job.random_weights:
         defaults |= {"load_format": "dummy", "skip_tokenizer_init": True}
     selected = job.contender is Contender.EBBTIDE

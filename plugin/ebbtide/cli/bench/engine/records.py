@@ -14,6 +14,7 @@ UNTIMED_STAGES = 3  # start-up, warm-up and the profiled repeat
 class Scenario(StrEnum):
     PLAIN = "plain"
     MTP = "mtp"
+    PROMPT = "prompt"  # a long one, with the FP8 cache
 
 
 class Contender(StrEnum):
@@ -24,7 +25,8 @@ class Contender(StrEnum):
 
 def contenders(scenario: Scenario, model_type: str) -> list[Contender]:
     """vLLM's ReplaySSM takes speculation for Nemotron-H's Mamba-2 layers, but not for GDN."""
-    if scenario is Scenario.MTP and not model_type.startswith("nemotron_h"):
+    refused = scenario is Scenario.MTP and not model_type.startswith("nemotron_h")
+    if refused or scenario is Scenario.PROMPT:
         return [Contender.EBBTIDE, Contender.VLLM]
     return list(Contender)
 
@@ -34,6 +36,14 @@ class Workload:
     requests: int = 128
     input_tokens: int = 16
     output_tokens: int = 64
+
+    @classmethod
+    def standard(cls, scenario: Scenario | None) -> "Workload":
+        return cls(1, 32_000, 1) if scenario is Scenario.PROMPT else cls()
+
+    def counted_tokens(self, scenario: Scenario) -> int:
+        each = self.input_tokens if scenario is Scenario.PROMPT else self.output_tokens
+        return self.requests * each
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def _remarks(report: output.Report) -> Iterator[str]:
         synthetic = report["synthetic_acceptance"]
         acceptance = f"a synthetic acceptance of {synthetic}" if synthetic else "real acceptance"
         yield f"MTP has {DRAFTS} drafts, with {acceptance}."
+    if Scenario.PROMPT in report["runs"]:
+        yield "The prompt scenario has the FP8 cache, and counts input tokens."
     if not report["targets_held"]:
         yield (
             f"Targets are held only on an {TARGET_GPU}, for {' and '.join(TARGETS)} with the "

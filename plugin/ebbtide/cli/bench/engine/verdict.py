@@ -17,6 +17,7 @@ TARGETS: dict[str, Targets] = {
         (Scenario.PLAIN, SPEED, Contender.REPLAYSSM): (1.0, 1.06),
         (Scenario.MTP, SPEED, Contender.VLLM): (1.2, 1.35),
         (Scenario.MTP, CAPACITY, Contender.VLLM): (1.6, 2.5),
+        (Scenario.PROMPT, SPEED, Contender.VLLM): (1.06, 1.12),
     },
     "nemotron-3-nano-4b": {
         (Scenario.MTP, SPEED, Contender.VLLM): (1.4, 1.7),
@@ -28,7 +29,7 @@ TARGETS: dict[str, Targets] = {
 def figures(job: Job, run: Run) -> Report:
     """A run with a `problem` has no part in any ratio."""
     launches, microseconds = run.profile
-    tokens, ours = job.workload.requests * job.workload.output_tokens, our_launches(launches)
+    tokens, ours = job.workload.counted_tokens(job.scenario), our_launches(launches)
     problem = None
     if job.contender is Contender.EBBTIDE and not ours:
         problem = "ebbtide's kernels never ran"
