@@ -11,6 +11,7 @@ import torch
 from ebbtide import paged_attention
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
+from ebbtide.checks.oracle import relative_error
 from ebbtide.cli.bench.attention.contenders import flash_attention
 from ebbtide.ops.library import has_warpgroup_mma
 
@@ -34,9 +35,9 @@ def compare(request):
 
     def run(a, **labels):
         exact, _ = oracle.expected(a)
-        ours = oracle.relative_error(paged_attention(**a), exact)
+        ours = relative_error(paged_attention(**a), exact)
         flash_attention(FLOAT8, 0, a)()
-        theirs = oracle.relative_error(a["out"], exact)
+        theirs = relative_error(a["out"], exact)
         if folder := os.environ.get("EBBTIDE_REPORTS"):
             record = {"test": request.node.name, "ebbtide": ours, "FA3": theirs, **labels}
             with Path(folder, "attention_accuracy.jsonl").open("a") as file:

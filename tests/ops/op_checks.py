@@ -29,10 +29,6 @@ def ints(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def relative_error(actual, exact):
-    return float((actual.double() - exact).norm() / exact.norm())
-
-
 def changed(name, change):
     """Makes a bad argument out of good ones."""
     return lambda arguments: {name: change(arguments[name])}

@@ -12,7 +12,6 @@ from op_checks import (
     assert_correct,
     assert_same_bytes,
     ints,
-    relative_error,
     snapshot,
 )
 
@@ -26,6 +25,7 @@ from ebbtide import (
 )
 from ebbtide.checks import oracle
 from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.checks.oracle import relative_error
 from ebbtide.reference import log as reference
 
 PER_TOKEN = ("q", "k", "v", "g", "beta", "z")

@@ -14,13 +14,13 @@ from op_checks import (
     assert_correct,
     assert_same_bytes,
     ints,
-    relative_error,
     snapshot,
 )
 
 from ebbtide import commit_log, deferred_mamba_step, flush_log, selective_state_update
 from ebbtide.checks import oracle
 from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.checks.oracle import relative_error
 from ebbtide.ops.mamba import HEAD_DIMS, STATE_SIZES
 
 PER_TOKEN = ("x", "B", "C", "dt")

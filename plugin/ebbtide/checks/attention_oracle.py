@@ -71,7 +71,3 @@ def error(arguments: Arguments) -> float:
     exact, _ = expected(arguments)
     paged_attention(**arguments)
     return error_in_tolerances(arguments, exact)
-
-
-def relative_error(out: Tensor, exact: Tensor) -> float:
-    return float((out.double() - exact).norm() / exact.norm())

@@ -61,6 +61,10 @@ def error_in_tolerances(actual: Tensor, exact: Tensor, share: float = ARITHMETIC
     return float(((actual - exact).abs() / (rounding + arithmetic)).max())
 
 
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    return float((actual.double() - exact).norm() / exact.norm())
+
+
 def errors(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, float]:
     """Runs `op` and gives each written tensor's `error_in_tolerances`."""
     exact = expected(op, arguments)

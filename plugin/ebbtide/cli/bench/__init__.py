@@ -105,21 +105,29 @@ def render(report: output.Report) -> Group:
     peers = list(dict.fromkeys(name for row in report["rows"] for name in row.get("speed_up", ())))
     headings = ["work", "heads", "tokens", "batch", "µs", "of ceiling"]
     table = output.table(*headings, *(f"{peer} µs (ratio)" for peer in peers), "", title=title)
-    problems = {} if peers else {"No peer could be timed, so there are no ratios.": None}
     for row in report["rows"]:
-        times, ratios = row["microseconds"], row.get("speed_up", {})
+        times = row["microseconds"]
         ours = ["", ""]
         if "ebbtide" in times:
             ours = [f"{times['ebbtide']:.1f}", f"{row['share_of_ceiling']:.0%}"]
         table.add_row(
             *(row["work"], describe(row), str(row["tokens"]), str(row["batch"]), *ours),
-            *(f"{times[p]:.1f} ({ratios[p]:.2f}x)" if p in ratios else "" for p in peers),
+            *peer_cells(row, peers),
             output.shown(row["status"]),
         )
-        problems |= dict.fromkeys(
-            f"{name} left out: {why}" for name, why in row["problems"].items()
-        )
-    return Group(table, *_algorithm_tables(report["rows"]), *map(escape, problems))
+    remarks = [] if peers else ["No peer could be timed, so there are no ratios."]
+    return Group(table, *_algorithm_tables(report["rows"]), *remarks, *left_out(report["rows"]))
+
+
+def peer_cells(row: output.Report, peers: Sequence[str]) -> list[str]:
+    times, ratios = row["microseconds"], row.get("speed_up", {})
+    return [f"{times[p]:.1f} ({ratios[p]:.2f}x)" if p in ratios else "" for p in peers]
+
+
+def left_out(rows: list[output.Report]) -> list[str]:
+    """Why each contender that wasn't timed was left out, once."""
+    lines = (f"{name} left out: {why}" for row in rows for name, why in row["problems"].items())
+    return list(map(escape, dict.fromkeys(lines)))
 
 
 def _algorithm_tables(rows: list[output.Report]) -> Iterator[Table]:

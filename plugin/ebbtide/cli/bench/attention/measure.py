@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.draw import Arguments
+from ebbtide.checks.oracle import relative_error
 from ebbtide.cli.bench import targets, timing
 from ebbtide.cli.bench.attention import contenders
 from ebbtide.cli.bench.attention.contenders import FA3_BF16, FA3_FP8, XQA
@@ -79,7 +80,7 @@ def _check(
         except Exception as failure:  # a peer may fail in any way, and the others still count
             problems[name] = summary_of(failure)
             continue
-        error = oracle.relative_error(a["out"], exact)
+        error = relative_error(a["out"], exact)
         close = error <= PEER_FP8_ERROR
         if not close or (name == "ebbtide" and oracle.error_in_tolerances(a, exact) > 1):
             problems[name] = f"its output {WRONG}"
