@@ -44,8 +44,9 @@ struct Range {
     return begin <= index && index < end;
   }
 
-  // The aligned tiles that cover it. At least one, so that rows that see no key get their output.
   EBBTIDE_HOST_DEVICE constexpr int first_tile(int size) const { return begin / size; }
+
+  // The aligned tiles that cover it. At least one, so that rows that see no key get their output.
   EBBTIDE_HOST_DEVICE constexpr int tiles(int size) const {
     return greater(ceil_div(end, size) - first_tile(size), 1);
   }

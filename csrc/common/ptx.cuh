@@ -10,9 +10,11 @@
 #if __CUDA_ARCH__ >= 900
 #define EBBTIDE_SM90_ASM(...) asm volatile(__VA_ARGS__)
 #define EBBTIDE_SM80_ASM(...)
+#define EBBTIDE_POLL_BARRIER "mbarrier.try_wait.parity.shared::cta.b64"
 #else
 #define EBBTIDE_SM90_ASM(...)
 #define EBBTIDE_SM80_ASM(...) asm volatile(__VA_ARGS__)
+#define EBBTIDE_POLL_BARRIER "mbarrier.test_wait.parity.shared.b64"
 #endif
 
 namespace ebbtide::ptx {
@@ -172,22 +174,15 @@ struct BulkCopies {
 
   // Returns once batch number `batch` is visible to the calling thread.
   __device__ void wait(int batch) {
-    EBBTIDE_SM90_ASM(
+    asm volatile(
         "{\n"
         ".reg .pred done;\n"
-        "RETRY:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "RETRY:\n" EBBTIDE_POLL_BARRIER
+        " done, [%0], %1;\n"
         "@!done bra RETRY;\n"
         "}" ::"r"(shared_address(&barrier)),
-        "r"(batch & 1) : "memory");
-    EBBTIDE_SM80_ASM(
-        "{\n"
-        ".reg .pred done;\n"
-        "RETRY:\n"
-        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra RETRY;\n"
-        "}" ::"r"(shared_address(&barrier)),
-        "r"(batch & 1) : "memory");
+        "r"(batch & 1)
+        : "memory");
   }
 };
 
