@@ -21,6 +21,7 @@ MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 UNCACHED = ["--no-enable-prefix-caching"]
 UNDEFERRED = ["--additional-config", '{"ebbtide": {"deferred_state": false}}']
 FP8 = ["--kv-cache-dtype=fp8"]
+FULL_GRAPHS = "-cc.cudagraph_mode=FULL"
 ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent_gated|sigmoid_gating|gdn_decode"
 
@@ -53,7 +54,7 @@ ATTENTION_SCENARIOS = {
     "qwen3_5-mtp": (lambda folder: QWEN, MTP + ALL_OURS),
     "nemotron_h": (lambda folder: NEMOTRON, ALL_OURS),
     "nemotron_h-mtp": (lambda folder: NEMOTRON, MTP),
-    "llama-full-graphs": (untrained.llama, ["-cc.cudagraph_mode=FULL", *ALL_OURS]),
+    "llama-full-graphs": (untrained.llama, [FULL_GRAPHS]),
     "gemma2": (untrained.gemma2, ALL_OURS),  # a window, and a softcap
 }
 
@@ -122,7 +123,7 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
     stock, ours = report["stock"], report["ebbtide"]
     assert report["passed"], report["checks"]
     assert kernels(ours, "ebbtide::attention::decode_kernel")
-    if ALL_OURS[1] in options:
+    if ALL_OURS[1] in options or FULL_GRAPHS in options:
         assert kernels(stock, "cutlass::device_kernel")  # FlashAttention-3
         assert not kernels(ours, "cutlass::device_kernel")
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from engine_configs import make_config
-from vllm.config import AttentionConfig, set_current_vllm_config
+from vllm.config import AttentionConfig, CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -29,10 +29,11 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
         monkeypatch.setattr(flash_attn, name, lambda *_, **__: True, raising=False)
     monkeypatch.setattr(attention_choice, "_why_not_this_gpu", lambda: None)
 
-    def run(settings=(), flag=None, cache="fp8", head_size=128, **options):
+    def run(settings=(), flag=None, cache="fp8", head_size=128, graphs="NONE", **options):
         flag = {"attention_backend": "ebbtide"} if flag is None else flag
         config = make_config(additional_config={"ebbtide": dict(settings)}, **flag)
         config.cache_config.cache_dtype = cache
+        config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
         as_on_a_gpu(startup.choose_layers, config)
         options = {"num_kv_heads": 2, "attn_backend": FlashAttentionBackend} | options
 
@@ -139,6 +140,13 @@ def test_flash_attention_gets_the_rest_with_quantised_queries(profiling, build, 
     assert queries[0].dtype == FLOAT8
     assert torch.equal(queries[0].float(), a["q"].float() * 2)
     assert layer.impl.supports_quant_query_input  # so that it applies the scale
+
+
+@pytest.mark.parametrize("graphs", [mode.name for mode in CUDAGraphMode])
+def test_flash_attention_stays_out_of_graphs_for_mixed_batches(graphs, build):
+    layer, part = build(graphs=graphs)
+    assert layer.impl._serves(metadata(CASE.draw("cpu"))) == (graphs == "FULL")
+    assert ("short prefills stay" in part.detail) == (graphs != "FULL")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
 from ebbtide import paged_attention
@@ -28,10 +29,14 @@ def is_short_prefill(batch: Any, head_size: int, group: int) -> bool:
     return bool(batch.num_actual_tokens * batch.max_seq_len <= SHORT_PREFILL[head_size])
 
 
-def adopt(layer: Any, settings: Settings) -> None:
+def adopt(layer: Any, settings: Settings, graphs: CUDAGraphMode) -> None:
     layer.attn_backend = EbbtideAttentionBackend
     layer.impl.__class__ = EbbtideAttentionImpl
-    layer.impl.serves_short_prefill = settings.short_prefill_attention
+    # A graph for mixed batches replays decodes too. FlashAttention-3 isn't safe there: it lays out
+    # the schedule for a batch of single tokens differently from the one that its graph reads.
+    layer.impl.serves_short_prefill = (
+        settings.short_prefill_attention or graphs.mixed_mode() == CUDAGraphMode.FULL
+    )
     layer.impl.query_quant, layer.query_quant = layer.query_quant, None  # we take 16-bit queries
 
 

@@ -37,7 +37,7 @@ def choosing(layer: Any, *args: object, **kwargs: object) -> Iterator[None]:
     if not why_stock:
         from ebbtide.vllm.attention_backend import adopt
 
-        adopt(layer, settings)
+        adopt(layer, settings, config.compilation_config.cudagraph_mode)
 
 
 def _why_stock(layer: Any, config: Any) -> str | None:

@@ -67,6 +67,8 @@ MAMBA_NAMES = {
     "vllm.v1.attention.backends.utils": "NULL_BLOCK_ID",
 }
 ATTENTION_NAMES = {
+    "vllm.config:CUDAGraphMode": "FULL mixed_mode",
+    "vllm.config:CompilationConfig": "cudagraph_mode",
     "vllm.envs": "VLLM_BATCH_INVARIANT",
     "vllm.model_executor.layers.attention": "Attention",
     f"{_FLASH}:FlashAttentionBackend": "get_impl_cls supports_batch_invariance",

@@ -119,7 +119,7 @@ def _other_part(layer: Any, settings: Settings) -> Part:
         unconsidered = attention_choice.why_all_stock(settings) or NO_KERNEL
         why_stock = getattr(layer, attention_choice.WHY_STOCK, unconsidered)
     if why_stock is None:
-        short = "" if settings.short_prefill_attention else "short prefills stay on vLLM's kernel"
+        short = "" if layer.impl.serves_short_prefill else "short prefills stay on vLLM's kernel"
         return Part(name, "ebbtide", detail=short)
     return Part(name, f"vLLM ({layer.get_attn_backend().get_name()})", why_stock)
 
