@@ -115,6 +115,11 @@ __device__ inline void copy_async(void* shared, const void* global, bool wanted 
 // Waits for the thread's copies.
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Orders ordinary accesses to shared memory with those of bulk copies and WGMMA.
+__device__ inline void fence_async_proxy() {
+  EBBTIDE_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+}
+
 // An mbarrier for one batch of bulk copies at a time. These bypass L1, so however many bytes are on
 // their way, the SM's other loads don't queue behind them. Before sm_90 it can count only
 // arrivals and copy_async().
@@ -145,9 +150,7 @@ struct BulkCopies {
   }
 
   // Holds the thread's next copies behind the reads of shared memory that it has synchronised with.
-  __device__ static void follow_reads() {
-    EBBTIDE_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
-  }
+  __device__ static void follow_reads() { fence_async_proxy(); }
 
   // One thread starts a batch.
   __device__ void expect(uint32_t bytes) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/ptx.cuh"
+
 namespace ebbtide::wgmma {
 
 constexpr int kThreads = 128;
@@ -41,9 +43,7 @@ __device__ inline void wait_for(float (&sums)[Count]) {
 }
 
 // Ordinary stores to shared memory need this before a barrier, if products read them after it.
-__device__ inline void publish_stores() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+__device__ inline void publish_stores() { ptx::fence_async_proxy(); }
 
 template <int Registers>
 __device__ inline void raise_registers_to() {

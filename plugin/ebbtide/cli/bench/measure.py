@@ -54,13 +54,18 @@ def draw(shape: Shape, seed: int) -> Arguments:
     return arguments | {"state": arguments["state"].contiguous()}  # FlashInfer's fastest layout
 
 
+def draw_layers(draw: Draw, layer_bytes: int, most: int) -> list[Arguments]:
+    """The separate layers that one graph visits."""
+    count = min(max(round(BYTES_PER_GRAPH / layer_bytes), 2), most)
+    return [draw(seed) for seed in range(count)]
+
+
 def check_and_time(
     op: Callable[..., Tensor], draw: Draw, builders: Builders, state_traffic: int
 ) -> tuple[dict[str, float], dict[str, str]]:
     """The microseconds of each contender that does `op`'s work, and the others' problems."""
     problems = _check(op, draw, builders)
-    count = min(max(round(BYTES_PER_GRAPH / state_traffic), 2), MAX_LAYERS)
-    layers = [draw(seed) for seed in range(count)]
+    layers = draw_layers(draw, state_traffic, MAX_LAYERS)
     calls = {name: list(map(builders[name], layers)) for name in builders if name not in problems}
     return timing.microseconds_per_call(calls), problems
 

@@ -10,7 +10,7 @@ from ebbtide.cli.bench.attention import contenders
 from ebbtide.cli.bench.attention.contenders import FA3_BF16, FA3_FP8, XQA
 from ebbtide.cli.bench.attention.shapes import NEMOTRON_3, TARGETED, Shape
 from ebbtide.cli.bench.contenders import Builder
-from ebbtide.cli.bench.measure import BYTES_PER_GRAPH, PEER_FP8_ERROR, WRONG, rounded, summary_of
+from ebbtide.cli.bench.measure import PEER_FP8_ERROR, WRONG, draw_layers, rounded, summary_of
 from ebbtide.cli.output import Report
 
 DEVICE = "cuda"
@@ -91,8 +91,7 @@ def _check(
 def _fastest(shape: Shape, builders: dict[tuple[str, int], Builder]) -> dict[str, float]:
     """Each contender's microseconds at its best setting."""
     most = MAX_PREFILL_LAYERS if shape.work == "prefill" else MAX_LAYERS
-    count = min(max(round(BYTES_PER_GRAPH / shape.cache_bytes), 2), most)
-    layers = [shape.case(seed).draw(DEVICE) for seed in range(count)]
+    layers = draw_layers(lambda seed: shape.case(seed).draw(DEVICE), shape.cache_bytes, most)
     laps = 1 if shape.work == "prefill" else DECODE_LAPS
     calls = {repr(key): list(map(build, layers)) * laps for key, build in builders.items()}
     times = timing.microseconds_per_call(calls)
