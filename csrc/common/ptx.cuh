@@ -189,6 +189,24 @@ struct BulkCopies {
   }
 };
 
+// Starts a store of a box of a four-dimensional tensor map, after a fence_async_proxy() by its
+// writers.
+__device__ inline void store_box(const void* map, int4 corner, const void* shared) {
+  EBBTIDE_SM90_ASM(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          map),
+      "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+      "r"(shared_address(shared)) : "memory");
+}
+
+// Ends a group of the thread's box stores, and waits until all but the last `Pending` groups have
+// read their shared memory.
+template <int Pending>
+__device__ inline void drain_box_stores() {
+  EBBTIDE_SM90_ASM(
+      "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
 // A barrier among `threads` threads of a CTA, in whole warps. __syncthreads() is number 0.
 __device__ inline void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -203,6 +221,16 @@ __device__ inline void arrive_at_barrier(int id, int threads) {
 
 __device__ inline float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -18,9 +18,13 @@ struct Sequence {
   int start_slot;
 };
 
+__device__ inline bool is_slot(const Routing& routing, int slot) {
+  return slot >= 0 && slot < routing.pool_slots && slot != routing.null_slot;
+}
+
 __device__ inline int slot_at(const Routing& routing, int sequence, int column) {
   const int slot = routing.slots ? load_index(routing.slots.at(sequence, column)) : sequence;
-  return slot >= 0 && slot < routing.pool_slots && slot != routing.null_slot ? slot : kNoSlot;
+  return is_slot(routing, slot) ? slot : kNoSlot;
 }
 
 __device__ inline Sequence load_sequence(const Routing& routing, int index) {

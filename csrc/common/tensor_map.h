@@ -1,0 +1,44 @@
+// Describes a tensor to TMA.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace ebbtide {
+
+struct MappedAxis {
+  int size;
+  int64_t stride;  // in bytes
+};
+
+// Rows of `row_bytes` dense bytes, along three more axes. A box is `box_rows` rows of the first,
+// and lies in shared memory as one block of a SwizzledTile.
+inline cudaError_t describe_rows(CUtensorMap& map, void* data, int row_bytes,
+                                 const MappedAxis (&axes)[3], int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (!encode) return cudaErrorInsufficientDriver;
+
+  cuuint64_t extents[4] = {static_cast<cuuint64_t>(row_bytes)}, strides[3];
+  for (int i = 0; i < 3; ++i) {
+    extents[i + 1] = axes[i].size;
+    strides[i] = axes[i].size > 1 ? axes[i].stride : row_bytes;  // which may be unaligned
+  }
+  const cuuint32_t width = row_bytes < 128 ? row_bytes : 128;
+  const cuuint32_t box[4] = {width, static_cast<cuuint32_t>(box_rows), 1, 1},
+                   steps[4] = {1, 1, 1, 1};
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, data, extents, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             width == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace ebbtide
