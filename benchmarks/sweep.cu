@@ -16,7 +16,7 @@ float best_time(bool fused, const Case& c, const Workload& workload, const Devic
   float best = INFINITY;
   for (int warps = 2; !fused && warps <= kMaxWarps; warps *= 2) {
     best = std::min(best, workload.time([&](const Layer& layer, cudaStream_t stream) {
-      return launch_recurrent<SweptTile, true>(layer.p, Scratch{}, warps, stream);
+      return launch_recurrent<SweptTile, true>(layer.p, {}, {}, warps, stream);
     }));
   }
   if constexpr (Shape.load_bytes == 16) {

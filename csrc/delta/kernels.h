@@ -8,8 +8,8 @@
 
 namespace ebbtide::delta {
 
-cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Device& device,
-                          cudaStream_t stream);
+cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
+                          const Device& device, cudaStream_t stream);
 
 cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
                      cudaStream_t stream);

@@ -41,6 +41,13 @@ struct Scratch {
   int row_count;
 };
 
+// What prefill adds to the recurrence. Each has an entry for every sequence, or is left out.
+struct Prefill {
+  View<1> has_initial_state;   // of bools; a sequence without one starts from zeros
+  View<1> checkpoint_offsets;  // the tokens before its checkpoint
+  View<1> checkpoint_slots;
+};
+
 struct Norm {
   View<4> z;  // as v
   View<1> weight;

@@ -2,7 +2,7 @@
 //
 // Grid: (parts of a key head's value heads, key heads, sequences). Each warp keeps a tile in
 // registers from the first token to the last, while the CTA stages the tokens through shared memory
-// in chunks.
+// in chunks. Only the general build reads `prefill`.
 #pragma once
 
 #include "common/launch.cuh"
@@ -52,7 +52,7 @@ __device__ inline void prefetch_gates(const Params& p, int token, int key_head, 
 
 template <typename Tile, bool Pinned>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
-    recurrent_kernel(Params p, const Scratch scratch) {
+    recurrent_kernel(Params p, const Scratch scratch, const Prefill prefill) {
   if constexpr (Pinned) pin_common_case(p);
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
@@ -79,6 +79,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   const char* source = p.state.at(sequence.start_slot, head) + offset;
   Tile::prefetch(source);
   Tile tile;
+  const bool resumes = Pinned || has_initial_state(prefill, sequence);
+  const Checkpoint checkpoint = Pinned ? Checkpoint{} : checkpoint_of(p, prefill, sequence);
 
   for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
     const int count = min(kStagedTokens, sequence.length - begin);
@@ -104,7 +106,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
       vectors.fetch(p, first_token + t, key_head, member, first_column, columns);
       vectors.stage(shared.keys[t], shared.v[t], p, columns);
     }
-    if (begin == 0) tile.fetch(source);
+    if (begin == 0 && resumes) tile.fetch(source);
     __syncthreads();
 
     if (begin == 0) tile.widen_fetched();
@@ -114,17 +116,21 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
       const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column);
       if (char* destination = shared.destination[t]) tile.store(destination + offset);
+      if (!Pinned && begin + t + 1 == checkpoint.offset) {
+        tile.store(p.state.at(checkpoint.slot, head) + offset);
+      }
       if (Tile::reports()) store_float(out, p.q.dtype, output);
     }
   }
 }
 
 template <typename Tile, bool Pinned>
-cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, int warps,
-                             cudaStream_t stream) {
+cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
+                             int warps, cudaStream_t stream) {
   const int columns = warps * Tile::kColumns;
   const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
-  return launch(recurrent_kernel<Tile, Pinned>, {grid, warps * kWarpSize}, stream, p, scratch);
+  return launch(recurrent_kernel<Tile, Pinned>, {grid, warps * kWarpSize}, stream, p, scratch,
+                prefill);
 }
 
 }  // namespace ebbtide::delta

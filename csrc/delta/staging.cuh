@@ -1,40 +1,19 @@
 // Per-token work that is done once for a CTA and left in shared memory: gates and the L2 norm.
 #pragma once
 
-#include "delta/params.h"
+#include "delta/gates.cuh"
 #include "delta/tile.cuh"
 
 namespace ebbtide::delta {
 
-constexpr float kL2Epsilon = 1e-6f;
-
-// One channel of one head's gates at one token.
 template <typename Tile>
-class GateChannel {
+class GateChannel : public GateInputs {
  public:
-  __device__ void fetch(const Params& p, int token, int key_head, int member, int channel) {
-    const Gates& gates = p.gates;
-    const int head = key_head * p.group + member;
-    g_.fetch(gates.g.at(token, key_head, member, channel), gates.g.dtype);
-    beta_.fetch(gates.beta.at(token, key_head, member), gates.beta.dtype);
-    if (gates.a_log) a_log_.fetch(gates.a_log.at(head), gates.a_log.dtype);
-    if (gates.dt_bias) bias_.fetch(gates.dt_bias.at(head, channel), gates.dt_bias.dtype);
-  }
-
   __device__ void stage(typename Tile::Gates& staged, const Gates& gates, int channel) const {
-    float log_decay = g_.value(gates.g.dtype), beta = beta_.value(gates.beta.dtype);
-    if (gates.a_log) {
-      const float rate = expf(a_log_.value(gates.a_log.dtype));
-      const float x = log_decay + bias_.value(gates.dt_bias.dtype);
-      log_decay = gates.bounded ? gates.lower_bound * sigmoid(rate * x) : -rate * softplus(x);
-      beta = sigmoid(beta);
-    }
-    staged.decay[Tile::position_of(channel)] = decay_from_log(log_decay);
-    if (channel == 0) staged.beta = beta * gates.beta_scale;
+    const GateValues gate = values(gates);
+    staged.decay[Tile::position_of(channel)] = decay_from_log(gate.log_decay);
+    if (channel == 0) staged.beta = gate.beta * gates.beta_scale;
   }
-
- private:
-  Scalar g_, beta_, a_log_, bias_;
 };
 
 // Four columns of what multiplies a normalised output: the norm's weight and the activated z.
@@ -77,15 +56,6 @@ __device__ inline void write_normed(char* out, const Params& p, const Norm& norm
   if (!inside) return;
   store_outputs(out, p.out.stride[3], p.out.dtype,
                 {o.x * r * gate.x, o.y * r * gate.y, o.z * r * gate.z, o.w * r * gate.w});
-}
-
-// What q and k are multiplied by, given their sums of squares.
-__device__ inline float q_scale_of(const Params& p, float squares) {
-  return p.l2_norm ? p.scale * rsqrtf(squares + kL2Epsilon) : p.scale;
-}
-
-__device__ inline float k_scale_of(const Params& p, float squares) {
-  return p.l2_norm ? rsqrtf(squares + kL2Epsilon) : 1.f;
 }
 
 // A warp's running sums over one token's q and k.

@@ -6,7 +6,12 @@ The public names are those in `__all__`. Submodules are internal.
 from importlib.metadata import version
 
 from ebbtide.ops.attention import paged_attention
-from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, recurrent_delta_rule
+from ebbtide.ops.delta import (
+    deferred_delta_step,
+    fused_delta_step,
+    prefill_delta_rule,
+    recurrent_delta_rule,
+)
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
 from ebbtide.ops.mamba import deferred_mamba_step
 from ebbtide.ops.ssu import selective_state_update
@@ -21,6 +26,7 @@ __all__ = [
     "flush_log",
     "fused_delta_step",
     "paged_attention",
+    "prefill_delta_rule",
     "recurrent_delta_rule",
     "selective_state_update",
 ]

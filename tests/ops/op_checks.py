@@ -1,5 +1,7 @@
 """Assertions shared by the op tests."""
 
+from functools import partial
+
 import torch
 
 from ebbtide import (
@@ -62,7 +64,7 @@ def assert_same_bytes(arguments, saved):
         )
 
 
-def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR):
+def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR, measure=None):
     """The op matches float64, and changes no byte that the reference leaves alone."""
     before = snapshot(arguments)
     exact = oracle.expected(op, arguments)
@@ -72,7 +74,7 @@ def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR):
 
     results = {name: tensors[name].clone() for name in exact}
     for name, result in results.items():
-        error = oracle.error_in_tolerances(result, exact[name], share)
+        error = (measure or partial(oracle.error_in_tolerances, share=share))(result, exact[name])
         assert error <= 1, f"{name} is {error:.3g} tolerances from float64"
         kept = exact[name] == old[name]
         assert torch.equal(result.double()[kept], old[name][kept]), f"{name} changed elsewhere"

@@ -39,6 +39,13 @@ class DeltaCase(Case):
         """Keyword arguments of `recurrent_delta_rule`."""
         return _Draw(self, device).common
 
+    def prefill(self, device: torch.device | str) -> Arguments:
+        """Keyword arguments of `prefill_delta_rule`. A slot table's column 1 takes checkpoints."""
+        draw = _Draw(self, device)
+        return {
+            name: x for name, x in draw.common.items() if name != "num_accepted"
+        } | draw.prompts()
+
     def step(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `fused_delta_step`."""
         draw = _Draw(self, device)
@@ -95,6 +102,21 @@ class _Draw(Draw):
             "A_log": self.normal(case.value_heads, dtype=torch.float32) - 1,
             "dt_bias": self.normal(case.value_heads, *channels),
             "lower_bound": -5.0 if case.decay == "bounded" else None,
+        }
+
+    def prompts(self) -> Arguments:
+        """Every third sequence is new, and finds NaN in its slot."""
+        table, case = self.common["slots"], self.case
+        if table.ndim == 1:
+            return {}
+        resumes = torch.arange(len(table), device=self.device) % 3 != 1
+        self.common["state"][table[~resumes, 0]] = torch.nan
+        offsets = [(2 * length + case.seed) // 3 for length in case.lengths]
+        return {
+            "slots": table[:, 0],
+            "has_initial_state": resumes,
+            "checkpoint_offsets": table.new_tensor(offsets),
+            "checkpoint_slots": table[:, 1],
         }
 
     def fused(self) -> Arguments:

@@ -16,6 +16,7 @@ WRITTEN = (
 )
 REFERENCES: dict[str, Callable[..., None]] = {
     "recurrent_delta_rule": delta.recurrent_delta_rule,
+    "prefill_delta_rule": delta.prefill_delta_rule,
     "fused_delta_step": delta.fused_delta_step,
     "deferred_delta_step": deferred.deferred_delta_step,
     "selective_state_update": ssu.selective_state_update,

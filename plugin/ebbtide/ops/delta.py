@@ -16,6 +16,7 @@ CONV_WIDTHS = (2, 3, 4)
 MAX_STEP_TOKENS = reference.MAX_STEP_TOKENS
 
 register_reference("recurrent_delta_rule", reference.recurrent_delta_rule)
+register_reference("prefill_delta_rule", reference.prefill_delta_rule)
 register_reference("fused_delta_step", reference.fused_delta_step)
 register_reference("deferred_delta_step", deferred.deferred_delta_step)
 
@@ -72,6 +73,48 @@ def recurrent_delta_rule(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
         *(update_state, scratch, scratch_rows),
+    )
+    return out
+
+
+def prefill_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_slots: Tensor | None = None,
+    null_slot: int = -1,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    l2_norm: bool = True,
+    algorithm: Literal["auto", "chunked", "recurrent"] = "auto",
+    out: Tensor | None = None,
+) -> Tensor:
+    """`recurrent_delta_rule` for prompts, in chunks on tensor cores where it can be.
+
+    Args:
+        slots: int32 `[sequences]`, the slots that are updated in place.
+        has_initial_state: bool `[sequences]`. A sequence without one starts from zeros.
+        checkpoint_offsets: int32 `[sequences]`. The state after that many tokens is stored too.
+        checkpoint_slots: int32 `[sequences]`, where those states go.
+        algorithm: "chunked" needs Hopper, bf16 and heads of 128, and rounds its operands to bf16.
+    """
+    if out is None:
+        out = v.new_empty(v.shape)
+    torch.ops.ebbtide.prefill_delta_rule.default(
+        *(out, state, q, k, v, g, beta, slots, cu_seqlens, A_log, dt_bias),
+        *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
+        *(has_initial_state, checkpoint_offsets, checkpoint_slots, algorithm),
     )
     return out
 

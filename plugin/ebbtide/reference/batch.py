@@ -8,6 +8,10 @@ from torch import Tensor
 NO_SLOT = -1
 
 
+def is_slot(slots: Tensor, pool: Tensor, null_slot: int) -> Tensor:
+    return (slots >= 0) & (slots < len(pool)) & (slots != null_slot)
+
+
 class Batch:
     """The sequences that run. Padding, empty and overlong ones are set aside."""
 
@@ -26,7 +30,7 @@ class Batch:
             slots = torch.arange(len(pool), device=pool.device)
         self.slot_per_token = slots.ndim == 2
         table = (slots if self.slot_per_token else slots[:, None]).long()
-        table = table.where((table >= 0) & (table < len(pool)) & (table != null_slot), NO_SLOT)
+        table = table.where(is_slot(table, pool, null_slot), NO_SLOT)
         rows = torch.arange(len(table), device=pool.device)
 
         if cu_seqlens is None:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ebbtide.reference.batch import NO_SLOT, Batch
+from ebbtide.reference.batch import NO_SLOT, Batch, is_slot
 from ebbtide.reference.conv import convolve_heads
 
 L2_EPSILON = 1e-6
@@ -54,6 +54,45 @@ def recurrent_delta_rule(
             rows = (batch.rows if scratch_rows is None else scratch_rows[batch.rows].long())[active]
             inside = (rows >= 0) & (rows < len(scratch))
             scratch[rows[inside], t] = states[inside].to(scratch.dtype)
+
+    q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
+    decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
+    batch.write(out, _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep))
+
+
+def prefill_delta_rule(
+    out: Tensor,
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    slots: Tensor | None,
+    cu_seqlens: Tensor | None,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    beta_scale: float,
+    scale: float,
+    l2_norm: bool,
+    null_slot: int,
+    has_initial_state: Tensor | None,
+    checkpoint_offsets: Tensor | None,
+    checkpoint_slots: Tensor | None,
+    algorithm: str,
+) -> None:
+    batch = Batch(len(q), state, slots, cu_seqlens, None, null_slot, len(q))
+    if has_initial_state is not None:
+        state[batch.start_slots[~has_initial_state[batch.rows]]] = 0
+
+    def keep(t: int, active: Tensor, states: Tensor) -> None:
+        if checkpoint_offsets is not None and checkpoint_slots is not None:
+            rows = batch.rows[active]
+            targets = checkpoint_slots[rows].long()
+            due = (checkpoint_offsets[rows] == t + 1) & is_slot(targets, state, null_slot)
+            state[targets[due]] = states[due].to(state.dtype)
+        _store_in_pool(state, batch, t, active, states)
 
     q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
     decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)

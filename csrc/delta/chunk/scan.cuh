@@ -1,0 +1,191 @@
+// The part of a chunk that depends on the state. A warpgroup keeps 64 rows of S in its
+// accumulators.
+//
+// With a column for each token, and each scale a diagonal matrix:
+//
+//   U = (V - S K' read_scale) solve'
+//   O = S Q' out_scale + U scores'
+//   S = S decay + U write_scale K
+//
+// Every left operand is thus in registers, and the state never passes through shared memory.
+#pragma once
+
+#include "common/launch.cuh"
+#include "delta/chunk/shared.cuh"
+
+namespace ebbtide::delta::chunk {
+
+class Scanner {
+ public:
+  // `head` is a state in the pool, of which this takes one half.
+  __device__ void load(const char* head, DType dtype, int half) {
+    with_state_type(dtype, [&]<typename T>() {
+      const T* first = reinterpret_cast<const T*>(head) + first_index(half);
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        uint32_t words[sizeof(T) / 2];
+        ptx::load_words(words, first + offset_of(i));
+#pragma unroll
+        for (int w = 0; w < sizeof(T) / 2; ++w) unpack<T>(words[w], state_ + i + w);
+      }
+    });
+  }
+
+  __device__ void store(char* head, DType dtype, int half) const {
+    with_state_type(dtype, [&]<typename T>() {
+      T* first = reinterpret_cast<T*>(head) + first_index(half);
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        uint32_t words[sizeof(T) / 2];
+#pragma unroll
+        for (int w = 0; w < sizeof(T) / 2; ++w) words[w] = pack<T>(state_ + i + w);
+        ptx::store_words(first + offset_of(i), words);
+      }
+    });
+  }
+
+  // `half` counts among the stage's. Each product is waited for only after the next has started.
+  template <typename Place>
+  __device__ void scan(const Place& place, int half) {
+    auto& stage = place.stage;
+    auto& operands = stage.operands;
+    using Stage = std::remove_reference_t<decltype(stage)>;
+    constexpr int kTokens = Stage::kTokens, kBlocks = kTokens / kBlock;
+    // Two of GDN's scanners lack the registers to run S Q' under the first steps. They fill each
+    // other's gaps instead.
+    constexpr bool kOverlaps = Stage::kPerChannel || Stage::kHalves == 1;
+
+    Fragment state[kKeySteps];
+    round_blocks(state, state_);
+    place.wait(&StageBarriers::prepared);
+    float recalled[kTokens / 2], updates[kTokens / 2], out[kTokens / 2];
+    wgmma::begin();
+    multiply_by_rows(recalled, state, stage.k);
+    if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
+    decay(stage.decay);
+
+    place.wait(&StageBarriers::values_loaded);
+    const uint32_t values = lane_address(stage.v[half]);
+    Fragment errors[kBlocks];
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j)
+      ptx::load_matrices_transposed(errors[j], values + j * kBlockBytes);
+    wgmma::wait_for<kOverlaps>(recalled);
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j) {
+      const ColumnValues scale = operands.read_scale.columns(j);
+      float v[kSums];
+      widen<Bf16>(v, errors[j]);
+      round_to<__half>(errors[j], [&](int i) { return v[i] - scale[i] * recalled[j * kSums + i]; });
+    }
+    wgmma::pin(errors);
+    if constexpr (!kOverlaps) {
+      // Already passed. Its branch keeps ptxas from moving the lines above under this product.
+      place.wait(&StageBarriers::values_loaded);
+      wgmma::begin();
+      multiply_by_rows(out, state, stage.q);
+    }
+    wgmma::wait_for(out);
+    wgmma::begin();
+    operands.solve.multiply(updates, errors, false);
+    wgmma::commit();
+
+    scale_columns(out, operands.out_scale);
+    wgmma::wait_for(updates);
+    Fragment rounded[kBlocks], written[kBlocks];
+    round_blocks(rounded, updates);
+    wgmma::begin();
+    operands.scores.multiply(out, rounded, true);
+    wgmma::commit();
+
+    scale_columns(updates, operands.write_scale);
+    round_blocks(written, updates);
+    const auto keys = channels_of(stage.written_keys(), 0);
+    wgmma::begin();
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j) {
+      const wgmma::TransposedMatrix<kTokens * kRowBytes> tokens{keys + j * kBlockBytes};
+      wgmma::multiply_16<Bf16, kHeadDim>(state_, written[j], tokens, true);
+    }
+    wgmma::commit();
+
+    wgmma::wait_for<1>(out);
+    round_blocks(rounded, out);
+#pragma unroll
+    for (int j = 0; j < kBlocks; ++j)
+      ptx::store_matrices_transposed(values + j * kBlockBytes, rounded[j]);
+    wgmma::wait_for(state_);
+    place.publish(&StageBarriers::scanned);
+  }
+
+ private:
+  static constexpr int kValues = kHeadDim / 2;
+  static constexpr int kRowBytes = 128, kBlockBytes = kBlock * kRowBytes;  // of a swizzled tile
+
+  __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
+
+  // Where the lane's first value is in a head's state, and how far on its others are.
+  __device__ static int first_index(int half) {
+    return (half * kHalfDim + warp() * kBlock + row_of(0)) * kHeadDim + column_of(0);
+  }
+
+  __device__ static constexpr int offset_of(int i) { return i / 2 % 2 * 8 * kHeadDim + i / 4 * 8; }
+
+  template <typename Run>
+  __device__ static void with_state_type(DType dtype, Run run) {
+    if (dtype == DType::kFloat32) return run.template operator()<float>();
+    if (dtype == DType::kBFloat16) return run.template operator()<Bf16>();
+    run.template operator()<__half>();
+  }
+
+  // For the warp's 16 values of a tile's first 16 tokens, transposed.
+  template <typename Tile>
+  __device__ static uint32_t lane_address(const Tile& tile) {
+    const int lane = lane_index();
+    return ptx::shared_address(&tile) +
+           tile.offset(lane / 16 * 8 + lane % 8, 2 * warp() + lane / 8 % 2);
+  }
+
+  // Starts and commits d = a tile', a sum over all channels.
+  template <int Tokens>
+  __device__ static void multiply_by_rows(float (&d)[Tokens / 2], const Fragment (&a)[kKeySteps],
+                                          const KeyTile<Tokens>& tile) {
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      wgmma::multiply_16<Bf16, Tokens>(d, a[step], channels_of(tile, step), step > 0);
+    }
+    wgmma::commit();
+  }
+
+  template <int Blocks>
+  __device__ static void round_blocks(Fragment (&words)[Blocks],
+                                      const float (&sums)[Blocks * kSums]) {
+#pragma unroll
+    for (int j = 0; j < Blocks; ++j)
+      round_to<Bf16>(words[j], [&](int i) { return sums[j * kSums + i]; });
+    wgmma::pin(words);
+  }
+
+  template <int Length>
+  __device__ static void scale_columns(float (&sums)[Length / 2], const Vector<Length>& scales) {
+#pragma unroll
+    for (int j = 0; j < Length / kBlock; ++j) {
+      const ColumnValues scale = scales.columns(j);
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[j * kSums + i] *= scale[i];
+    }
+    wgmma::pin(sums);
+  }
+
+  __device__ void decay(const Vector<kHeadDim>& factors) { scale_columns(state_, factors); }
+
+  __device__ void decay(float factor) {
+#pragma unroll
+    for (float& value : state_) value *= factor;
+    wgmma::pin(state_);
+  }
+
+  float state_[kValues] = {};
+};
+
+}  // namespace ebbtide::delta::chunk

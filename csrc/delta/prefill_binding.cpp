@@ -1,0 +1,86 @@
+// Checks the arguments of the delta rule's prefill, chooses its kernel and registers it.
+#include "delta/arguments.h"
+#include "delta/chunk/kernel.h"
+#include "delta/kernels.h"
+
+namespace ebbtide::delta {
+namespace {
+
+Prefill prefill_of(const Common& in, int64_t sequences, const OptionalTensor& has_initial_state,
+                   const OptionalTensor& offsets, const OptionalTensor& slots) {
+  Prefill prefill{};
+  if (has_initial_state) {
+    prefill.has_initial_state = in("has_initial_state", *has_initial_state)
+                                    .typed(ScalarType::Bool, "bool")
+                                    .shaped({sequences})
+                                    .view<1>();
+  }
+  require(offsets.has_value() == slots.has_value(),
+          "checkpoint_offsets and checkpoint_slots need each other");
+  if (offsets) {
+    prefill.checkpoint_offsets =
+        in("checkpoint_offsets", *offsets).int32().shaped({sequences}).view<1>();
+    prefill.checkpoint_slots = in("checkpoint_slots", *slots).int32().shaped({sequences}).view<1>();
+  }
+  return prefill;
+}
+
+template <bool Launch>
+void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g,
+                        Tensor beta, OptionalTensor slots, OptionalTensor cu_seqlens,
+                        OptionalTensor a_log, OptionalTensor dt_bias,
+                        std::optional<double> lower_bound, double beta_scale, double scale,
+                        bool l2_norm, int64_t null_slot, OptionalTensor has_initial_state,
+                        OptionalTensor checkpoint_offsets, OptionalTensor checkpoint_slots,
+                        std::string algorithm) {
+  const OptionalTensor no_drafts;
+  const Common in{out,         state,      q,          k,         v,        g,
+                  beta,        slots,      cu_seqlens, no_drafts, a_log,    dt_bias,
+                  lower_bound, beta_scale, scale,      l2_norm,   null_slot};
+  if (slots) in("slots", *slots).shaped({kAny});
+  auto [p, heads] = params_of(in);
+  p.out =
+      heads.columns(in("out", out).typed(q.scalar_type(), "of q's dtype").writable(), p.value_dim);
+  const Prefill prefill =
+      prefill_of(in, p.routing.sequences, has_initial_state, checkpoint_offsets, checkpoint_slots);
+
+  const bool chosen = algorithm == "chunked", automatic = algorithm == "auto";
+  require(chosen || automatic || algorithm == "recurrent",
+          "algorithm must be 'auto', 'chunked' or 'recurrent', got '", algorithm, "'");
+  if (!has_work(p)) return;
+  const char* need = chunk::unmet_need(p);
+  require(!chosen || !need, "algorithm 'chunked' needs ", need);
+
+  if (!Launch) return;
+  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
+    require(!chosen || device.warpgroup_mma,
+            "algorithm 'chunked' needs a Hopper GPU and a build for 9.0a");
+    const bool faster = !need && device.warpgroup_mma &&
+                        chunk::is_worth_chunks(p.routing.tokens, p.routing.sequences);
+    return chosen || (automatic && faster) ? chunk::run(p, prefill, device, stream)
+                                           : run_recurrent(p, {}, prefill, device, stream);
+  });
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
+  define_with_check(
+      m,
+      "prefill_delta_rule(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor "
+      "g, "
+      "Tensor beta, Tensor? slots, Tensor? cu_seqlens, Tensor? A_log, Tensor? dt_bias, "
+      "float? lower_bound, float beta_scale, float scale, bool l2_norm, int null_slot, "
+      "Tensor? has_initial_state, Tensor? checkpoint_offsets, Tensor? checkpoint_slots, str "
+      "algorithm)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {
+  m.impl("prefill_delta_rule", TORCH_BOX(&prefill_delta_rule<true>));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ebbtide, CPU, m) {
+  m.impl("_check_prefill_delta_rule", TORCH_BOX(&prefill_delta_rule<false>));
+}
+
+}  // namespace ebbtide::delta

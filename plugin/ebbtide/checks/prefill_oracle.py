@@ -1,0 +1,81 @@
+"""What prefill should give, in float64, and how far the chunked kernel may be from it."""
+
+import inspect
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ebbtide.checks.draw import Arguments
+from ebbtide.ops.delta import prefill_delta_rule
+from ebbtide.reference import delta
+
+CHUNK = 16
+TOKENS_AT_ONCE = 256
+# Relative L2 errors. Seven roundings to bf16 on a result's way make about 0.005, and a row that is
+# the small difference of large terms can have several times that.
+TENSOR_ERROR, ROW_ERROR = 0.008, 0.04
+PEER_ERROR_RATIO = 1.2  # to FLA's
+
+
+def error_in_tolerances(actual: Tensor, exact: Tensor) -> float:
+    """The worse of the whole tensor's error and its worst row's, where 1 is the limit."""
+    if not torch.equal(actual.isnan(), exact.isnan()):
+        return torch.inf
+    errors, sizes = (x.nan_to_num().norm(dim=-1) for x in (actual.double() - exact, exact))
+    if not sizes.any():
+        return torch.inf if errors.any() else 0.0
+    typical = sizes[sizes > 0].square().mean().sqrt()
+    worst_row = (errors / sizes.clamp(min=typical)).max()
+    return max(float(errors.norm() / sizes.norm()) / TENSOR_ERROR, float(worst_row) / ROW_ERROR)
+
+
+def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    """The outputs and each sequence's last state, in far fewer steps than the reference takes.
+
+    Every sequence has to have tokens and an initial state.
+    """
+    bound = inspect.signature(prefill_delta_rule).bind(**arguments)
+    bound.apply_defaults()
+    a = bound.arguments
+    states = a["state"][a["slots"]].double()
+    out = torch.empty_like(a["v"], dtype=torch.float64)
+    length = len(out) // len(states)
+    starts = range(0, len(out) + 1, length) if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
+    for state, (start, end) in zip(states, pairwise(starts), strict=True):
+        for first in range(start, end, TOKENS_AT_ONCE):
+            tokens = slice(first, min(first + TOKENS_AT_ONCE, end))
+            out[tokens] = _advance(state, a, tokens).reshape(out[tokens].shape)
+    return out, states
+
+
+def _advance(state: Tensor, a: Arguments, tokens: slice) -> Tensor:
+    inputs = (a[name][tokens].double() for name in ("q", "k", "v", "g", "beta"))
+    q, k, v, g, beta = delta.widen_and_ungroup(*inputs)
+    decay, beta = delta.gates(g, beta, a["A_log"], a["dt_bias"], a["lower_bound"], a["beta_scale"])
+    if a["l2_norm"]:
+        q, k = delta.unit_length(q), delta.unit_length(k)
+    q = q * (q.shape[-1] ** -0.5 if a["scale"] is None else a["scale"])
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    count, log_decay = len(q), decay.log().clamp(min=-700)
+    q, k, v, log_decay, beta = map(_in_chunks, (q, k, v, log_decay, beta))
+
+    so_far = log_decay.cumsum(2)
+    decayed_keys = (so_far[:, :, :, None] - so_far[:, :, None]).clamp(max=0).exp() * k[:, :, None]
+    overlaps, scores = (torch.einsum("nhtc,nhtsc->nhts", x, decayed_keys).tril() for x in (k, q))
+    solve = torch.linalg.solve_triangular(
+        beta * overlaps, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
+    )
+    q, k, kept = q * so_far.exp(), k * so_far.exp(), so_far[:, :, -1:].exp()
+    outputs = []
+    for n in range(len(q)):
+        updates = solve[n] @ (v[n] - k[n] @ state.mT)
+        outputs.append(q[n] @ state.mT + scores[n] @ updates)
+        state.mul_(kept[n]).baddbmm_(updates.mT, decayed_keys[n, :, -1])
+    return torch.cat(outputs, 1).transpose(0, 1)[:count]
+
+
+def _in_chunks(x: Tensor) -> Tensor:
+    """From `[tokens, heads, channels]` to `[chunks, heads, CHUNK, channels]`."""
+    return F.pad(x, (0, 0, 0, 0, 0, -len(x) % CHUNK)).unflatten(0, (-1, CHUNK)).transpose(1, 2)

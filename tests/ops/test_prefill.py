@@ -1,0 +1,239 @@
+"""prefill_delta_rule against float64, on each of its kernels."""
+
+import pytest
+import torch
+from op_checks import assert_correct, assert_same_bytes, changed, ints, restore, snapshot
+
+from ebbtide import prefill_delta_rule, recurrent_delta_rule
+from ebbtide.checks import oracle, prefill_oracle
+from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.ops.library import has_warpgroup_mma
+
+DECAYS = ["head", "channel", "bounded"]
+RAGGED = (150, 1, 0, 64, 17, 129)
+each_decay = pytest.mark.parametrize("decay", DECAYS)
+
+
+class Prefill:
+    """Draws arguments for one kernel, and checks them within that kernel's tolerance."""
+
+    def __init__(self, kernel):
+        self.device = "cpu" if kernel == "cpu" else "cuda"
+        self.algorithm = "chunked" if kernel.startswith("chunked") else "recurrent"
+        # Empty sequences, enough for a CTA to take a whole head.
+        self.padding = (0,) * 70 * (kernel == "chunked-whole-heads")
+        if self.algorithm == "chunked" and not has_warpgroup_mma(torch.cuda.current_device()):
+            pytest.skip("needs Hopper")
+
+    def __call__(self, lengths, **fields):
+        case = DeltaCase((*lengths, *self.padding), **{"key_heads": 1} | fields)
+        return case.prefill(self.device) | {"algorithm": self.algorithm}
+
+    def check(self, arguments, cancellation=1):
+        def chunked_error(actual, exact):
+            rows = (actual.double() != exact).any(-1)  # an untouched slot would dilute the error
+            return prefill_oracle.error_in_tolerances(actual[rows], exact[rows]) / cancellation
+
+        measure = chunked_error if self.algorithm == "chunked" else None
+        assert_correct(prefill_delta_rule, arguments, measure=measure)
+
+
+CHUNKED = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chunked", "chunked-whole-heads")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("recurrent", marks=pytest.mark.gpu), *CHUNKED])
+def prefill(request):
+    return Prefill(request.param)
+
+
+@pytest.fixture(params=CHUNKED)
+def chunked(request):
+    return Prefill(request.param)
+
+
+@each_decay
+@pytest.mark.parametrize("length", [1, 16, 63, 64, 65, 400])
+def test_lengths(length, decay, prefill):
+    prefill.check(prefill((length, length), decay=decay))
+
+
+@each_decay
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_new_sequences_and_checkpoints(state_dtype, decay, prefill):
+    prefill.check(prefill(RAGGED, decay=decay, state_dtype=state_dtype, slot_columns=2))
+
+
+@pytest.mark.parametrize("decay", ["head", "channel"])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("key_heads", "group"), [(3, 1), (2, 3), (1, 5)])
+def test_head_ratios(key_heads, group, interleaved, decay, prefill):
+    heads = {"key_heads": key_heads, "group": group, "interleaved": interleaved}
+    prefill.check(prefill((70, 30), decay=decay, **heads))
+
+
+@pytest.mark.parametrize("decay", ["head", "channel"])
+@pytest.mark.parametrize("l2_norm", [False, True])
+def test_precomputed_gates(l2_norm, decay, prefill):
+    a = prefill((200, 40), decay=decay, raw_gates=False, l2_norm=l2_norm)
+    prefill.check(a | {"scale": 0.3, "beta_scale": 1.5})
+
+
+@pytest.mark.parametrize("decay", ["head", "channel"])
+@pytest.mark.parametrize("log_decay", [0, -1e-4, -4.9, -6, -30, -1e4, -torch.inf])
+def test_decays_of_any_strength(log_decay, decay, prefill):
+    a = prefill((150, 16), decay=decay, raw_gates=False)
+    a["g"][:40] = a["g"][150:] = log_decay
+    a["g"][100, ..., ::2] = log_decay
+    prefill.check(a)
+
+
+@each_decay
+@pytest.mark.parametrize("bias", [-12, 100])
+def test_gates_at_their_extremes(bias, decay, prefill):
+    a = prefill((130, 20), decay=decay)
+    a["dt_bias"].fill_(bias)
+    prefill.check(a)
+
+
+@each_decay
+@pytest.mark.parametrize("size", [2.0**-12, 2.0**14])
+def test_keys_of_any_size(size, decay, prefill):
+    a = prefill((130, 20), decay=decay)
+    a["dt_bias"].fill_(8)
+    a["q"][::3] *= size
+    a["k"][::2] *= size
+    a["k"][5] = a["q"][7] = 0
+    prefill.check(a)
+
+
+@pytest.mark.parametrize("decay", ["head", "channel"])
+@pytest.mark.parametrize("length", [16, 300])
+@pytest.mark.parametrize("beta", [8, 4.6])
+def test_a_repeated_key(beta, length, decay, prefill):
+    """A chunk's 64 updates cancel along the key, while their roundings add up to 0.02."""
+    a = prefill((length, 3), decay=decay)
+    a["k"][:] = a["k"][0].clone()
+    a["beta"].fill_(beta), a["dt_bias"].fill_(-12)
+    prefill.check(a, cancellation=4)
+
+
+@pytest.mark.parametrize("size", [2.0**-14, 2.0**12])
+def test_small_and_large_values(size, prefill):
+    a = prefill((130, 20))
+    a["v"].mul_(size), a["state"].mul_(size)
+    prefill.check(a)
+
+
+@each_decay
+def test_padding_and_what_follows_a_sequence_stay_out(decay, prefill):
+    a = prefill((70, 30, 5, 9, 40), decay=decay, slot_columns=2)
+    a["slots"][1], a["slots"][3] = 0, 10**6
+    a["cu_seqlens"][5:] = 130
+    for name in ("q", "k", "v", "g", "beta"):
+        a[name][70:100] = a[name][105:114] = a[name][130:] = torch.nan
+    prefill.check(a)
+
+
+@pytest.mark.parametrize("decay", ["head", "channel"])
+def test_checkpoints_at_the_edges_and_out_of_range(decay, prefill):
+    a = prefill((128,) * 8, decay=decay, slot_columns=2)
+    a["checkpoint_offsets"][:8] = ints([64, 128, 1, 0, -5, 129, 64, 64], prefill.device)
+    a["checkpoint_slots"][6], a["checkpoint_slots"][7] = 0, 10**6
+    prefill.check(a)
+
+
+def test_out_may_be_v(prefill):
+    a, b = prefill(RAGGED), prefill(RAGGED)
+    assert torch.equal(prefill_delta_rule(**a | {"out": a["v"]}), prefill_delta_rule(**b))
+
+
+def test_a_checkpoint_is_the_state_after_that_many_tokens(device):
+    a = DeltaCase((30,), slot_columns=2, key_dim=16, value_dim=32).prefill(device)
+    expected = a["state"][a["slots"]]
+    inputs = (a[name][:20] for name in ("q", "k", "v", "g", "beta"))
+    recurrent_delta_rule(*inputs, expected, A_log=a["A_log"], dt_bias=a["dt_bias"])
+    prefill_delta_rule(**a)
+    torch.testing.assert_close(a["state"][a["checkpoint_slots"]], expected)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"key_dim": 64}, {"value_dim": 32}, {"dtype": torch.float16}, {"dtype": torch.float32}],
+)
+def test_what_cannot_be_chunked_runs_token_by_token(fields, device):
+    a = DeltaCase((40, 70), slot_columns=2, **fields).prefill(device)
+    with pytest.raises(RuntimeError, match="algorithm 'chunked' needs"):
+        prefill_delta_rule(**a, algorithm="chunked")
+    assert_correct(prefill_delta_rule, a)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (changed("has_initial_state", torch.Tensor.int), "has_initial_state must be bool"),
+        (changed("has_initial_state", lambda x: x[:1]), r"has_initial_state must have shape \[2\]"),
+        (changed("checkpoint_offsets", torch.Tensor.long), "checkpoint_offsets must be int32"),
+        (changed("checkpoint_slots", lambda x: x[:1]), r"checkpoint_slots must have shape \[2\]"),
+        (changed("checkpoint_slots", lambda x: None), "need each other"),
+        (changed("slots", lambda x: x[:, None]), "slots must have shape"),
+        (lambda a: {"algorithm": "fast"}, "algorithm must be .* got 'fast'"),
+        (
+            lambda a: {"algorithm": "chunked", "k": a["k"][:1].expand_as(a["k"])},
+            "positive multiples",
+        ),
+        (lambda a: {"algorithm": "chunked", "v": a["v"].mT.contiguous().mT}, "contiguous channels"),
+    ],
+)
+def test_bad_arguments(change, message, device):
+    a = DeltaCase((3, 5), slot_columns=2).prefill(device)
+    before = snapshot(a)
+    with pytest.raises(RuntimeError, match=message):
+        prefill_delta_rule(**a | change(a))
+    assert_same_bytes(a, before)
+
+
+@each_decay
+def test_the_oracle_for_long_prompts_is_the_reference(decay):
+    a = DeltaCase((300, 21), decay=decay, key_dim=16, value_dim=32, interleaved=True).prefill("cpu")
+    exact, (out, states) = (
+        oracle.expected(prefill_delta_rule, a),
+        prefill_oracle.expected_of_long(a),
+    )
+    torch.testing.assert_close(out, exact["out"], rtol=0, atol=1e-12)
+    torch.testing.assert_close(states, exact["state"][a["slots"]], rtol=0, atol=1e-12)
+
+
+def test_the_tolerance_sees_one_bad_row():
+    exact = torch.randn(
+        10_000, 128, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    )
+    result = exact.bfloat16()
+    assert prefill_oracle.error_in_tolerances(result, exact) < 0.25
+    result[77] *= 1.06
+    assert prefill_oracle.error_in_tolerances(result, exact) > 1
+
+
+@each_decay
+def test_many_ragged_sequences_give_the_same_bytes_each_time(decay, chunked):
+    a = chunked([n * 37 % 200 for n in range(1000)], decay=decay, slot_columns=2)
+    before = snapshot(a)
+    chunked.check(a)
+    first = snapshot(a)
+    for _ in range(5):
+        restore(a, before)
+        prefill_delta_rule(**a)
+        assert_same_bytes(a, first)
+
+
+@each_decay
+def test_graph_replay_follows_changed_lengths(decay, chunked):
+    captured = chunked((100, 100, 100), decay=decay, slot_columns=2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        prefill_delta_rule(**captured)
+    for seed, lengths in enumerate([(1, 297, 2), (150, 0, 150)], 1):
+        fresh = chunked(lengths, decay=decay, slot_columns=2, seed=seed)
+        restore(captured, snapshot(fresh))
+        graph.replay()
+        prefill_delta_rule(**fresh)
+        assert_same_bytes(captured, snapshot(fresh))
