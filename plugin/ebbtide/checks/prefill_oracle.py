@@ -31,6 +31,13 @@ def error_in_tolerances(actual: Tensor, exact: Tensor) -> float:
     return max(float(errors.norm() / sizes.norm()) / TENSOR_ERROR, float(worst_row) / ROW_ERROR)
 
 
+def error(arguments: Arguments) -> float:
+    """Runs the op, and gives the worse of its output's and its states' `error_in_tolerances`."""
+    exact = expected_of_long(arguments)
+    results = prefill_delta_rule(**arguments), arguments["state"][arguments["slots"]]
+    return max(map(error_in_tolerances, results, exact))
+
+
 def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
     """The outputs and each sequence's last state, in far fewer steps than the reference takes.
 

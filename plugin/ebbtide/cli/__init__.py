@@ -8,6 +8,7 @@ from ebbtide.cli.bench.deferred import deferred
 from ebbtide.cli.bench.engine import engine
 from ebbtide.cli.bench.mamba import mamba
 from ebbtide.cli.bench.mamba_deferred import mamba_deferred
+from ebbtide.cli.bench.prefill import prefill
 from ebbtide.cli.doctor import doctor
 from ebbtide.cli.parity import parity
 
@@ -25,6 +26,7 @@ app.command(context_settings=_TAKES_ENGINE_OPTIONS)(parity)
 _bench = typer.Typer(subcommand_metavar="[COMMAND]")
 _bench.callback(invoke_without_command=True)(bench)
 _bench.command()(deferred)
+_bench.command()(prefill)
 _bench.command()(mamba)
 _bench.command()(mamba_deferred)
 _bench.command()(attention)

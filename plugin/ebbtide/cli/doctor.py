@@ -19,7 +19,7 @@ from ebbtide import (
     recurrent_delta_rule,
     selective_state_update,
 )
-from ebbtide.checks import attention_oracle, oracle
+from ebbtide.checks import attention_oracle, oracle, prefill_oracle
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import Arguments
@@ -52,7 +52,10 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], 
     "Mamba-2 deferred verify": (deferred_mamba_step, _MAMBA_VERIFY.deferred),
     "Mamba-2 deferred, other shapes": (deferred_mamba_step, _MAMBA_UNUSUAL.deferred),
 }
-
+_PREFILLS = {
+    "GDN prefill": DeltaCase(lengths=(150, 17)),
+    "KDA prefill": DeltaCase(lengths=(150, 17), decay="bounded"),
+}
 _ATTENTION = {
     "attention decode and verify": AttentionCase(((1, 2000), (4, 17)), head_size=256),
     "attention prefill": AttentionCase(((150, 150), (20, 1500))),
@@ -79,11 +82,12 @@ def _examine(progress: Progress) -> output.Report:
     checks += map(_gpu, devices)
     if not devices:
         checks.append(Check("GPU", "note", "none found, so the CPU implementation is checked"))
-    task = progress.add_task("vLLM", total=len(_KERNELS) + len(_ATTENTION) + 1)
+    kernels = (*_KERNELS, *_PREFILLS, *_ATTENTION)
+    task = progress.add_task("vLLM", total=len(kernels) + 1)
     checks += _vllm()
     usable = [device for device in devices if not why_no_kernels(device)]
     if usable or not devices:
-        for name in (*_KERNELS, *_ATTENTION):
+        for name in kernels:
             progress.update(task, description=name, advance=1)
             checks.append(_kernel(name, usable[0] if usable else torch.device("cpu")))
     passed = all(check.status != "failed" for check in checks)
@@ -131,6 +135,8 @@ def _kernel(name: str, device: torch.device) -> Check:
 def _error(name: str, device: torch.device) -> float:
     if name in _ATTENTION:
         return attention_oracle.error(_ATTENTION[name].draw(device))
+    if name in _PREFILLS:
+        return prefill_oracle.error(_PREFILLS[name].prefill(device))
     op, draw = _KERNELS[name]
     return max(oracle.errors(op, draw(device)).values())
 

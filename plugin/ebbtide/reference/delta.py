@@ -171,15 +171,25 @@ def gates(
     beta_scale: float,
 ) -> tuple[Tensor, Tensor]:
     """Decay as `[tokens, heads, 1 or K]`, and beta as `[tokens, heads, 1]`."""
+    decay = log_decay_of(g, A_log, dt_bias, lower_bound).exp()
+    return decay, (beta if A_log is None else beta.sigmoid())[..., None] * beta_scale
+
+
+def log_decay_of(
+    g: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+) -> Tensor:
+    """As `[tokens, heads, 1 or K]`."""
     if dt_bias is not None:
         g = g + dt_bias
     if g.ndim == 2:
         g = g[..., None]
-    if A_log is not None:
-        rate = A_log.to(g.dtype).exp()[:, None]
-        g = -rate * F.softplus(g) if lower_bound is None else lower_bound * (rate * g).sigmoid()
-        beta = beta.sigmoid()
-    return g.exp(), beta[..., None] * beta_scale
+    if A_log is None:
+        return g
+    rate = A_log.to(g.dtype).exp()[:, None]
+    return -rate * F.softplus(g) if lower_bound is None else lower_bound * (rate * g).sigmoid()
 
 
 def _recur(

@@ -44,6 +44,8 @@ def describe(row: output.Report) -> str:
             "{heads}/{kv_heads}/{head_size}, {context:,} keys".format(**row)
             + ", mixed" * row["mixed"]
         )
+    if "decay" in row:
+        return "{work} {key_heads}/{value_heads}, {decay} decay".format(**row)
     state = {"float32": "fp32", "bfloat16": "bf16"}[row["state"]]
     if "dstate" in row:
         heads = "{heads}x{dim}x{dstate}".format(**row)

@@ -40,6 +40,17 @@ def microseconds_per_replay(
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def host_microseconds(call: Call) -> float:
+    """How long a call keeps the CPU, outside a graph and with the GPU's queue empty."""
+    samples = []
+    for _ in range(2 * ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples) * 1e6
+
+
 def bandwidth_ceiling() -> float:
     """Bytes read plus bytes written per second, by the faster of a copy and an in-place update."""
     source, target = torch.randn(2, 1 << 28, device="cuda")

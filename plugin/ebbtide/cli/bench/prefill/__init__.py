@@ -1,0 +1,45 @@
+"""`ebbtide bench prefill`: `prefill_delta_rule` beside FlashInfer and FlashKDA."""
+
+from rich.console import Group
+
+from ebbtide.cli import output
+from ebbtide.cli.bench import MustsOption, describe, left_out, time_shapes
+from ebbtide.cli.bench.prefill import contenders, shapes
+from ebbtide.cli.bench.prefill.measure import measure as measure_shape
+
+GIB_NEEDED = 16
+HEADINGS = ("Prompt", "Tokens", "Batch", "ebbtide", "Peer", "Of ceiling", "Host", "Error, %")
+
+
+def prefill(quick: MustsOption = False, as_json: output.JsonOption = False) -> None:
+    """Time GDN and KDA prefill beside FlashInfer and vLLM's FlashKDA."""
+    chosen = [*shapes.TARGETS, *([] if quick else shapes.REPORTED)]
+    output.run(
+        lambda progress: time_shapes(chosen, measure_shape, GIB_NEEDED, progress), render, as_json
+    )
+
+
+def cells(row: output.Report, emphasis: str = "") -> list[str]:
+    """One for each heading. The last two are ours and then the peer's."""
+    shape, times = [describe(row), str(row["tokens"]), str(row["batch"])], row["microseconds"]
+    if "ebbtide" not in times:
+        return shape + [""] * (len(HEADINGS) - len(shape))
+    names = [name for name in ("ebbtide", contenders.PEERS[row["work"]]) if name in times]
+    ratios = row["speed_up"].items()
+    return [
+        *shape,
+        f"{times['ebbtide']:.1f}",
+        "".join(f"{times[peer]:.1f} ({emphasis}{x:.2f}x{emphasis})" for peer, x in ratios),
+        f"{row['share_of_ceiling']:.0%}",
+        " / ".join(f"{row['host_microseconds'][name]:.0f}" for name in names),
+        " / ".join(f"{100 * row['errors'][name]:.2f}" for name in names),
+    ]
+
+
+def render(report: output.Report) -> Group:
+    title = f"{report['gpu']}, ceiling {report['ceiling_terabytes_per_second']:.2f} TB/s"
+    table = output.table(*HEADINGS, "", title=title)
+    for row in report["rows"]:
+        table.add_row(*cells(row), output.shown(row["status"]))
+    note = "Times are in µs. The peer is FlashInfer for GDN and FlashKDA for KDA."
+    return Group(table, note, *left_out(report["rows"]))
