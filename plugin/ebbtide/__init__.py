@@ -12,13 +12,17 @@ from ebbtide.ops.delta import (
     prefill_delta_rule,
     recurrent_delta_rule,
 )
+from ebbtide.ops.fla import chunk_gated_delta_rule, chunk_kda
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
 from ebbtide.ops.mamba import deferred_mamba_step
 from ebbtide.ops.ssu import selective_state_update
+from ebbtide.transformers import patch_transformers
 
 __all__ = [
     "StateLog",
     "__version__",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
     "commit_log",
     "deferred_delta_step",
     "deferred_mamba_step",
@@ -26,6 +30,7 @@ __all__ = [
     "flush_log",
     "fused_delta_step",
     "paged_attention",
+    "patch_transformers",
     "prefill_delta_rule",
     "recurrent_delta_rule",
     "selective_state_update",

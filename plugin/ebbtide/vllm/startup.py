@@ -15,7 +15,7 @@ from ebbtide.vllm.wrapping import surround
 
 GDN_PART, MAMBA_PART = GDN.step_part, MAMBA.step_part
 DEFERRAL_PART = "deferred state writes"
-NO_KERNEL = "ebbtide has no kernel for it"
+NO_KERNEL = "ebbtide doesn't serve it"
 # The attribute of a cache config, and then of each layer, that holds a LogPlan or why none.
 DECISION = "_ebbtide_log"
 

@@ -1,0 +1,165 @@
+"""patch_transformers, beside the same model unpatched."""
+
+import copy
+import runpy
+import sys
+from inspect import signature
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, DynamicCache, Qwen3_5MoeTextConfig
+
+import checkpoints
+from checkpoints import NEMOTRON, QWEN
+from ebbtide import patch_transformers
+from ebbtide.cli.parity import models
+
+FOLDERS = {
+    "qwen3_5": lambda folder: QWEN,
+    "qwen3_next": checkpoints.qwen3_next,
+    "nemotron_h": lambda folder: NEMOTRON,
+}
+STEPS = 6
+
+
+class OurCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.namespace == "ebbtide"
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture(params=FOLDERS)
+def stock(request, device, tmp_path):
+    return models.load(str(FOLDERS[request.param](tmp_path)), torch.float32).to(device)
+
+
+def prompts(model):
+    """Two of them, the second padded on the left."""
+    text = models.tokenise(model.name_or_path, pytest.approx.__doc__)
+    ids = torch.tensor([text[:80], text[100:180]], device=model.device)
+    mask = torch.ones_like(ids)
+    mask[1, :9] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def generate(model, **options):
+    options |= {"max_new_tokens": STEPS, "min_new_tokens": STEPS, "do_sample": False}
+    with OurCalls() as calls:
+        result = model.generate(
+            **prompts(model),
+            **options,
+            return_dict_in_generate=True,
+            output_logits=True,
+            pad_token_id=0,
+        )
+    return result.sequences, torch.stack(result.logits), calls.count
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generation_is_the_same_and_only_the_patched_model_runs_our_ops(beams, stock):
+    ours = patch_transformers(patch_transformers(copy.deepcopy(stock)))
+    tokens, logits, calls = generate(ours, num_beams=beams)
+    stock_tokens, stock_logits, stock_calls = generate(stock, num_beams=beams)
+    assert torch.equal(tokens, stock_tokens)
+    torch.testing.assert_close(logits, stock_logits, rtol=0, atol=2e-3)
+    mamba = stock.config.model_type == "nemotron_h"
+    assert (calls, stock_calls) == (4 * (STEPS - 1) if mamba else 3 * STEPS, 0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("folder", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def test_in_bf16_it_is_as_close_to_fp32_as_stock_is(folder, device):
+    exact, stock = (
+        models.load(str(folder), dtype).to(device) for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = patch_transformers(copy.deepcopy(stock))
+    ids = torch.tensor(
+        models.tokenise(str(folder), pytest.approx.__doc__)[:600], device=device
+    ).view(4, -1)
+
+    def logprobs(model):
+        """Of a prompt in two parts, and then of single steps."""
+        cache = DynamicCache(config=model.config)
+        keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        parts = ids.split([70, 50, *[1] * 30], 1)
+        logits = [model(part, use_cache=True, **{keyword: cache}).logits for part in parts]
+        return torch.cat(logits, 1).float().log_softmax(2)
+
+    exact, stock, ours = map(logprobs, (exact, stock, ours))
+    for tokens in (slice(120), slice(120, None)):
+        own, theirs = ((x - exact)[:, tokens].abs().mean() for x in (ours, stock))
+        assert own <= 1.15 * theirs
+
+
+@torch.no_grad()
+def test_a_mixture_of_experts():
+    sizes = {
+        "hidden_size": 64,
+        "vocab_size": 32,
+        "num_hidden_layers": 4,
+        "moe_intermediate_size": 16,
+    }
+    config = Qwen3_5MoeTextConfig(
+        **sizes, num_experts=8, linear_num_key_heads=1, linear_num_value_heads=2
+    )
+    model, ids = AutoModelForCausalLM.from_config(config).eval(), torch.arange(32)[None]
+    expected = model(ids).logits
+    patch_transformers(model)
+    with OurCalls() as calls:
+        torch.testing.assert_close(model(ids).logits, expected, rtol=0, atol=1e-4)
+    assert calls.count == 3
+
+
+def test_gradients_come_from_transformers(device):
+    stock = models.load(str(QWEN), torch.float32).to(device)
+    ours, ids = patch_transformers(copy.deepcopy(stock)), prompts(stock)["input_ids"]
+    for model in (stock, ours):
+        model(ids, labels=ids, use_cache=False).loss.backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (ours, stock)))
+
+
+@torch.no_grad()
+def test_a_layer_that_raises_leaves_other_models_alone():
+    stock = models.load(str(QWEN), torch.float32)
+    ours = patch_transformers(copy.deepcopy(stock))
+    with pytest.raises(RuntimeError):
+        ours.model.layers[0].linear_attn(torch.zeros(1, 2, 3))
+    assert generate(stock)[2] == 0
+
+
+@torch.no_grad()
+def test_a_patched_layer_still_compiles_whole():
+    model = patch_transformers(models.load(str(QWEN), torch.float32))
+    layer, hidden = model.model.layers[0].linear_attn, torch.randn(1, 5, model.config.hidden_size)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(hidden), layer(hidden), rtol=1e-3, atol=1e-4)
+
+
+def test_what_cannot_be_served_is_refused_and_left_alone(stock, monkeypatch):
+    with pytest.raises(ValueError, match="Linear has none of the layers Qwen3_5GatedDeltaNet"):
+        patch_transformers(torch.nn.Linear(1, 1))
+    last = [layer for layer in stock.modules() if hasattr(layer, "A_log")][-1]
+    with monkeypatch.context() as patch:
+        patch.setattr(last, "head_k_dim" if hasattr(last, "head_k_dim") else "ssm_state_size", 999)
+        with pytest.raises(ValueError, match=r"can't be served: .*999"):
+            patch_transformers(stock)
+    with monkeypatch.context() as patch:
+        for name in ("torch_chunk_gated_delta_rule", "mamba2_selective_state_update"):
+            patch.delattr(sys.modules[type(last).__module__], name, raising=False)
+        with pytest.raises(RuntimeError, match=r"has no \w+, through which \w+ is patched"):
+            patch_transformers(stock)
+    assert generate(stock)[2] == 0
+
+
+def test_the_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example"])
+    with OurCalls() as calls:
+        runpy.run_path(str(Path(__file__).parents[1] / "examples/generate_with_transformers.py"))
+    assert "A function definition is an executable statement" in capsys.readouterr().out
+    assert calls.count > 100

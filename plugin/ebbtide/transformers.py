@@ -1,0 +1,152 @@
+"""Runs the recurrences of a transformers model on our ops.
+
+A layer calls its kernels by their names in its model's module. Each such name gets a switch, which
+goes to our op only while a patched layer runs. So transformers keeps its own forward and cache, and
+other models are served as before.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ebbtide.ops.fla import Result, chunk_gated_delta_rule, needs_gradient
+from ebbtide.ops.ssu import selective_state_update
+
+Model = TypeVar("Model", bound=nn.Module)
+Kernel = Callable[..., Any]
+
+_MARK = "_ebbtide_patched"
+_in_patched_layer = ContextVar("in_patched_layer", default=False)
+
+
+def patch_transformers(model: Model) -> Model:
+    """Puts the model's Qwen3.5, Qwen3-Next and Nemotron-H recurrences on our ops, and returns it.
+
+    transformers' own code still runs whatever needs a gradient or is under torch.compile, and
+    Nemotron-H's prompts. A model with no such layer, or with sizes that the ops lack, raises an
+    error and is left as it was.
+    """
+    layers = [
+        (layer, _FAMILIES[name])
+        for layer in model.modules()
+        if (name := type(layer).__name__) in _FAMILIES
+    ]
+    if not layers:
+        raise ValueError(
+            f"ebbtide: {type(model).__name__} has none of the layers {', '.join(_FAMILIES)}"
+        )
+    for layer, family in layers:
+        _require_servable(layer, family)
+    for layer, family in layers:
+        names = _names_of(layer)
+        for name, ours in family.kernels.items():
+            if not hasattr(names[name], _MARK):
+                names[name] = _switch(names[name], ours)
+        if not hasattr(layer, _MARK):
+            setattr(layer, _MARK, True)
+            layer.register_forward_pre_hook(_enter)
+            layer.register_forward_hook(_leave, always_call=True)
+    return model
+
+
+def _names_of(layer: nn.Module) -> dict[str, Any]:
+    return vars(sys.modules[type(layer).__module__])
+
+
+def _require_servable(layer: nn.Module, family: "_Family") -> None:
+    kind = type(layer).__name__
+    if missing := [name for name in family.kernels if name not in _names_of(layer)]:
+        raise RuntimeError(
+            f"ebbtide: {type(layer).__module__} has no {missing[0]}, "
+            f"through which {kind} is patched"
+        )
+    try:
+        with torch.device("cpu"):
+            family.try_sizes(layer)
+    except RuntimeError as error:
+        cause = str(error).removeprefix("ebbtide: ")
+        raise ValueError(f"ebbtide: this {kind} can't be served: {cause}") from None
+
+
+def _enter(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _in_patched_layer.set(True)
+
+
+def _leave(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _in_patched_layer.set(False)
+
+
+def _switch(theirs: Kernel, ours: Kernel) -> Kernel:
+    @wraps(theirs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        patched = not torch.compiler.is_compiling() and _in_patched_layer.get()
+        served = patched and not needs_gradient(*args, *kwargs.values())
+        return (ours if served else theirs)(*args, **kwargs)
+
+    setattr(call, _MARK, True)
+    return call
+
+
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, initial_state: Tensor | None, **options: Any
+) -> Result:
+    """The cache is given [K, V] views of our [V, K] states, so that no step transposes one."""
+    start = None if initial_state is None else initial_state.mT
+    out, state = chunk_gated_delta_rule(q, k, v, initial_state=start, state_v_first=True, **options)
+    return out, None if state is None else state.mT
+
+
+def _state_update(
+    state: Tensor,
+    *inputs: Tensor,
+    z: Tensor | None,
+    dt_bias: Tensor,
+    dt_softplus: bool,
+    **_: object,
+) -> Tensor:
+    dense = state.contiguous()
+    x, dt, A, B, C, D = inputs
+    out = selective_state_update(dense, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
+    if dense is not state:
+        state.copy_(dense)
+    return out
+
+
+def _try_delta_sizes(layer: Any) -> None:
+    k, v = (
+        torch.zeros(1, 1, 1, size, dtype=torch.float32)
+        for size in (layer.head_k_dim, layer.head_v_dim)
+    )
+    chunk_gated_delta_rule(k, k, v, v[..., 0], v[..., 0])
+
+
+def _try_mamba_sizes(layer: Any) -> None:
+    state = torch.zeros(1, 1, layer.head_dim, layer.ssm_state_size, dtype=torch.float32)
+    x, key = torch.zeros_like(state[..., 0]), torch.zeros_like(state[:, :, 0])
+    selective_state_update(state, x, x, torch.zeros_like(state[0]), key, key, None)
+
+
+@dataclass(frozen=True)
+class _Family:
+    kernels: dict[str, Kernel]  # ours, by transformers' name
+    try_sizes: Callable[[Any], None]  # raises what the ops would, for this layer
+
+
+_DELTA_NAMES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+_GDN = _Family(dict.fromkeys(_DELTA_NAMES, _delta_rule), _try_delta_sizes)
+_FAMILIES = {
+    "Qwen3_5GatedDeltaNet": _GDN,
+    "Qwen3_5MoeGatedDeltaNet": _GDN,
+    "Qwen3NextGatedDeltaNet": _GDN,
+    "NemotronHMamba2Mixer": _Family(
+        {"mamba2_selective_state_update": _state_update}, _try_mamba_sizes
+    ),
+}
