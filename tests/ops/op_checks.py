@@ -8,6 +8,7 @@ from ebbtide import (
     deferred_delta_step,
     deferred_mamba_step,
     fused_delta_step,
+    prefill_delta_rule,
     recurrent_delta_rule,
     selective_state_update,
 )
@@ -15,6 +16,7 @@ from ebbtide.checks import oracle
 from ebbtide.checks.mamba_cases import MambaCase
 
 OPS = {"recurrent": recurrent_delta_rule, "step": fused_delta_step, "deferred": deferred_delta_step}
+DELTA_OPS = OPS | {"prefill": prefill_delta_rule}
 SLOT_PER_TOKEN = ["recurrent", "step"]
 MAMBA_OPS = {"update": selective_state_update, "deferred": deferred_mamba_step}
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -23,7 +25,7 @@ LOG_ROUNDING = torch.finfo(torch.float16).eps
 
 
 def draw(kind, case, device):
-    ops = MAMBA_OPS if isinstance(case, MambaCase) else OPS
+    ops = MAMBA_OPS if isinstance(case, MambaCase) else DELTA_OPS
     return ops[kind], getattr(case, kind)(device)
 
 

@@ -71,6 +71,21 @@ def test_head_ratios(key_heads, group, interleaved, decay, prefill):
     prefill.check(prefill((70, 30), decay=decay, **heads))
 
 
+@pytest.mark.parametrize(
+    ("heads", "decay"),
+    [(32, "channel"), (64, "bounded"), (96, "bounded")],
+    ids=["Kimi-Linear", "GLM-5.3-Flash", "Kimi-K3"],
+)
+def test_released_kda_layers(heads, decay, device):
+    a = DeltaCase((40, 9), key_heads=heads, group=1, decay=decay).prefill(device)
+    assert prefill_oracle.error(a) <= 1
+
+
+def test_olmos_doubled_beta(device):
+    a = DeltaCase((150, 9), group=1).prefill(device)
+    assert prefill_oracle.error(a | {"beta_scale": 2.0}) <= 1
+
+
 @pytest.mark.parametrize("decay", ["head", "channel"])
 @pytest.mark.parametrize("l2_norm", [False, True])
 def test_precomputed_gates(l2_norm, decay, prefill):

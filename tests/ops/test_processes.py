@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-LAUNCH_EACH_KERNEL = [sys.executable, HERE / "launch_each_kernel.py"]
+each_script = pytest.mark.parametrize("script", ["launch_each_kernel.py", "launch_prefill.py"])
 
 
 @pytest.mark.parametrize(
-    "name", ["geometry_test", "mamba_geometry_test", "attention_geometry_test"]
+    "name",
+    ["geometry_test", "mamba_geometry_test", "attention_geometry_test", "chunk_geometry_test"],
 )
 def test_launch_plans(name, tmp_path):
     source, binary = HERE / f"{name}.cpp", tmp_path / name
@@ -29,20 +30,22 @@ def test_importing_starts_neither_cuda_nor_an_engine():
 
 
 @pytest.mark.gpu
-def test_the_first_call_compiles_nothing(tmp_path):
+@each_script
+def test_the_first_call_compiles_nothing(script, tmp_path):
     bare = {"PATH": "", "HOME": str(tmp_path), "CUDA_DISABLE_PTX_JIT": "1"}
-    subprocess.run(LAUNCH_EACH_KERNEL, env=os.environ | bare, check=True)
+    subprocess.run([sys.executable, HERE / script], env=os.environ | bare, check=True)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer(tool):
+@each_script
+def test_compute_sanitizer(script, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    command += ["--kernel-name", "kns=ebbtide", *LAUNCH_EACH_KERNEL]
+    command += ["--kernel-name", "kns=ebbtide", sys.executable, HERE / script]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[:4000] + done.stderr[-2000:]

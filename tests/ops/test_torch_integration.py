@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_checks import MAMBA_OPS, OPS, assert_same_bytes, draw, restore, snapshot
+from op_checks import DELTA_OPS, MAMBA_OPS, assert_same_bytes, draw, restore, snapshot
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ebbtide import StateLog
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize(
     ("kind", "verify"),
     [
         pytest.param(kind, case(lengths=(3, 1, 2), slot_columns=3), id=op.__name__)
-        for case, ops in ((DeltaCase, OPS), (MambaCase, MAMBA_OPS))
+        for case, ops in ((DeltaCase, DELTA_OPS), (MambaCase, MAMBA_OPS))
         for kind, op in ops.items()
     ],
 )
