@@ -4,10 +4,15 @@ import sys
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 from ebbtide.cli.parity.models import ACCELERATORS
 
 HAS_GPU = torch.cuda.is_available()
+
+# Tests are never timed, and a busy machine can make a first draw slow.
+settings.register_profile("untimed", suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
 
 # Keeps transformers, the tests' reference for models, on plain PyTorch.
 sys.modules.update(dict.fromkeys(ACCELERATORS))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -22,10 +23,17 @@ from ebbtide.cli.parity.records import Sample
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
+def free_port():
+    """Below those that Linux hands out, which another engine could take before ours binds."""
+    while True:
+        address = "127.0.0.1", random.SystemRandom().randrange(20_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
+
+
 @contextlib.contextmanager
 def serving(model, log, *options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *options]
     command += ["--host=127.0.0.1", f"--port={port}", "--max-model-len=1024", "--max-num-seqs=8"]
     command += ["--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
