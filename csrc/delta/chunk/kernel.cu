@@ -3,6 +3,7 @@
 // Grid: (parts of a key head's value heads, key heads, sequences). A CTA walks one sequence for a
 // head, or half of one. Its chunks go round a ring in shared memory: they are loaded, prepared,
 // scanned and stored, each by warps of their own.
+#include "common/launch.cuh"
 #include "common/tensor_map.h"
 #include "delta/chunk/kernel.h"
 #include "delta/chunk/prepare_channel_gate.cuh"

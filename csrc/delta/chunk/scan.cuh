@@ -1,5 +1,4 @@
-// The part of a chunk that depends on the state. A warpgroup keeps 64 rows of S in its
-// accumulators.
+// The work on a chunk that depends on the state S, of which a warpgroup's accumulators hold half.
 //
 // With a column for each token, and each scale a diagonal matrix:
 //
@@ -10,7 +9,6 @@
 // Every left operand is thus in registers, and the state never passes through shared memory.
 #pragma once
 
-#include "common/launch.cuh"
 #include "delta/chunk/shared.cuh"
 
 namespace ebbtide::delta::chunk {
@@ -44,7 +42,7 @@ class Scanner {
     });
   }
 
-  // `half` counts among the stage's. Each product is waited for only after the next has started.
+  // `half` counts among the stage's.
   template <typename Place>
   __device__ void scan(const Place& place, int half) {
     auto& stage = place.stage;
