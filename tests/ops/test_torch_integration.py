@@ -59,6 +59,14 @@ def test_compile_with_fullgraph(kind, verify, dynamic, device):
         assert torch.equal(compiled[pool], eager[pool])
 
 
+def test_autocast_changes_nothing(kind, verify, device):
+    (op, plain), (_, cast) = (draw(kind, verify, device) for _ in range(2))
+    op(**plain)
+    with torch.autocast(device, torch.bfloat16):
+        op(**cast)
+    assert_same_bytes(cast, snapshot(plain))
+
+
 @pytest.mark.gpu
 def test_graph_replay_follows_changed_inputs(kind, verify):
     op, captured = draw(kind, verify, "cuda")

@@ -15,7 +15,7 @@ def register_reference(name: str, reference: Callable[..., None]) -> None:
 
     def on_cpu(*args: object) -> None:
         check(*args)
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             reference(*args)
 
     torch.library.impl(f"ebbtide::{name}", "cpu", on_cpu)
