@@ -128,6 +128,19 @@ def test_gates_and_norm_in_the_kernel(op, gate, beta, device):
         (lambda a: {"allow_neg_eigval": True}, "needs use_beta_sigmoid_in_kernel"),
         (lambda a: {"use_gate_in_kernel": True, "safe_gate": True}, "needs (A_log|lower_bound)"),
         (lambda a: {"cu_seqlens": torch.tensor([0, 5, 9])}, "needs a batch of 1, got 2"),
+        (lambda a: {"cu_seqlens": torch.tensor([0.0, 5.5])}, "cu_seqlens must be integers"),
+        (lambda a: {"cu_seqlens": torch.arange(0)}, "one more than the sequences"),
+        (lambda a: {"cu_seqlens": [0, 5]}, "cu_seqlens must be a tensor, got list"),
+        (lambda a: {"beta": None}, "beta must be a tensor, got NoneType"),
+        (lambda a: {"use_gate_in_kernel": True, "A_log": torch.zeros(1)}, "A_log must have shape"),
+        (
+            lambda a: {
+                "use_gate_in_kernel": True,
+                "A_log": torch.zeros(HEADS),
+                "dt_bias": torch.zeros(K),
+            },
+            "dt_bias must have shape",
+        ),
         (lambda a: {"g": a["g"][0]}, "g must have . dimensions"),
         (lambda a: {"k": a["k"].transpose(0, 1)}, "k must have q's batch and tokens"),
         (lambda a: {"initial_state": a["initial_state"].mT}, r"shape \[2, 4, 32, 16\]"),
@@ -136,8 +149,15 @@ def test_gates_and_norm_in_the_kernel(op, gate, beta, device):
 )
 def test_bad_arguments(op, change, message):
     a = draw(op)
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         op(**a | change(a))
+
+
+@pytest.mark.parametrize("raw_beta", [False, True])
+def test_a_positive_bound_is_refused(raw_beta):
+    options = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": raw_beta}
+    with pytest.raises(RuntimeError, match="lower_bound must be negative"):
+        chunk_kda(**draw(chunk_kda), **options, lower_bound=5.0)
 
 
 @both

@@ -138,21 +138,28 @@ def _run(
         raise RuntimeError("ebbtide: there is no backward pass; call this under torch.no_grad()")
     if doubled_beta and not raw_beta:
         raise ValueError("ebbtide: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
-    _require_rank("q", q, 4)
-    _require_rank("v", v, 4)
+    for name, tensor in {"q": q, "k": k, "v": v}.items():
+        _require_rank(name, tensor, 4)
+    _require_rank("beta", beta, 3)
     for name, tensor in {"k": k, "v": v, "g": g, "beta": beta}.items():
         if tensor.shape[:2] != q.shape[:2]:
             raise ValueError(
                 f"ebbtide: {name} must have q's batch and tokens, {list(q.shape[:2])}, "
                 f"got shape {list(tensor.shape)}"
             )
-    if cu_seqlens is not None and len(q) != 1:
-        raise ValueError(f"ebbtide: cu_seqlens needs a batch of 1, got {len(q)}")
+    if cu_seqlens is not None:
+        _require_rank("cu_seqlens", cu_seqlens, 1)
+        if cu_seqlens.is_floating_point() or not len(cu_seqlens):
+            raise ValueError("ebbtide: cu_seqlens must be integers, one more than the sequences")
+        if len(q) != 1:
+            raise ValueError(f"ebbtide: cu_seqlens needs a batch of 1, got {len(q)}")
     sequences = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
     state = _working_state(initial_state, (sequences, *v.shape[2:], q.shape[3]), v_first, v.device)
 
     # The op takes both gates raw, or neither.
     if gate and not raw_beta:
+        no_tokens = [x[:0].flatten(0, 1) for x in (q, k, v, g, beta, state[None])]
+        prefill_delta_rule(*no_tokens, **gate)  # checks the gate's arguments
         g, gate = log_decay_of(g.float().flatten(0, 1), **gate).view(g.shape), {}
     elif raw_beta and not gate:
         beta = beta.float().sigmoid()
@@ -190,7 +197,9 @@ def _working_state(
     return state
 
 
-def _require_rank(name: str, tensor: Tensor, rank: int) -> None:
+def _require_rank(name: str, tensor: object, rank: int) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"ebbtide: {name} must be a tensor, got {type(tensor).__name__}")
     if tensor.ndim != rank:
         raise ValueError(
             f"ebbtide: {name} must have {rank} dimensions, got shape {list(tensor.shape)}"
