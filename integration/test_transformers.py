@@ -1,10 +1,13 @@
 """patch_transformers, beside the same model unpatched."""
 
 import copy
+import pickle
 import runpy
 import sys
+from contextlib import suppress
 from inspect import signature
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ import checkpoints
 from checkpoints import NEMOTRON, QWEN
 from ebbtide import patch_transformers
 from ebbtide.cli.parity import models
+from ebbtide.transformers import _place_of
 
 FOLDERS = {
     "qwen3_5": lambda folder: QWEN,
@@ -125,12 +129,38 @@ def test_gradients_come_from_transformers(device):
 
 
 @torch.no_grad()
-def test_a_layer_that_raises_leaves_other_models_alone():
+def test_an_interrupted_layer_leaves_other_models_alone():
     stock = models.load(str(QWEN), torch.float32)
     ours = patch_transformers(copy.deepcopy(stock))
-    with pytest.raises(RuntimeError):
-        ours.model.layers[0].linear_attn(torch.zeros(1, 2, 3))
+    ours.model.layers[0].linear_attn.in_proj_z.register_forward_hook(
+        Mock(side_effect=KeyboardInterrupt)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        generate(ours)
     assert generate(stock)[2] == 0
+
+
+@torch.no_grad()
+def test_packed_sequences_are_left_to_transformers():
+    model = patch_transformers(models.load(str(QWEN), torch.float32))
+    layer, hidden = model.model.layers[0].linear_attn, torch.randn(1, 10, model.config.hidden_size)
+    with OurCalls() as calls, suppress(ValueError):  # which it raises if it can't keep them apart
+        layer(hidden, cu_seq_lens_q=torch.tensor([0, 4, 10], dtype=torch.int32))
+    assert calls.count == 0
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_patched_and_has_its_own_weights(duplicate, monkeypatch):
+    model = patch_transformers(models.load(str(QWEN), torch.float32))
+    layer, hidden = model.model.layers[0].linear_attn, torch.randn(1, 5, model.config.hidden_size)
+    expected, other = layer(hidden), duplicate(layer)
+    layer.out_proj.weight.zero_()
+    place = _place_of(type(layer), "torch_chunk_gated_delta_rule")
+    monkeypatch.setattr(*place, getattr(*place).__wrapped__)  # as in a new process
+    with OurCalls() as calls:
+        assert torch.equal(other(hidden), expected)
+    assert calls.count == 1
 
 
 @torch.no_grad()

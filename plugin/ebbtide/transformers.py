@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -28,9 +28,9 @@ _in_patched_layer = ContextVar("in_patched_layer", default=False)
 def patch_transformers(model: Model) -> Model:
     """Puts the model's Qwen3.5, Qwen3-Next and Nemotron-H recurrences on our ops, and returns it.
 
-    transformers' own code still runs whatever needs a gradient or is under torch.compile, and
-    Nemotron-H's prompts. A model with no such layer, or with sizes that the ops lack, raises an
-    error and is left as it was.
+    transformers' own code still runs packed sequences, Nemotron-H's prompts, and whatever needs a
+    gradient or is under torch.compile. A model with no such layer, or with sizes that the ops lack,
+    raises an error and is left as it was.
     """
     layers = [
         (layer, _FAMILIES[name])
@@ -43,25 +43,24 @@ def patch_transformers(model: Model) -> Model:
         )
     for layer, family in layers:
         _require_servable(layer, family)
-    for layer, family in layers:
-        names = _names_of(layer)
-        for name, ours in family.kernels.items():
-            if not hasattr(names[name], _MARK):
-                names[name] = _switch(names[name], ours)
+    for layer, _ in layers:
         if not hasattr(layer, _MARK):
-            setattr(layer, _MARK, True)
-            layer.register_forward_pre_hook(_enter)
-            layer.register_forward_hook(_leave, always_call=True)
+            vars(layer).update(
+                {_MARK: True, "forward": partial(_serve, type(layer), layer.forward)}
+            )
     return model
 
 
-def _names_of(layer: nn.Module) -> dict[str, Any]:
-    return vars(sys.modules[type(layer).__module__])
+def _place_of(kind: type, name: str) -> tuple[object, str]:
+    """The `kernels` package makes a kernel an nn.Module, which pickle has to find by its name."""
+    module = sys.modules[kind.__module__]
+    kernel = getattr(module, name, None)
+    return (kernel, "forward") if isinstance(kernel, nn.Module) else (module, name)
 
 
 def _require_servable(layer: nn.Module, family: "_Family") -> None:
     kind = type(layer).__name__
-    if missing := [name for name in family.kernels if name not in _names_of(layer)]:
+    if missing := [name for name in family.kernels if not hasattr(*_place_of(type(layer), name))]:
         raise RuntimeError(
             f"ebbtide: {type(layer).__module__} has no {missing[0]}, "
             f"through which {kind} is patched"
@@ -74,21 +73,28 @@ def _require_servable(layer: nn.Module, family: "_Family") -> None:
         raise ValueError(f"ebbtide: this {kind} can't be served: {cause}") from None
 
 
-def _enter(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _in_patched_layer.set(True)
-
-
-def _leave(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _in_patched_layer.set(False)
+def _serve(kind: type, forward: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """A patched layer's forward. It sets the switches up, so that it survives being pickled."""
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    for name, ours in _FAMILIES[kind.__name__].kernels.items():
+        holder, attribute = _place_of(kind, name)
+        if not hasattr(theirs := getattr(holder, attribute), _MARK):
+            setattr(holder, attribute, _switch(theirs, ours))
+    before = _in_patched_layer.set(True)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _in_patched_layer.reset(before)
 
 
 def _switch(theirs: Kernel, ours: Kernel) -> Kernel:
     @wraps(theirs)
     def call(*args: Any, **kwargs: Any) -> Any:
         patched = not torch.compiler.is_compiling() and _in_patched_layer.get()
-        served = patched and not needs_gradient(*args, *kwargs.values())
+        # transformers knows whether its conv has kept packed sequences apart, and refuses if not.
+        packed = kwargs.get("cu_seqlens") is not None
+        served = patched and not packed and not needs_gradient(*args, *kwargs.values())
         return (ours if served else theirs)(*args, **kwargs)
 
     setattr(call, _MARK, True)
