@@ -7,7 +7,6 @@
 
 namespace ebbtide::attention {
 
-constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kNoLogit = -1e30f;  // a reference below every logit, and finite
 
 // Lengths come from device memory, so they are clamped to the tensors' extents.

@@ -11,6 +11,7 @@
 namespace ebbtide {
 
 constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr float kLog2e = 1.4426950408889634f;
 
 // An fp32, bf16 or fp16 value, or 0 if it is never fetched. Fetching and reading are separate
 // steps, so that several loads can be in flight before the first conversion waits for one.

@@ -123,6 +123,12 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, bool deferred =
   return {p, heads};
 }
 
+// An output of q's dtype, shaped as v.
+inline View<4> output_of(const Common& in, const Params& p, const HeadLayout& heads) {
+  const Argument out = in("out", in.out);
+  return heads.columns(out.typed(in.q.scalar_type(), "of q's dtype").writable(), p.value_dim);
+}
+
 inline bool has_work(const Params& p) { return p.routing.sequences > 0 && p.routing.tokens > 0; }
 
 }  // namespace ebbtide::delta

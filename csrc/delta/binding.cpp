@@ -24,8 +24,7 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
   auto [p, heads] = params_of(in);
-  p.out =
-      heads.columns(in("out", out).typed(q.scalar_type(), "of q's dtype").writable(), p.value_dim);
+  p.out = output_of(in, p, heads);
 
   Scratch scratch{};
   require(scratch_states || !scratch_rows, "scratch_rows needs scratch");

@@ -39,8 +39,7 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
                   lower_bound, beta_scale, scale,      l2_norm,   null_slot};
   if (slots) in("slots", *slots).shaped({kAny});
   auto [p, heads] = params_of(in);
-  p.out =
-      heads.columns(in("out", out).typed(q.scalar_type(), "of q's dtype").writable(), p.value_dim);
+  p.out = output_of(in, p, heads);
   const Prefill prefill =
       prefill_of(in, p.routing.sequences, has_initial_state, checkpoint_offsets, checkpoint_slots);
 
@@ -67,12 +66,11 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
 STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
   define_with_check(
       m,
-      "prefill_delta_rule(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, Tensor "
-      "g, "
-      "Tensor beta, Tensor? slots, Tensor? cu_seqlens, Tensor? A_log, Tensor? dt_bias, "
+      "prefill_delta_rule(Tensor(a!) out, Tensor(b!) state, Tensor q, Tensor k, Tensor v, "
+      "Tensor g, Tensor beta, Tensor? slots, Tensor? cu_seqlens, Tensor? A_log, Tensor? dt_bias, "
       "float? lower_bound, float beta_scale, float scale, bool l2_norm, int null_slot, "
-      "Tensor? has_initial_state, Tensor? checkpoint_offsets, Tensor? checkpoint_slots, str "
-      "algorithm)");
+      "Tensor? has_initial_state, Tensor? checkpoint_offsets, Tensor? checkpoint_slots, "
+      "str algorithm)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

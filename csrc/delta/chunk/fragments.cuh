@@ -22,6 +22,8 @@ template <int Tokens>
 using KeyTile = SwizzledTile<Tokens, kHeadDim * sizeof(Bf16)>;
 template <int Tokens>
 using ValueTile = SwizzledTile<Tokens, kHalfDim * sizeof(Bf16)>;
+constexpr int kRowBytes =
+    ValueTile<kBlock>::kBlockWidth;  // of a block of any tile, and of a TMA box
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int row_of(int sum) { return lane_index() / 4 + sum / 2 % 2 * 8; }

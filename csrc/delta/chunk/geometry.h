@@ -19,7 +19,7 @@ struct Span {
   int count;
 };
 
-// A sequence's chunks. One ends at its checkpoint, so any two of them may be short.
+// A sequence's chunks. One ends at its checkpoint, so it may be short as well as the last.
 template <int Tokens>
 struct Walk {
   Span sequence;

@@ -7,7 +7,8 @@
 #pragma once
 
 #include "delta/chunk/shared.cuh"
-#include "delta/chunk/transfers.cuh"
+#include "delta/chunk/work.cuh"
+#include "delta/gates.cuh"
 
 namespace ebbtide::delta::chunk {
 
@@ -80,7 +81,7 @@ class ChannelGatePreparer {
   __device__ static T& pair_at(AnyTile& tile, int pass, int t) {
     const uint32_t byte = first_channel(pass) * sizeof(T) / 2;
     const uint32_t first = tile.offset(0, byte / 16) + byte % 16;
-    return *reinterpret_cast<T*>(tile.bytes + (first ^ t % 8 * 16) + t * kBoxBytes);
+    return *reinterpret_cast<T*>(tile.bytes + (first ^ t % 8 * 16) + t * kRowBytes);
   }
 
   template <typename AnyTile>

@@ -118,7 +118,7 @@ class Scanner {
 
  private:
   static constexpr int kValues = kHeadDim / 2;
-  static constexpr int kRowBytes = 128, kBlockBytes = kBlock * kRowBytes;  // of a swizzled tile
+  static constexpr int kBlockBytes = kBlock * kRowBytes;
 
   __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
 

@@ -47,7 +47,6 @@ class Triangle {
   Block panels_[kBands * (kBands + 1) / 2 * kBandBlocks][kBandBlocks];
 };
 
-// What the scan takes from a chunk, apart from its keys and decay. scan.cuh has the formulas.
 template <int Tokens, int Halves>
 struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves;
@@ -56,6 +55,7 @@ struct StageBase {
   ValueTile<Tokens> v[Halves];  // and then the outputs
 };
 
+// What the scan takes from a chunk, apart from its keys and decay. scan.cuh has the formulas.
 template <int Tokens>
 struct Operands {
   // Where keys repeat, a row's entries cancel. bf16 would then lose 10% of the state.
@@ -86,7 +86,6 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   static constexpr bool kPerChannel = true;
   static constexpr int kTokens = chunk_tokens(true);
   static constexpr int kPreparingWarps = 1;
-  using GateType = Gate;
   struct Scratch {};
 
   SwizzledTile<kTokens, kHeadDim * sizeof(Gate)> g;
@@ -155,7 +154,7 @@ template <typename Place>
 __device__ inline void clear_past_end(const Place& place, int count, int thread) {
   auto& stage = place.stage;
   using Stage = std::remove_reference_t<decltype(stage)>;
-  constexpr int kRowChunks = 8;
+  constexpr int kRowChunks = kRowBytes / 16;
   place.wait(&StageBarriers::values_loaded);
 #pragma unroll 1
   for (int i = count * kRowChunks + thread; i < Stage::kTokens * kRowChunks;

@@ -8,15 +8,13 @@
 namespace ebbtide::delta::chunk {
 
 constexpr int kLoadingWarps = kWarpgroupWarps - 1;
-constexpr int kBoxBytes = 128;
-constexpr float kLog2e = 1.4426950408889634f;
 
 template <typename Tile>
 __device__ inline void load_tile(Tile& tile, const CUtensorMap& map, int4 corner,
                                  ptx::BulkCopies& copies) {
 #pragma unroll
-  for (int block = 0; block < Tile::kBlocks; ++block, corner.x += kBoxBytes) {
-    copies.copy_box(tile.bytes + block * Tile::kHeight * kBoxBytes, &map, corner);
+  for (int block = 0; block < Tile::kBlocks; ++block, corner.x += kRowBytes) {
+    copies.copy_box(tile.bytes + block * Tile::kHeight * kRowBytes, &map, corner);
   }
 }
 
@@ -84,7 +82,7 @@ __device__ inline void load_keys(Ring& ring, const Params& p, const Maps& maps,
 template <typename Stage>
 __device__ inline void store_short_chunk(const Stage& stage, const Params& p,
                                          const Work<Stage::kTokens>& work, Span span) {
-  constexpr int kHalfChunks = kBoxBytes / 16, kRowChunks = Stage::kHalves * kHalfChunks;
+  constexpr int kHalfChunks = kRowBytes / 16, kRowChunks = Stage::kHalves * kHalfChunks;
 #pragma unroll 1
   for (unsigned i = lane_index(); i < span.count * kRowChunks; i += kWarpSize) {
     const int t = i / kRowChunks, chunk = i % kRowChunks;
@@ -102,7 +100,7 @@ __device__ inline void move_values(Ring& ring, const Params& p, const Maps& maps
                                    const Work<Tokens>& work) {
   constexpr int kHalves = Ring::Stage::kHalves;
   const auto corner = [&](Span span, int half) {
-    return int4{(work.first_half + half) * kBoxBytes, span.first_token, work.member, work.key_head};
+    return int4{(work.first_half + half) * kRowBytes, span.first_token, work.member, work.key_head};
   };
   // Where chunks are short, waiting for each store in turn would hold the scan up.
   constexpr int kPending = Ring::Stage::kPerChannel ? 2 : 0;
