@@ -1,6 +1,5 @@
 """Measures paged attention against float64."""
 
-import inspect
 import itertools
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from ebbtide import paged_attention
 from ebbtide.checks.draw import Arguments
+from ebbtide.checks.oracle import with_defaults
 from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens
 from ebbtide.ops.library import has_warpgroup_mma
 from ebbtide.reference import attention
@@ -21,11 +21,12 @@ PEER_ERROR_RATIO = 1.1  # our error over FlashAttention-3's, at most
 
 def expected(arguments: Arguments) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp in float64, with NaN for tokens of no sequence."""
-    bound = inspect.signature(paged_attention).bind(**arguments)
-    bound.apply_defaults()
     q = arguments["q"]
     out = torch.full_like(q, torch.nan, dtype=torch.float64)
-    given: Arguments = bound.arguments | {"out": out, "lse": out[..., 0].clone()}
+    given: Arguments = with_defaults(paged_attention, arguments) | {
+        "out": out,
+        "lse": out[..., 0].clone(),
+    }
     if given["scale"] is None:
         given["scale"] = q.shape[-1] ** -0.5
     attention.paged_attention(**given)

@@ -32,11 +32,16 @@ def by_name(arguments: Arguments) -> Arguments:
     return others | (arguments["log"]._asdict() if "log" in arguments else {})
 
 
-def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tensor]:
-    """What `op` should leave in each tensor that it writes, in float64. Changes no argument."""
+def with_defaults(op: Callable[..., object], arguments: Arguments) -> Arguments:
     bound = inspect.signature(op).bind(**arguments)
     bound.apply_defaults()
-    wide: Arguments = {name: _widen(value) for name, value in by_name(bound.arguments).items()}
+    return bound.arguments
+
+
+def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tensor]:
+    """What `op` should leave in each tensor that it writes, in float64. Changes no argument."""
+    given = by_name(with_defaults(op, arguments))
+    wide: Arguments = {name: _widen(value) for name, value in given.items()}
     if "scale" in wide and wide["scale"] is None:
         wide["scale"] = wide["q"].shape[-1] ** -0.5
     if "gate" in wide:

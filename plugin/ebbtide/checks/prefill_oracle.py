@@ -1,6 +1,5 @@
 """What prefill should give, in float64, and how far the chunked kernel may be from it."""
 
-import inspect
 from itertools import pairwise
 
 import torch
@@ -8,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ebbtide.checks.draw import Arguments
+from ebbtide.checks.oracle import with_defaults
 from ebbtide.ops.delta import prefill_delta_rule
 from ebbtide.reference import delta
 
@@ -43,9 +43,7 @@ def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
     Every sequence has to have tokens and an initial state.
     """
-    bound = inspect.signature(prefill_delta_rule).bind(**arguments)
-    bound.apply_defaults()
-    a = bound.arguments
+    a = with_defaults(prefill_delta_rule, arguments)
     states = a["state"][a["slots"]].double()
     out = torch.empty_like(a["v"], dtype=torch.float64)
     length = len(out) // len(states)
@@ -61,10 +59,8 @@ def _advance(state: Tensor, a: Arguments, tokens: slice) -> Tensor:
     inputs = (a[name][tokens].double() for name in ("q", "k", "v", "g", "beta"))
     q, k, v, g, beta = delta.widen_and_ungroup(*inputs)
     decay, beta = delta.gates(g, beta, a["A_log"], a["dt_bias"], a["lower_bound"], a["beta_scale"])
-    if a["l2_norm"]:
-        q, k = delta.unit_length(q), delta.unit_length(k)
-    q = q * (q.shape[-1] ** -0.5 if a["scale"] is None else a["scale"])
-    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    scale = q.shape[-1] ** -0.5 if a["scale"] is None else a["scale"]
+    q, k = delta.for_value_heads(q, k, v.shape[1], scale, a["l2_norm"])
     count, log_decay = len(q), decay.log().clamp(min=-700)
     q, k, v, log_decay, beta = map(_in_chunks, (q, k, v, log_decay, beta))
 

@@ -155,27 +155,24 @@ def _run(
             raise ValueError(f"ebbtide: cu_seqlens needs a batch of 1, got {len(q)}")
     sequences = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
     state = _working_state(initial_state, (sequences, *v.shape[2:], q.shape[3]), v_first, v.device)
+    shape = v.shape
+    q, k, v, g, beta = (x.flatten(0, 1) for x in (q, k, v, g, beta))
 
     # The op takes both gates raw, or neither.
     if gate and not raw_beta:
-        no_tokens = [x[:0].flatten(0, 1) for x in (q, k, v, g, beta, state[None])]
+        no_tokens = [x[:0] for x in (q, k, v, g, beta, state)]
         prefill_delta_rule(*no_tokens, **gate)  # checks the gate's arguments
-        g, gate = log_decay_of(g.float().flatten(0, 1), **gate).view(g.shape), {}
+        g, gate = log_decay_of(g.float(), **gate).view(g.shape), {}
     elif raw_beta and not gate:
         beta = beta.float().sigmoid()
     out = prefill_delta_rule(
-        q.flatten(0, 1),
-        k.flatten(0, 1),
-        v.flatten(0, 1),
-        g.flatten(0, 1),
-        beta.flatten(0, 1),
-        state,
+        *(q, k, v, g, beta, state),
         cu_seqlens=None if cu_seqlens is None else cu_seqlens.int(),
         beta_scale=2.0 if doubled_beta else 1.0,
         scale=scale,
         l2_norm=l2_norm,
         **gate,
-    ).view(v.shape)
+    ).view(shape)
     if not output_final_state:
         return out, None
     return out, state if v_first else state.mT.contiguous()

@@ -155,6 +155,13 @@ def unit_length(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
 
 
+def for_value_heads(q: Tensor, k: Tensor, heads: int, scale: float, l2_norm: bool) -> list[Tensor]:
+    """q and k as the recurrence takes them: normalised, scaled, and one of each to a value head."""
+    if l2_norm:
+        q, k = unit_length(q), unit_length(k)
+    return [x.repeat_interleave(heads // x.shape[1], 1) for x in (q * scale, k)]
+
+
 def widen_and_ungroup(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
     if v.ndim == 4:
         v, g, beta = (x.flatten(1, 2) for x in (v, g, beta))
@@ -204,10 +211,7 @@ def _recur(
     l2_norm: bool,
     keep: Keep,
 ) -> Tensor:
-    if l2_norm:
-        q, k = unit_length(q), unit_length(k)
-    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q * scale, k))
-
+    q, k = for_value_heads(q, k, v.shape[1], scale, l2_norm)
     out = v.new_zeros(v.shape)
     states, lengths = pool[batch.start_slots].to(v.dtype), batch.lengths
     for t, active, tokens in batch.steps():

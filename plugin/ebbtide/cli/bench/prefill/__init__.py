@@ -3,7 +3,7 @@
 from rich.console import Group
 
 from ebbtide.cli import output
-from ebbtide.cli.bench import MustsOption, describe, left_out, time_shapes
+from ebbtide.cli.bench import MustsOption, describe, left_out, peer_cells, time_shapes
 from ebbtide.cli.bench.prefill import contenders, shapes
 from ebbtide.cli.bench.prefill.measure import measure as measure_shape
 
@@ -19,17 +19,17 @@ def prefill(quick: MustsOption = False, as_json: output.JsonOption = False) -> N
     )
 
 
-def cells(row: output.Report, emphasis: str = "") -> list[str]:
+def _cells(row: output.Report) -> list[str]:
     """One for each heading. The last two are ours and then the peer's."""
     shape, times = [describe(row), str(row["tokens"]), str(row["batch"])], row["microseconds"]
     if "ebbtide" not in times:
         return shape + [""] * (len(HEADINGS) - len(shape))
-    names = [name for name in ("ebbtide", contenders.PEERS[row["work"]]) if name in times]
-    ratios = row["speed_up"].items()
+    peer = contenders.PEERS[row["work"]]
+    names = [name for name in ("ebbtide", peer) if name in times]
     return [
         *shape,
         f"{times['ebbtide']:.1f}",
-        "".join(f"{times[peer]:.1f} ({emphasis}{x:.2f}x{emphasis})" for peer, x in ratios),
+        *peer_cells(row, [peer]),
         f"{row['share_of_ceiling']:.0%}",
         " / ".join(f"{row['host_microseconds'][name]:.0f}" for name in names),
         " / ".join(f"{100 * row['errors'][name]:.2f}" for name in names),
@@ -40,6 +40,6 @@ def render(report: output.Report) -> Group:
     title = f"{report['gpu']}, ceiling {report['ceiling_terabytes_per_second']:.2f} TB/s"
     table = output.table(*HEADINGS, "", title=title)
     for row in report["rows"]:
-        table.add_row(*cells(row), output.shown(row["status"]))
+        table.add_row(*_cells(row), output.shown(row["status"]))
     note = "Times are in µs. The peer is FlashInfer for GDN and FlashKDA for KDA."
     return Group(table, note, *left_out(report["rows"]))
