@@ -48,7 +48,16 @@ __device__ inline void mma_f16(float (&sums)[4], const uint32_t (&a)[4], uint2 b
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
 }
 
-// The same, of bf16.
+// The same, with the sums rounded to fp16.
+__device__ inline uint2 mma_f16_rounded(uint2 sums, const uint32_t (&a)[4], uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16"
+      " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(sums.x), "+r"(sums.y)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
+  return sums;
+}
+
+// Of bf16, with fp32 sums.
 __device__ inline void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

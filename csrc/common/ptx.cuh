@@ -99,10 +99,22 @@ __device__ inline void prefetch_tensor_map(const void* map) {
   EBBTIDE_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
 }
 
+__device__ inline void prefetch_box(const void* map, int4 corner) {
+  EBBTIDE_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                   "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w));
+}
+
 // Copies to shared memory
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Of the same place in the shared memory of the cluster's CTA `rank`.
+__device__ inline uint32_t cluster_address(const void* pointer, int rank) {
+  uint32_t address = shared_address(pointer);
+  EBBTIDE_SM90_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
 }
 
 // Starts a copy of 16 bytes, or writes zeros if the source is not `wanted`.
@@ -173,6 +185,27 @@ struct BulkCopies {
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
         "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
         "r"(shared_address(&barrier)) : "memory");
+  }
+
+  // These three act on this barrier's counterpart in the cluster's CTA `rank`.
+  __device__ void arrive_in(int rank) {
+    EBBTIDE_SM90_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
+        cluster_address(&barrier, rank)) : "memory");
+  }
+
+  __device__ void expect_in(int rank, uint32_t bytes) {
+    EBBTIDE_SM90_ASM("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                         cluster_address(&barrier, rank)),
+                     "r"(bytes) : "memory");
+  }
+
+  // From this CTA's shared memory to the same place there, after a fence_async_proxy() by its
+  // writers.
+  __device__ void copy_to(int rank, const void* shared, uint32_t bytes) {
+    EBBTIDE_SM90_ASM(
+        "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+        "[%3];" ::"r"(cluster_address(shared, rank)),
+        "r"(shared_address(shared)), "r"(bytes), "r"(cluster_address(&barrier, rank)) : "memory");
   }
 
   // Returns once batch number `batch` is visible to the calling thread.

@@ -1,4 +1,6 @@
 // Checks the arguments of the delta rule's prefill, chooses its kernel and registers it.
+#include <torch/csrc/stable/ops.h>
+
 #include "delta/arguments.h"
 #include "delta/chunk/kernel.h"
 #include "delta/kernels.h"
@@ -23,6 +25,19 @@ Prefill prefill_of(const Common& in, int64_t sequences, const OptionalTensor& ha
     prefill.checkpoint_slots = in("checkpoint_slots", *slots).int32().shaped({sequences}).view<1>();
   }
   return prefill;
+}
+
+// The joints' memory comes from torch's allocator, so a CUDA graph keeps it.
+cudaError_t run_chunks(const Params& p, const Prefill& prefill, const Tensor& anchor,
+                       const Device& device, cudaStream_t stream) {
+  chunk::Pieces pieces = chunk::pieces_of(p, device);
+  OptionalTensor memory;
+  if (pieces.count > 1) {
+    const int64_t bytes = sizeof(chunk::Joint) * p.routing.sequences * pieces.heads * pieces.count;
+    memory = torch::stable::new_empty(anchor, {bytes}, ScalarType::Byte);
+    pieces.joints = static_cast<chunk::Joint*>(memory->data_ptr());
+  }
+  return chunk::run(p, prefill, pieces, device, stream);
 }
 
 template <bool Launch>
@@ -56,7 +71,7 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
             "algorithm 'chunked' needs a Hopper GPU and a build for 9.0a");
     const bool faster = !need && device.warpgroup_mma &&
                         chunk::is_worth_chunks(p.routing.tokens, p.routing.sequences);
-    return chosen || (automatic && faster) ? chunk::run(p, prefill, device, stream)
+    return chosen || (automatic && faster) ? run_chunks(p, prefill, state, device, stream)
                                            : run_recurrent(p, {}, prefill, device, stream);
   });
 }

@@ -1,4 +1,5 @@
-// A sequence's chunks cover it once, in order, and one ends at its checkpoint. Needs no GPU.
+// A sequence's chunks, and its pieces, cover it once, in order, and one has its checkpoint. Needs
+// no GPU.
 #include <cstdio>
 
 #include "delta/chunk/geometry.h"
@@ -19,11 +20,30 @@ bool is_right(int length, int checkpoint) {
   return done == length && short_chunks <= 1 + (checkpoint % Tokens != 0);
 }
 
+bool has_right_pieces(int length, int checkpoint, int count) {
+  constexpr int kFirst = 1000, kTokens = chunk_tokens(false);
+  const Walk<kTokens> whole{{kFirst, length}, checkpoint};
+  int done = 0, checkpoints = 0;
+  for (int index = 0; index < count && done < length; ++index) {
+    const auto [span, offset] = whole.piece(index, count);
+    if (span.first_token != kFirst + done || done % kTokens || span.count < 1) return false;
+    if (offset && (done + offset != checkpoint || offset > span.count)) return false;
+    done += span.count, checkpoints += offset > 0;
+    if (done == length && whole.piece(index + 1, count).sequence.count) return false;
+  }
+  return done == length && checkpoints == (checkpoint > 0);
+}
+
+constexpr ebbtide::Device kH100{.multiprocessors = 132, .max_cluster = 8};
+static_assert(pieces_for(8, 8192, kH100) == 8 && pieces_for(16, 8192, kH100) == 4);
+static_assert(pieces_for(32, 8192, kH100) == 1 && pieces_for(8, 512, kH100) == 1);
+
 int main() {
   for (int length = 0; length <= 300; ++length) {
     for (int checkpoint = 0; checkpoint <= length; ++checkpoint) {
       if (is_right<chunk_tokens(false)>(length, checkpoint) &&
-          is_right<chunk_tokens(true)>(length, checkpoint))
+          is_right<chunk_tokens(true)>(length, checkpoint) &&
+          has_right_pieces(length, checkpoint, 3) && has_right_pieces(length, checkpoint, 7))
         continue;
       std::printf("%d tokens with a checkpoint at %d are cut wrongly\n", length, checkpoint);
       return 1;

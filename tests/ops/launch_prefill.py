@@ -18,4 +18,6 @@ for gates, empty in itertools.product([*GATES, {"key_dim": 64}], (0, 70)):
     assert prefill_delta_rule(**arguments).isfinite().all()
     arguments["slots"][1] = arguments["checkpoint_slots"][2] = 10**6
     prefill_delta_rule(**arguments)
+# Long enough for GDN's sequences to be cut into pieces.
+prefill_delta_rule(**DeltaCase((5000, 70), key_heads=1, slot_columns=2).prefill("cuda"))
 torch.cuda.synchronize()

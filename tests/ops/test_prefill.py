@@ -3,39 +3,15 @@
 import pytest
 import torch
 from op_checks import assert_correct, assert_same_bytes, changed, ints, restore, snapshot
+from prefill_checks import Prefill
 
 from ebbtide import prefill_delta_rule, recurrent_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
 from ebbtide.checks.delta_cases import DeltaCase
-from ebbtide.ops.library import has_warpgroup_mma
 
 DECAYS = ["head", "channel", "bounded"]
 RAGGED = (150, 1, 0, 64, 17, 129)
 each_decay = pytest.mark.parametrize("decay", DECAYS)
-
-
-class Prefill:
-    """Draws arguments for one kernel, and checks them within that kernel's tolerance."""
-
-    def __init__(self, kernel):
-        self.device = "cpu" if kernel == "cpu" else "cuda"
-        self.algorithm = "chunked" if kernel.startswith("chunked") else "recurrent"
-        # Empty sequences, enough for a CTA to take a whole head.
-        self.padding = (0,) * 70 * (kernel == "chunked-whole-heads")
-        if self.algorithm == "chunked" and not has_warpgroup_mma(torch.cuda.current_device()):
-            pytest.skip("needs Hopper")
-
-    def __call__(self, lengths, **fields):
-        case = DeltaCase((*lengths, *self.padding), **{"key_heads": 1} | fields)
-        return case.prefill(self.device) | {"algorithm": self.algorithm}
-
-    def check(self, arguments, cancellation=1):
-        def chunked_error(actual, exact):
-            rows = (actual.double() != exact).any(-1)  # an untouched slot would dilute the error
-            return prefill_oracle.error_in_tolerances(actual[rows], exact[rows]) / cancellation
-
-        measure = chunked_error if self.algorithm == "chunked" else None
-        assert_correct(prefill_delta_rule, arguments, measure=measure)
 
 
 CHUNKED = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chunked", "chunked-whole-heads")]
@@ -242,13 +218,4 @@ def test_many_ragged_sequences_give_the_same_bytes_each_time(decay, chunked):
 
 @each_decay
 def test_graph_replay_follows_changed_lengths(decay, chunked):
-    captured = chunked((100, 100, 100), decay=decay, slot_columns=2)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        prefill_delta_rule(**captured)
-    for seed, lengths in enumerate([(1, 297, 2), (150, 0, 150)], 1):
-        fresh = chunked(lengths, decay=decay, slot_columns=2, seed=seed)
-        restore(captured, snapshot(fresh))
-        graph.replay()
-        prefill_delta_rule(**fresh)
-        assert_same_bytes(captured, snapshot(fresh))
+    chunked.check_replays((100,) * 3, (1, 297, 2), (150, 0, 150), decay=decay, slot_columns=2)

@@ -91,6 +91,8 @@ struct alignas(128) Block {
 
   __device__ void store(const Fragment& words) { ptx::store_matrices(lane_address(), words); }
 
+  __device__ void load(Fragment& words) const { ptx::load_matrices(words, lane_address()); }
+
   // As the right operand of a product: two words for the first 8 columns, and two for the rest.
   __device__ void load_as_factor(Fragment& words) const {
     ptx::load_matrices_transposed(words, lane_address());
@@ -135,6 +137,22 @@ __device__ inline RowValues squared_norms(const KeyTile<Tokens>& tile, int block
     add_product_of_rows(sums, rows, rows);
   }
   return diagonal_of({sums[0][0], sums[0][1]}, {sums[1][2], sums[1][3]});
+}
+
+// The same without the tensor cores, for a warp that has them busy.
+template <int Tokens>
+__device__ inline RowValues summed_squares(const KeyTile<Tokens>& tile, int block) {
+  float sums[2] = {};
+#pragma unroll
+  for (int step = 0; step < kKeySteps; ++step) {
+    Fragment rows;
+    float values[kSums];
+    load_rows(rows, tile, block, step);
+    widen<Bf16>(values, rows);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i / 2 % 2] += values[i] * values[i];
+  }
+  return {segment_sum<4>(sums[0]), segment_sum<4>(sums[1])};
 }
 
 }  // namespace ebbtide::delta::chunk

@@ -39,11 +39,36 @@ struct Walk {
     const int left = (later < 0 ? checkpoint : sequence.count) - begin;
     return {sequence.first_token + begin, left < Tokens ? left : Tokens};
   }
+
+  // One of `count` runs of whole chunks. The last ones may be short or empty.
+  EBBTIDE_HOST_DEVICE constexpr Walk piece(int index, int count) const {
+    const int length = ceil_div(ceil_div(sequence.count, Tokens), count) * Tokens;
+    const int begin = index * length, left = sequence.count > begin ? sequence.count - begin : 0;
+    const bool has_checkpoint = checkpoint > begin && checkpoint - begin <= length;
+    return {{sequence.first_token + begin, left < length ? left : length},
+            has_checkpoint ? checkpoint - begin : 0};
+  }
+
+  EBBTIDE_HOST_DEVICE constexpr int end() const { return sequence.first_token + sequence.count; }
 };
 
 // The halves of a head that a CTA takes. Two share the work that doesn't depend on the state.
 constexpr int halves_per_cta(long heads, const Device& device) {
-  return 2 * heads <= device.multiprocessors ? 1 : 2;
+  return 2 * heads <= device.multiprocessors && device.max_cluster > 1 ? 1 : 2;
+}
+
+// The pieces that each of GDN's sequences is cut into, so that SMs that would be idle have work.
+// `heads` counts every sequence's, and `tokens` is their mean length.
+constexpr int pieces_for(long heads, int tokens, const Device& device) {
+  // In units of the time that a chunk takes: two more launches, and a step for each piece.
+  constexpr int kSplitting = 12;
+  const int chunks = ceil_div(tokens, chunk_tokens(false));
+  int best = 1, least = chunks;
+  for (int pieces = 3; halves_per_cta(heads * pieces, device) == 1; ++pieces) {
+    const int time = 2 * ceil_div(chunks, pieces) + kSplitting + pieces;
+    if (time < least) best = pieces, least = time;
+  }
+  return best;
 }
 
 // Whether sequences of this mean length run faster in chunks than token by token.

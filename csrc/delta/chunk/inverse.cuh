@@ -1,4 +1,4 @@
-// The inverse of I - N, where N is strictly lower triangular, in fp16 with fp32 sums.
+// The inverse of I - N, where N is strictly lower triangular, in fp16.
 //
 // It is found by block substitution. A series in powers of N would overflow on repeated keys.
 #pragma once
@@ -9,9 +9,7 @@ namespace ebbtide::delta::chunk {
 
 // x y for two pairs of 8 x 8 matrices at once. The words of y are transposed.
 __device__ inline uint2 product_of_pairs(uint2 x, uint2 y) {
-  float sums[4] = {};
-  ptx::mma_f16(sums, {x.x, 0, 0, x.y}, y);
-  return {pack<__half>(sums), pack<__half>(sums + 2)};
+  return ptx::mma_f16_rounded({}, {x.x, 0, 0, x.y}, y);
 }
 
 // Whether an entry joins two neighbouring diagonal blocks of this size into one of twice the size.
@@ -42,48 +40,41 @@ __device__ inline void invert_block(Fragment& inverse, const Fragment& n) {
   inverse[0] = d.x, inverse[1] = corner.x, inverse[2] = 0, inverse[3] = d.y;
 }
 
-// sums += a b.
-__device__ inline void add_product(float (&sums)[2][4], const Fragment& a, const Block& b) {
-  Fragment words;
-  b.load_as_factor(words);
-  ptx::mma_f16(sums[0], a, {words[0], words[1]});
-  ptx::mma_f16(sums[1], a, {words[2], words[3]});
+// sums += a b, where b was loaded as a factor.
+__device__ inline void add_product(Fragment& sums, const Fragment& a, const Fragment& b) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    const uint2 half = ptx::mma_f16_rounded({sums[i], sums[i + 1]}, a, {b[i], b[i + 1]});
+    sums[i] = half.x, sums[i + 1] = half.y;
+  }
 }
 
-// A matrix of several blocks: N's below the diagonal, and on it the inverses of its own.
-template <int Blocks>
-struct Substitution {
-  Block blocks[Blocks * (Blocks + 1) / 2];
-
-  __device__ Block& at(int row, int column) { return blocks[row * (row + 1) / 2 + column]; }
-
-  // Calls take(column, sums) for each block of a row of the inverse, which starts as its
-  // `diagonal`. Block j is the sum over the later m of inverse[m] N[m, j], times D[j].
-  template <typename Take>
-  __device__ void solve_row(int row, const Fragment& diagonal, Take take) {
-    Fragment inverse[Blocks];
+// One warp, in place. The matrix starts with N's blocks below its diagonal, and on it the inverses
+// D of its own. Block (r, j) of the inverse is the sum over the later m of inverse[r, m] N[m, j],
+// times D[j]. All rows take their steps together, which keeps the chain of products short.
+template <int Blocks, typename Matrix>
+__device__ inline void complete_inverse(Matrix& matrix) {
+  Fragment inverse[Blocks][Blocks] = {}, factor;
 #pragma unroll
-    for (int j = Blocks - 1; j >= 0; --j) {
-      if (j > row) continue;
-      float block[kSums];
-      if (j == row) {
-        widen<__half>(block, diagonal);
-      } else {
-        float before[2][4] = {}, after[2][4] = {};
+  for (int m = Blocks - 1; m > 0; --m) {
+    matrix.at(m, m).load(inverse[m][m]);
 #pragma unroll
-        for (int m = Blocks - 1; m > j; --m) {
-          if (m <= row) add_product(before, inverse[m], at(m, j));
-        }
-        Fragment rounded;
-        round_to<__half>(rounded, [&](int i) { return before[i / 4][i % 4]; });
-        add_product(after, rounded, at(j, j));
+    for (int j = m - 1; j >= 0; --j) {
+      matrix.at(m, j).load_as_factor(factor);
 #pragma unroll
-        for (int i = 0; i < kSums; ++i) block[i] = after[i / 4][i % 4];
-      }
-      round_to<__half>(inverse[j], [&](int i) { return block[i]; });
-      take(j, block);
+      for (int r = m; r < Blocks; ++r) add_product(inverse[r][j], inverse[r][m], factor);
+    }
+    matrix.at(m - 1, m - 1).load_as_factor(factor);
+    __syncwarp();
+#pragma unroll
+    for (int r = m; r < Blocks; ++r) {
+      Fragment& block = inverse[r][m - 1];
+      const Fragment sum = {block[0], block[1], block[2], block[3]};
+      block[0] = block[1] = block[2] = block[3] = 0;
+      add_product(block, sum, factor);
+      matrix.at(r, m - 1).store(block);
     }
   }
-};
+}
 
 }  // namespace ebbtide::delta::chunk

@@ -1,8 +1,8 @@
 // The delta rule in chunks, on Hopper's tensor cores.
 //
-// Grid: (parts of a key head's value heads, key heads, sequences). A CTA walks one sequence for a
-// head, or half of one. Its chunks go round a ring in shared memory: they are loaded, prepared,
-// scanned and stored, each by warps of their own.
+// Grid: (parts of a key head's value heads, key heads, pieces of sequences). A CTA walks one piece
+// for a head, or half of one. Its chunks go round a ring in shared memory: they are loaded,
+// prepared, scanned and stored, each by warps of their own.
 #include "common/launch.cuh"
 #include "common/tensor_map.h"
 #include "delta/chunk/kernel.h"
@@ -17,10 +17,13 @@ namespace {
 // For each thread. The four warpgroups start with 128 each.
 template <typename Stage>
 struct Registers {
-  static constexpr int kTransfers = Stage::kPerChannel || Stage::kHalves == 2 ? 24 : 32;
-  static constexpr int kScanner = Stage::kPerChannel ? 152 : Stage::kHalves == 1 ? 208 : 192;
+  static constexpr int kServer = Stage::kPerChannel ? 24 : Stage::kHalves == 2 ? 32 : 40;
+  static constexpr int kScanner = Stage::kPerChannel      ? 152
+                                  : Stage::kScanners == 1 ? 216
+                                  : Stage::kOutputs       ? 192
+                                                          : 176;
   static constexpr int kPreparer =
-      (4 * 128 - kTransfers - Stage::kHalves * kScanner) / (3 - Stage::kHalves);
+      (4 * 128 - kServer - Stage::kScanners * kScanner) / (3 - Stage::kScanners);
 };
 
 template <int Count>
@@ -29,79 +32,131 @@ __device__ inline void set_registers() {
   if constexpr (Count < 128) wgmma::lower_registers_to<Count>();
 }
 
-// Teams of warps take chunks in turn. `warp` counts among all their warps.
+// `warp` counts among all the preparing ones.
 template <typename Ring, int Tokens>
 __device__ inline void prepare_chunks(Ring& ring, const Params& p, const Work<Tokens>& work,
                                       int warp) {
   using Stage = typename Ring::Stage;
   using Preparer =
       std::conditional_t<Stage::kPerChannel, ChannelGatePreparer<Stage>, HeadGatePreparer<Stage>>;
-  constexpr int kTeams = Ring::kPreparers * kWarpgroupWarps / Stage::kPreparingWarps;
-  static_assert(kTeams <= Ring::kStages, "a team must not get two rounds ahead of a barrier");
+  constexpr int kAvailable = Ring::kPreparers * kWarpgroupWarps / Stage::kPreparingWarps;
+  constexpr int kOwnStages = Ring::kStages / Stage::kCtas;
+  constexpr int kTeams = kAvailable < kOwnStages ? kAvailable : kOwnStages;
   const int team = warp / Stage::kPreparingWarps;
-  Preparer preparer(p, work, ring.scratch[warp / kWarpgroupWarps], team);
-  for (int chunk = team; chunk < work.walk.chunks(); chunk += kTeams) {
+  if (team >= kTeams) return;
+  Preparer preparer(p, work, team);
+  Ring::template in_turns<kTeams>(team, work.walk.chunks(), [&](int chunk) {
     const auto place = ring[chunk];
-    place.wait_until_free();  // so that the round before is over for its other barriers too
+    place.wait_until_free();
     preparer.prepare(place, work.walk[chunk]);
-    place.publish(&StageBarriers::prepared);
+  });
+}
+
+// The first warpgroup.
+template <typename Ring, int Tokens>
+__device__ inline void serve_chunks(Ring& ring, const Params& p, const Maps& maps,
+                                    const Work<Tokens>& work, int warp) {
+  if (warp == 0) return move_values(ring, p, maps, work);
+  if constexpr (Ring::Stage::kPerChannel) {
+    load_keys_and_channel_gates(ring, maps, work, warp - 1);
+  } else {
+    warp == 1 ? load_keys_and_head_gates(ring, p, maps, work)
+              : invert_chunks(ring, work.walk.chunks(), warp - 2);
+  }
+}
+
+// Where a piece's states come from and go.
+struct Ends {
+  const char* first;  // null for zeros
+  DType first_dtype;
+  int checkpoint_slot;
+  int last_slot;  // or kNoSlot
+};
+
+template <typename Ring, int Tokens>
+__device__ inline void scan_chunks(Ring& ring, const Params& p, const Work<Tokens>& work,
+                                   const Ends& ends, int index) {
+  Scanner scanner;
+  if (ends.first) scanner.load(ends.first, ends.first_dtype, work.first_half + index);
+  const int chunks = work.walk.chunks();
+  int chunk = 0;
+#pragma unroll 1
+  for (int leg = work.walk.checkpoint ? 0 : 1; leg < 2; ++leg) {
+    for (const int end = leg ? chunks : work.walk.before_checkpoint(); chunk < end; ++chunk) {
+      scanner.scan(ring[chunk], index);
+    }
+    if (const int slot = leg ? ends.last_slot : ends.checkpoint_slot; slot != kNoSlot) {
+      scanner.store(p.state.at(slot, work.head), p.state.dtype, work.first_half + index);
+    }
   }
 }
 
 template <typename Ring, int Tokens>
-__device__ inline void scan_chunks(Ring& ring, const Params& p, const Work<Tokens>& work,
-                                   bool resumes, int slot, int checkpoint_slot, int half) {
+__device__ inline void summarise_chunks(Ring& ring, const Work<Tokens>& work, Joint& next,
+                                        int index) {
   Scanner scanner;
-  if (resumes) scanner.load(p.state.at(slot, work.head), p.state.dtype, work.first_half + half);
-  const int chunks = work.walk.chunks();
-  int chunk = 0;
-#pragma unroll 1
-  for (int piece = work.walk.checkpoint ? 0 : 1; piece < 2; ++piece) {
-    for (const int end = piece ? chunks : work.walk.before_checkpoint(); chunk < end; ++chunk) {
-      scanner.scan(ring[chunk], half);
-    }
-    scanner.store(p.state.at(piece ? slot : checkpoint_slot, work.head), p.state.dtype,
-                  work.first_half + half);
-  }
+  if (index == 1) scanner.set_to_identity(work.first_half);
+  for (int chunk = 0; chunk < work.walk.chunks(); ++chunk) scanner.scan(ring[chunk], index);
+  scanner.store(reinterpret_cast<char*>(index == 1 ? next.transition : next.state), DType::kFloat32,
+                work.first_half);
 }
 
 template <typename Stage>
 __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
     chunk_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
-                 const __grid_constant__ Maps maps) {
+                 const __grid_constant__ Pieces pieces, const __grid_constant__ Maps maps) {
   if constexpr (kHasWarpgroupMma) {
     constexpr int kHalves = Stage::kHalves;
     auto& ring = shared_tiles<Shared<Stage>>();
     if (threadIdx.x < ring.kStages) ring.open(threadIdx.x);
+    if (threadIdx.x == kWarpSize) maps.prefetch(Stage::kPerChannel);
     __syncthreads();
+    if constexpr (Stage::kCtas > 1) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
     ptx::follow_previous_kernel();
 
-    const Sequence sequence = load_sequence(p.routing, blockIdx.z);
-    const Checkpoint checkpoint = checkpoint_of(p, prefill, sequence);
+    const int count = Stage::kPerChannel || kHalves == 2 ? 1 : pieces.count,
+              piece = blockIdx.z % count;
+    const Sequence sequence = load_sequence(p.routing, blockIdx.z / count);
+    const Checkpoint checkpoint =
+        Stage::kOutputs ? checkpoint_of(p, prefill, sequence) : Checkpoint{};
     const int key_head = blockIdx.y, member = blockIdx.x * kHalves / 2,
               first_half = blockIdx.x * kHalves % 2;
-    if (sequence.length == 0) return;
     if (sequence.start_slot == kNoSlot) {
+      if (!Stage::kOutputs || piece > 0) return;
       return fill_skipped(p, sequence, key_head, member, first_half * kHalfDim, kHalves * kHalfDim);
     }
-    const Work<Stage::kTokens> work{{{sequence.first_token, sequence.length}, checkpoint.offset},
-                                    key_head,
-                                    member,
-                                    key_head * p.group + member,
-                                    first_half};
+    const Walk<Stage::kTokens> whole{{sequence.first_token, sequence.length}, checkpoint.offset};
+    const Work<Stage::kTokens> work{count > 1 ? whole.piece(piece, count) : whole, key_head, member,
+                                    key_head * p.group + member, first_half};
+    const bool is_last = work.walk.end() == whole.end();
+    if (work.walk.sequence.count == 0 || (is_last && !Stage::kOutputs)) return;
 
     const int warp = warp_index(), warpgroup = warp / kWarpgroupWarps;
     if (warpgroup == 0) {
-      set_registers<Registers<Stage>::kTransfers>();
-      warp < kLoadingWarps ? load_keys(ring, p, maps, work, warp)
-                           : move_values(ring, p, maps, work);
+      set_registers<Registers<Stage>::kServer>();
+      serve_chunks(ring, p, maps, work, warp);
     } else if (warpgroup <= ring.kPreparers) {
       set_registers<Registers<Stage>::kPreparer>();
       prepare_chunks(ring, p, work, warp - kWarpgroupWarps);
     } else {
       set_registers<Registers<Stage>::kScanner>();
-      scan_chunks(ring, p, work, has_initial_state(prefill, sequence), sequence.start_slot,
-                  checkpoint.slot, warpgroup - 1 - ring.kPreparers);
+      const int index = warpgroup - 1 - ring.kPreparers;
+      Joint* const joints = pieces.of(sequence.index, work.head);
+      if constexpr (Stage::kOutputs) {
+        // In the sequence's own slot, a checkpoint would race with the last piece's state.
+        Ends ends{nullptr, p.state.dtype,
+                  checkpoint.slot == sequence.start_slot ? kNoSlot : checkpoint.slot,
+                  is_last ? sequence.start_slot : kNoSlot};
+        if (count > 1) {
+          ends.first = reinterpret_cast<char*>(joints[piece].state),
+          ends.first_dtype = DType::kFloat32;
+        } else if (has_initial_state(prefill, sequence)) {
+          ends.first = p.state.at(sequence.start_slot, work.head);
+        }
+        scan_chunks(ring, p, work, ends, index);
+      } else {
+        summarise_chunks(ring, work, joints[piece + 1], index);
+      }
     }
   }
 }
@@ -121,32 +176,35 @@ cudaError_t describe(Maps& maps, const Params& p) {
   return p.gates.per_channel ? of_heads(maps.g, p.gates.g, p.group) : cudaSuccess;
 }
 
-template <int Halves>
-cudaError_t launch_chunks(const Params& p, const Prefill& prefill, const Maps& maps,
-                          cudaStream_t stream) {
-  const auto run = [&]<typename Stage>() {
-    static_assert(sizeof(Shared<Stage>) <= kMaxSharedBytes);
-    const Launch shape{.grid = dim3(p.group * 2 / Halves, p.key_heads, p.routing.sequences),
-                       .threads = Shared<Stage>::kThreads,
-                       .shared_bytes = sizeof(Shared<Stage>),
-                       .early = true};
-    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, maps);
-  };
-  if (!p.gates.per_channel) return run.template operator()<HeadGateStage<Halves>>();
-  return p.gates.g.dtype == DType::kFloat32
-             ? run.template operator()<ChannelGateStage<Halves, float>>()
-             : run.template operator()<ChannelGateStage<Halves, Bf16>>();
-}
-
 }  // namespace
 
-cudaError_t run(const Params& p, const Prefill& prefill, const Device& device,
+cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Device& device,
                 cudaStream_t stream) {
   Maps maps{};
   if (const cudaError_t status = describe(maps, p)) return status;
-  const long heads = long{p.routing.sequences} * p.key_heads * p.group;
-  return halves_per_cta(heads, device) == 1 ? launch_chunks<1>(p, prefill, maps, stream)
-                                            : launch_chunks<2>(p, prefill, maps, stream);
+  const auto run_stages = [&]<typename Stage>() {
+    static_assert(sizeof(Shared<Stage>) <= kMaxSharedBytes);
+    const Launch shape{
+        .grid = dim3(p.group * 2 / Stage::kHalves, p.key_heads, p.routing.sequences * pieces.count),
+        .threads = Shared<Stage>::kThreads,
+        .cluster = Stage::kCtas,
+        .shared_bytes = sizeof(Shared<Stage>),
+        .early = true};
+    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps);
+  };
+  const auto run_halves = [&]<int Halves>() {
+    if (!p.gates.per_channel) return run_stages.template operator()<HeadGateStage<Halves>>();
+    return p.gates.g.dtype == DType::kFloat32
+               ? run_stages.template operator()<ChannelGateStage<Halves, float>>()
+               : run_stages.template operator()<ChannelGateStage<Halves, Bf16>>();
+  };
+  if (pieces.count > 1) {
+    if (const cudaError_t status = run_stages.template operator()<SummaryStage>()) return status;
+    if (const cudaError_t status = link(p, prefill, pieces, stream)) return status;
+  }
+  return halves_per_cta(long{p.routing.sequences} * pieces.heads, device) == 1
+             ? run_halves.template operator()<1>()
+             : run_halves.template operator()<2>();
 }
 
 }  // namespace ebbtide::delta::chunk

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "delta/chunk/geometry.h"
+#include "delta/chunk/pieces.h"
 #include "delta/params.h"
 
 namespace ebbtide::delta::chunk {
@@ -40,6 +40,7 @@ inline const char* unmet_need(const Params& p) {
 }
 
 // For arguments with no unmet need, on a device with warpgroup_mma.
-cudaError_t run(const Params& p, const Prefill& prefill, const Device& device, cudaStream_t stream);
+cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Device& device,
+                cudaStream_t stream);
 
 }  // namespace ebbtide::delta::chunk

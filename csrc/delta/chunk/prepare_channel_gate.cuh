@@ -22,8 +22,7 @@ class ChannelGatePreparer {
   using Words = uint32_t[kTokens];
 
  public:
-  __device__ ChannelGatePreparer(const Params& p, const Work<kTokens>& work,
-                                 typename Stage::Scratch&, int)
+  __device__ ChannelGatePreparer(const Params& p, const Work<kTokens>& work, int)
       : p_(p), work_(work) {
     const Gates& gates = p.gates;
     Scalar a_log, bias[kPasses][2];
@@ -52,7 +51,7 @@ class ChannelGatePreparer {
           p_.gates.beta.dtype);
     }
     place.wait(&StageBarriers::keys_loaded);
-    if (span.count < kTokens) clear_past_end(place, span.count, lane_index());
+    if (span.count < kTokens) clear_past_end(stage, span.count, lane_index());
     __syncwarp();
 
     const RowValues k_squares = squared_norms(stage.k, 0), q_squares = squared_norms(stage.q, 0);
@@ -67,12 +66,24 @@ class ChannelGatePreparer {
     finish(stage.operands, products, beta * p_.gates.beta_scale,
            {k_scale_of(p_, k_squares[0]), k_scale_of(p_, k_squares[2])},
            {q_scale_of(p_, q_squares[0]), q_scale_of(p_, q_squares[2])});
+    place.publish(&StageBarriers::prepared);
+    if (Stage::kCtas > 1 && lane_index() == 0) share(stage, place.barriers.prepared);
   }
 
  private:
   struct Products {
     float kk[kSums], qk[kSums];
   };
+
+  // Sends what the scan takes to the head's other CTA.
+  __device__ static void share(Stage& stage, ptx::BulkCopies& prepared) {
+    const int other = Shared<Stage>::rank() ^ 1;
+    const auto send = [&](const auto&... parts) {
+      prepared.expect_in(other, (sizeof(parts) + ...));
+      (prepared.copy_to(other, &parts, sizeof(parts)), ...);
+    };
+    send(stage.q, stage.k, stage.written_keys(), stage.operands, stage.decay);
+  }
 
   __device__ static int first_channel(int pass) { return pass * kPassChannels + 2 * lane_index(); }
 
@@ -245,26 +256,20 @@ class ChannelGatePreparer {
   // Lane t has token t's beta. Past the chunk's end, the zeros in k and v make up for any.
   __device__ static void finish(Operands<kTokens>& operands, const Products& products, float beta,
                                 RowValues k_scale, RowValues q_scale) {
+    const auto beta_of = [&](int t) { return __shfl_sync(kAllLanes, beta, t); };
     operands.read_scale.set_rows(0, k_scale);
-    operands.write_scale.set_rows(0, k_scale);
+    operands.write_scale.set_rows(
+        0, {k_scale[0] * beta_of(row_of(0)), k_scale[2] * beta_of(row_of(2))});
     operands.out_scale.set_rows(0, q_scale);
     __syncwarp();
-    const ColumnValues scale = operands.read_scale.columns(0);
-    const auto beta_of = [&](int t) { return __shfl_sync(kAllLanes, beta, t); };
-    const RowValues row_beta = {beta_of(row_of(0)), beta_of(row_of(2))};
-    const ColumnValues column_beta = {beta_of(column_of(0)), beta_of(column_of(1)),
-                                      beta_of(column_of(4)), beta_of(column_of(5))};
+    const ColumnValues scale = operands.write_scale.columns(0);
 
     Fragment words, inverse;
     round_to<Bf16>(words, [&](int i) { return q_scale[i] * scale[i] * products.qk[i]; });
     operands.scores.at(0, 0).store(words);
-    round_to<__half>(words,
-                     [&](int i) { return -row_beta[i] * k_scale[i] * scale[i] * products.kk[i]; });
+    round_to<__half>(words, [&](int i) { return -k_scale[i] * scale[i] * products.kk[i]; });
     invert_block(inverse, words);
-    float block[kSums];
-    widen<__half>(block, inverse);
-    round_to<__half>(words, [&](int i) { return block[i] * column_beta[i]; });
-    operands.solve.at(0, 0).store(words);
+    operands.solve.at(0, 0).store(inverse);
   }
 
   const Params& p_;

@@ -12,69 +12,66 @@ class HeadGatePreparer {
   static constexpr int kTokens = Stage::kTokens, kBlocks = kTokens / kBlock;
 
  public:
-  __device__ HeadGatePreparer(const Params& p, const Work<kTokens>&,
-                              typename Stage::Scratch& scratch, int team)
-      : p_(p), substitution_(scratch), barrier_(1 + team), row_(warp_index() % kWarpgroupWarps) {}
+  __device__ HeadGatePreparer(const Params& p, const Work<kTokens>&, int team)
+      : p_(p), barrier_(1 + team), row_(warp_index() % kWarpgroupWarps) {}
 
+  // All but complete_inverse(), which other warps do.
   template <typename Place>
   __device__ void prepare(const Place& place, Span span) {
     Stage& stage = place.stage;
     Operands<kTokens>& operands = stage.operands;
     place.wait(&StageBarriers::keys_loaded);
     if (span.count < kTokens) {
-      clear_past_end(place, span.count, threadIdx.x % wgmma::kThreads);
+      clear_past_end(stage, span.count, threadIdx.x % wgmma::kThreads);
       wgmma::publish_stores();
       meet();
     }
 
     // K K' and Q K', of the keys as they are. The L2 norm scales their rows and columns.
     float kk[kTokens / 2], qk[kTokens / 2];
+    RowValues q_scale{};
     wgmma::begin();
     start_product(kk, stage.k, stage.k);
-    start_product(qk, stage.q, stage.k);
-    const RowValues q_squares = p_.l2_norm ? squared_norms(stage.q, row_) : RowValues{};
-    const RowValues q_scale = {q_scale_of(p_, q_squares[0]), q_scale_of(p_, q_squares[2])};
-    wgmma::wait_for(kk), wgmma::pin(qk);
+    if constexpr (Stage::kOutputs) {
+      start_product(qk, stage.q, stage.k);
+      const RowValues squares = p_.l2_norm ? summed_squares(stage.q, row_) : RowValues{};
+      q_scale = {q_scale_of(p_, squares[0]), q_scale_of(p_, squares[2])};
+    }
+    const RowValues log_decay = stage.log_decay.rows(row_);
+    wgmma::wait_for(kk);
+    if constexpr (Stage::kOutputs) wgmma::pin(qk);
     const RowValues k_squares = own_diagonal(kk);
     const RowValues k_scale = {k_scale_of(p_, k_squares[0]), k_scale_of(p_, k_squares[2])};
-    stage.key_scale.set_rows(row_, k_scale);
-    const RowValues log_decay = stage.log_decay.rows(row_), beta = stage.beta.rows(row_);
     stage_vectors(stage, log_decay, k_scale, q_scale);
-    meet();  // also ends the reads of the last chunk's substitution
+    meet();
 
     // Decay both. What lies above the diagonal may overflow, so it is masked by its bits.
-    Fragment diagonal;
+    Fragment overlaps;
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       if (j > row_) continue;
-      const ColumnValues earlier = stage.log_decay.columns(j), scale = stage.key_scale.columns(j);
+      const ColumnValues earlier = stage.log_decay.columns(j),
+                         scale = stage.column_scale.columns(j);
       float weight[kSums];
 #pragma unroll
       for (int i = 0; i < kSums; ++i) weight[i] = ptx::exp2(log_decay[i] - earlier[i]) * scale[i];
-      Fragment scores;
-      round_to<Bf16>(scores, [&](int i) { return q_scale[i] * weight[i] * qk[j * kSums + i]; });
-      round_to<__half>(
-          diagonal, [&](int i) { return -beta[i] * k_scale[i] * weight[i] * kk[j * kSums + i]; });
-      if (j == row_) {
-        keep_lower_triangle(scores);
-      } else {
-        substitution_.at(row_, j).store(diagonal);
+      round_to<__half>(overlaps,
+                       [&](int i) { return -k_scale[i] * weight[i] * kk[j * kSums + i]; });
+      if (j < row_) operands.solve.at(row_, j).store(overlaps);
+      if constexpr (Stage::kOutputs) {
+        Fragment scores;
+        round_to<Bf16>(scores, [&](int i) { return q_scale[i] * weight[i] * qk[j * kSums + i]; });
+        if (j == row_) keep_lower_triangle(scores);
+        operands.scores.at(row_, j).store(scores);
       }
-      operands.scores.at(row_, j).store(scores);
     }
 
     Fragment inverse;
-    invert_block(inverse, diagonal);
-    substitution_.at(row_, row_).store(inverse);
+    invert_block(inverse, overlaps);
+    operands.solve.at(row_, row_).store(inverse);
     operands.scores.clear_beyond_diagonal(row_);
     operands.solve.clear_beyond_diagonal(row_);
-    meet();
-    substitution_.solve_row(row_, inverse, [&](int j, const float (&block)[kSums]) {
-      const ColumnValues column_beta = stage.beta.columns(j);
-      Fragment words;
-      round_to<__half>(words, [&](int i) { return block[i] * column_beta[i]; });
-      operands.solve.at(row_, j).store(words);
-    });
+    place.publish(&StageBarriers::multiplied);
   }
 
  private:
@@ -103,14 +100,17 @@ class HeadGatePreparer {
   __device__ void stage_vectors(Stage& stage, RowValues log_decay, RowValues k_scale,
                                 RowValues q_scale) const {
     const float total = stage.log_decay[kTokens - 1];
-    RowValues read, write, out;
+    const RowValues beta = stage.beta.rows(row_);
+    RowValues column, read, write, out;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float so_far = ptx::exp2(log_decay.values[i]);
+      column.values[i] = beta.values[i] * k_scale.values[i];
       read.values[i] = so_far * k_scale.values[i];
       out.values[i] = so_far * q_scale.values[i];
-      write.values[i] = ptx::exp2(total - log_decay.values[i]) * k_scale.values[i];
+      write.values[i] = ptx::exp2(total - log_decay.values[i]) * column.values[i];
     }
+    stage.column_scale.set_rows(row_, column);
     stage.operands.read_scale.set_rows(row_, read);
     stage.operands.write_scale.set_rows(row_, write);
     stage.operands.out_scale.set_rows(row_, out);
@@ -123,8 +123,22 @@ class HeadGatePreparer {
   }
 
   const Params& p_;
-  typename Stage::Scratch& substitution_;
   const int barrier_, row_;
 };
+
+constexpr int kInvertingWarps = 2;
+
+// The rest of the preparing is a chain of small products. It waits on the tensor cores for so long
+// that the preparers leave it to single warps, and go on to the next chunk.
+template <typename Ring>
+__device__ inline void invert_chunks(Ring& ring, int chunks, int warp) {
+  Ring::template in_turns<kInvertingWarps>(warp, chunks, [&](int chunk) {
+    const auto place = ring[chunk];
+    place.wait_until_free();
+    place.wait(&StageBarriers::multiplied);
+    complete_inverse<Ring::Stage::kTokens / kBlock>(place.stage.operands.solve);
+    place.publish(&StageBarriers::prepared);
+  });
+}
 
 }  // namespace ebbtide::delta::chunk

@@ -6,7 +6,8 @@
 //   O = S Q' out_scale + U scores'
 //   S = S decay + U write_scale K
 //
-// Every left operand is thus in registers, and the state never passes through shared memory.
+// U leaves out beta, which is a factor of the scores and of write_scale. Every left operand is thus
+// in registers, and the state never passes through shared memory.
 #pragma once
 
 #include "delta/chunk/shared.cuh"
@@ -29,6 +30,13 @@ class Scanner {
     });
   }
 
+  __device__ void set_to_identity(int half) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      state_[i] = (first_index(half) + offset_of(i) + i % 2) % (kHeadDim + 1) == 0;
+    }
+  }
+
   __device__ void store(char* head, DType dtype, int half) const {
     with_state_type(dtype, [&]<typename T>() {
       T* first = reinterpret_cast<T*>(head) + first_index(half);
@@ -42,16 +50,16 @@ class Scanner {
     });
   }
 
-  // `half` counts among the stage's.
+  // `index` counts among the stage's scanners.
   template <typename Place>
-  __device__ void scan(const Place& place, int half) {
+  __device__ void scan(const Place& place, int index) {
     auto& stage = place.stage;
     auto& operands = stage.operands;
     using Stage = std::remove_reference_t<decltype(stage)>;
     constexpr int kTokens = Stage::kTokens, kBlocks = kTokens / kBlock;
     // Two of GDN's scanners lack the registers to run S Q' under the first steps. They fill each
     // other's gaps instead.
-    constexpr bool kOverlaps = Stage::kPerChannel || Stage::kHalves == 1;
+    constexpr bool kOverlaps = Stage::kPerChannel || Stage::kScanners == 1;
 
     Fragment state[kKeySteps];
     round_blocks(state, state_);
@@ -63,11 +71,13 @@ class Scanner {
     decay(stage.decay);
 
     place.wait(&StageBarriers::values_loaded);
-    const uint32_t values = lane_address(stage.v[half]);
-    Fragment errors[kBlocks];
+    const uint32_t values = lane_address(stage.v[Stage::kOutputs ? index : 0]);
+    Fragment errors[kBlocks] = {};
+    if (Stage::kOutputs || index == 0) {
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j)
-      ptx::load_matrices_transposed(errors[j], values + j * kBlockBytes);
+      for (int j = 0; j < kBlocks; ++j)
+        ptx::load_matrices_transposed(errors[j], values + j * kBlockBytes);
+    }
     wgmma::wait_for<kOverlaps>(recalled);
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
@@ -77,24 +87,26 @@ class Scanner {
       round_to<__half>(errors[j], [&](int i) { return v[i] - scale[i] * recalled[j * kSums + i]; });
     }
     wgmma::pin(errors);
-    if constexpr (!kOverlaps) {
+    if constexpr (Stage::kOutputs && !kOverlaps) {
       // Already passed. Its branch keeps ptxas from moving the lines above under this product.
       place.wait(&StageBarriers::values_loaded);
       wgmma::begin();
       multiply_by_rows(out, state, stage.q);
     }
-    wgmma::wait_for(out);
+    if constexpr (Stage::kOutputs) wgmma::wait_for(out);
     wgmma::begin();
     operands.solve.multiply(updates, errors, false);
     wgmma::commit();
 
-    scale_columns(out, operands.out_scale);
+    if constexpr (Stage::kOutputs) scale_columns(out, operands.out_scale);
     wgmma::wait_for(updates);
     Fragment rounded[kBlocks], written[kBlocks];
-    round_blocks(rounded, updates);
-    wgmma::begin();
-    operands.scores.multiply(out, rounded, true);
-    wgmma::commit();
+    if constexpr (Stage::kOutputs) {
+      round_blocks(rounded, updates);
+      wgmma::begin();
+      operands.scores.multiply(out, rounded, true);
+      wgmma::commit();
+    }
 
     scale_columns(updates, operands.write_scale);
     round_blocks(written, updates);
@@ -107,13 +119,16 @@ class Scanner {
     }
     wgmma::commit();
 
-    wgmma::wait_for<1>(out);
-    round_blocks(rounded, out);
+    if constexpr (Stage::kOutputs) {
+      wgmma::wait_for<1>(out);
+      round_blocks(rounded, out);
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j)
-      ptx::store_matrices_transposed(values + j * kBlockBytes, rounded[j]);
+      for (int j = 0; j < kBlocks; ++j)
+        ptx::store_matrices_transposed(values + j * kBlockBytes, rounded[j]);
+    }
+    wgmma::publish_stores();
     wgmma::wait_for(state_);
-    place.publish(&StageBarriers::scanned);
+    place.release();
   }
 
  private:

@@ -49,7 +49,8 @@ class Triangle {
 
 template <int Tokens, int Halves>
 struct StageBase {
-  static constexpr int kTokens = Tokens, kHalves = Halves;
+  static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
+  static constexpr bool kOutputs = true;
 
   KeyTile<Tokens> q, k;
   ValueTile<Tokens> v[Halves];  // and then the outputs
@@ -70,14 +71,21 @@ struct HeadGateStage : StageBase<chunk_tokens(false), Halves> {
   static constexpr bool kPerChannel = false;
   static constexpr int kTokens = chunk_tokens(false);
   static constexpr int kPreparingWarps = kWarpgroupWarps;
-  using Scratch = Substitution<kTokens / kBlock>;
+  static constexpr int kCtas = 1;
 
   Operands<kTokens> operands;
   Vector<kTokens> log_decay;  // in base 2, from the chunk's start to each token
-  Vector<kTokens> beta, key_scale;
+  Vector<kTokens> beta, column_scale;
   float decay;
 
   __device__ const KeyTile<kTokens>& written_keys() const { return this->k; }
+};
+
+// For what a piece of a sequence does to any state, which pieces.h describes. One scanner starts
+// from zeros, and the other from the identity and without values.
+struct SummaryStage : HeadGateStage<1> {
+  static constexpr int kScanners = 2;
+  static constexpr bool kOutputs = false;
 };
 
 // KDA's. Its q and k are decayed in place, and the keys that are written replace g.
@@ -86,7 +94,8 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   static constexpr bool kPerChannel = true;
   static constexpr int kTokens = chunk_tokens(true);
   static constexpr int kPreparingWarps = 1;
-  struct Scratch {};
+  // Preparing is most of the work, so a head's CTAs take its chunks in turn and share the results.
+  static constexpr int kCtas = 2 / Halves;
 
   SwizzledTile<kTokens, kHeadDim * sizeof(Gate)> g;
   Operands<kTokens> operands;
@@ -95,32 +104,37 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
-// Each completes once for every chunk that its stage holds.
+// Each completes once for every chunk that its stage holds, in this order. Only GDN has
+// `multiplied`.
 struct StageBarriers {
-  ptx::BulkCopies keys_loaded, values_loaded, prepared, scanned;
+  ptx::BulkCopies keys_loaded, values_loaded, multiplied, prepared, scanned;
 };
 
 // Beside one warpgroup that moves data, three scan or prepare.
 template <typename StageType>
 struct Shared {
   using Stage = StageType;
-  static constexpr int kPreparers = 3 - Stage::kHalves;
+  static constexpr int kPreparers = 3 - Stage::kScanners;
   static constexpr int kThreads = 4 * wgmma::kThreads;
+  // So many that the same CTA prepares all of a stage's chunks.
   static constexpr int kStages =
-      (kMaxSharedBytes - 1024 - kPreparers * sizeof(typename Stage::Scratch)) / sizeof(Stage);
+      (kMaxSharedBytes - 1024) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
   static_assert(kStages * sizeof(StageBarriers) < 1024);
 
   Stage stages[kStages];
-  typename Stage::Scratch scratch[kPreparers];
   StageBarriers barriers[kStages];
 
   // One thread for each stage.
   __device__ void open(int stage) {
     barriers[stage].keys_loaded.open(Stage::kPerChannel ? 1 : 2);  // the copies, and GDN's gates
     barriers[stage].values_loaded.open();
-    barriers[stage].prepared.open(Stage::kPreparingWarps);
-    barriers[stage].scanned.open(Stage::kHalves * kWarpgroupWarps);
+    barriers[stage].multiplied.open(kWarpgroupWarps);
+    barriers[stage].prepared.open();
+    barriers[stage].scanned.open(Stage::kCtas * Stage::kScanners * kWarpgroupWarps);
   }
+
+  // Among the CTAs that share their preparing.
+  __device__ static int rank() { return blockIdx.x % Stage::kCtas; }
 
   // A chunk's place in the ring.
   struct Place {
@@ -141,21 +155,37 @@ struct Shared {
       __syncwarp();
       if (lane_index() == 0) (barriers.*barrier).arrive();
     }
+
+    // Every scanning warp, after publish_stores(). The stage is free once those of all CTAs have
+    // called this, so a CTA that has waited for its last chunk is sent nothing more.
+    __device__ void release() const {
+      __syncwarp();
+      if (lane_index() != 0) return;
+      barriers.scanned.arrive();
+      if (Stage::kCtas > 1) barriers.scanned.arrive_in(rank() ^ 1);
+    }
   };
 
   __device__ Place operator[](unsigned chunk) {
     return {stages[chunk % kStages], barriers[chunk % kStages], static_cast<int>(chunk / kStages)};
   }
+
+  // Calls take(chunk) for the share of one of the `Teams` teams that each CTA has for a job. A team
+  // skips rounds of a stage, so it must wait until that is free before it waits for anything else.
+  template <int Teams, typename Take>
+  __device__ static void in_turns(int team, int chunks, Take take) {
+    constexpr int kStep = Teams * Stage::kCtas;
+    static_assert(kStep <= kStages, "a team must not get two rounds ahead of a barrier");
+#pragma unroll 1
+    for (int chunk = team * Stage::kCtas + rank(); chunk < chunks; chunk += kStep) take(chunk);
+  }
 };
 
 // What follows a short chunk in memory may be anything, NaN too. `thread` counts the preparing
 // ones.
-template <typename Place>
-__device__ inline void clear_past_end(const Place& place, int count, int thread) {
-  auto& stage = place.stage;
-  using Stage = std::remove_reference_t<decltype(stage)>;
+template <typename Stage>
+__device__ inline void clear_past_end(Stage& stage, int count, int thread) {
   constexpr int kRowChunks = kRowBytes / 16;
-  place.wait(&StageBarriers::values_loaded);
 #pragma unroll 1
   for (int i = count * kRowChunks + thread; i < Stage::kTokens * kRowChunks;
        i += Stage::kPreparingWarps * kWarpSize) {
@@ -166,8 +196,6 @@ __device__ inline void clear_past_end(const Place& place, int count, int thread)
       }
     };
     clear(stage.q), clear(stage.k);
-#pragma unroll
-    for (auto& tile : stage.v) clear(tile);
   }
 }
 

@@ -11,6 +11,12 @@ namespace ebbtide::delta::chunk {
 // Their axes are bytes, token, member and key head.
 struct Maps {
   CUtensorMap q, k, v, g, out;
+
+  __device__ void prefetch(bool with_g) const {
+    ptx::prefetch_tensor_map(&q), ptx::prefetch_tensor_map(&k), ptx::prefetch_tensor_map(&v);
+    ptx::prefetch_tensor_map(&out);
+    if (with_g) ptx::prefetch_tensor_map(&g);
+  }
 };
 
 template <int Tokens>

@@ -1,0 +1,47 @@
+"""Draws and checks prefill's arguments, for each of its kernels."""
+
+import pytest
+import torch
+from op_checks import assert_correct, assert_same_bytes, restore, snapshot
+
+from ebbtide import prefill_delta_rule
+from ebbtide.checks import prefill_oracle
+from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.ops.library import has_warpgroup_mma
+
+
+class Prefill:
+    """Draws arguments for one kernel, and checks them within that kernel's tolerance."""
+
+    def __init__(self, kernel):
+        self.device = "cpu" if kernel == "cpu" else "cuda"
+        self.algorithm = "chunked" if kernel.startswith("chunked") else "recurrent"
+        # Empty sequences, enough for a CTA to take a whole head.
+        self.padding = (0,) * 70 * (kernel == "chunked-whole-heads")
+        if self.algorithm == "chunked" and not has_warpgroup_mma(torch.cuda.current_device()):
+            pytest.skip("needs Hopper")
+
+    def __call__(self, lengths, **fields):
+        case = DeltaCase((*lengths, *self.padding), **{"key_heads": 1} | fields)
+        return case.prefill(self.device) | {"algorithm": self.algorithm}
+
+    def check(self, arguments, cancellation=1):
+        def chunked_error(actual, exact):
+            rows = (actual.double() != exact).any(-1)  # an untouched slot would dilute the error
+            return prefill_oracle.error_in_tolerances(actual[rows], exact[rows]) / cancellation
+
+        measure = chunked_error if self.algorithm == "chunked" else None
+        assert_correct(prefill_delta_rule, arguments, measure=measure)
+
+    def check_replays(self, first_lengths, *later_lengths, **fields):
+        """A graph gives the same bytes as a call, whatever lengths it was captured with."""
+        captured = self(first_lengths, **fields)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            prefill_delta_rule(**captured)
+        for seed, lengths in enumerate(later_lengths, 1):
+            fresh = self(lengths, seed=seed, **fields)
+            restore(captured, snapshot(fresh))
+            graph.replay()
+            prefill_delta_rule(**fresh)
+            assert_same_bytes(captured, snapshot(fresh))
