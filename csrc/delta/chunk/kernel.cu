@@ -32,6 +32,12 @@ __device__ inline void set_registers() {
   if constexpr (Count < 128) wgmma::lower_registers_to<Count>();
 }
 
+// A CTA is sent nothing before its barriers are open, or after it has ended.
+template <typename Stage>
+__device__ inline void meet_cluster() {
+  if constexpr (Stage::kCtas > 1) __syncwarp(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
+}
+
 // `warp` counts among all the preparing ones.
 template <typename Ring, int Tokens>
 __device__ inline void prepare_chunks(Ring& ring, const Params& p, const Work<Tokens>& work,
@@ -111,7 +117,7 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
     if (threadIdx.x < ring.kStages) ring.open(threadIdx.x);
     if (threadIdx.x == kWarpSize) maps.prefetch(Stage::kPerChannel);
     __syncthreads();
-    if constexpr (Stage::kCtas > 1) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
+    meet_cluster<Stage>();
     ptx::follow_previous_kernel();
 
     const int count = Stage::kPerChannel || kHalves == 2 ? 1 : pieces.count,
@@ -158,6 +164,7 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
         summarise_chunks(ring, work, joints[piece + 1], index);
       }
     }
+    meet_cluster<Stage>();
   }
 }
 

@@ -24,7 +24,7 @@ struct Pieces {
   Joint* joints;  // [sequence, head, piece], if there are several pieces
 
   EBBTIDE_HOST_DEVICE Joint* of(int sequence, int head) const {
-    return joints + (sequence * heads + head) * count;
+    return joints + (int64_t{sequence} * heads + head) * count;
   }
 };
 

@@ -156,8 +156,8 @@ struct Shared {
       if (lane_index() == 0) (barriers.*barrier).arrive();
     }
 
-    // Every scanning warp, after publish_stores(). The stage is free once those of all CTAs have
-    // called this, so a CTA that has waited for its last chunk is sent nothing more.
+    // Every scanning warp, after publish_stores(). The stage is free once all CTAs' have called
+    // this.
     __device__ void release() const {
       __syncwarp();
       if (lane_index() != 0) return;
