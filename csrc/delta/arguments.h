@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cmath>
+#include <string>
 
 #include "common/step_arguments.h"
 #include "delta/geometry.h"
@@ -49,9 +50,15 @@ struct HeadLayout {
   }
 };
 
-inline void require_head_dim(const char* name, int64_t size) {
+// The kernels that an op runs on.
+enum class Kernels { kRecurrent, kFusedStep, kDeferredStep };
+
+inline void require_head_dim(const char* name, int64_t size, Kernels kernels, int olmo_size) {
+  const bool recurrent = kernels == Kernels::kRecurrent;
+  if (recurrent && size == olmo_size) return;
   require(size >= kMinHeadDim && size <= kMaxHeadDim && std::has_single_bit<uint64_t>(size),
-          "the head size of ", name, " must be 16, 32, 64 or 128, got ", size);
+          "the head size of ", name, " must be 16, 32, 64 or 128, got ", size,
+          recurrent ? "; this op also takes " + std::to_string(olmo_size) : "");
 }
 
 inline Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_heads,
@@ -80,7 +87,7 @@ inline Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_h
 }
 
 // Fills in all but the output, whose type depends on the op.
-inline std::pair<Params, HeadLayout> params_of(const Common& in, bool deferred = false) {
+inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels) {
   const Argument q = in("q", in.q), k = in("k", in.k), v = in("v", in.v);
   q.floating().shaped({kAny, kAny, kAny});
   const int64_t tokens = q.size(0), key_heads = q.size(1), key_dim = q.size(2);
@@ -90,8 +97,8 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, bool deferred =
       .shaped(grouped ? Shape{tokens, key_heads, kAny, kAny} : Shape{tokens, kAny, kAny});
   const int64_t value_heads = v.size(1) * (grouped ? v.size(2) : 1),
                 value_dim = v.size(v.rank() - 1);
-  require_head_dim("q", key_dim);
-  require_head_dim("v", value_dim);
+  require_head_dim("q", key_dim, kernels, kOlmoKeyDim);
+  require_head_dim("v", value_dim, kernels, kOlmoValueDim);
   require(key_heads > 0 && value_heads > 0 && value_heads % key_heads == 0, "v's ", value_heads,
           " heads must be a positive multiple of q's ", key_heads);
   require(value_heads <= kMaxHeads, "v can have at most ", kMaxHeads, " heads, got ", value_heads);
@@ -109,7 +116,7 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, bool deferred =
                 .writable()
                 .aligned_matrices()
                 .view<2>();
-  p.routing = routing_of(in.routing(), "q", tokens, deferred);
+  p.routing = routing_of(in.routing(), "q", tokens, kernels == Kernels::kDeferredStep);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
   // Several CTAs read a head's q and k, at any time.
   const void* out = in.out.data_ptr();

@@ -23,7 +23,7 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
   const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
-  auto [p, heads] = params_of(in);
+  auto [p, heads] = params_of(in, Kernels::kRecurrent);
   p.out = output_of(in, p, heads);
 
   Scratch scratch{};
@@ -92,7 +92,7 @@ void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Te
   const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
-  auto [p, heads] = params_of(in);
+  auto [p, heads] = params_of(in, Kernels::kFusedStep);
   limit_length(p.routing, kStagedTokens, "the fused step");
   if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
   const Conv conv =
@@ -118,7 +118,7 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
   const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
-  auto [p, heads] = params_of(in, true);
+  auto [p, heads] = params_of(in, Kernels::kDeferredStep);
   const Conv conv =
       conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
   const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);

@@ -21,7 +21,7 @@ inline Problem problem_of(const Params& p) {
 }
 
 // Returns run.operator()<Tile, Pinned>(), for a Tile of shape tile_shape(..., build).
-template <typename Run>
+template <bool WithOlmo = false, typename Run>
 cudaError_t with_kernel(const Params& p, Build build, Run run) {
   const auto by_gate = [&]<typename State, int KeyDim, Build Chosen>() {
     constexpr TileShape kShape = tile_shape(KeyDim, sizeof(State), Chosen);
@@ -36,6 +36,10 @@ cudaError_t with_kernel(const Params& p, Build build, Run run) {
     }
     if (build == Build::kThroughput) {
       return by_gate.template operator()<State, kPinnedHeadDim, Build::kThroughput>();
+    }
+    if constexpr (WithOlmo) {
+      if (p.key_dim == kOlmoKeyDim)
+        return by_gate.template operator()<State, kOlmoKeyDim, Build::kGeneral>();
     }
     switch (p.key_dim) {
       case 16:

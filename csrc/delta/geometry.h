@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/arch.h"
 
@@ -11,6 +12,9 @@ namespace ebbtide::delta {
 
 constexpr int kMinHeadDim = 16;
 constexpr int kMaxHeadDim = 128;
+// The recurrent kernel alone also takes these, which are OLMo Hybrid's.
+constexpr int kOlmoKeyDim = 96;
+constexpr int kOlmoValueDim = 192;
 constexpr int kMaxWarps = 8;
 // Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
 constexpr int kStagedTokens = 16;
@@ -36,7 +40,7 @@ constexpr TileShape tile_shape(int key_dim, int state_bytes, Build build) {
   constexpr int kLoadBytes = 16;
   const int columns = build == Build::kLatency ? 4 : 8;
   const int most_lanes = state_bytes == 4 && columns == 8 ? 16 : 8;
-  const int segments = kWarpSize / std::min(most_lanes, key_dim * state_bytes / kLoadBytes);
+  const int segments = kWarpSize / std::gcd(most_lanes, key_dim * state_bytes / kLoadBytes);
   return {segments, std::max(1, columns / segments), kLoadBytes};
 }
 
@@ -69,7 +73,7 @@ constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Devi
   const long tiles = problem.heads() * tiles_per_head;
   const bool crowded = problem.small_for(device) && tiles > kMaxWarps * device.multiprocessors;
   const bool wide = problem.multi_token || crowded;
-  int warps = std::min(wide ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
+  int warps = std::gcd(wide ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
   while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
   return warps;
 }

@@ -53,7 +53,7 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
                   beta,        slots,      cu_seqlens, no_drafts, a_log,    dt_bias,
                   lower_bound, beta_scale, scale,      l2_norm,   null_slot};
   if (slots) in("slots", *slots).shaped({kAny});
-  auto [p, heads] = params_of(in);
+  auto [p, heads] = params_of(in, Kernels::kRecurrent);
   p.out = output_of(in, p, heads);
   const Prefill prefill =
       prefill_of(in, p.routing.sequences, has_initial_state, checkpoint_offsets, checkpoint_slots);

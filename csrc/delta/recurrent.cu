@@ -11,7 +11,7 @@ cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Prefill
   const Build build = build_for(problem, plain && is_common_case(p), device);
   const int warps =
       recurrent_warps(problem, tile_shape(p.key_dim, problem.state_bytes, build), device);
-  return with_kernel(p, build, [&]<typename Tile, bool Pinned>() {
+  return with_kernel<true>(p, build, [&]<typename Tile, bool Pinned>() {
     if constexpr (Pinned && Tile::kGateChannels == 1) {
       if (is_single_token(p)) return launch_single_token<Tile>(p, stream);
     }

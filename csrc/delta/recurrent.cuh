@@ -57,9 +57,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
   const int columns = warps * Tile::kColumns;
-  const int group_column = blockIdx.x * columns;  // value_dim is a power of two
-  const int member = group_column >> (31 - __clz(p.value_dim));
-  const int first_column = group_column & (p.value_dim - 1);
+  const unsigned group_column = blockIdx.x * columns;
+  const int member = group_column / p.value_dim, first_column = group_column % p.value_dim;
   const int key_head = blockIdx.y, head = key_head * p.group + member;
 
   if (!p.routing.cu_seqlens) {

@@ -10,7 +10,7 @@ from ebbtide.checks.delta_cases import DeltaCase
 GATES = [{}, {"decay": "bounded"}, {"decay": "channel"}, {"decay": "channel", "raw_gates": False}]
 
 # Without and with enough empty sequences for a CTA to take a whole head.
-for gates, empty in itertools.product([*GATES, {"key_dim": 64}], (0, 70)):
+for gates, empty in itertools.product([*GATES, {"key_dim": 96, "value_dim": 192}], (0, 70)):
     case = DeltaCase((1200, 17, 70, *[0] * empty), key_heads=1, slot_columns=2, **gates)
     arguments = case.prefill("cuda")
     if gates == {"decay": "channel"}:

@@ -57,9 +57,10 @@ def test_released_kda_layers(heads, decay, device):
     assert prefill_oracle.error(a) <= 1
 
 
-def test_olmos_doubled_beta(device):
-    a = DeltaCase((150, 9), group=1).prefill(device)
-    assert prefill_oracle.error(a | {"beta_scale": 2.0}) <= 1
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(96, 192), (128, 128)])
+def test_olmos_heads_and_doubled_beta(key_dim, value_dim, device):
+    case = DeltaCase((150, 9), key_heads=30, group=1, key_dim=key_dim, value_dim=value_dim)
+    assert prefill_oracle.error(case.prefill(device) | {"beta_scale": 2.0}) <= 1
 
 
 @pytest.mark.parametrize("decay", ["head", "channel"])
@@ -149,7 +150,13 @@ def test_a_checkpoint_is_the_state_after_that_many_tokens(device):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"key_dim": 64}, {"value_dim": 32}, {"dtype": torch.float16}, {"dtype": torch.float32}],
+    [
+        {"key_dim": 64},
+        {"value_dim": 32},
+        {"key_dim": 96, "value_dim": 192},
+        {"dtype": torch.float16},
+        {"dtype": torch.float32},
+    ],
 )
 def test_what_cannot_be_chunked_runs_token_by_token(fields, device):
     a = DeltaCase((40, 70), slot_columns=2, **fields).prefill(device)
