@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from ebbtide.cli.bench import algorithms_of, describe
+from ebbtide.cli.bench import algorithms_of, describe, prefill
 from ebbtide.cli.bench.attention import rate
 from ebbtide.cli.bench.attention.contenders import PEERS
 from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Contender, Scenario
@@ -28,6 +28,7 @@ COMMANDS = {  # by the name of the report
     "mamba": "ebbtide bench mamba",
     "attention": "ebbtide bench attention",
     "prompt_engine": "ebbtide bench engine --scenario prompt",
+    "prefill": "ebbtide bench prefill",
 }
 # A part of the template that the page has only if the named report exists.
 OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
@@ -172,6 +173,15 @@ def attention_tables(reports: dict[str, Row]) -> dict[str, str]:
     return tables
 
 
+def prefill_tables(reports: dict[str, Row]) -> dict[str, str]:
+    if "prefill" not in reports:
+        return {}
+    rows = (
+        [*prefill.cells(row), must_and_goal(row["targets"])] for row in reports["prefill"]["rows"]
+    )
+    return {"prefill_table": markdown_table([*prefill.HEADINGS, "Must / goal"], rows)}
+
+
 def machines(reports: dict[str, Row]) -> str:
     rows = []
     for name, report in reports.items():
@@ -185,7 +195,7 @@ def machines(reports: dict[str, Row]) -> str:
 def page(reports: dict[str, Row]) -> str:
     tables = {name: results_table(rows) for name, rows in sections(reports).items()}
     tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
-    tables |= mamba_tables(reports) | attention_tables(reports)
+    tables |= mamba_tables(reports) | attention_tables(reports) | prefill_tables(reports)
     template = (HERE / "performance.template.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from ebbtide.cli.bench import prefill, timing
-from ebbtide.cli.bench.prefill import contenders, measure, shapes
+from ebbtide.cli.bench.prefill import contenders, layer, measure, shapes
 from ebbtide.cli.bench.prefill.contenders import FLASHINFER
 from ebbtide.cli.bench.prefill.shapes import Shape
 from ebbtide.reference.delta import log_decay_of
@@ -29,6 +29,7 @@ def row_with(monkeypatch):
     """Measures SMALL on the CPU, as a must of 1.2. A call takes 10 us, or its setting's number."""
     monkeypatch.setattr(measure, "DEVICE", "cpu")
     monkeypatch.setitem(shapes.TARGETS, SMALL, (1.2, 2.5))
+    monkeypatch.setattr(layer, "around", lambda call, *_, is_peer: call)
     monkeypatch.setattr(timing, "host_microseconds", lambda call: 7.0)
     monkeypatch.setattr(
         timing,
@@ -60,6 +61,18 @@ def test_the_peer_gets_its_best_setting_that_is_right(fastest, passed, row_with)
     assert f"{fastest}.0 (1.{fastest[1]}0x)" in text
     assert "FlashInfer, 1 left out: its result differs" in text
     assert "FlashInfer, 2 left out: ImportError: no such peer" in text
+
+
+@pytest.mark.parametrize("agree", [True, False])
+def test_whole_layers_are_timed_only_if_they_agree(agree, row_with, monkeypatch):
+    def around(call, shape, a, is_peer):
+        return lambda: call(v=-a["v"] if agree or is_peer else a["v"])
+
+    monkeypatch.setattr(layer, "around", around)
+    row = row_with(OURS | {(FLASHINFER, "13"): contenders.ours})
+    assert row["passed"]
+    assert ("10 / 10" in shown(row)) == agree
+    assert ("the whole layer left out: ValueError: the two outputs differ" in shown(row)) != agree
 
 
 def test_without_a_peer_a_target_is_unmeasured(row_with):

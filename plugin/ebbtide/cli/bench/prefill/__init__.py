@@ -8,7 +8,17 @@ from ebbtide.cli.bench.prefill import contenders, shapes
 from ebbtide.cli.bench.prefill.measure import measure as measure_shape
 
 GIB_NEEDED = 16
-HEADINGS = ("Prompt", "Tokens", "Batch", "ebbtide", "Peer", "Of ceiling", "Host", "Error, %")
+HEADINGS = (
+    "Prompt",
+    "Tokens",
+    "Batch",
+    "ebbtide",
+    "Peer",
+    "Of ceiling",
+    "Layer",
+    "Host",
+    "Error, %",
+)
 
 
 def prefill(quick: MustsOption = False, as_json: output.JsonOption = False) -> None:
@@ -19,18 +29,20 @@ def prefill(quick: MustsOption = False, as_json: output.JsonOption = False) -> N
     )
 
 
-def _cells(row: output.Report) -> list[str]:
-    """One for each heading. The last two are ours and then the peer's."""
+def cells(row: output.Report) -> list[str]:
+    """One for each heading. The last three are ours and then the peer's."""
     shape, times = [describe(row), str(row["tokens"]), str(row["batch"])], row["microseconds"]
     if "ebbtide" not in times:
         return shape + [""] * (len(HEADINGS) - len(shape))
     peer = contenders.PEERS[row["work"]]
     names = [name for name in ("ebbtide", peer) if name in times]
+    layers = row.get("layer_microseconds", {})
     return [
         *shape,
         f"{times['ebbtide']:.1f}",
         *peer_cells(row, [peer]),
         f"{row['share_of_ceiling']:.0%}",
+        " / ".join(f"{layers[name]:.0f}" for name in names if name in layers),
         " / ".join(f"{row['host_microseconds'][name]:.0f}" for name in names),
         " / ".join(f"{100 * row['errors'][name]:.2f}" for name in names),
     ]
@@ -40,6 +52,6 @@ def render(report: output.Report) -> Group:
     title = f"{report['gpu']}, ceiling {report['ceiling_terabytes_per_second']:.2f} TB/s"
     table = output.table(*HEADINGS, "", title=title)
     for row in report["rows"]:
-        table.add_row(*_cells(row), output.shown(row["status"]))
+        table.add_row(*cells(row), output.shown(row["status"]))
     note = "Times are in µs. The peer is FlashInfer for GDN and FlashKDA for KDA."
     return Group(table, note, *left_out(report["rows"]))

@@ -1,6 +1,7 @@
 """Each library's prefill, from a pool of states and back into it.
 
-A call gives its output. What a layer doesn't repeat is done ahead.
+A call gives its output, and its keywords replace the inputs that it was built for. What a layer
+doesn't repeat is done ahead.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from ebbtide import prefill_delta_rule
 from ebbtide.checks.draw import Arguments
-from ebbtide.cli.bench.contenders import Builder, Call
+
+Call = Callable[..., Tensor]
+Builder = Callable[[Arguments], Call]
 
 FLASHINFER, FLASHKDA = "FlashInfer", "FlashKDA"
 PEERS = {"GDN": FLASHINFER, "KDA": FLASHKDA}
@@ -36,7 +39,7 @@ def ours(a: Arguments) -> Call:
     return partial(prefill_delta_rule, **a)
 
 
-def _around_the_pool(a: Arguments, run: Callable[[Tensor], Tensor]) -> Call:
+def _around_the_pool(a: Arguments, run: Callable[..., Tensor]) -> Call:
     """`run` takes the initial states and gives the last ones."""
     from vllm.model_executor.layers.mamba.ops.gather_initial_states import gather_initial_states
     from vllm.model_executor.layers.mamba.ops.scatter_states import scatter_states
@@ -44,8 +47,8 @@ def _around_the_pool(a: Arguments, run: Callable[[Tensor], Tensor]) -> Call:
     pool, slots = a["state"], a["slots"]
     resumes = torch.ones_like(slots, dtype=torch.bool)
 
-    def call() -> Tensor:
-        scatter_states(pool, run(gather_initial_states(pool, slots, resumes)), slots)
+    def call(**inputs: Tensor) -> Tensor:
+        scatter_states(pool, run(gather_initial_states(pool, slots, resumes), **inputs), slots)
         return a["out"]
 
     return call
@@ -64,10 +67,10 @@ def _flashinfer(split: str | bool, in_place: bool, a: Arguments) -> Call:
         backend="flashinfer",
     )
     if not in_place:
-        return _around_the_pool(a, lambda states: run(initial_state=states)[1])
+        return _around_the_pool(a, lambda states, **inputs: run(initial_state=states, **inputs)[1])
     pool, slots = a["state"], a["slots"]
     run = partial(run, state_indices=slots, max_seqlen=len(a["q"]) // len(slots))
-    return lambda: run(initial_state=pool, output_state=pool)[0]
+    return lambda **inputs: run(initial_state=pool, output_state=pool, **inputs)[0]
 
 
 def _flashkda(a: Arguments) -> Call:
@@ -79,9 +82,9 @@ def _flashkda(a: Arguments) -> Call:
     )
     last = a["state"][a["slots"]]
 
-    def run(states: Tensor) -> Tensor:
+    def run(states: Tensor, **inputs: Tensor) -> Tensor:
         ops.fwd(
-            *(a[name][None] for name in ("q", "k", "v", "g", "beta")),
+            *((a | inputs)[name][None] for name in ("q", "k", "v", "g", "beta")),
             *(size**-0.5, a["out"][None], workspace, a["A_log"], a["dt_bias"], a["lower_bound"]),
             cu_seqlens=a["cu_seqlens"],
             initial_state=states,

@@ -4,11 +4,12 @@ from dataclasses import asdict
 from functools import partial
 
 from ebbtide.checks import prefill_oracle as oracle
+from ebbtide.checks.draw import Arguments
 from ebbtide.checks.oracle import relative_error
 from ebbtide.cli.bench import targets, timing
-from ebbtide.cli.bench.contenders import Builder
 from ebbtide.cli.bench.measure import PEER_ERROR, WRONG, draw_layers, rounded, summary_of
-from ebbtide.cli.bench.prefill import contenders
+from ebbtide.cli.bench.prefill import contenders, layer
+from ebbtide.cli.bench.prefill.contenders import Builder, Call
 from ebbtide.cli.bench.prefill.shapes import TARGETS, Shape
 from ebbtide.cli.output import Report
 
@@ -32,6 +33,11 @@ def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
     times = {name: by_setting[_label(key)] for name, key in best.items()}
     ours, peer = times["ebbtide"], contenders.PEERS[shape.work]
     ratios = {peer: times[peer] / ours} if peer in times else {}
+    if ratios and shape in TARGETS:
+        try:
+            row["layer_microseconds"] = _time_layers(shape, {x: builders[best[x]] for x in best})
+        except Exception as failure:  # it is vLLM's code, and the kernels' figures still count
+            problems["the whole layer"] = summary_of(failure)
     return row | {
         "microseconds": rounded(times),
         "settings": rounded(by_setting),
@@ -43,6 +49,22 @@ def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
         "share_of_ceiling": round(shape.traffic / ours * 1e6 / ceiling, 3),
         **targets.judge(ratios, {peer: TARGETS[shape]} if shape in TARGETS else {}, hold_to_target),
     }
+
+
+def _time_layers(shape: Shape, builders: dict[str, Builder]) -> dict[str, float]:
+    """Ours and the peer's, each between vLLM's conv and norm, if their outputs agree."""
+
+    def build(name: str, a: Arguments) -> Call:
+        return layer.around(builders[name](a), shape, a, is_peer=name != "ebbtide")
+
+    if (
+        not relative_error(*(build(name, shape.draw(DEVICE, 0))() for name in builders))
+        <= PEER_ERROR
+    ):
+        raise ValueError("the two outputs differ")
+    layers = draw_layers(partial(shape.draw, DEVICE), shape.traffic, MAX_LAYERS)
+    calls = {name: [build(name, a) for a in layers] for name in builders}
+    return rounded(timing.microseconds_per_call(calls))
 
 
 def _label(key: Key) -> str:

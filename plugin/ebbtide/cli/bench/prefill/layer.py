@@ -1,0 +1,84 @@
+"""All that a layer does between its projections: vLLM's conv, a prefill, and vLLM's gated norm."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from ebbtide.checks.draw import Arguments
+from ebbtide.cli.bench.prefill.contenders import Call
+from ebbtide.cli.bench.prefill.shapes import GDN_DECAYS, HEAD_DIM, Shape
+
+CONV_WIDTH = 4
+NORM_EPS = 1e-6
+Conv = Callable[[], Arguments]  # gives the prefill's inputs
+
+
+def around(prefill: Call, shape: Shape, a: Arguments, is_peer: bool) -> Call:
+    """`prefill` was built for `a`, whose inputs now stand for the projections."""
+    from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+
+    conv = _gdn_conv(shape, a, is_peer) if shape.work == "GDN" else _kda_conv(a)
+    z, weight = a["v"].flatten(1), a["v"].new_ones(HEAD_DIM)
+    gate = "silu" if shape.work == "GDN" else "sigmoid"
+
+    def call() -> Tensor:
+        out = prefill(**conv()).flatten(1)
+        fused_gdn_gated_rms_norm(
+            out, z, weight, out, NORM_EPS, shape.value_heads, HEAD_DIM, True, gate
+        )
+        return out
+
+    return call
+
+
+def _conv_arguments(x: Tensor, a: Arguments) -> Arguments:
+    taps = torch.linspace(-1, 1, CONV_WIDTH, device=x.device, dtype=x.dtype)
+    return {
+        "weight": taps.repeat(x.shape[1], 1),
+        "conv_states": x.new_zeros(len(a["state"]), CONV_WIDTH - 1, x.shape[1]).mT,
+        "query_start_loc": a["cu_seqlens"],
+        "cache_indices": a["slots"],
+        "has_initial_state": torch.ones_like(a["slots"], dtype=torch.bool),
+    }
+
+
+def _gdn_conv(shape: Shape, a: Arguments, is_peer: bool) -> Conv:
+    """It also does the L2 norm and the gates. FlashInfer takes decays, not their logs."""
+    from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import gdn_prefill_conv
+
+    x = torch.cat([a[name].flatten(1) for name in "qkv"], 1)
+    raw, per_head = a["beta"].logit().to(x.dtype), a["beta"][0]
+    run = partial(
+        gdn_prefill_conv,
+        x,
+        **_conv_arguments(x, a),
+        a=raw,
+        b=raw,
+        A_log=torch.full_like(per_head, math.log(-GDN_DECAYS[shape.decay])),
+        dt_bias=torch.zeros_like(per_head),
+        num_k_heads=shape.key_heads,
+        head_dim=HEAD_DIM,
+        output_g_exp=is_peer,
+    )
+    return lambda: dict(zip(("q", "k", "v", "g", "beta"), run(), strict=True))
+
+
+def _kda_conv(a: Arguments) -> Conv:
+    """A launch for each of q, k and v, since FlashKDA takes them dense."""
+    from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
+    from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
+
+    counts, rows, offsets = compute_causal_conv1d_metadata(
+        a["cu_seqlens"].cpu(), device=a["v"].device
+    )
+    plan = SimpleNamespace(nums_dict=counts, batch_ptr=rows, token_chunk_offset_ptr=offsets)
+    inputs = {name: a[name].flatten(1) for name in "qkv"}
+    runs = {
+        name: partial(causal_conv1d_fn, x.T, bias=None, metadata=plan, **_conv_arguments(x, a))
+        for name, x in inputs.items()
+    }
+    return lambda: {name: run().T.view_as(a[name]) for name, run in runs.items()}
