@@ -64,7 +64,7 @@ __device__ inline void serve_chunks(Ring& ring, const Params& p, const Maps& map
                                     const Work<Tokens>& work, int warp) {
   if (warp == 0) return move_values(ring, p, maps, work);
   if constexpr (Ring::Stage::kPerChannel) {
-    load_keys_and_channel_gates(ring, maps, work, warp - 1);
+    load_keys_and_channel_gates(ring, p, maps, work, warp - 1);
   } else {
     warp == 1 ? load_keys_and_head_gates(ring, p, maps, work)
               : invert_chunks(ring, work.walk.chunks(), warp - 2);

@@ -22,8 +22,7 @@ class ChannelGatePreparer {
   using Words = uint32_t[kTokens];
 
  public:
-  __device__ ChannelGatePreparer(const Params& p, const Work<kTokens>& work, int)
-      : p_(p), work_(work) {
+  __device__ ChannelGatePreparer(const Params& p, const Work<kTokens>& work, int) : p_(p) {
     const Gates& gates = p.gates;
     Scalar a_log, bias[kPasses][2];
     if (gates.a_log) a_log.fetch(gates.a_log.at(work.head), gates.a_log.dtype);
@@ -44,28 +43,19 @@ class ChannelGatePreparer {
   template <typename Place>
   __device__ void prepare(const Place& place, Span span) {
     Stage& stage = place.stage;
-    Scalar raw_beta;
-    if (lane_index() < span.count) {
-      raw_beta.fetch(
-          p_.gates.beta.at(span.first_token + lane_index(), work_.key_head, work_.member),
-          p_.gates.beta.dtype);
-    }
     place.wait(&StageBarriers::keys_loaded);
     if (span.count < kTokens) clear_past_end(stage, span.count, lane_index());
     __syncwarp();
 
     const RowValues k_squares = squared_norms(stage.k, 0), q_squares = squared_norms(stage.q, 0);
     const float reach = reach_for(k_squares, q_squares);
+    stage_scales(stage, k_squares, q_squares);
     Products products{};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass)
       decay_channels(stage, pass, span.count, reach, products);
 
-    float beta = raw_beta.value(p_.gates.beta.dtype);
-    if (p_.gates.a_log) beta = sigmoid(beta);
-    finish(stage.operands, products, beta * p_.gates.beta_scale,
-           {k_scale_of(p_, k_squares[0]), k_scale_of(p_, k_squares[2])},
-           {q_scale_of(p_, q_squares[0]), q_scale_of(p_, q_squares[2])});
+    finish(stage.operands, products);
     place.publish(&StageBarriers::prepared);
     if (Stage::kCtas > 1 && lane_index() == 0) share(stage, place.barriers.prepared);
   }
@@ -107,15 +97,16 @@ class ChannelGatePreparer {
     }
   }
 
-  __device__ static void write(Tile& tile, int pass, int t, float2 values, float2 factors) {
-    const float2 product = ptx::mul2(values, factors);
-    pair_at<uint32_t>(tile, pass, t) = pack<Bf16>(&product.x);
+  __device__ static void read(Words& words, Tile& tile, int pass) {
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) words[t] = pair_at<uint32_t>(tile, pass, t);
   }
 
   __device__ static void write(Tile& tile, int pass, int t, uint32_t word, float2 factors) {
     float2 values;
     unpack<Bf16>(word, &values.x);
-    write(tile, pass, t, values, factors);
+    const float2 product = ptx::mul2(values, factors);
+    pair_at<uint32_t>(tile, pass, t) = pack<Bf16>(&product.x);
   }
 
   // The powers of two by which these q and k can be scaled up or down in bf16. The greater figure
@@ -205,11 +196,14 @@ class ChannelGatePreparer {
       take(t, factor);
   }
 
-  // The entries that join blocks of `Size` tokens, and of each smaller size.
+  // The entries that join blocks of `Size` tokens, and of each smaller size. Every round reads k
+  // again, since holding it as well would spill.
   template <int Size>
-  __device__ static void add_joins(Products& products, Stage& stage, int pass, const Pairs& k,
-                                   const Words& q, const Pairs& decay) {
+  __device__ static void add_joins(Products& products, Stage& stage, int pass, const Words& q,
+                                   const Pairs& decay) {
     Tile& keys = stage.written_keys();
+    Words k;
+    read(k, stage.k, pass);
 #pragma unroll
     for (int first = 0; first < kTokens; first += 2 * Size) {
       with_decay_to_come<Size>(decay, first, {1.f, 1.f},
@@ -220,29 +214,28 @@ class ChannelGatePreparer {
     }
     add_products(products, keys, stage.q, keys, pass,
                  [](int t, int s) { return joins(Size, t, s); });
-    if constexpr (Size > 1) add_joins<Size / 2>(products, stage, pass, k, q, decay);
+    if constexpr (Size > 1) add_joins<Size / 2>(products, stage, pass, q, decay);
   }
 
   __device__ void decay_channels(Stage& stage, int pass, int count, float reach,
                                  Products& products) const {
-    Pairs k, decay;
-    Words q;
+    Pairs decay;
+    Words k, q;
     read(decay, stage.g, pass);
     const float2 total = to_decays(decay, pass, count);
-    read(k, stage.k, pass);
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) q[t] = pair_at<uint32_t>(stage.q, pass, t);
+    read(q, stage.q, pass);
     stage.decay[first_channel(pass)] = ptx::exp2(total.x);
     stage.decay[first_channel(pass) + 1] = ptx::exp2(total.y);
 
-    Tile& keys = stage.written_keys();
-    const auto write_key = [&](int t, float2 factor) { write(keys, pass, t, k[t], factor); };
     __syncwarp();  // all of this pass's g has been read
     const bool mild = __all_sync(kAllLanes, fminf(total.x, total.y) >= -reach);
     if (!mild) {
       add_products(products, stage.k, stage.q, stage.k, pass, [](int t, int s) { return t == s; });
-      add_joins<kTokens / 2>(products, stage, pass, k, q, decay);
+      add_joins<kTokens / 2>(products, stage, pass, q, decay);
     }
+    read(k, stage.k, pass);
+    Tile& keys = stage.written_keys();
+    const auto write_key = [&](int t, float2 factor) { write(keys, pass, t, k[t], factor); };
     with_decay_so_far<kTokens>(decay, 0, [&](int t, float2 factor) {
       write(stage.k, pass, t, k[t], factor), write(stage.q, pass, t, q[t], factor);
     });
@@ -253,17 +246,18 @@ class ChannelGatePreparer {
     with_decay_to_come<kTokens>(decay, 0, {1.f, 1.f}, write_key);
   }
 
-  // Lane t has token t's beta. Past the chunk's end, the zeros in k and v make up for any.
-  __device__ static void finish(Operands<kTokens>& operands, const Products& products, float beta,
-                                RowValues k_scale, RowValues q_scale) {
-    const auto beta_of = [&](int t) { return __shfl_sync(kAllLanes, beta, t); };
-    operands.read_scale.set_rows(0, k_scale);
-    operands.write_scale.set_rows(
-        0, {k_scale[0] * beta_of(row_of(0)), k_scale[2] * beta_of(row_of(2))});
-    operands.out_scale.set_rows(0, q_scale);
-    __syncwarp();
-    const ColumnValues scale = operands.write_scale.columns(0);
+  __device__ void stage_scales(Stage& stage, RowValues k_squares, RowValues q_squares) const {
+    const RowValues k_scale = {k_scale_of(p_, k_squares[0]), k_scale_of(p_, k_squares[2])};
+    const RowValues beta = stage.beta.rows(0);
+    stage.operands.read_scale.set_rows(0, k_scale);
+    stage.operands.write_scale.set_rows(0, {k_scale[0] * beta[0], k_scale[2] * beta[2]});
+    stage.operands.out_scale.set_rows(0,
+                                      {q_scale_of(p_, q_squares[0]), q_scale_of(p_, q_squares[2])});
+  }
 
+  __device__ static void finish(Operands<kTokens>& operands, const Products& products) {
+    const RowValues k_scale = operands.read_scale.rows(0), q_scale = operands.out_scale.rows(0);
+    const ColumnValues scale = operands.write_scale.columns(0);
     Fragment words, inverse;
     round_to<Bf16>(words, [&](int i) { return q_scale[i] * scale[i] * products.qk[i]; });
     operands.scores.at(0, 0).store(words);
@@ -273,7 +267,6 @@ class ChannelGatePreparer {
   }
 
   const Params& p_;
-  const Work<kTokens>& work_;
   float rate_;
   float gain_;  // a gate's argument, in base 2, is g * gain + offset
   float2 offsets_[kPasses];

@@ -100,6 +100,7 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   SwizzledTile<kTokens, kHeadDim * sizeof(Gate)> g;
   Operands<kTokens> operands;
   Vector<kHeadDim> decay;
+  Vector<kTokens> beta;
 
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
@@ -126,7 +127,7 @@ struct Shared {
 
   // One thread for each stage.
   __device__ void open(int stage) {
-    barriers[stage].keys_loaded.open(Stage::kPerChannel ? 1 : 2);  // the copies, and GDN's gates
+    barriers[stage].keys_loaded.open(2);  // the copies, and the gates that a warp works out
     barriers[stage].values_loaded.open();
     barriers[stage].multiplied.open(kWarpgroupWarps);
     barriers[stage].prepared.open();

@@ -35,14 +35,27 @@ __device__ inline void load_keys(const Place& place, const Maps& maps, const Wor
 
 constexpr int kChannelLoadingWarps = kWarpgroupWarps - 1;
 
+// The warps take chunks in turn, since beta makes each wait for global memory.
 template <typename Ring, int Tokens>
-__device__ inline void load_keys_and_channel_gates(Ring& ring, const Maps& maps,
+__device__ inline void load_keys_and_channel_gates(Ring& ring, const Params& p, const Maps& maps,
                                                    const Work<Tokens>& work, int warp) {
   Ring::template in_turns<kChannelLoadingWarps>(warp, work.walk.chunks(), [&](int chunk) {
     const auto place = ring[chunk];
+    const Span span = work.walk[chunk];
+    const Gates& gates = p.gates;
+    Scalar given;  // past the chunk's end, the zeros in k and v make up for any beta
+    if (lane_index() < span.count) {
+      given.fetch(gates.beta.at(span.first_token + lane_index(), work.key_head, work.member),
+                  gates.beta.dtype);
+    }
     place.wait_until_free();
-    if (lane_index() == 0) load_keys(place, maps, work, work.walk[chunk]);
+    if (lane_index() == 0) load_keys(place, maps, work, span);
+    const float beta = given.value(gates.beta.dtype);
+    if (lane_index() < Tokens) {
+      place.stage.beta[lane_index()] = (gates.a_log ? sigmoid(beta) : beta) * gates.beta_scale;
+    }
     __syncwarp();
+    if (lane_index() == 0) place.barriers.keys_loaded.arrive();
   });
 }
 
