@@ -77,6 +77,13 @@ __device__ inline float silu(float x) { return x * sigmoid(x); }
 
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 
+// log2(1 + 2^x). The series keeps a weak decay's relative precision.
+__device__ inline float softplus_in_base_2(float x) {
+  const float power = ptx::exp2(-fabsf(x));
+  const float series = power * (kLog2e + power * (-kLog2e / 2 + power * (kLog2e / 3)));
+  return fmaxf(x, 0.f) + (power < 1.f / 64 ? series : ptx::log2(1.f + power));
+}
+
 // A decay near 1 compounds over thousands of tokens, and so would expf's last two bits.
 __device__ inline float decay_from_log(float x) {
   const float series = 1.f + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24)));

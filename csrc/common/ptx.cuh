@@ -99,11 +99,6 @@ __device__ inline void prefetch_tensor_map(const void* map) {
   EBBTIDE_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-__device__ inline void prefetch_box(const void* map, int4 corner) {
-  EBBTIDE_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
-                   "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w));
-}
-
 // Copies to shared memory
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -222,8 +217,8 @@ struct BulkCopies {
   }
 };
 
-// Starts a store of a box of a four-dimensional tensor map, after a fence_async_proxy() by its
-// writers.
+// Starts a store of a box of a four-dimensional tensor map, with a fence_async_proxy() between its
+// writes and this.
 __device__ inline void store_box(const void* map, int4 corner, const void* shared) {
   EBBTIDE_SM90_ASM(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(

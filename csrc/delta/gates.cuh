@@ -13,11 +13,6 @@ struct GateValues {
   float beta;  // before beta_scale
 };
 
-// `x` is a raw g plus its bias, and `rate` is exp(A_log).
-__device__ inline float log_decay_of(const Gates& gates, float rate, float x) {
-  return gates.bounded ? gates.lower_bound * sigmoid(rate * x) : -rate * softplus(x);
-}
-
 // One channel of one head's gates at one token.
 class GateInputs {
  public:
@@ -34,7 +29,8 @@ class GateInputs {
     float log_decay = g_.value(gates.g.dtype), beta = beta_.value(gates.beta.dtype);
     if (gates.a_log) {
       const float rate = expf(a_log_.value(gates.a_log.dtype));
-      log_decay = log_decay_of(gates, rate, log_decay + bias_.value(gates.dt_bias.dtype));
+      const float x = log_decay + bias_.value(gates.dt_bias.dtype);
+      log_decay = gates.bounded ? gates.lower_bound * sigmoid(rate * x) : -rate * softplus(x);
       beta = sigmoid(beta);
     }
     return {log_decay, beta};

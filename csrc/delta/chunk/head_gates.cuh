@@ -25,7 +25,8 @@ class HeadGates {
     }
   };
 
-  __device__ HeadGates(const Params& p, const Work<kTokens>& work) : gates_(p.gates), work_(work) {
+  __device__ HeadGates(const Params& p, const Work<kTokens>& work)
+      : gates_(p.gates), g_(of_head(gates_.g, work)), beta_(of_head(gates_.beta, work)) {
     Scalar a_log, bias;
     if (gates_.a_log) a_log.fetch(gates_.a_log.at(work.head), gates_.a_log.dtype);
     if (gates_.dt_bias) bias.fetch(gates_.dt_bias.at(work.head), gates_.dt_bias.dtype);
@@ -42,16 +43,13 @@ class HeadGates {
     auto& [log_decay, beta] = values;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      log_decay[i] = g_[i].value(gates_.g.dtype), beta[i] = beta_[i].value(gates_.beta.dtype);
+      log_decay[i] = next_g_[i].value(g_.dtype), beta[i] = next_beta_[i].value(beta_.dtype);
     }
-    fetch(next);
+    if (next.count > 0) fetch(next);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (gates_.a_log) {
-        log_decay[i] = log_decay_of(gates_, rate_, log_decay[i] + bias_),
-        beta[i] = sigmoid(beta[i]);
-      }
-      log_decay[i] *= kLog2e, beta[i] *= gates_.beta_scale;
+      log_decay[i] = in_base_2(log_decay[i]);
+      beta[i] = (gates_.a_log ? sigmoid(beta[i]) : beta[i]) * gates_.beta_scale;
       if (log_decay[i] < kLowest) log_decay[i] = kLowest;
       if (token(i) >= span.count) log_decay[i] = beta[i] = 0.f;
     }
@@ -71,19 +69,29 @@ class HeadGates {
  private:
   __device__ static int token(int i) { return 2 * lane_index() + i; }
 
+  template <int Rank>
+  __device__ static View<1> of_head(const View<Rank>& view, const Work<kTokens>& work) {
+    return {view.at(0, work.key_head, work.member), {view.stride[0]}, view.dtype};
+  }
+
   __device__ void fetch(Span span) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (token(i) >= span.count) continue;
-      const int t = span.first_token + token(i);
-      g_[i].fetch(gates_.g.at(t, work_.key_head, work_.member), gates_.g.dtype);
-      beta_[i].fetch(gates_.beta.at(t, work_.key_head, work_.member), gates_.beta.dtype);
+      const int t = span.first_token + min(token(i), span.count - 1);
+      next_g_[i].fetch(g_.at(t), g_.dtype), next_beta_[i].fetch(beta_.at(t), beta_.dtype);
     }
   }
 
+  // A token's log decay.
+  __device__ float in_base_2(float g) const {
+    if (!gates_.a_log) return g * kLog2e;
+    if (gates_.bounded) return gates_.lower_bound * kLog2e * sigmoid(rate_ * (g + bias_));
+    return -rate_ * softplus_in_base_2((g + bias_) * kLog2e);
+  }
+
   const Gates& gates_;
-  const Work<kTokens>& work_;
-  Scalar g_[2], beta_[2];
+  const View<1> g_, beta_;
+  Scalar next_g_[2], next_beta_[2];
   float rate_, bias_;
 };
 

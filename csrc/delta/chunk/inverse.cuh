@@ -7,9 +7,9 @@
 
 namespace ebbtide::delta::chunk {
 
-// x y for two pairs of 8 x 8 matrices at once. The words of y are transposed.
-__device__ inline uint2 product_of_pairs(uint2 x, uint2 y) {
-  return ptx::mma_f16_rounded({}, {x.x, 0, 0, x.y}, y);
+// sums + x y for two pairs of 8 x 8 matrices at once. The words of y are transposed.
+__device__ inline uint2 product_of_pairs(uint2 x, uint2 y, uint2 sums = {}) {
+  return ptx::mma_f16_rounded(sums, {x.x, 0, 0, x.y}, y);
 }
 
 // Whether an entry joins two neighbouring diagonal blocks of this size into one of twice the size.
@@ -29,11 +29,8 @@ __device__ inline void invert_block(Fragment& inverse, const Fragment& n) {
   for (int size = 2; size < 8; size *= 2) {
     const uint32_t wanted =
         mask_where([&](int column, int row) { return joins(size, row, column); });
-    const uint32_t found =
-        mask_where([&](int row, int column) { return joins(size, row, column); });
     const uint2 left = product_of_pairs(d, {transposed.x & wanted, transposed.y & wanted});
-    const uint2 joined = product_of_pairs(left, {ptx::transposed(d.x), ptx::transposed(d.y)});
-    d.x |= joined.x & found, d.y |= joined.y & found;
+    d = product_of_pairs(left, {ptx::transposed(d.x), ptx::transposed(d.y)}, d);
   }
   const uint2 left = product_of_pairs({d.y, 0}, {ptx::transposed(n[1]), 0});
   const uint2 corner = product_of_pairs(left, {ptx::transposed(d.x), 0});

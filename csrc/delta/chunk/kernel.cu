@@ -19,7 +19,7 @@ template <typename Stage>
 struct Registers {
   static constexpr int kServer = Stage::kPerChannel ? 24 : Stage::kHalves == 2 ? 32 : 40;
   static constexpr int kScanner = Stage::kPerChannel      ? 152
-                                  : Stage::kScanners == 1 ? 216
+                                  : Stage::kScanners == 1 ? 232
                                   : Stage::kOutputs       ? 192
                                                           : 176;
   static constexpr int kPreparer =

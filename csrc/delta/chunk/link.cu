@@ -11,18 +11,9 @@ namespace {
 
 constexpr int kRows = 8, kRun = kHeadDim / kRows;
 
-struct Operands {
-  float4 transition[kRun];
-  float4 local;
-
-  __device__ void load(const Joint& joint, int row, int warp, int lane) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      transition[i] = reinterpret_cast<const float4*>(joint.transition[warp * kRun + i])[lane];
-    }
-    local = reinterpret_cast<const float4*>(joint.state[row])[lane];
-  }
-};
+__device__ inline float4& four_of(float (&row)[kHeadDim], int index) {
+  return reinterpret_cast<float4*>(row)[index];
+}
 
 __device__ inline void add_scaled(float4& sum, float factor, float4 x) {
   sum = {sum.x + factor * x.x, sum.y + factor * x.y, sum.z + factor * x.z, sum.w + factor * x.w};
@@ -49,12 +40,14 @@ __global__ void __launch_bounds__(kRows* kWarpSize, 1)
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     const int head = blockIdx.y, row = blockIdx.x * kRows + warp;
     const Walk<chunk_tokens(false)> whole{{0, sequence.length}, 0};
-    const auto has_piece = [&](int piece) {
-      return whole.piece(piece, pieces.count).sequence.count > 0;
-    };
+    const int length = whole.piece(0, pieces.count).sequence.count;
+    const auto has_piece = [&](int piece) { return piece * length < sequence.length; };
     Joint* const joints = pieces.of(sequence.index, head);
-    Operands next;
-    if (has_piece(1)) next.load(joints[1], row, warp, lane);
+    float4 transition[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun && has_piece(1); ++i) {
+      transition[i] = four_of(joints[1].transition[warp * kRun + i], lane);
+    }
     float4 state{};
     if (has_initial_state(prefill, sequence)) {
       state = load_four(p.state, sequence.start_slot, head, row * kHeadDim + 4 * lane);
@@ -62,22 +55,25 @@ __global__ void __launch_bounds__(kRows* kWarpSize, 1)
 
     // The first piece gets a copy, since the last one may write the pool before it has read it.
     for (int piece = 0;; ++piece) {
-      reinterpret_cast<float4*>(joints[piece].state[row])[lane] = state;
+      four_of(joints[piece].state[row], lane) = state;
       if (!has_piece(piece + 1)) return;
-      const Operands operands = next;
-      if (has_piece(piece + 2)) next.load(joints[piece + 2], row, warp, lane);
       rows[warp][lane] = state;
       __syncthreads();
+      state = four_of(joints[piece + 1].state[row], lane);
+      // Each part of the transition makes way for the next joint's as soon as it has been used.
+      Joint& next = joints[has_piece(piece + 2) ? piece + 2 : piece + 1];
+      float4 sums[kRows] = {};
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const float* run = &rows[r][warp * kRun / 4].x;
-        float4 sum{};
+      for (int i = 0; i < kRun; ++i) {
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) add_scaled(sum, run[i], operands.transition[i]);
-        parts[r][warp][lane] = sum;
+        for (int r = 0; r < kRows; ++r) {
+          add_scaled(sums[r], (&rows[r][(warp * kRun + i) / 4].x)[i % 4], transition[i]);
+        }
+        transition[i] = four_of(next.transition[warp * kRun + i], lane);
       }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) parts[r][warp][lane] = sums[r];
       __syncthreads();
-      state = operands.local;
 #pragma unroll
       for (int part = 0; part < kRows; ++part) add_scaled(state, 1.f, parts[warp][part][lane]);
     }

@@ -146,13 +146,6 @@ class ChannelGatePreparer {
     return total;
   }
 
-  // log2(1 + 2^x). The series keeps a weak decay's relative precision.
-  __device__ static float softplus_in_base_2(float x) {
-    const float power = ptx::exp2(-fabsf(x));
-    const float series = power * (kLog2e + power * (-kLog2e / 2 + power * (kLog2e / 3)));
-    return fmaxf(x, 0.f) + (power < 1.f / 64 ? series : ptx::log2(1.f + power));
-  }
-
   // Adds the entries of k columns' and q columns' for which wanted(t, s) holds.
   template <typename Wanted>
   __device__ static void add_products(Products& products, const Tile& k, const Tile& q,

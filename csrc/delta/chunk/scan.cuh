@@ -14,6 +14,21 @@
 
 namespace ebbtide::delta::chunk {
 
+// A lane's columns of a vector, in registers.
+template <int Length>
+class Scales {
+ public:
+  __device__ explicit Scales(const Vector<Length>& vector) {
+#pragma unroll
+    for (int j = 0; j < Length / kBlock; ++j) columns_[j] = vector.columns(j);
+  }
+
+  __device__ const ColumnValues& columns(int block) const { return columns_[block]; }
+
+ private:
+  ColumnValues columns_[Length / kBlock];
+};
+
 class Scanner {
  public:
   // `head` is a state in the pool, of which this takes one half.
@@ -64,13 +79,9 @@ class Scanner {
     Fragment state[kKeySteps];
     round_blocks(state, state_);
     place.wait(&StageBarriers::prepared);
-    float recalled[kTokens / 2], updates[kTokens / 2], out[kTokens / 2];
-    wgmma::begin();
-    multiply_by_rows(recalled, state, stage.k);
-    if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
-    decay(stage.decay);
-
     place.wait(&StageBarriers::values_loaded);
+    // Products hold up loads from shared memory, so each is started a step before its use where
+    // there are registers for it.
     const uint32_t values = lane_address(stage.v[Stage::kOutputs ? index : 0]);
     Fragment errors[kBlocks] = {};
     if (Stage::kOutputs || index == 0) {
@@ -78,10 +89,18 @@ class Scanner {
       for (int j = 0; j < kBlocks; ++j)
         ptx::load_matrices_transposed(errors[j], values + j * kBlockBytes);
     }
+    const std::conditional_t<kOverlaps || !Stage::kOutputs, Scales<kTokens>, Vector<kTokens>&>
+        read_scale(operands.read_scale);
+    float recalled[kTokens / 2], updates[kTokens / 2], out[kTokens / 2];
+    wgmma::begin();
+    multiply_by_rows(recalled, state, stage.k);
+    if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
+    decay(stage.decay);
+
     wgmma::wait_for<kOverlaps>(recalled);
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
-      const ColumnValues scale = operands.read_scale.columns(j);
+      const ColumnValues& scale = read_scale.columns(j);
       float v[kSums];
       widen<Bf16>(v, errors[j]);
       round_to<__half>(errors[j], [&](int i) { return v[i] - scale[i] * recalled[j * kSums + i]; });
@@ -93,12 +112,14 @@ class Scanner {
       wgmma::begin();
       multiply_by_rows(out, state, stage.q);
     }
+    const Scales out_scale(operands.out_scale);
     if constexpr (Stage::kOutputs) wgmma::wait_for(out);
     wgmma::begin();
     operands.solve.multiply(updates, errors, false);
     wgmma::commit();
 
-    if constexpr (Stage::kOutputs) scale_columns(out, operands.out_scale);
+    if constexpr (Stage::kOutputs) scale_columns(out, out_scale);
+    const Scales write_scale(operands.write_scale);
     wgmma::wait_for(updates);
     Fragment rounded[kBlocks], written[kBlocks];
     if constexpr (Stage::kOutputs) {
@@ -108,7 +129,7 @@ class Scanner {
       wgmma::commit();
     }
 
-    scale_columns(updates, operands.write_scale);
+    scale_columns(updates, write_scale);
     round_blocks(written, updates);
     const auto keys = channels_of(stage.written_keys(), 0);
     wgmma::begin();
@@ -126,7 +147,6 @@ class Scanner {
       for (int j = 0; j < kBlocks; ++j)
         ptx::store_matrices_transposed(values + j * kBlockBytes, rounded[j]);
     }
-    wgmma::publish_stores();
     wgmma::wait_for(state_);
     place.release();
   }
@@ -179,10 +199,10 @@ class Scanner {
     wgmma::pin(words);
   }
 
-  template <int Length>
-  __device__ static void scale_columns(float (&sums)[Length / 2], const Vector<Length>& scales) {
+  template <int Count, typename AnyScales>
+  __device__ static void scale_columns(float (&sums)[Count], const AnyScales& scales) {
 #pragma unroll
-    for (int j = 0; j < Length / kBlock; ++j) {
+    for (int j = 0; j < Count / kSums; ++j) {
       const ColumnValues scale = scales.columns(j);
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[j * kSums + i] *= scale[i];

@@ -157,7 +157,7 @@ struct Shared {
       if (lane_index() == 0) (barriers.*barrier).arrive();
     }
 
-    // Every scanning warp, after publish_stores(). The stage is free once all CTAs' have called
+    // Every scanning warp. The stage is free once all CTAs' have called
     // this.
     __device__ void release() const {
       __syncwarp();

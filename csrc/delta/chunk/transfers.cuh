@@ -68,14 +68,6 @@ __device__ inline void load_keys_and_head_gates(Ring& ring, const Params& p, con
   for (int chunk = 0; chunk < work.walk.chunks(); ++chunk) {
     const auto place = ring[chunk];
     const Span span = work.walk[chunk];
-#ifndef NO_PREFETCH
-    if (lane_index() < (Ring::Stage::kOutputs ? 2 : 1) * KeyTile<Tokens>::kBlocks) {
-      ptx::prefetch_box(lane_index() < KeyTile<Tokens>::kBlocks ? &maps.k : &maps.q,
-                        {lane_index() % KeyTile<Tokens>::kBlocks * kRowBytes, span.first_token, 0,
-                         work.key_head});
-    }
-    __syncwarp();
-#endif
     const HeadGates::Values values = gates.advance(span, work.walk[chunk + 1]);
     place.wait_until_free();
     if (lane_index() == 0) load_keys(place, maps, work, span);
@@ -159,6 +151,7 @@ __device__ inline void move_values(Ring& ring, const Params& p, const Maps& maps
     if (chunk >= 0) {
       const auto place = ring[chunk];
       place.wait(&StageBarriers::scanned);
+      ptx::fence_async_proxy();  // for the scanners, which have no time to spare
       if (Ring::Stage::kOutputs) store_chunk(place.stage, p, maps, work, work.walk[chunk]);
       ptx::drain_box_stores<kPending>();
       __syncwarp();
