@@ -11,6 +11,7 @@ class Settings:
     mamba_decode: bool = True  # and verify
     fp8_attention: bool = True
     short_prefill_attention: bool = False  # though the engine's is faster there
+    gdn_prefill: bool = True
 
     @classmethod
     def parse(cls, given: object) -> "Settings":

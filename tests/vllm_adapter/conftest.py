@@ -1,6 +1,9 @@
+import functools
+
 import pytest
 import torch
 
+from ebbtide.vllm import prefill_choice
 from ebbtide.vllm.families import FAMILIES
 
 pytest.importorskip("vllm")
@@ -37,6 +40,63 @@ def mamba_kernels(triton_conv_update, monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(mamba_layer, "causal_conv1d_update", triton_conv_update)
         monkeypatch.setattr(mamba_mixer2, "mamba_chunk_scan_combined_varlen", scan_on_cpu)
+
+
+@pytest.fixture
+def any_prefill(monkeypatch):
+    """Gives the op the prompts that it runs token by token too, such as those in fp32."""
+    monkeypatch.setattr(prefill_choice, "why_no_chunks", lambda *layer: None)
+
+
+class KeepsItsArguments:
+    """A kernel whose grid function writes to its arguments, as only the interpreter notices."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.kernel[lambda arguments: grid(dict(arguments))]
+
+
+@pytest.fixture
+def calls(with_gpu_kernels, monkeypatch):
+    """The number of tokens in each call of a GDN or KDA layer's ops, by the op's name.
+
+    Where there is no GPU, vLLM's conv runs in Triton's interpreter, and its norm has a stand-in.
+    """
+    from toy_gdn import norm_on_cpu
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+
+    from ebbtide.vllm import delta_layer
+
+    def count(name):
+        op, tokens = getattr(delta_layer, name), []
+        monkeypatch.setattr(
+            delta_layer, name, lambda q, *a, **k: (tokens.append(len(q)), op(q, *a, **k))
+        )
+        return tokens
+
+    if not torch.cuda.is_available():
+        conv = with_gpu_kernels(causal_conv1d)
+        conv._causal_conv1d_fwd_kernel = KeepsItsArguments(conv._causal_conv1d_fwd_kernel)
+        monkeypatch.setattr(delta_layer, "causal_conv1d_fn", conv.causal_conv1d_fn)
+        monkeypatch.setattr(delta_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
+    return {name: count(name) for name in ("fused_delta_step", "prefill_delta_rule")}
+
+
+@pytest.fixture
+def only_chunks(monkeypatch):
+    """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
+    from toy_gdn import norm_on_cpu
+
+    from ebbtide.vllm import delta_layer
+
+    if why_not := prefill_choice.why_no_chunks(torch.bfloat16, 128, 128):
+        pytest.skip(why_not)
+    op = functools.partial(delta_layer.prefill_delta_rule, algorithm="chunked")
+    monkeypatch.setattr(delta_layer, "prefill_delta_rule", op)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(delta_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
 
 
 @pytest.fixture

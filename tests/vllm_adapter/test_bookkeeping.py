@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from toy_gdn import norm_on_cpu, prefill_on_cpu
+from toy_gdn import norm_on_cpu
 from toy_mamba import scan_on_cpu
 from toy_worker import ToyWorker
 from vllm import SamplingParams
@@ -29,8 +29,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import mamba_utils
 
-from ebbtide import deferred_mamba_step
-from ebbtide.vllm import gdn_layer, log_plan, mamba_layer, model_state
+from ebbtide import deferred_mamba_step, prefill_delta_rule
+from ebbtide.vllm import delta_layer, log_plan, mamba_layer, model_state
 from ebbtide.vllm.log_rows import LogRows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("single_rank", "stand_ins")]
@@ -56,7 +56,7 @@ class PassesForGpu(torch.Tensor):
 
 
 @pytest.fixture
-def stand_ins(monkeypatch):
+def stand_ins(any_prefill, monkeypatch):
     context = mamba_utils.MambaSpecDecodeGPUContext
     live_blocks = context.compute_aligned_state_indices
     monkeypatch.setattr(
@@ -64,8 +64,7 @@ def stand_ins(monkeypatch):
         "compute_aligned_state_indices",
         lambda self, lengths, rows: live_blocks(self, lengths.as_subclass(PassesForGpu), rows),
     )
-    monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)
-    monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
+    monkeypatch.setattr(delta_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
     monkeypatch.setattr(mamba_mixer2, "mamba_chunk_scan_combined_varlen", scan_on_cpu)
     monkeypatch.setattr(mamba_utils, "_TEMPORAL_TILES", 1)  # Triton's interpreter is slow
     monkeypatch.setattr(log_plan, "MAX_ENTRIES", CAPACITY)  # shorter than a block
@@ -74,6 +73,11 @@ def stand_ins(monkeypatch):
 
 @pytest.fixture(params=[QWEN, NEMOTRON], ids=["gdn", "mamba"])
 def model(request):
+    return request.param
+
+
+@pytest.fixture(params=[QWEN], ids=["gdn"])
+def delta_model(request):
     return request.param
 
 
@@ -276,6 +280,43 @@ def test_prompts_in_chunks_of_one_token_are_shared_mid_block(model, scenario):
     engine.finish()
     assert engine.seen["hits"] == 2
     assert engine.seen["copies"] >= 2
+
+
+def share_a_checkpoint(engine):
+    """A prompt runs in one piece, beside a step, and a sibling starts from inside it."""
+    engine.add(engine.worker.random_text(3), 8)
+    engine.step()
+    text = engine.worker.random_text(2 * BLOCK + 3)
+    engine.add(text, 1)
+    engine.step()
+    assert engine.worker.requests["1"].text[len(text) :]
+    engine.finish()
+    engine.add(text[:-1] + engine.worker.random_text(2), 2)
+    engine.finish()
+
+
+@pytest.mark.parametrize("scenario", ["decode", "decode-async", "verify", "verify-async"])
+def test_a_prompt_leaves_a_checkpoint(delta_model, scenario):
+    engine = Engine(small_config(delta_model, **SCENARIOS[scenario]))
+    share_a_checkpoint(engine)
+    assert engine.seen["hits"] == 1
+
+
+CHECKPOINT_FAULTS = {
+    "no conv history": (delta_layer.MambaPrefillCheckpointExporter, "export", lambda *a, **k: None),
+    "no state": (
+        delta_layer,
+        "prefill_delta_rule",
+        lambda *a, checkpoint_offsets, checkpoint_slots, **k: prefill_delta_rule(*a, **k),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", CHECKPOINT_FAULTS)
+def test_half_a_checkpoint_is_caught(delta_model, fault, monkeypatch):
+    monkeypatch.setattr(*CHECKPOINT_FAULTS[fault])
+    with pytest.raises(AssertionError, match="a wrong state"):
+        share_a_checkpoint(Engine(small_config(delta_model)))
 
 
 @pytest.mark.parametrize("scenario", ["decode", "verify-async"])

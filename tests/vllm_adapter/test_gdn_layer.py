@@ -5,50 +5,43 @@ import dataclasses
 import pytest
 import torch
 from engine_configs import make_config, make_gdn, mtp
-from toy_engine import DECODE, DEVICE, Row, ToyEngine
-from toy_gdn import norm_on_cpu, prefill_on_cpu
+from toy_engine import DECODE, DEVICE, VERIFY, Row, ToyEngine, forking
+from toy_gdn import fused_conv_on_cpu, prefill_on_cpu
 from transformers import Qwen3NextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
+from vllm.model_executor.layers.mamba.ops import gdn_prefill_conv
 from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
 
-from ebbtide.vllm import gdn_layer
-from ebbtide.vllm.gdn_batch import split_batch
+from ebbtide.vllm import delta_layer, gdn_batch, gdn_layer
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 ON_CPU = DEVICE.type == "cpu"
-
-# Batches, as in DECODE.
-VERIFY = [
-    ([Row(0, 20), Row(1, 3), Row(2, 5)], 0),
-    ([Row(0, 4, accepts=3), Row(1, 4, accepts=1)], 2),
-    ([Row(0, 2, accepts=2), Row(1, 4, accepts=4), Row(2, 1), Row(3, 70)], 0),
-    ([Row(1, 4, accepts=2), Row(4, 2), Row(0, 4, accepts=4), Row(5, 9)], 0),  # interleaved rows
-    ([Row(2, 1), Row(3, 1)], 0),
-    ([Row(0, 1, accepts=1), *(Row(n, 4, accepts=4) for n in range(1, 6))], 1),
-]
+TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}  # with that type throughout
+DTYPE = "float32" if ON_CPU else "bfloat16"
+LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
 
 
-@pytest.fixture
-def stepped(monkeypatch):
-    """The number of tokens in each call of our op."""
-    calls, op = [], gdn_layer.fused_delta_step
-    monkeypatch.setattr(
-        gdn_layer, "fused_delta_step", lambda q, *a, **k: (calls.append(len(q)), op(q, *a, **k))
-    )
+@pytest.fixture(params=["cuda_conv", "triton_conv"])
+def conv(request, any_prefill, monkeypatch):
+    """Our prefill, after either of vLLM's convs."""
+    fused = request.param == "cuda_conv"
+    monkeypatch.setattr(gdn_layer, "gdn_prefill_conv_supported", lambda *tensors: fused)
+    monkeypatch.delattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core")
+    if fused:
+        monkeypatch.delattr(gdn_batch, "_conv_schedule")
     if ON_CPU:
-        monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)
-        monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
-    return calls
+        monkeypatch.setattr(gdn_prefill_conv, "_gdn_conv_cpp", fused_conv_on_cpu)
 
 
-def build(interleaved=False, drafts=0, **layer_options):
+def build(interleaved=False, drafts=0, dtype=DTYPE, settings=None, **layer_options):
     """An engine around our layer, and transformers' layer with the same weights."""
     config = make_config(
         attention_backend="ebbtide",
-        dtype="float32" if ON_CPU else "bfloat16",
+        additional_config={"ebbtide": settings or {}},
+        dtype=dtype,
         enable_prefix_caching=False,
         speculative_config=mtp(drafts) if drafts else None,
     )
@@ -76,21 +69,55 @@ def build(interleaved=False, drafts=0, **layer_options):
     return ToyEngine(config, layer), model
 
 
-@pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
+@LAYOUTS
 @pytest.mark.parametrize(
-    ("drafts", "batches", "our_tokens"),
-    [(0, DECODE, [4, 2, 1, 8]), (3, VERIFY, [16, 6, 8, 2, 25])],
+    ("drafts", "batches", "steps", "prompts"),
+    [(0, DECODE, [4, 2, 1, 8], [24, 79, 1]), (3, VERIFY, [16, 6, 8, 2, 25], [28, 71, 11])],
     ids=["decode", "verify"],
 )
-def test_outputs_match_transformers(interleaved, drafts, batches, our_tokens, stepped):
+def test_outputs_match_transformers(interleaved, drafts, batches, steps, prompts, calls, conv):
     engine, model = build(interleaved, drafts)
     for rows, padding in batches:
         engine.run(rows, padding)
-    assert stepped == our_tokens
-    assert engine.worst_error(model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+    assert calls == {"fused_delta_step": steps, "prefill_delta_rule": prompts}
+    assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
-def test_static_fp8_goes_to_out_proj_already_quantised(stepped, monkeypatch):
+@LAYOUTS
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_requests_resume_from_checkpoints(interleaved, drafts, calls, conv):
+    engine, model = build(interleaved, drafts)
+    for rows, padding in forking(drafts):
+        engine.run(rows, padding)
+    assert calls["prefill_delta_rule"] == [20, 75, 9]
+    assert engine.worst_error(model) < TOLERANCE[DTYPE]
+
+
+@LAYOUTS
+def test_the_chunked_kernel_takes_the_layers_tensors(interleaved, only_chunks):
+    engine, model = build(interleaved, drafts=3, dtype="bfloat16")
+    assert engine.layer.why_stock_prefill is None
+    for rows, padding in VERIFY:
+        engine.run(rows, padding)
+    assert engine.worst_error(model) < TOLERANCE["bfloat16"]
+
+
+@LAYOUTS
+@pytest.mark.parametrize(
+    ("drafts", "batches"), [(0, DECODE), (3, VERIFY)], ids=["decode", "verify"]
+)
+def test_prefill_can_be_left_to_vllm(interleaved, drafts, batches, calls, monkeypatch):
+    if ON_CPU:
+        monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)
+    engine, model = build(interleaved, drafts, settings={"gdn_prefill": False})
+    for rows, padding in batches:
+        engine.run(rows, padding)
+    assert calls["fused_delta_step"]
+    assert not calls["prefill_delta_rule"]
+    assert engine.worst_error(model) < TOLERANCE[DTYPE]
+
+
+def test_static_fp8_goes_to_out_proj_already_quantised(calls, any_prefill, monkeypatch):
     engine, model = build(drafts=3, fused_gdn_gated_rms_norm=object())
     out_proj = engine.layer.out_proj
     out_proj._input_quant_key = gdn_layer.kFp8StaticTensorSym
@@ -107,19 +134,24 @@ def test_static_fp8_goes_to_out_proj_already_quantised(stepped, monkeypatch):
     assert engine.worst_error(model) < 2**-4 + (0 if ON_CPU else 0.04)  # plus one e4m3 rounding
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_a_profile_run_has_no_metadata(interleaved, stepped):
-    engine, _ = build(interleaved)
+@LAYOUTS
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_profile_run_compiles_vllms_prefill_only_if_it_serves(
+    interleaved, ours, calls, any_prefill
+):
+    engine, warmed = build(interleaved, settings={"gdn_prefill": ours})[0], []
+    engine.layer._warmup_prefill_kernels = lambda *arguments: warmed.append(arguments)
     hidden = torch.randn(5, 128, device=DEVICE).to(engine.config.model_config.dtype)
     with torch.no_grad(), set_forward_context(None, engine.config):
         assert not engine.layer.forward_cuda(hidden).any()
-    assert not stepped
+    assert not any(calls.values())
+    assert bool(warmed) != ours
 
 
-def test_a_profile_run_warms_the_norm_for_every_size(stepped, monkeypatch):
+def test_a_profile_run_warms_the_norm_for_every_size(any_prefill, monkeypatch):
     engine, sizes = build()[0], []
     monkeypatch.setattr(
-        gdn_layer, "fused_gdn_gated_rms_norm", lambda x, *a, **k: sizes.append(len(x))
+        delta_layer, "fused_gdn_gated_rms_norm", lambda x, *a, **k: sizes.append(len(x))
     )
     hidden = torch.randn(600, 128, device=DEVICE).to(engine.config.model_config.dtype)
     with torch.no_grad(), set_forward_context(None, engine.config):
@@ -127,8 +159,8 @@ def test_a_profile_run_warms_the_norm_for_every_size(stepped, monkeypatch):
     assert sizes == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 600]
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_the_forward_traces_as_one_graph_for_any_token_count(interleaved, stepped):
+@LAYOUTS
+def test_the_forward_traces_as_one_graph_for_any_token_count(interleaved, calls, any_prefill):
     engine, graphs = build(interleaved)[0], []
     torch.compiler.reset()
     forward = torch.compile(
@@ -144,7 +176,7 @@ def test_the_forward_traces_as_one_graph_for_any_token_count(interleaved, steppe
     assert "qwen_gdn_attention_core_fused_norm_packed" in graph.code
 
 
-def test_prefix_cache_checkpoints_follow_their_rows(stepped):
+def test_prefix_cache_checkpoints_follow_their_rows(calls, any_prefill):
     engine, _ = build()
     engine.run([Row(0, 2), Row(1, 2)])
     offsets = [0, 0, 64, 0]
@@ -156,7 +188,7 @@ def test_prefix_cache_checkpoints_follow_their_rows(stepped):
         checkpoint=checkpoint,
         flashinfer_checkpoint_plan=GDNFlashInferCheckpointPlan(64, 1, None, torch.arange(4), None),
     )
-    prefills = split_batch(batch)[1].metadata
+    prefills = gdn_batch.split_batch(batch)[1].metadata
     assert prefills.non_spec_query_start_loc.tolist() == [0, 70, 79]
     assert prefills.checkpoint.checkpoint_offsets.tolist() == prefills.checkpoint.offsets == [64, 0]
     assert prefills.checkpoint.state_indices.tolist() == [9, 0]

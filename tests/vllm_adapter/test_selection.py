@@ -23,7 +23,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import ebbtide.vllm
 from ebbtide.settings import Settings
-from ebbtide.vllm import contract, families, gdn_layer
+from ebbtide.vllm import contract, delta_layer, families, gdn_layer, prefill_choice
 from ebbtide.vllm.selection import settings_of
 
 FLAG = {"attention_backend": "ebbtide"}
@@ -148,7 +148,8 @@ def test_selected_then_not(start, log):
     layer, table = start(make_config(**FLAG))
     assert type(layer) is gdn_layer.EbbtideGatedDeltaNet
     assert "GDN decode and verify 1 ebbtide deferred state writes 1 off" in table
-    assert "GDN prefill 1 vLLM" in table
+    on_hopper = not prefill_choice.why_no_chunks(torch.bfloat16, 128, 128)
+    assert f"GDN prefill 1 {'ebbtide' if on_hopper else 'vLLM'}" in table
 
     log.clear()
     config = make_config()
@@ -161,6 +162,29 @@ def test_a_part_can_be_switched_off(start):
     layer, table = start(make_config(additional_config={"ebbtide": {"gdn_decode": False}}, **FLAG))
     assert type(layer) is stock.QwenGatedDeltaNetAttention
     assert "GDN decode and verify 1 vLLM switched off by gdn_decode" in table
+    assert "GDN prefill 1 vLLM switched off by gdn_decode" in table
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"additional_config": {"ebbtide": {"gdn_prefill": False}}}, "switched off by gdn_prefill"),
+        ({"gdn_prefill_backend": "triton"}, "--gdn-prefill-backend is triton"),
+        ({"hf_overrides": {"linear_key_head_dim": 64}}, "head sizes 64 and 128 aren't both 128"),
+        ({"dtype": "float16"}, "needs --dtype bfloat16"),
+    ],
+)
+def test_prefill_alone_can_stay_with_vllm(options, reason, start):
+    _, table = start(make_config(**options, **FLAG))
+    assert "GDN decode and verify 1 ebbtide" in table
+    assert f"GDN prefill 1 vLLM {reason}" in table
+
+
+def test_prefill_needs_hopper(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(prefill_choice, "has_warpgroup_mma", lambda gpu: False)
+    assert "needs a Hopper GPU" in prefill_choice.why_no_chunks(torch.bfloat16, 128, 128)
 
 
 @pytest.mark.parametrize("allowed", [False, True])
@@ -187,7 +211,7 @@ def test_a_missing_hook_is_named_and_breaks_nothing(monkeypatch, log):
 
 
 def test_a_gpu_without_matching_code_keeps_vllms_kernels(start, monkeypatch):
-    monkeypatch.setattr(gdn_layer, "why_no_kernels", lambda device: "no code for this GPU")
+    monkeypatch.setattr(delta_layer, "why_no_kernels", lambda device: "no code for this GPU")
     assert "GDN decode and verify 1 vLLM no code for this GPU" in start(make_config(**FLAG))[1]
 
 

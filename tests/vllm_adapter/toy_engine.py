@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -21,6 +22,7 @@ class Row:
     request: int
     tokens: int
     accepts: int | None = None  # makes it a verify row
+    forks: tuple[int, int] | None = None  # after how many tokens, and the request that starts there
 
 
 # Batches, each with its number of padding rows.
@@ -31,6 +33,28 @@ DECODE = [
     ([Row(3, 1), Row(4, 1)], 0),  # a new request of one token has no state to decode from
     ([Row(n, 1) for n in range(5)], 3),
 ]
+VERIFY = [
+    ([Row(0, 20), Row(1, 3), Row(2, 5)], 0),
+    ([Row(0, 4, accepts=3), Row(1, 4, accepts=1)], 2),
+    ([Row(0, 2, accepts=2), Row(1, 4, accepts=4), Row(2, 1), Row(3, 70)], 0),
+    ([Row(1, 4, accepts=2), Row(4, 2), Row(0, 4, accepts=4), Row(5, 9)], 0),  # interleaved rows
+    ([Row(2, 1), Row(3, 1)], 0),
+    ([Row(0, 1, accepts=1), *(Row(n, 4, accepts=4) for n in range(1, 6))], 1),
+]
+
+
+def forking(drafts):
+    """Prompts leave checkpoints, alone and beside steps, and other requests go on from those."""
+
+    def step(request):
+        return Row(request, drafts + 1, accepts=drafts or None)
+
+    return [
+        ([Row(0, 20, forks=(16, 1))], 0),
+        ([step(0), Row(2, 5), Row(1, 70, forks=(64, 3))], 0),
+        ([Row(2, 9, forks=(3, 4)), step(3)] if drafts else [step(3), Row(2, 9, forks=(3, 4))], 0),
+        ([step(n) for n in range(5)], 0),
+    ]
 
 
 @dataclass
@@ -75,7 +99,13 @@ class ToyEngine:
         accepted = ints((self.histories[row.request].accepted for row in rows), 1)
         drafts = ints((row.tokens - 1 if row.accepts else -1 for row in rows), -1, "cpu")
         verify = {"num_accepted_tokens": accepted, "num_decode_draft_tokens_cpu": drafts}
-        return self.builder.build(0, common, **verify if self.layer.num_spec else {})
+        batch = self.builder.build(0, common, **verify if self.layer.num_spec else {})
+        if any(row.forks for row in rows):
+            forks = [row.forks or (0, None) for row in rows if not row.accepts]
+            offsets = [offset for offset, _ in forks]
+            blocks = [1 + request * self.columns if offset else 0 for offset, request in forks]
+            batch.checkpoint = MambaPrefillCheckpointMetadata(ints(offsets), ints(blocks), offsets)
+        return batch
 
     def run(self, rows, padding=0):
         batch = self.metadata(rows, padding)
@@ -93,6 +123,9 @@ class ToyEngine:
             history.inputs += hidden[start : start + kept]
             history.outputs += output[start : start + kept]
             history.accepted = row.accepts or 1
+            if row.forks:
+                end = len(history.inputs) - row.tokens + row.forks[0]
+                self.histories[row.forks[1]] = History(history.inputs[:end], history.outputs[:end])
             start += row.tokens
 
     def worst_error(self, model):

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from engine_configs import make_gdn
 from toy_engine import DEVICE
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
+from vllm.third_party.flash_linear_attention.ops import fused_post_conv_prep
 
 from ebbtide import recurrent_delta_rule
 from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
@@ -17,6 +19,7 @@ def make_layer(config, prefix):
     for weight in layer.parameters():
         weight.data.normal_(std=weight.shape[-1] ** -0.5)
     layer.A_log.data.fill_(-4)  # a long memory
+    layer.get_cache_checkpoint_alignment = lambda: 4  # blocks are short here
     for linear in (layer.in_proj_qkvz, layer.in_proj_ba, layer.out_proj):
         linear.quant_method.process_weights_after_loading(linear)
     return layer
@@ -65,6 +68,21 @@ def prefill_on_cpu(layer, qkv, b, a, out):
         )
 
 
-def norm_on_cpu(x, z, weight, out, eps, heads, head_dim, norm_first, activation, scale):
+def fused_conv_on_cpu(x, weight, history, starts, slots, resumes, a, b, A_log, dt_bias, *rest):
+    """Stands in for `_C.gdn_prefill_conv` with the two kernels that it replaces in vLLM."""
+    *outputs, key_heads, head_dim, output_g_exp, beta_scale, _ = rest
+    mixed = causal_conv1d_fn(x.T, weight, None, history, starts, slots, resumes).T
+    results = fused_post_conv_prep(
+        *(mixed, a, b, A_log, dt_bias, key_heads, head_dim, head_dim),
+        output_g_exp=output_g_exp,
+        beta_scale=beta_scale,
+    )
+    for output, result in zip(outputs, results, strict=True):
+        output.copy_(result)
+
+
+def norm_on_cpu(x, z, weight, out, eps, heads, head_dim, norm_before_gate, activation, scale):
+    assert norm_before_gate
     normed = F.rms_norm(x.unflatten(1, (heads, head_dim)), (head_dim,), weight, eps)
-    out.copy_(normed.flatten(1) * F.silu(z) / (1 if scale is None else scale))
+    gate = {"silu": F.silu, "sigmoid": torch.sigmoid}[activation]
+    out.copy_(normed.flatten(1) * gate(z) / (1 if scale is None else scale))

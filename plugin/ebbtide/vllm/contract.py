@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 TESTED_VERSIONS = ("0.35.0",)
 
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+_CHECKPOINT = "vllm.model_executor.layers.mamba.checkpoint"
 _MAMBA = "vllm.v1.attention.backends.mamba2_attn"
 _FLASH = "vllm.v1.attention.backends.flash_attn"
 CHECKPOINT_ROW_FIELDS = (
@@ -20,12 +21,7 @@ HOOK_NAMES = {
     "vllm.v1.attention.backends.registry": "AttentionBackendEnum register_backend",
     "vllm.v1.worker.worker_base:WorkerWrapperBase": "init_device initialize_from_config",
 }
-GDN_NAMES = {
-    _GDN: "_BA_PROJ_OVERLAP_MAX_TOKENS qwen_gdn_attention_core_fused_norm_packed",
-    f"{_GDN}:QwenGatedDeltaNetAttention": (
-        "forward_cuda bind_kv_cache split_ba get_state_dtype _forward_core "
-        "_forward_core_fused_norm_packed"
-    ),
+_DELTA_NAMES = {
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata": (
         "num_actual_tokens num_decodes num_decode_tokens num_prefills num_prefill_tokens "
         "num_spec_decodes num_spec_decode_tokens num_accepted_tokens has_initial_state "
@@ -38,13 +34,23 @@ GDN_NAMES = {
     "vllm.v1.attention.backends.gdn_attn:GDNFlashInferCheckpointPlan": "rows",
     "vllm.v1.attention.backends.utils": "NULL_BLOCK_ID compute_causal_conv1d_metadata",
     "vllm.model_executor.custom_op": "PluggableLayer op_registry_oot",
-    "vllm.model_executor.layers.fusion.quant_activation": "QuantizedActivation get_input_quant_key",
-    "vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata": (
-        CHECKPOINT_ROW_FIELDS
-    ),
+    f"{_CHECKPOINT}:MambaPrefillCheckpointExporter": "export state_len",
+    f"{_CHECKPOINT}:MambaPrefillCheckpointMetadata": CHECKPOINT_ROW_FIELDS,
     "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
-    "vllm.model_executor.layers.quantization.utils.quant_utils": "kFp8StaticTensorSym",
+    "vllm.model_executor.layers.mamba.ops.causal_conv1d": "causal_conv1d_fn",
     "vllm.models.qwen3_5.common.fused_gdn_gated_norm": "fused_gdn_gated_rms_norm",
+}
+GDN_NAMES = _DELTA_NAMES | {
+    _GDN: "_BA_PROJ_OVERLAP_MAX_TOKENS qwen_gdn_attention_core_fused_norm_packed",
+    f"{_GDN}:QwenGatedDeltaNetAttention": (
+        "forward_cuda bind_kv_cache split_ba get_state_dtype _forward_core "
+        "_forward_core_fused_norm_packed"
+    ),
+    "vllm.model_executor.layers.fusion.quant_activation": "QuantizedActivation get_input_quant_key",
+    "vllm.model_executor.layers.mamba.ops.gdn_prefill_conv": (
+        "gdn_prefill_conv gdn_prefill_conv_supported"
+    ),
+    "vllm.model_executor.layers.quantization.utils.quant_utils": "kFp8StaticTensorSym",
     "vllm.utils.multi_stream_utils": "execute_in_parallel",
     "vllm.utils.torch_utils": "_encode_layer_name",
 }
@@ -127,9 +133,9 @@ ATTENTION_ATTRIBUTES = (
     "_q_scale _v_scale"
 )
 GDN_LAYER_ATTRIBUTES = (
-    "A_log activation beta_scale conv1d conv_kernel_size dt_bias gqa_interleaved_layout head_k_dim "
-    "head_v_dim in_proj_ba in_proj_qkvz norm num_k_heads num_spec num_v_heads out_proj prefix "
-    "tp_size use_replayssm _ba_stream _fused_gdn_gated_rms_norm"
+    "A_log activation beta_scale cache_config conv1d conv_kernel_size dt_bias "
+    "gqa_interleaved_layout head_k_dim head_v_dim in_proj_ba in_proj_qkvz norm num_k_heads "
+    "num_spec num_v_heads out_proj prefix tp_size _ba_stream _fused_gdn_gated_rms_norm"
 )
 MAMBA_LAYER_ATTRIBUTES = (
     "A D activation conv1d conv_kernel_size conv_weights dt_bias head_dim kv_cache mamba_config "

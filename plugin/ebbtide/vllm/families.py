@@ -28,10 +28,15 @@ class Family(NamedTuple):
     module: str  # imported only once vLLM is known to have `names`
     our_class: str
     names: Mapping[str, str]
+    has_prefill: bool = True
 
     @property
     def step_part(self) -> str:
         return f"{self.label} decode and verify"
+
+    @property
+    def prefill_part(self) -> str:
+        return f"{self.label} prefill"
 
     def load(self) -> type:
         layer: type = getattr(importlib.import_module(self.module), self.our_class)
@@ -63,6 +68,7 @@ MAMBA = Family(
     module="ebbtide.vllm.mamba_layer",
     our_class="EbbtideMambaMixer2",
     names=contract.MAMBA_NAMES,
+    has_prefill=False,
 )
 FAMILIES = (GDN, MAMBA)
 

@@ -1,6 +1,7 @@
-"""Splits a GDN batch into the rows that take one step, which are ours, and the prefills."""
+"""Splits a batch of GDN's metadata, which KDA shares, into its steps and its prefills."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,15 @@ class Steps:
 @dataclass(frozen=True)
 class Prefills:
     tokens: Tokens
-    metadata: GDNAttentionMetadata | None  # describes these tokens as a batch of their own
+    metadata: GDNAttentionMetadata  # of these rows as a batch of their own; None in a profile run
+    decodes: int = 0  # rows before them, which the metadata's schedule for the conv still covers
+
+    @cached_property
+    def scheduled(self) -> GDNAttentionMetadata:
+        """With a schedule of their own. It is slow to make, and only the Triton conv reads it."""
+        if not self.decodes:
+            return self.metadata
+        return replace(self.metadata, **_conv_schedule(self.metadata, self.decodes))
 
 
 def split_batch(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills | None]:
@@ -63,11 +72,11 @@ def _steps(batch: GDNAttentionMetadata, tokens: Tokens) -> Steps | None:
 
 def _split_verify(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
     """With verify rows present, vLLM counts all others as prefills, in the `non_spec` fields."""
-    ours: Tokens = batch.spec_token_indx
-    theirs: Tokens = batch.non_spec_token_indx
+    verified: Tokens = batch.spec_token_indx
+    others: Tokens = batch.non_spec_token_indx
     if batch.spec_sequence_masks_cpu[: batch.num_spec_decodes].all():
         count = batch.num_spec_decode_tokens
-        ours, theirs = slice(count), slice(count, count + batch.num_prefill_tokens)
+        verified, others = slice(count), slice(count, count + batch.num_prefill_tokens)
     prefills = replace(
         batch,
         num_actual_tokens=batch.num_prefill_tokens,
@@ -76,7 +85,7 @@ def _split_verify(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
         spec_sequence_masks=None,
         spec_sequence_masks_cpu=None,
     )
-    return _steps(batch, ours), Prefills(theirs, prefills)
+    return _steps(batch, verified), Prefills(others, prefills)
 
 
 def _split_decode(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
@@ -94,11 +103,9 @@ def _split_decode(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills]:
         has_initial_state=batch.prefill_has_initial_state,
         checkpoint=checkpoint and _without_first_rows(checkpoint, per_row, decodes),
         flashinfer_checkpoint_plan=plan and _without_first_rows(plan, ["rows"], decodes),
-        **_conv_schedule(batch),
     )
-    return _steps(batch, slice(decodes)), Prefills(
-        slice(decodes, batch.num_actual_tokens), prefills
-    )
+    tokens = slice(decodes, batch.num_actual_tokens)
+    return _steps(batch, slice(decodes)), Prefills(tokens, prefills, decodes)
 
 
 def _without_first_rows(record: Any, names: list[str], count: int) -> Any:
@@ -106,10 +113,10 @@ def _without_first_rows(record: Any, names: list[str], count: int) -> Any:
     return replace(record, **{name: getattr(record, name)[count:] for name in present})
 
 
-def _conv_schedule(batch: GDNAttentionMetadata) -> dict[str, Any]:
-    """The prefills' schedule for vLLM's Triton conv, which depends only on their block counts."""
+def _conv_schedule(batch: GDNAttentionMetadata, first_row: int) -> dict[str, Any]:
+    """It depends only on the rows' block counts."""
     ((block, schedule),) = batch.nums_dict.items()
-    lengths = schedule["nums"][batch.num_decodes :] * block
+    lengths = schedule["nums"][first_row:] * block
     starts = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
     fields = compute_causal_conv1d_metadata(starts, device=batch.batch_ptr.device)
     return dict(zip(("nums_dict", "batch_ptr", "token_chunk_offset_ptr"), fields, strict=True))

@@ -1,14 +1,9 @@
-"""Qwen's GDN layer, with decode and verify on our kernels and prefill on vLLM's."""
+"""Qwen's GDN layer, on our kernels."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fusion.quant_activation import (
     QuantizedActivation,
     get_input_quant_key,
@@ -17,49 +12,28 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
     _BA_PROJ_OVERLAP_MAX_TOKENS,
     QwenGatedDeltaNetAttention,
 )
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import (
+    gdn_prefill_conv,
+    gdn_prefill_conv_supported,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
-from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
-from vllm.platforms import current_platform
 from vllm.utils.multi_stream_utils import execute_in_parallel
 from vllm.utils.torch_utils import _encode_layer_name
-from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from ebbtide.ops.delta import (
-    FLOAT_TYPES,
-    HEAD_DIMS,
-    deferred_delta_step,
-    fused_delta_step,
-)
-from ebbtide.ops.library import why_no_kernels
 from ebbtide.vllm import contract
-from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
-from ebbtide.vllm.served_layer import ServedLayer, why_not_fused
+from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections, run_on
+from ebbtide.vllm.gdn_batch import Prefills
+from ebbtide.vllm.served_layer import why_not_fused
 
 FP8 = torch.float8_e4m3fn
-Rows = TypeVar("Rows", Steps, Prefills)
 
 
-def _run_on(
-    rows: Rows,
-    run: Callable[[Tensor, Tensor, Tensor, Rows], None],
-    qkvz: Tensor,
-    ba: Tensor,
-    out: Tensor,
-) -> None:
-    own = out[rows.tokens]
-    run(qkvz[rows.tokens], ba[rows.tokens], own, rows)
-    if isinstance(rows.tokens, Tensor):  # `own` is then a copy
-        out.view(torch.uint8)[rows.tokens] = own.view(torch.uint8)
-
-
-class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, ServedLayer):
+class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     """Runs inside vLLM's packed core op, which is a graph split point and includes the norm."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.why_stock = self._why_stock()
-        self._next_warm_up = 1
+        self._choose_kernels("gdn_prefill")
 
     @property
     def heads(self) -> dict[str, int]:
@@ -70,23 +44,11 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, ServedLayer):
             "value_dim": self.head_v_dim,
         }
 
-    def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
-        return stepped_rows(batch, rows)
-
-    def _why_stock(self) -> str | None:
+    def _why_unfit(self) -> str | None:
         attributes = contract.GDN_LAYER_ATTRIBUTES.split()
         attributes += ["_ba_events"] if getattr(self, "_ba_stream", None) else []
-        if lacking := contract.why_lacking(self, "QwenGatedDeltaNetAttention", attributes):
-            return lacking
-        if self.use_replayssm:
-            return "--use-replayssm has its own state layout"
-        if self.head_k_dim not in HEAD_DIMS or self.head_v_dim not in HEAD_DIMS:
-            return f"head sizes {self.head_k_dim} and {self.head_v_dim} are not among {HEAD_DIMS}"
-        if unfused := why_not_fused(self):
-            return unfused
-        if any(dtype not in FLOAT_TYPES for dtype in self.get_state_dtype()):
-            return f"the state's types are {self.get_state_dtype()}"
-        return why_no_kernels(torch.device(current_platform.device_type))
+        lacking = contract.why_lacking(self, "QwenGatedDeltaNetAttention", attributes)
+        return lacking or why_not_fused(self.conv_kernel_size, self.activation, self.num_spec)
 
     def forward_cuda(
         self, hidden_states: Tensor, qkvz_input: QuantizedActivation | None = None
@@ -135,101 +97,78 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, ServedLayer):
     def _forward_core_fused_norm_packed(
         self, mixed_qkvz: Tensor, ba: Tensor, core_attn_out: Tensor
     ) -> None:
-        # vLLM's version can't read interleaved projections. A compile cache that was filled while
-        # we served the layer may still send them here.
-        if self.why_stock and not getattr(self, "gqa_interleaved_layout", False):
-            return super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
-        by_layer = get_forward_context().attn_metadata
-        batch = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
-        if batch is None or self.why_stock:
+        if not self.why_stock:
+            self._serve((mixed_qkvz, ba), core_attn_out)
+        elif getattr(self, "gqa_interleaved_layout", False):
+            # vLLM's version can't read interleaved projections. A compile cache that was filled
+            # while we served the layer may still send them here.
+            batch = self._batch()
             everything = Prefills(slice(batch and batch.num_actual_tokens), batch)
-            return _run_on(everything, self._prefill, mixed_qkvz, ba, core_attn_out)
-        steps, prefills = split_batch(batch)
-        if steps:
-            _run_on(steps, self._step, mixed_qkvz, ba, core_attn_out)
-        if prefills:
-            _run_on(prefills, self._prefill, mixed_qkvz, ba, core_attn_out)
+            run_on(everything, self._prefill, (mixed_qkvz, ba), core_attn_out)
+        else:
+            super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
 
-    def _unpack(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
-        """Views of q, k, v, z, b and a. Interleaved ones keep an axis for the key head."""
+    def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
+        """Interleaved projections keep an axis for the key head."""
+        qkvz, ba = inputs
         tokens, key_heads = qkvz.shape[0], self.num_k_heads // self.tp_size
         group = self.num_v_heads // self.num_k_heads
         keys, values = 2 * self.head_k_dim, 2 * group * self.head_v_dim
         if self.gqa_interleaved_layout:
             qk, vz = qkvz.view(tokens, key_heads, -1).split_with_sizes((keys, values), 2)
-            return (
-                *qk.view(tokens, key_heads, 2, -1).unbind(2),
-                *vz.view(tokens, key_heads, 2, group, -1).unbind(2),
-                *ba.view(tokens, key_heads, 2, group).unbind(2),
-            )
-        qk, vz = qkvz.split_with_sizes((key_heads * keys, key_heads * values), 1)
-        return (
-            *qk.view(tokens, 2, key_heads, -1).unbind(1),
-            *vz.view(tokens, 2, key_heads * group, -1).unbind(1),
-            *self.split_ba(ba),
-        )
+            q, k = qk.view(tokens, key_heads, 2, -1).unbind(2)
+            v, z = vz.view(tokens, key_heads, 2, group, -1).unbind(2)
+            b, a = ba.view(tokens, key_heads, 2, group).unbind(2)
+        else:
+            qk, vz = qkvz.split_with_sizes((key_heads * keys, key_heads * values), 1)
+            q, k = qk.view(tokens, 2, key_heads, -1).unbind(1)
+            v, z = vz.view(tokens, 2, key_heads * group, -1).unbind(1)
+            b, a = self.split_ba(ba)
+        return q, k, v, a, b, z
 
-    def _step(self, qkvz: Tensor, ba: Tensor, out: Tensor, rows: Steps) -> None:
-        q, k, v, z, b, a = self._unpack(qkvz, ba)
-        conv_state, state = self.kv_cache
-        step: Callable[..., Tensor] = fused_delta_step
-        slots = rows.slots
-        if self.log:
-            log, layer, log_rows, _ = self.log
-            slots = slots[:, 0] if slots.ndim == 2 else slots
-            step = partial(
-                deferred_delta_step, log=log, layer=layer, log_rows=log_rows[: len(slots)]
-            )
-        step(
-            *(q, k, v, a, b, state),
-            conv_state=conv_state if is_conv_state_dim_first() else conv_state.mT,
-            conv_weight=self.conv1d.weight.squeeze(1),
-            conv_bias=self.conv1d.bias,
-            z=z,
-            norm_weight=self.norm.weight,
-            norm_eps=self.norm.eps,
-            gate="sigmoid" if self.norm.activation == "sigmoid" else "silu",
-            slots=slots,
-            cu_seqlens=rows.cu_seqlens,
-            num_accepted=rows.num_accepted,
-            null_slot=NULL_BLOCK_ID,
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            beta_scale=self.beta_scale,
-            out_scale=self._scale_for(out),
-            out=out.view(v.shape),
-        )
+    def _gates(self) -> dict[str, Any]:
+        return {"A_log": self.A_log, "dt_bias": self.dt_bias, "beta_scale": self.beta_scale}
 
-    def _prefill(self, qkvz: Tensor, ba: Tensor, out: Tensor, rows: Prefills) -> None:
+    def _norm(self) -> Norm:
+        return Norm(self.norm.weight, self.norm.eps, self.norm.activation)
+
+    def _out_scale(self, out: Tensor) -> Tensor | None:
+        return self.out_proj.input_scale if out.dtype == FP8 else None
+
+    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+        qkvz, ba = inputs
         if self.gqa_interleaved_layout:
-            *parts, z, b, a = (x.flatten(1) for x in self._unpack(qkvz, ba))
+            *parts, a, b, z = (x.flatten(1) for x in self._unpack(inputs))
             qkv = torch.cat(parts, 1)
         else:
             qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
             b, a = self.split_ba(ba)
         core = qkvz.new_empty(out.shape) if out.dtype == FP8 else out
+        if self.why_stock_prefill:
+            with self._as_the_batch(rows):  # without metadata, it compiles its kernels
+                self._forward_core(qkv, b, a, core)
+        elif rows.metadata:
+            self._run_prompts(qkv, a, b, core, rows)
+        self._finish_prompts(core, z, out, rows)
 
-        context = get_forward_context()
-        whole_batch = context.attn_metadata
-        context.attn_metadata = {self.prefix: rows.metadata}
-        try:
-            self._forward_core(qkv, b, a, core)
-        finally:
-            context.attn_metadata = whole_batch
-        if rows.metadata is None:  # a profile run, in which the core only warms its kernels up
-            core.zero_()
-            # The norm compiles a variant for each range of token counts.
-            while (count := self._next_warm_up) < len(out):
-                self._norm(core[:count], z[:count], out[:count])
-                self._next_warm_up *= 2
-        self._norm(core, z, out)
-
-    def _norm(self, core: Tensor, z: Tensor, out: Tensor) -> None:
-        fused_gdn_gated_rms_norm(
-            *(core.flatten(1), z, self.norm.weight, out.flatten(1), self.norm.eps),
-            *(*out.shape[1:], self.norm.norm_before_gate, self.norm.activation),
-            scale=self._scale_for(out),
+    def _convolve(
+        self, qkv: Tensor, g: Tensor, beta: Tensor, rows: Prefills
+    ) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+        """vLLM's CUDA conv is its faster one, and does the L2 norm and the gates as well."""
+        weight, history = self._conv()
+        if self.conv1d.bias is not None or not gdn_prefill_conv_supported(
+            qkv, weight, history, self.head_k_dim, self.head_v_dim
+        ):
+            return super()._convolve(qkv, g, beta, rows)
+        batch = rows.metadata
+        operands = gdn_prefill_conv(
+            *(qkv, weight, history, batch.non_spec_query_start_loc),
+            cache_indices=batch.non_spec_state_indices_tensor,
+            has_initial_state=batch.has_initial_state,
+            a=g,
+            b=beta,
+            num_k_heads=self.num_k_heads // self.tp_size,
+            head_dim=self.head_k_dim,
+            **self._gates(),
         )
-
-    def _scale_for(self, out: Tensor) -> Tensor | None:
-        return self.out_proj.input_scale if out.dtype == FP8 else None
+        return operands, {"l2_norm": False}

@@ -73,7 +73,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         return why_no_kernels(torch.device(current_platform.device_type))
 
     def _why_not_deferred(self) -> str | None:
-        if unfused := why_not_fused(self):
+        if unfused := why_not_fused(self.conv_kernel_size, self.activation, self.num_spec):
             return unfused
         if self.head_dim not in HEAD_DIMS:
             return f"the log has no layout for head size {self.head_dim}"

@@ -20,6 +20,7 @@ class LayerLog(NamedTuple):
 
 class ServedLayer(ABC):
     why_stock: str | None  # why vLLM's kernels run it after all
+    why_stock_prefill: str | None  # the same for its prefill, in a family that has ours
     why_not_deferred: str | None = None
     needs_deferral = False  # to be faster than vLLM's kernels
     log: LayerLog | None = None  # set where state writes are deferred
@@ -31,19 +32,19 @@ class ServedLayer(ABC):
 
     @abstractmethod
     def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
-        """Which of the first `rows` rows of this metadata run on our kernels."""
+        """Which of the first `rows` rows of this metadata take a step."""
 
     def rounding(self) -> dict[str, Any]:
         """Arguments for one call of an op that writes states. By default, it rounds to nearest."""
         return {}
 
 
-def why_not_fused(layer: Any) -> str | None:
-    """Why the kernels that include the conv can't take this layer's steps."""
-    if layer.conv_kernel_size not in CONV_WIDTHS:
-        return f"conv width {layer.conv_kernel_size} is not among {CONV_WIDTHS}"
-    if layer.activation not in ("silu", "swish"):
-        return f"the conv's activation is {layer.activation}, not SiLU"
-    if layer.num_spec >= MAX_STEP_TOKENS:
-        return f"{layer.num_spec} draft tokens are more than {MAX_STEP_TOKENS - 1}"
+def why_not_fused(conv_width: int, activation: str, drafts: int) -> str | None:
+    """Why the kernels that include the conv can't take a layer's steps."""
+    if conv_width not in CONV_WIDTHS:
+        return f"conv width {conv_width} is not among {CONV_WIDTHS}"
+    if activation not in ("silu", "swish"):
+        return f"the conv's activation is {activation}, not SiLU"
+    if drafts >= MAX_STEP_TOKENS:
+        return f"{drafts} draft tokens are more than {MAX_STEP_TOKENS - 1}"
     return None

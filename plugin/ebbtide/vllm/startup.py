@@ -104,8 +104,10 @@ def _parts_of(layer: Any, settings: Settings) -> list[Part]:
     if family is None:
         return [_other_part(layer, settings)]
 
-    prefill = Part(f"{family.label} prefill", "vLLM", NO_KERNEL)
-    if why_stock := family.why_stock(layer, settings):
+    why_stock = family.why_stock(layer, settings)
+    why_not = (why_stock or layer.why_stock_prefill) if family.has_prefill else NO_KERNEL
+    prefill = Part(family.prefill_part, "vLLM" if why_not else "ebbtide", why_not or "")
+    if why_stock:
         return [Part(family.step_part, "vLLM", why_stock), prefill]
     rounds = family is MAMBA and layer.mamba_config.enable_stochastic_rounding
     steps = Part(family.step_part, "ebbtide", detail="stochastic rounding" if rounds else "")

@@ -1,0 +1,223 @@
+"""What the GDN and KDA layers share, which is all but their projections and gates."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
+from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+
+from ebbtide.ops.delta import (
+    FLOAT_TYPES,
+    HEAD_DIMS,
+    deferred_delta_step,
+    fused_delta_step,
+    prefill_delta_rule,
+)
+from ebbtide.ops.library import why_no_kernels
+from ebbtide.vllm import prefill_choice
+from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
+from ebbtide.vllm.served_layer import ServedLayer
+
+Rows = TypeVar("Rows", Steps, Prefills)
+Projections = Sequence[Tensor]  # each with a row for every token
+
+
+class Norm(NamedTuple):
+    """The gated RMS norm after the recurrence."""
+
+    weight: Tensor
+    eps: float
+    gate: str
+
+
+def run_on(
+    rows: Rows, run: Callable[[Projections, Tensor, Rows], None], inputs: Projections, out: Tensor
+) -> None:
+    own = out[rows.tokens]
+    run([x[rows.tokens] for x in inputs], own, rows)
+    if isinstance(rows.tokens, Tensor):  # `own` is then a copy
+        out.view(torch.uint8)[rows.tokens] = own.view(torch.uint8)
+
+
+class DeltaLayer(ServedLayer):
+    # From vLLM's layer.
+    prefix: str
+    kv_cache: tuple[Tensor, ...]
+    conv1d: Any
+    cache_config: Any
+    get_state_dtype: Callable[[], tuple[torch.dtype, ...]]
+
+    _next_warm_up = 1
+
+    @abstractmethod
+    def _why_unfit(self) -> str | None:
+        """Why vLLM's kernels must run the layer, among the reasons that its family has."""
+
+    @abstractmethod
+    def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
+        """Views of q, k and v before the conv, the raw g and beta, and z."""
+
+    @abstractmethod
+    def _gates(self) -> dict[str, Any]:
+        """The ops' arguments for finishing g and beta."""
+
+    @abstractmethod
+    def _norm(self) -> Norm: ...
+
+    @abstractmethod
+    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+        """Includes the norm. A profile run comes here too, with no metadata."""
+
+    def _out_scale(self, out: Tensor) -> Tensor | None:
+        """For an output that is to be quantised."""
+        return None
+
+    def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
+        return stepped_rows(batch, rows)
+
+    def _choose_kernels(self, prefill_switch: str) -> None:
+        self.why_stock = self.why_stock_prefill = self._why_unfit() or self._why_stock()
+        if not self.why_stock:
+            sizes = self.heads["key_dim"], self.heads["value_dim"]
+            config = get_current_vllm_config()
+            self.why_stock_prefill = prefill_choice.why_stock(config, prefill_switch, *sizes)
+
+    def _why_stock(self) -> str | None:
+        if self.cache_config.use_replayssm:
+            return "--use-replayssm has its own state layout"
+        key_dim, value_dim = self.heads["key_dim"], self.heads["value_dim"]
+        if key_dim not in HEAD_DIMS or value_dim not in HEAD_DIMS:
+            return f"head sizes {key_dim} and {value_dim} are not among {HEAD_DIMS}"
+        if any(dtype not in FLOAT_TYPES for dtype in self.get_state_dtype()):
+            return f"the state's types are {self.get_state_dtype()}"
+        return why_no_kernels(torch.device(current_platform.device_type))
+
+    def _serve(self, inputs: Projections, out: Tensor) -> None:
+        batch = self._batch()
+        steps, prefills = split_batch(batch) if batch else (None, Prefills(slice(None), None))
+        if steps:
+            run_on(steps, self._step, inputs, out)
+        if prefills:
+            run_on(prefills, self._prefill, inputs, out)
+
+    def _batch(self) -> Any:
+        by_layer = get_forward_context().attn_metadata
+        return by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
+
+    @contextmanager
+    def _as_the_batch(self, rows: Prefills) -> Iterator[None]:
+        """Shows vLLM's own code only these rows."""
+        context = get_forward_context()
+        whole_batch, context.attn_metadata = context.attn_metadata, {self.prefix: rows.scheduled}
+        try:
+            yield
+        finally:
+            context.attn_metadata = whole_batch
+
+    def _conv(self) -> tuple[Tensor, Tensor]:
+        """Its weight and its pool of histories, each with the channels before the taps."""
+        history = self.kv_cache[0]
+        return self.conv1d.weight.squeeze(1), history if is_conv_state_dim_first() else history.mT
+
+    def _step(self, inputs: Projections, out: Tensor, rows: Steps) -> None:
+        q, k, v, g, beta, z = self._unpack(inputs)
+        (conv_weight, conv_state), norm = self._conv(), self._norm()
+        step: Callable[..., Tensor] = fused_delta_step
+        slots = rows.slots
+        if self.log:
+            log, layer, log_rows, _ = self.log
+            slots = slots[:, 0] if slots.ndim == 2 else slots
+            step = partial(
+                deferred_delta_step, log=log, layer=layer, log_rows=log_rows[: len(slots)]
+            )
+        step(
+            *(q, k, v, g, beta, self.kv_cache[1]),
+            conv_state=conv_state,
+            conv_weight=conv_weight,
+            conv_bias=self.conv1d.bias,
+            z=z,
+            norm_weight=norm.weight,
+            norm_eps=norm.eps,
+            gate="sigmoid" if norm.gate == "sigmoid" else "silu",
+            slots=slots,
+            cu_seqlens=rows.cu_seqlens,
+            num_accepted=rows.num_accepted,
+            null_slot=NULL_BLOCK_ID,
+            out_scale=self._out_scale(out),
+            out=out.view(v.shape),
+            **self._gates(),
+        )
+
+    def _run_prompts(
+        self, qkv: Tensor, g: Tensor, beta: Tensor, core: Tensor, rows: Prefills
+    ) -> None:
+        """The conv and the recurrence, from and into the pools."""
+        batch: Any = rows.metadata
+        checkpoint = batch.checkpoint
+        operands, options = self._convolve(qkv, g, beta, rows)
+        prefill_delta_rule(
+            *(*operands, self.kv_cache[1]),
+            slots=batch.non_spec_state_indices_tensor,
+            cu_seqlens=batch.non_spec_query_start_loc,
+            has_initial_state=batch.has_initial_state,
+            checkpoint_offsets=checkpoint and checkpoint.checkpoint_offsets,
+            checkpoint_slots=checkpoint and checkpoint.state_indices,
+            null_slot=NULL_BLOCK_ID,
+            out=core,
+            **options,
+        )
+        if checkpoint:  # a cached block needs the conv's history as well
+            weight, history = self._conv()
+            MambaPrefillCheckpointExporter(state_len=weight.shape[1] - 1).export(
+                checkpoint,
+                raw_qkv=qkv,
+                conv_state=history,
+                cu_seqlens=batch.non_spec_query_start_loc,
+            )
+
+    def _convolve(
+        self, qkv: Tensor, g: Tensor, beta: Tensor, rows: Prefills
+    ) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+        """The op's q, k, v, g and beta, and its options for what remains to be done to them."""
+        batch, heads, (weight, history) = rows.scheduled, self.heads, self._conv()
+        mixed = causal_conv1d_fn(
+            *(qkv.T, weight, self.conv1d.bias, history, batch.non_spec_query_start_loc),
+            cache_indices=batch.non_spec_state_indices_tensor,
+            has_initial_state=batch.has_initial_state,
+            activation="silu",
+            metadata=batch,
+        )
+        qk, v = mixed.T.tensor_split((2 * heads["key_heads"] * heads["key_dim"],), 1)
+        q, k = qk.view(len(qkv), 2, -1, heads["key_dim"]).unbind(1)
+        return (q, k, v.view(len(qkv), -1, heads["value_dim"]), g, beta), self._gates()
+
+    def _finish_prompts(self, core: Tensor, z: Tensor, out: Tensor, rows: Prefills) -> None:
+        if rows.metadata is None:  # a profile run, in which nothing has written `core`
+            core.zero_()
+            # The norm compiles a variant for each range of token counts.
+            while (count := self._next_warm_up) < len(out):
+                self._normalise(core[:count], z[:count], out[:count])
+                self._next_warm_up *= 2
+        self._normalise(core, z, out)
+
+    def _normalise(self, core: Tensor, z: Tensor, out: Tensor) -> None:
+        norm = self._norm()
+        fused_gdn_gated_rms_norm(
+            *(core.flatten(1), z.flatten(1), norm.weight, out.flatten(1), norm.eps, *out.shape[1:]),
+            norm_before_gate=True,
+            activation=norm.gate,
+            scale=self._out_scale(out),
+        )
