@@ -45,6 +45,7 @@ ENGINES = {
 # What must have happened in a workload, for it to have tested anything.
 EVENTS = {
     "boundaries": {"hits": 20},
+    "checkpoints": {"hits": 6},
     "one_token_chunks": {"hits": 4},
     "interruptions": {"preemptions": 10},
     "sleep": {"preemptions": 10},
@@ -119,6 +120,10 @@ def compare_with_stock(folder, options, names, our_options=()):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_workloads(folder, engine):
     compare_with_stock(folder, *ENGINES[engine])
+
+
+def test_prompts_leave_checkpoints():
+    compare_with_stock(str(QWEN), [], "checkpoints arrivals")
 
 
 def test_stochastic_rounding():

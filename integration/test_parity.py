@@ -24,6 +24,9 @@ FP8 = ["--kv-cache-dtype=fp8"]
 FULL_GRAPHS = "-cc.cudagraph_mode=FULL"
 ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent_gated|sigmoid_gating|gdn_decode"
+STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|scatter_states"
+CHUNK_KERNEL = "ebbtide::delta::chunk::"
+STRICT = "--worker-cls=no_flashinfer.StrictWorker"
 
 SCENARIOS = {
     "qwen3_5": (None, []),
@@ -63,6 +66,17 @@ def kernels(run, pattern):
     return {name for name in run["kernels"] if re.search(pattern, name)}
 
 
+def on_hopper():
+    return has_warpgroup_mma(torch.cuda.current_device())
+
+
+def check_prefill(stock, ours):
+    """On Hopper prompts run in our chunks, with no states gathered or scattered."""
+    assert kernels(stock, STOCK_PREFILL_KERNELS)
+    assert bool(kernels(ours, STOCK_PREFILL_KERNELS)) != on_hopper()
+    assert bool(kernels(ours, CHUNK_KERNEL)) == on_hopper()
+
+
 def check_report(report, scenario):
     assert report["passed"], report["checks"]
     ours = report["ebbtide"]
@@ -74,9 +88,11 @@ def check_report(report, scenario):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_vllm(scenario, parity, tmp_path):
     convert, options = SCENARIOS[scenario]
-    report = parity(convert(tmp_path) if convert else QWEN, *SMALL, *options)
+    strict = [STRICT] if on_hopper() else []
+    report = parity(convert(tmp_path) if convert else QWEN, *SMALL, *strict, *options)
     stock, ours = report["stock"], report["ebbtide"]
     check_report(report, scenario)
+    check_prefill(stock, ours)
 
     # None of vLLM's decode or verify kernels ran with ebbtide, in pure or mixed batches.
     assert kernels(stock, STOCK_STEP_KERNELS)
@@ -116,7 +132,7 @@ def test_vllm_with_mamba(scenario, parity, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scenario", ATTENTION_SCENARIOS)
 def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
-    if not has_warpgroup_mma(torch.cuda.current_device()):
+    if not on_hopper():
         pytest.skip("needs Hopper")
     make, options = ATTENTION_SCENARIOS[scenario]
     report = parity(make(tmp_path), *SMALL, *FP8, *options)

@@ -150,6 +150,20 @@ def boundaries(driver):
         driver.finish()
 
 
+def checkpoints(driver):
+    """Prompts pass a block boundary inside one prefill, and siblings start from its checkpoint."""
+    driver.add(driver.stretch(20), 60)  # a row that decodes beside them
+    driver.step(2)
+    stems = [driver.stretch(blocks * driver.block + n) for blocks in (1, 2) for n in (9, 40, 77)]
+    for stem in stems:
+        driver.add(stem, 30)
+    driver.finish()
+    for stem in stems:
+        sibling = stem[:-2] + driver.stretch(3)
+        driver.record.seen["hits"] += driver.keep_cached_page(sibling) > len(stem) - driver.block
+        driver.add(sibling, 200)
+
+
 def one_token_chunks(driver):
     """Prompts run as steps, and siblings then share their states in the middle of a block."""
     scheduling = driver.scheduler.scheduler_config

@@ -13,6 +13,7 @@ from ebbtide.cli.parity.records import SHORTEST_PROMPT, Job, Run, Sample
 
 SHORTEST_ANSWER, LONGEST_ANSWER = 128, 384
 FOLLOW_UP = 8  # tokens of text between an answer and the next one
+PROFILED_PROMPT = 80  # long enough to be run in chunks
 
 
 def require_usable(engine_options: list[str]) -> None:
@@ -89,7 +90,7 @@ def _run_here(job: Job, announce: Announce) -> Run:
         result.text_logprobs += _of_tokens(window, request.prompt_logprobs)
 
     each = [{"max_tokens": 2 + n % 7} for n in range(48)]
-    prompts = [stretch(FOLLOW_UP) for _ in each]
+    prompts = [stretch(min(PROFILED_PROMPT, job.longest_prompt)) for _ in each]
     result.kernels = probe.profile(llm, lambda: _generate(llm, prompts, each)).launches
     result.notes = probe.notes(llm)
     return result
