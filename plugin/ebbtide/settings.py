@@ -12,6 +12,8 @@ class Settings:
     fp8_attention: bool = True
     short_prefill_attention: bool = False  # though the engine's is faster there
     gdn_prefill: bool = True
+    kda_decode: bool = True  # and verify
+    kda_prefill: bool = True
 
     @classmethod
     def parse(cls, given: object) -> "Settings":

@@ -21,6 +21,12 @@ def single_rank(tmp_path_factory):
         initialize_model_parallel()
 
 
+@pytest.fixture(autouse=True)
+def _without_amx(monkeypatch):
+    """With it, vLLM's linear layers need C++ for the CPU that its wheel lacks."""
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+
+
 @pytest.fixture(scope="session")
 def triton_conv_update(with_gpu_kernels):
     """vLLM's GPU kernel, which runs in Triton's interpreter where there is no GPU."""

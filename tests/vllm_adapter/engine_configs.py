@@ -1,6 +1,10 @@
 """vLLM configs and layers for small models, built without an engine."""
 
+import json
+import os
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -9,10 +13,16 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 MODELS = Path(__file__).parents[2] / "integration" / "models"
 QWEN = str(MODELS / "qwen3_5")
 NEMOTRON = str(MODELS / "nemotron_h")
+KIMI = str(MODELS / "kimi_linear")
+KDA_CONFIG = json.loads(Path(KIMI, "config.json").read_text())["linear_attn_config"]
 
 
 def mtp(drafts=3, **options):
     return {"method": "mtp", "num_speculative_tokens": drafts, **options}
+
+
+def ngram(drafts=3):
+    return {"method": "ngram", "num_speculative_tokens": drafts}
 
 
 def save_config(folder, config, architecture):
@@ -23,7 +33,10 @@ def save_config(folder, config, architecture):
 
 def make_config(model=QWEN, **options):
     defaults = {"max_model_len": 1024, "max_num_seqs": 16, "skip_tokenizer_init": True}
-    return EngineArgs(model=model, **defaults | options).create_engine_config()
+    arguments = EngineArgs(model=model, **defaults | options)
+    # On a CPU, MLA would rule out prefix caching and chunked prefill. Only KDA's layers get built.
+    with mock.patch.dict(os.environ, VLLM_MLA_DISABLE="1") if model == KIMI else nullcontext():
+        return arguments.create_engine_config()
 
 
 def make_gdn(layer_class, config, prefix="layers.0.gdn", **options):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engine_configs import NEMOTRON, QWEN, make_config, mtp
+from engine_configs import KDA_CONFIG, KIMI, NEMOTRON, QWEN, make_config, mtp, ngram
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -36,6 +36,7 @@ from ebbtide.vllm.log_rows import LogRows
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("single_rank", "stand_ins")]
 BLOCK, LONGEST, CAPACITY = 8, 96, 6
 SMALL_HEADS = {
+    KIMI: {"hidden_size": 32, "linear_attn_config": KDA_CONFIG | {"head_dim": 16}},
     QWEN: {"hidden_size": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
     NEMOTRON: {"hidden_size": 32, "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16},
 }
@@ -71,12 +72,12 @@ def stand_ins(any_prefill, monkeypatch):
     monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
 
 
-@pytest.fixture(params=[QWEN, NEMOTRON], ids=["gdn", "mamba"])
+@pytest.fixture(params=[QWEN, KIMI, NEMOTRON], ids=["gdn", "kda", "mamba"])
 def model(request):
     return request.param
 
 
-@pytest.fixture(params=[QWEN], ids=["gdn"])
+@pytest.fixture(params=[QWEN, KIMI], ids=["gdn", "kda"])
 def delta_model(request):
     return request.param
 
@@ -85,6 +86,8 @@ def small_config(model, block=BLOCK, async_scheduling=False, **options):
     defaults = {"enable_prefix_caching": True, "hf_overrides": SMALL_HEADS[model]}
     if model == NEMOTRON and "prefix_match_unit" in options:
         options["prefix_match_unit"] = 4  # vLLM's prefill needs a unit to hold the conv's history
+    if model == KIMI and "speculative_config" in options:
+        options["speculative_config"] = ngram()  # it has no MTP head
     config = make_config(
         model,
         attention_backend="ebbtide",
@@ -428,7 +431,8 @@ def test_a_decode_row_that_vllm_sends_to_prefill_is_flushed_first(model):
 def test_a_tensor_parallel_rank_logs_its_own_heads(model, rank, monkeypatch):
     monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=2, rank_in_group=rank))
     engine = Engine(small_config(model, **SCENARIOS["verify"]))
-    assert (engine.worker.log.keys.shape[2], engine.worker.log.updates.shape[2]) == (1, 2)
+    heads = (engine.worker.log.keys.shape[2], engine.worker.log.updates.shape[2])
+    assert heads == (2 if model == KIMI else 1, 2)
     cross_a_boundary_and_return(engine, 11, 2, 3)
 
 

@@ -233,3 +233,22 @@ def test_what_cannot_defer_says_why(reason):
     assert isinstance(deferral.entry_bytes_or_why_not(worker), int)
     REFUSED[reason](worker)
     assert reason in deferral.entry_bytes_or_why_not(worker)
+
+
+def test_kimis_runner_state_defers_and_keeps_its_own_methods():
+    from vllm.models.kimi_k3.nvidia.model_state import KimiK3ModelState
+
+    worker, model = make_worker(make_config(attention_backend="ebbtide")), torch.nn.Module()
+    model.specialized_decode_config = model.specialized_decode = None
+    state = KimiK3ModelState(worker.vllm_config, model, None, torch.device("cpu"))
+    worker.model_runner.model_state = state
+    assert isinstance(deferral.entry_bytes_or_why_not(worker), int)
+    model.specialized_decode = object()
+    assert "keeps its state in KimiK3ModelState" in deferral.entry_bytes_or_why_not(worker)
+
+    DeferringModelState.adopt(state, LogPlan(1, 1, 1))
+    assert type(state).__mro__[1:4] == (
+        DeferringModelState,
+        KimiK3ModelState,
+        MambaHybridModelState,
+    )

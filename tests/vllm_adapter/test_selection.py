@@ -11,11 +11,12 @@ import pytest
 import torch
 import transformers
 import vllm
-from engine_configs import NEMOTRON, QWEN, make_config, make_gdn, mtp, save_config
+from engine_configs import KDA_CONFIG, KIMI, NEMOTRON, QWEN, make_config, make_gdn, mtp, save_config
 from vllm.config import AttentionConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
+from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention import selector
@@ -23,7 +24,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import ebbtide.vllm
 from ebbtide.settings import Settings
-from ebbtide.vllm import contract, delta_layer, families, gdn_layer, prefill_choice
+from ebbtide.vllm import contract, delta_layer, families, gdn_layer, kda_layer, prefill_choice
 from ebbtide.vllm.selection import settings_of
 
 FLAG = {"attention_backend": "ebbtide"}
@@ -32,6 +33,7 @@ FLAG = {"attention_backend": "ebbtide"}
 @pytest.fixture
 def log():
     """Our messages. vLLM's logger doesn't propagate to caplog."""
+    make_config()  # a process's first one removes the logger's handlers
     messages, handler = [], logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     ebbtide.vllm.logger.addHandler(handler)
@@ -41,14 +43,14 @@ def log():
 
 @pytest.fixture
 def start(as_on_a_gpu, single_rank, log):
-    """Takes a worker through start-up with one GDN layer; gives the layer and what was logged."""
+    """Takes a worker through start-up with one layer; gives the layer and what was logged."""
 
-    def run(config):
+    def run(config, layer_class=stock.QwenGatedDeltaNetAttention):
         worker = WorkerWrapperBase()
         worker.vllm_config, worker._worker_extension_cls = config, None
         worker.worker = SimpleNamespace(init_device=list, initialize_from_config=str)
         as_on_a_gpu(worker.init_device)
-        layer = make_gdn(stock.QwenGatedDeltaNetAttention, config)
+        layer = make_gdn(layer_class, config)
         as_on_a_gpu(worker.initialize_from_config, [None])
         return layer, " ".join(" ".join(log).split())
 
@@ -138,7 +140,7 @@ named, config = pickle.load(sys.stdin.buffer)
 assert named.backend.name == "EBBTIDE"
 assert sys.modules["ebbtide.vllm.selection"].settings_of(config)
 assert not torch.cuda.is_initialized()
-assert not {"ebbtide.vllm.gdn_layer", "ebbtide.vllm.mamba_layer"} & set(sys.modules)
+assert not {f"ebbtide.vllm.{kind}_layer" for kind in ("gdn", "kda", "mamba")} & set(sys.modules)
 """
     sent = pickle.dumps((AttentionConfig(backend="ebbtide"), config))
     subprocess.run([sys.executable, "-c", script], input=sent, check=True)
@@ -180,11 +182,74 @@ def test_prefill_alone_can_stay_with_vllm(options, reason, start):
     assert f"GDN prefill 1 vLLM {reason}" in table
 
 
-def test_prefill_needs_hopper(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+@pytest.mark.parametrize(
+    ("label", "model", "layer_class"),
+    [("GDN", QWEN, stock.QwenGatedDeltaNetAttention), ("KDA", KIMI, KimiGatedDeltaNetAttention)],
+    ids=["gdn", "kda"],
+)
+def test_prefill_needs_hopper(label, model, layer_class, start, monkeypatch):
+    gpu = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
+    monkeypatch.setattr(prefill_choice, "torch", SimpleNamespace(cuda=gpu, bfloat16=torch.bfloat16))
     monkeypatch.setattr(prefill_choice, "has_warpgroup_mma", lambda gpu: False)
-    assert "needs a Hopper GPU" in prefill_choice.why_no_chunks(torch.bfloat16, 128, 128)
+    _, table = start(make_config(model, **FLAG), layer_class)
+    assert f"{label} decode and verify 1 ebbtide" in table
+    assert f"{label} prefill 1 vLLM needs a Hopper GPU" in table
+
+
+def test_kda_selected_then_not(start, any_prefill):
+    layer, table = start(make_config(KIMI, **FLAG), KimiGatedDeltaNetAttention)
+    assert type(layer) is kda_layer.EbbtideKimiDeltaAttention
+    assert "KDA decode and verify 1 ebbtide deferred state writes 1" in table
+    assert "KDA prefill 1 ebbtide" in table
+
+    layer, _ = start(make_config(KIMI), KimiGatedDeltaNetAttention)
+    assert type(layer) is KimiGatedDeltaNetAttention
+
+
+@pytest.mark.parametrize(
+    ("extra", "steps", "reason"),
+    [
+        ({"ebbtide": {"kda_decode": False}}, "vLLM", "switched off by kda_decode"),
+        ({"ebbtide": {"kda_prefill": False}}, "ebbtide", "switched off by kda_prefill"),
+        ({"kda_prefill_backend": "triton"}, "ebbtide", "--kda-prefill-backend is triton"),
+    ],
+)
+def test_kda_can_be_left_to_vllm(extra, steps, reason, start):
+    _, table = start(make_config(KIMI, additional_config=extra, **FLAG), KimiGatedDeltaNetAttention)
+    assert f"KDA decode and verify 1 {steps}" in table
+    assert f"KDA prefill 1 vLLM {reason}" in table
+
+
+def test_glms_layers_are_listed_as_vllms(start):
+    from vllm.models.glm5next.common.kda import Glm5NextLinearAttention
+
+    sizes = {"linear_head_dim": 128, "linear_num_heads": 4, "linear_conv_kernel_dim": 4}
+    config = make_config(KIMI, hf_overrides=sizes | {"linear_lower_bound": -5.0}, **FLAG)
+    layer, table = start(config, Glm5NextLinearAttention)
+    assert type(layer) is Glm5NextLinearAttention
+    assert table.endswith("by Glm5NextLinearAttention 1 vLLM (GDN_ATTN) ebbtide doesn't serve it")
+
+
+def test_kimi_k3s_layers_are_listed_as_vllms(start):
+    from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention
+
+    kda = KDA_CONFIG | {"use_full_rank_gate": True, "gate_lower_bound": -5.0}
+    config = make_config(KIMI, hf_overrides={"linear_attn_config": kda}, **FLAG)
+    layer, table = start(config, KimiK3DeltaAttention)
+    assert type(layer) is KimiK3DeltaAttention
+    assert table.endswith("by KimiK3DeltaAttention 1 vLLM (KIMI_K3_KDA) ebbtide doesn't serve it")
+
+
+def test_olmos_layers_are_listed_as_vllms(start, tmp_path):
+    from vllm.model_executor.layers.mamba.gdn import olmo_gdn_linear_attn as olmo
+
+    config = transformers.OlmoHybridConfig(linear_allow_neg_eigval=False)  # as a CPU needs
+    model = save_config(tmp_path, config, "OlmoHybridForCausalLM")
+    with torch.device("meta"):
+        layer, table = start(make_config(model, **FLAG), olmo.OlmoHybridGatedDeltaNetAttention)
+    assert type(layer) is olmo.OlmoHybridGatedDeltaNetAttention
+    theirs = f"1 vLLM the layer is {olmo.__name__}.OlmoHybridGatedDeltaNetAttention"
+    assert table.endswith(f"by GDN decode and verify {theirs} GDN prefill {theirs}")
 
 
 @pytest.mark.parametrize("allowed", [False, True])

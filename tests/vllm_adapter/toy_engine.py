@@ -9,11 +9,15 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from ebbtide.vllm.families import KDA, family_of
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def forward(layer, hidden):
-    """As on a GPU, where the layer tells devices apart."""
+    """As on a GPU, where the layer tells devices apart. KDA's takes positions, and ignores them."""
+    if family_of(layer) is KDA:
+        return layer(hidden, None)
     return getattr(layer, "forward_cuda", layer)(hidden)
 
 
@@ -107,11 +111,19 @@ class ToyEngine:
             batch.checkpoint = MambaPrefillCheckpointMetadata(ints(offsets), ints(blocks), offsets)
         return batch
 
-    def run(self, rows, padding=0):
+    def random_inputs(self, tokens):
+        model = self.config.model_config
+        return torch.randn(tokens, model.get_hidden_size(), device=DEVICE).to(model.dtype)
+
+    def profile(self, tokens):
+        """vLLM's first run, which has no metadata."""
+        with torch.no_grad(), set_forward_context(None, self.config):
+            return forward(self.layer, self.random_inputs(tokens))
+
+    def run(self, rows, padding=0, hidden=None):
         batch = self.metadata(rows, padding)
-        tokens = sum(row.tokens for row in rows) + padding * self.columns
-        shape = (tokens, self.config.model_config.get_hidden_size())
-        hidden = torch.randn(shape, device=DEVICE).to(self.config.model_config.dtype)
+        if hidden is None:
+            hidden = self.random_inputs(sum(row.tokens for row in rows) + padding * self.columns)
         by_layer = {self.layer.prefix: batch}
         with torch.no_grad(), set_forward_context(by_layer, self.config):
             output = forward(self.layer, hidden)
@@ -127,6 +139,7 @@ class ToyEngine:
                 end = len(history.inputs) - row.tokens + row.forks[0]
                 self.histories[row.forks[1]] = History(history.inputs[:end], history.outputs[:end])
             start += row.tokens
+        return output
 
     def worst_error(self, model):
         errors = []

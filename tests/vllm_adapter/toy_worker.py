@@ -11,8 +11,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import toy_gdn
+import toy_kda
 import toy_mamba
-from engine_configs import NEMOTRON
+from engine_configs import KIMI, NEMOTRON, QWEN
 from toy_engine import DEVICE, forward
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -31,6 +32,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from ebbtide.vllm import deferral, startup
 from ebbtide.vllm.model_state import DeferringModelState
 
+FAMILIES = {QWEN: toy_gdn, KIMI: toy_kda, NEMOTRON: toy_mamba}
 VOCABULARY = 64
 TOLERANCE = 4 * torch.finfo(torch.float16).eps  # the log's rounding, in the worst token
 
@@ -43,7 +45,7 @@ class ToyWorker:
     def __init__(self, config, blocks, attention=True):
         self.vllm_config, self.rng = config, random.Random(0)
         torch.manual_seed(0)
-        self.family = toy_mamba if config.model_config.model == NEMOTRON else toy_gdn
+        self.family = FAMILIES[config.model_config.model]
         self.layers = [self.family.make_layer(config, f"layers.{n}.mixer") for n in range(2)]
         width = config.model_config.get_hidden_size()
         self.embedding = torch.randn(VOCABULARY, width, device=DEVICE)
@@ -87,7 +89,7 @@ class ToyWorker:
             group.create_metadata_builders(config, DEVICE)
             builder = group.get_metadata_builder(0)  # as it is on a GPU
             builder.mamba_aligned_state_indices = None
-            builder.supports_update_block_table |= self.family is toy_gdn
+            builder.supports_update_block_table |= self.family is not toy_mamba
             self.attention_groups[n].append(group)
         width = config.model_config.max_model_len // config.cache_config.block_size
         size = (2, len(groups), config.scheduler_config.max_num_seqs, width)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 TESTED_VERSIONS = ("0.35.0",)
 
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+_KDA = "vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn"
 _CHECKPOINT = "vllm.model_executor.layers.mamba.checkpoint"
 _MAMBA = "vllm.v1.attention.backends.mamba2_attn"
 _FLASH = "vllm.v1.attention.backends.flash_attn"
@@ -53,6 +54,10 @@ GDN_NAMES = _DELTA_NAMES | {
     "vllm.model_executor.layers.quantization.utils.quant_utils": "kFp8StaticTensorSym",
     "vllm.utils.multi_stream_utils": "execute_in_parallel",
     "vllm.utils.torch_utils": "_encode_layer_name",
+}
+KDA_NAMES = _DELTA_NAMES | {
+    "vllm.compilation.breakable_cudagraph": "eager_break_during_capture",
+    f"{_KDA}:KimiGatedDeltaNetAttention": "bind_kv_cache get_state_dtype _forward",
 }
 MAMBA_NAMES = {
     "vllm.config:MambaConfig": "enable_stochastic_rounding stochastic_rounding_philox_rounds",
@@ -123,8 +128,10 @@ DEFERRAL_NAMES = {
         "block_size compute_aligned_state_indices replayssm"
     ),
 }
+# It adds only specialized decode to the hybrids' model state.
+KIMI_MODEL_STATE = "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState"
 ALL_NAMES = (
-    *(HOOK_NAMES, GDN_NAMES, MAMBA_NAMES, ATTENTION_NAMES),
+    *(HOOK_NAMES, GDN_NAMES, KDA_NAMES, MAMBA_NAMES, ATTENTION_NAMES),
     *(ROUNDING_NAMES, PLANNING_NAMES, DEFERRAL_NAMES),
 )
 # Set by the layers' constructors.
@@ -136,6 +143,10 @@ GDN_LAYER_ATTRIBUTES = (
     "A_log activation beta_scale cache_config conv1d conv_kernel_size dt_bias "
     "gqa_interleaved_layout head_k_dim head_v_dim in_proj_ba in_proj_qkvz norm num_k_heads "
     "num_spec num_v_heads out_proj prefix tp_size _ba_stream _fused_gdn_gated_rms_norm"
+)
+KDA_LAYER_ATTRIBUTES = (
+    "A_log cache_config conv1d conv_size dt_bias gate_lower_bound head_dim local_num_heads "
+    "num_spec o_norm prefix"
 )
 MAMBA_LAYER_ATTRIBUTES = (
     "A D activation conv1d conv_kernel_size conv_weights dt_bias head_dim kv_cache mamba_config "

@@ -142,8 +142,6 @@ def why_not_configured(config: Any) -> str | None:
 
 
 def _why_not_this_model(worker: Any) -> str | None:
-    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
-
     layers = startup.recurrent_layers(worker.vllm_config)
     if not layers:
         return "the model has no recurrent layer"
@@ -154,7 +152,17 @@ def _why_not_this_model(worker: Any) -> str | None:
     if why_not := next(filter(None, (layer.why_not_deferred for layer in layers.values())), None):
         return why_not
     state = getattr(worker.model_runner, "model_state", None)
-    if type(state) is not MambaHybridModelState:
+    if not _is_plain_hybrid(state):
         return f"the runner keeps its state in {type(state).__name__}"
     caching = worker.vllm_config.cache_config.enable_prefix_caching
     return contract.why_lacking(state, "MambaHybridModelState", ["_mamba_ctx"] if caching else [])
+
+
+def _is_plain_hybrid(state: Any) -> bool:
+    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+    kind = type(state)
+    if f"{kind.__module__}.{kind.__name__}" == contract.KIMI_MODEL_STATE:
+        model = getattr(state, "language_model", None)
+        return getattr(model, "specialized_decode", True) is None
+    return kind is MambaHybridModelState

@@ -61,6 +61,14 @@ GDN = Family(
     our_class="EbbtideGatedDeltaNet",
     names=contract.GDN_NAMES,
 )
+KDA = Family(
+    label="KDA",
+    switch="kda_decode",
+    stock_class="KimiGatedDeltaNetAttention",
+    module="ebbtide.vllm.kda_layer",
+    our_class="EbbtideKimiDeltaAttention",
+    names=contract.KDA_NAMES,
+)
 MAMBA = Family(
     label="Mamba-2",
     switch="mamba_decode",
@@ -70,7 +78,7 @@ MAMBA = Family(
     names=contract.MAMBA_NAMES,
     has_prefill=False,
 )
-FAMILIES = (GDN, MAMBA)
+FAMILIES = (GDN, KDA, MAMBA)
 
 
 def family_of(layer: Any) -> Family | None:

@@ -34,7 +34,9 @@ class DeferringModelState(MambaHybridModelState):
     @classmethod
     def adopt(cls, state: MambaHybridModelState, plan: LogPlan) -> None:
         """The runner has made its state, and shared it, before the plan is known."""
-        state.__class__, state._plan = cls, plan
+        own = type(state)  # a model's subclass keeps its methods, behind ours
+        state.__class__ = cls if issubclass(cls, own) else type(cls.__name__, (cls, own), {})
+        state._plan = plan
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)

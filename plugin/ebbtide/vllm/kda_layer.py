@@ -1,0 +1,66 @@
+"""Kimi-Linear's KDA layer, on our kernels."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
+
+from ebbtide.vllm import contract
+from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections
+from ebbtide.vllm.gdn_batch import Prefills
+from ebbtide.vllm.served_layer import why_not_fused
+
+
+class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
+    """Replaces what lies between vLLM's projections, which is a break in its piecewise graphs."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._choose_kernels("kda_prefill")
+
+    @property
+    def heads(self) -> dict[str, int]:
+        return {
+            "key_heads": self.local_num_heads,
+            "value_heads": self.local_num_heads,
+            "key_dim": self.head_dim,
+            "value_dim": self.head_dim,
+            "channel_decay": True,
+        }
+
+    def _why_unfit(self) -> str | None:
+        attributes = contract.KDA_LAYER_ATTRIBUTES.split()
+        lacking = contract.why_lacking(self, "KimiGatedDeltaNetAttention", attributes)
+        # Its conv has SiLU whatever the model's activation is.
+        return lacking or why_not_fused(self.conv_size, "silu", self.num_spec)
+
+    @eager_break_during_capture
+    def _forward(
+        self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
+    ) -> None:
+        if self.why_stock:
+            super()._forward(mixed_qkv, g1, g2, beta, core_attn_out)
+        else:
+            self._serve((mixed_qkv, g1[0], beta[0], g2), core_attn_out[0])
+
+    def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
+        qkv, *gates = inputs
+        return (*qkv.view(len(qkv), 3, -1, self.head_dim).unbind(1), *gates)
+
+    def _gates(self) -> dict[str, Any]:
+        dt_bias = self.dt_bias.view(-1, self.head_dim)
+        return {"A_log": self.A_log, "dt_bias": dt_bias, "lower_bound": self.gate_lower_bound}
+
+    def _norm(self) -> Norm:
+        return Norm(self.o_norm.weight, self.o_norm.eps, self.o_norm.activation)
+
+    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+        qkv, g, beta, z = inputs
+        if self.why_stock_prefill:
+            with self._as_the_batch(rows):
+                super()._forward(qkv, g[None], z, beta[None], out[None])
+            return
+        if rows.metadata:
+            self._run_prompts(qkv, g, beta, out, rows)
+        self._finish_prompts(out, z, out, rows)

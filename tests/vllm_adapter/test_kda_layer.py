@@ -1,0 +1,148 @@
+"""Our KDA layer against transformers' own, over every kind of batch that vLLM builds."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import toy_kda
+from engine_configs import KDA_CONFIG, KIMI, make_config, make_gdn, ngram
+from toy_engine import DECODE, DEVICE, VERIFY, ToyEngine, forking
+from transformers import KimiLinearConfig
+from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
+from vllm.compilation import breakable_cudagraph as graphs
+from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn as stock
+
+from ebbtide.vllm import delta_layer
+from ebbtide.vllm.kda_layer import EbbtideKimiDeltaAttention
+
+pytestmark = pytest.mark.usefixtures("single_rank")
+ON_CPU = DEVICE.type == "cpu"
+TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}  # with that type throughout
+DTYPE = "float32" if ON_CPU else "bfloat16"
+BATCHES = pytest.mark.parametrize(
+    ("drafts", "batches"), [(0, DECODE), (3, VERIFY)], ids=["decode", "verify"]
+)
+
+
+def configure(drafts=0, dtype=DTYPE, settings=None, **kda):
+    return make_config(
+        KIMI,
+        attention_backend="ebbtide",
+        additional_config={"ebbtide": settings or {}},
+        dtype=dtype,
+        enable_prefix_caching=False,
+        speculative_config=ngram(drafts) if drafts else None,
+        hf_overrides={"linear_attn_config": KDA_CONFIG | kda},
+    )
+
+
+def build(**options):
+    """An engine around our layer, and transformers' layer with the same weights."""
+    torch.manual_seed(0)
+    model = KimiLinearDeltaAttention(KimiLinearConfig.from_pretrained(KIMI), 0)
+    torch.nn.init.uniform_(model.forget_gate.A_log, -2, 0)
+    torch.nn.init.uniform_(model.forget_gate.dt_bias, -6, 0)
+    torch.nn.init.uniform_(model.o_norm.weight, 0.5, 1.5)
+    weights = model.bfloat16().float().state_dict()
+    weights = {name.removeprefix("forget_gate."): weight for name, weight in weights.items()}
+    parts = [weights.pop(f"{part}_proj.weight") for part in ("q", "k", "v", "b", "f_a")]
+    weights |= {"in_proj_qkvgfab.weight": torch.cat(parts), "A_log": weights["A_log"].flatten()}
+
+    config = configure(**options)
+    layer = make_gdn(EbbtideKimiDeltaAttention, config).to(DEVICE)
+    layer.load_state_dict(weights)
+    assert layer.why_stock is None
+    return ToyEngine(config, toy_kda.ready(layer)), lambda hidden: model(hidden, None)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "batches", "steps", "prompts"),
+    [(0, DECODE, [4, 2, 1, 8], [24, 79, 1]), (3, VERIFY, [16, 6, 8, 2, 25], [28, 71, 11])],
+    ids=["decode", "verify"],
+)
+def test_outputs_match_transformers(drafts, batches, steps, prompts, calls, any_prefill):
+    engine, model = build(drafts=drafts)
+    for rows, padding in batches:
+        engine.run(rows, padding)
+    assert calls == {"fused_delta_step": steps, "prefill_delta_rule": prompts}
+    assert engine.worst_error(model) < TOLERANCE[DTYPE]
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_requests_resume_from_checkpoints(drafts, calls, any_prefill):
+    engine, model = build(drafts=drafts)
+    for rows, padding in forking(drafts):
+        engine.run(rows, padding)
+    assert calls["prefill_delta_rule"] == [20, 75, 9]
+    assert engine.worst_error(model) < TOLERANCE[DTYPE]
+
+
+@BATCHES
+def test_the_chunked_kernel_takes_the_layers_tensors(drafts, batches, only_chunks):
+    engine, model = build(drafts=drafts, dtype="bfloat16")
+    assert engine.layer.why_stock_prefill is None
+    for rows, padding in batches:
+        engine.run(rows, padding)
+    assert engine.worst_error(model) < TOLERANCE["bfloat16"]
+
+
+def test_a_bounded_gate(calls, any_prefill):
+    """transformers' layer has none, so the reference is the formula."""
+    config = configure(drafts=3, dtype="float32", gate_lower_bound=-0.5)
+    engine = ToyEngine(config, toy_kda.make_layer(config, "layers.0.kda"))
+    for rows, padding in VERIFY:
+        engine.run(rows, padding)
+
+    def formula(hidden):
+        return toy_kda.exact_outputs(engine.layer, hidden[0].to(DEVICE))[None].cpu()
+
+    assert engine.worst_error(formula) < TOLERANCE["float32"]
+
+
+@BATCHES
+def test_prefill_can_be_left_to_vllm(drafts, batches, calls, monkeypatch):
+    engine, model = build(drafts=drafts, settings={"kda_prefill": False})
+    if ON_CPU:
+        kernels = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
+        monkeypatch.setattr(f"{kernels}.chunk_kda_with_fused_gate", toy_kda.chunks_on_cpu)
+        monkeypatch.setattr(stock, "gather_initial_states", toy_kda.gather_on_cpu)
+        monkeypatch.setattr(stock, "scatter_states", toy_kda.scatter_on_cpu)
+        monkeypatch.setattr(stock, "causal_conv1d_fn", delta_layer.causal_conv1d_fn)
+    for rows, padding in batches:
+        engine.run(rows, padding)
+    assert calls["fused_delta_step"]
+    assert not calls["prefill_delta_rule"]
+    assert engine.worst_error(model) < TOLERANCE[DTYPE]
+
+
+def test_a_profile_run_has_no_metadata(calls, any_prefill):
+    engine, _ = build()
+    assert not engine.profile(5).any()
+    assert not any(calls.values())
+
+
+def test_the_layer_breaks_a_piecewise_graph(calls, any_prefill, monkeypatch):
+    """Otherwise the graph would replay the batch that it was captured with."""
+    engine, breaks = build()[0], []
+    capture = SimpleNamespace(_capturing=True, add_eager=breaks.append)
+    monkeypatch.setattr(graphs.BreakableCUDAGraphCapture, "current", lambda: capture)
+    monkeypatch.setattr(graphs, "_weak_ref_capture_arg", lambda argument: argument)
+    engine.run(*DECODE[0])
+    assert len(breaks) == 1
+    assert not any(calls.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"head_dim": 96}, "head sizes 96 and 96"),
+        ({"short_conv_kernel_size": 5}, "conv width 5"),
+        ({"drafts": 16}, "16 draft tokens"),
+    ],
+)
+def test_what_we_lack_runs_vllms_own_forward(options, reason, monkeypatch):
+    layer, seen = make_gdn(EbbtideKimiDeltaAttention, configure(**options)), []
+    assert reason in layer.why_stock
+    monkeypatch.setattr(stock.KimiGatedDeltaNetAttention, "_forward", lambda *a: seen.append(a))
+    layer._forward(mixed_qkv=1, g1=2, g2=3, beta=4, core_attn_out=5)
+    assert seen == [(layer, 1, 2, 3, 4, 5)]
