@@ -1,6 +1,8 @@
 """Our layer against transformers' own, over every kind of batch that vLLM builds."""
 
 import dataclasses
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
+from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
 from vllm.model_executor.layers.mamba.ops import gdn_prefill_conv
 from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
 
@@ -134,18 +137,32 @@ def test_static_fp8_goes_to_out_proj_already_quantised(calls, any_prefill, monke
     assert engine.worst_error(model) < 2**-4 + (0 if ON_CPU else 0.04)  # plus one e4m3 rounding
 
 
+@pytest.fixture
+def flashinfer_exits(monkeypatch):
+    """vLLM chooses FlashInfer, as on Hopper. Its warm-up would catch an Exception."""
+    monkeypatch.setattr(stock, "_resolve_gdn_prefill_backend", lambda _: ("auto", "flashinfer"))
+    module = SimpleNamespace(chunk_gated_delta_rule=lambda **_: sys.exit("FlashInfer's GDN"))
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", module)
+
+
 @LAYOUTS
-@pytest.mark.parametrize("ours", [True, False])
-def test_a_profile_run_compiles_vllms_prefill_only_if_it_serves(
-    interleaved, ours, calls, any_prefill
+def test_flashinfer_is_neither_warmed_up_nor_called(
+    interleaved, flashinfer_exits, calls, any_prefill
 ):
-    engine, warmed = build(interleaved, settings={"gdn_prefill": ours})[0], []
-    engine.layer._warmup_prefill_kernels = lambda *arguments: warmed.append(arguments)
-    hidden = torch.randn(5, 128, device=DEVICE).to(engine.config.model_config.dtype)
-    with torch.no_grad(), set_forward_context(None, engine.config):
-        assert not engine.layer.forward_cuda(hidden).any()
+    engine, _ = build(interleaved, drafts=3)
+    assert engine.layer.gdn_prefill_backend == "flashinfer"
+    assert not engine.profile(5).any()
     assert not any(calls.values())
-    assert bool(warmed) != ours
+    for rows, padding in forking(drafts=3):
+        engine.run(rows, padding)
+    assert calls["prefill_delta_rule"]
+
+
+@LAYOUTS
+def test_flashinfer_is_warmed_up_where_it_serves(interleaved, flashinfer_exits, calls):
+    engine, _ = build(interleaved, settings={"gdn_prefill": False})
+    with pytest.raises(SystemExit, match="FlashInfer's GDN"):
+        engine.profile(5)
 
 
 def test_a_profile_run_warms_the_norm_for_every_size(any_prefill, monkeypatch):
@@ -153,9 +170,7 @@ def test_a_profile_run_warms_the_norm_for_every_size(any_prefill, monkeypatch):
     monkeypatch.setattr(
         delta_layer, "fused_gdn_gated_rms_norm", lambda x, *a, **k: sizes.append(len(x))
     )
-    hidden = torch.randn(600, 128, device=DEVICE).to(engine.config.model_config.dtype)
-    with torch.no_grad(), set_forward_context(None, engine.config):
-        engine.layer.forward_cuda(hidden)
+    engine.profile(600)
     assert sizes == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 600]
 
 
