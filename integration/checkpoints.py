@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 QWEN = Path(__file__).parent / "models" / "qwen3_5"
 NEMOTRON = QWEN.with_name("nemotron_h")
+KIMI = QWEN.with_name("kimi_linear")  # only a config
 FP8_MAX = 448
 
 

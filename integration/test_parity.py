@@ -18,15 +18,23 @@ pytestmark = pytest.mark.slow
 # A fixed cache size lets several small engines share a GPU.
 SMALL = ["--longest-prompt=500", "--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
+# An untrained model would reject every draft, so they are accepted at random.
+NGRAM = [
+    "--speculative-config",
+    '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1, '
+    '"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.75, 0.5, 0.25]}',
+]
+NO_WARM_UP = ["--kernel-config", '{"enable_jit_warmup": false}']  # it compiles unused samplers
 UNCACHED = ["--no-enable-prefix-caching"]
 UNDEFERRED = ["--additional-config", '{"ebbtide": {"deferred_state": false}}']
 FP8 = ["--kv-cache-dtype=fp8"]
 FULL_GRAPHS = "-cc.cudagraph_mode=FULL"
 ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
-STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent_gated|sigmoid_gating|gdn_decode"
+STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent|sigmoid_gating|gdn_decode"
 STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|scatter_states"
 CHUNK_KERNEL = "ebbtide::delta::chunk::"
 STRICT = "--worker-cls=no_flashinfer.StrictWorker"
+FAULTY = "--worker-cls=planted_fault.FaultyWorker"
 
 SCENARIOS = {
     "qwen3_5": (None, []),
@@ -40,6 +48,7 @@ SCENARIOS = {
     "conditional_generation": (checkpoints.conditional_generation, ["--language-model-only"]),
     "static_fp8": (checkpoints.static_fp8, ["--reference", QWEN]),
 }
+KDA_SCENARIOS = {"kimi_linear": [], "kimi_linear-ngram": NGRAM}
 MAMBA_SCENARIOS = {
     "nemotron_h": (None, []),
     "nemotron_h-mtp": (None, MTP),
@@ -62,6 +71,13 @@ ATTENTION_SCENARIOS = {
 }
 
 
+@pytest.fixture
+def kimi(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_TRITON_FORCE_FIRST_CONFIG", "1")  # tuning stock's KDA is slow
+    monkeypatch.setenv("VLLM_KIMI_K3_GEMM_AR", "0")  # for several GPUs, and it imports CuTe's DSL
+    return untrained.kimi_linear(tmp_path)
+
+
 def kernels(run, pattern):
     return {name for name in run["kernels"] if re.search(pattern, name)}
 
@@ -75,6 +91,24 @@ def check_prefill(stock, ours):
     assert kernels(stock, STOCK_PREFILL_KERNELS)
     assert bool(kernels(ours, STOCK_PREFILL_KERNELS)) != on_hopper()
     assert bool(kernels(ours, CHUNK_KERNEL)) == on_hopper()
+
+
+def check_steps(stock, ours, scenario):
+    """None of vLLM's decode or verify kernels ran with ebbtide, in pure or mixed batches."""
+    assert kernels(stock, STOCK_STEP_KERNELS)
+    assert not kernels(ours, STOCK_STEP_KERNELS)
+    assert not stock["ebbtide_launches"]
+    steps = {name.rpartition("::")[2] for name in ours["kernels"]} & {
+        "step_kernel",
+        "deferred_kernel",
+    }
+    assert steps == {"step_kernel" if "undeferred" in scenario else "deferred_kernel"}
+
+
+def check_fault_is_caught(report):
+    assert report["checks"]["ebbtide_launches"]["passed"]
+    assert not report["checks"]["mean_error"]["passed"]
+    assert not report["passed"]
 
 
 def check_report(report, scenario):
@@ -93,21 +127,22 @@ def test_vllm(scenario, parity, tmp_path):
     stock, ours = report["stock"], report["ebbtide"]
     check_report(report, scenario)
     check_prefill(stock, ours)
-
-    # None of vLLM's decode or verify kernels ran with ebbtide, in pure or mixed batches.
-    assert kernels(stock, STOCK_STEP_KERNELS)
-    assert not kernels(ours, STOCK_STEP_KERNELS)
-    assert not stock["ebbtide_launches"]
-    steps = {name.rpartition("::")[2] for name in ours["kernels"]} & {
-        "step_kernel",
-        "deferred_kernel",
-    }
-    assert steps == {"step_kernel" if "undeferred" in scenario else "deferred_kernel"}
+    check_steps(stock, ours, scenario)
     if scenario == "static_fp8":
         quantising = [
             sum(n for k, n in r["kernels"].items() if "quant" in k) for r in (stock, ours)
         ]
         assert quantising[1] <= quantising[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", KDA_SCENARIOS)
+def test_vllm_with_kda(scenario, parity, kimi):
+    report = parity(kimi, *SMALL, *NO_WARM_UP, *KDA_SCENARIOS[scenario])
+    stock, ours = report["stock"], report["ebbtide"]
+    check_report(report, scenario)
+    check_prefill(stock, ours)
+    check_steps(stock, ours, scenario)
 
 
 @pytest.mark.gpu
@@ -147,10 +182,12 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
 def test_a_planted_fault_fails(model, parity):
-    report = parity(model, *SMALL, *MTP, "--worker-cls=planted_fault.FaultyWorker")
-    assert report["checks"]["ebbtide_launches"]["passed"]
-    assert not report["checks"]["mean_error"]["passed"]
-    assert not report["passed"]
+    check_fault_is_caught(parity(model, *SMALL, *MTP, FAULTY))
+
+
+@pytest.mark.gpu
+def test_a_planted_fault_fails_with_kda(parity, kimi):
+    check_fault_is_caught(parity(kimi, *SMALL, *NO_WARM_UP, *NGRAM, FAULTY))
 
 
 @pytest.mark.gpu

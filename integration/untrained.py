@@ -4,8 +4,9 @@ import shutil
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
-from checkpoints import NEMOTRON
+from checkpoints import KIMI, NEMOTRON
 
 SIZES = {"vocab_size": 1024, "hidden_size": 128, "bos_token_id": 0, "eos_token_id": 0}
 HYBRID = SIZES | {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 256}
@@ -29,6 +30,10 @@ def _write(folder, config, sharp=False):
         for weight in attention.parameters():
             torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
     model.bfloat16().save_pretrained(folder)
+    return _with_tokenizer(folder)
+
+
+def _with_tokenizer(folder):
     for tokenizer_file in NEMOTRON.glob("tokenizer*"):
         shutil.copyfile(tokenizer_file, folder / tokenizer_file.name)
     return folder
@@ -59,6 +64,35 @@ def granite(folder):
         **HYBRID,
     )
     return _write(folder, config)
+
+
+def kimi_linear(folder):
+    """In the released checkpoint's format, with no experts.
+
+    Each projection keeps its input's scale, so most of the output has been through a state. Its
+    channels remember for one token to several thousand.
+    """
+    torch.manual_seed(0)
+    model = transformers.KimiLinearForCausalLM(transformers.KimiLinearConfig.from_pretrained(KIMI))
+    weights = {}
+    for name, weight in model.state_dict().items():
+        name = name.replace("forget_gate.", "")
+        if name.endswith("A_log"):
+            weight.uniform_(-3, 0)
+        elif name.endswith("dt_bias"):
+            weight.uniform_(-6, 1)
+        elif weight.ndim == 1:
+            weight.uniform_(0.5, 1.5)
+        else:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        parts = {name: weight}
+        if "conv1d" in name:
+            names = [name.replace("conv1d", f"{part}_conv1d") for part in "qkv"]
+            parts = dict(zip(names, weight.chunk(3), strict=True))
+        weights |= {key: part.bfloat16() for key, part in parts.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    shutil.copyfile(KIMI / "config.json", folder / "config.json")
+    return _with_tokenizer(folder)
 
 
 def llama(folder):
