@@ -57,8 +57,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
   const int columns = warps * Tile::kColumns;
-  const unsigned group_column = blockIdx.x * columns;
-  const int member = group_column / p.value_dim, first_column = group_column % p.value_dim;
+  const int group_column = blockIdx.x * columns;  // a pinned value_dim is a power of two
+  const int member =
+      Pinned ? group_column >> (31 - __clz(p.value_dim)) : group_column / p.value_dim;
+  const int first_column = Pinned ? group_column & (p.value_dim - 1) : group_column % p.value_dim;
   const int key_head = blockIdx.y, head = key_head * p.group + member;
 
   if (!p.routing.cu_seqlens) {
