@@ -8,6 +8,7 @@ namespace ebbtide::delta::chunk {
 
 constexpr int kWarpgroupWarps = wgmma::kThreads / kWarpSize;
 constexpr int kMaxSharedBytes = 227 * 1024;
+constexpr int kFirstPreparer = 1, kAllPreparers = 3;  // named barriers
 
 // A lower triangular matrix as WGMMA's right operand. It has bands of up to 32 rows, each of which
 // ends with its last block on the diagonal.
@@ -50,7 +51,7 @@ class Triangle {
 template <int Tokens, int Halves>
 struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
-  static constexpr bool kOutputs = true;
+  static constexpr bool kOutputs = true, kNormed = false;
 
   KeyTile<Tokens> q, k;
   ValueTile<Tokens> v[Halves];  // and then the outputs
@@ -105,6 +106,36 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
+// Its outputs go through the gated norm.
+template <typename Stage>
+struct NormedStage : Stage {
+  static constexpr bool kNormed = true;
+};
+
+template <int Stages>
+struct NormShared {
+  static constexpr int kWarps = 2 * kWarpgroupWarps;
+
+  // For the sums of squares of a warp's 16 tokens, from the head's other CTA.
+  struct Box {
+    float4 squares[kBlock / 4];
+    ptx::Mailbox mail;
+  };
+
+  alignas(16) float weights[kHeadDim];  // over the output's scale
+  Box boxes[kWarps][2];
+  ptx::BulkCopies barriers[Stages];
+
+  // Completes when the chunk's outputs have left its stage.
+  __device__ ptx::BulkCopies& emptied(unsigned chunk) { return barriers[chunk % Stages]; }
+
+  // One warp.
+  __device__ void open(int warps_for_a_chunk) {
+    if (lane_index() < Stages) barriers[lane_index()].open(warps_for_a_chunk);
+    if (lane_index() < 2 * kWarps) boxes[lane_index() / 2][lane_index() % 2].mail.open();
+  }
+};
+
 // Each completes once for every chunk that its stage holds, in this order. Only GDN has
 // `multiplied`.
 struct StageBarriers {
@@ -117,13 +148,14 @@ struct Shared {
   using Stage = StageType;
   static constexpr int kPreparers = 3 - Stage::kScanners;
   static constexpr int kThreads = 4 * wgmma::kThreads;
+  static constexpr int kCluster = Stage::kNormed ? 2 / Stage::kHalves : Stage::kCtas;
   // So many that the same CTA prepares all of a stage's chunks.
   static constexpr int kStages =
-      (kMaxSharedBytes - 1024) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
-  static_assert(kStages * sizeof(StageBarriers) < 1024);
+      (kMaxSharedBytes - 3 * 1024) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
 
   Stage stages[kStages];
   StageBarriers barriers[kStages];
+  NormShared<kStages> norm;
 
   // One thread for each stage.
   __device__ void open(int stage) {
@@ -157,8 +189,7 @@ struct Shared {
       if (lane_index() == 0) (barriers.*barrier).arrive();
     }
 
-    // Every scanning warp. The stage is free once all CTAs' have called
-    // this.
+    // Every scanning warp. The stage is free once all CTAs' have called this.
     __device__ void release() const {
       __syncwarp();
       if (lane_index() != 0) return;

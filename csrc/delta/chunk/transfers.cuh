@@ -164,4 +164,19 @@ __device__ inline void move_values(Ring& ring, const Params& p, const Maps& maps
   ptx::drain_box_stores<0>();
 }
 
+// One warp, where the norm takes the outputs away.
+template <typename Ring, int Tokens>
+__device__ inline void supply_values(Ring& ring, const Params& p, const Maps& maps,
+                                     const Work<Tokens>& work) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < work.walk.chunks(); ++chunk) {
+    const auto place = ring[chunk];
+    ring.norm.emptied(chunk).wait(place.round - 1);
+    ptx::BulkCopies::follow_reads();
+    load_values(place, p, maps, work, work.walk[chunk]);
+    __syncwarp();
+  }
+  ptx::wait_for_copies();
+}
+
 }  // namespace ebbtide::delta::chunk
