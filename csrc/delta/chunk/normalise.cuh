@@ -79,8 +79,7 @@ class Normaliser {
       scale(values, squares[pass], weights, z[pass]);
       write(out, values, pass * kPassTokens < left);
     }
-    __syncwarp();
-    if (lane_index() == 0) ring_.norm.emptied(chunk).arrive();
+    arrive_as_warp(ring_.norm.emptied(chunk));
   }
 
  private:

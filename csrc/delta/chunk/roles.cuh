@@ -81,6 +81,8 @@ __device__ inline void scan_chunks(Ring& ring, const Params& p, const Work<Token
 #pragma unroll 1
   for (int leg = work.walk.checkpoint ? 0 : 1; leg < 2; ++leg) {
     for (const int end = leg ? chunks : work.walk.before_checkpoint(); chunk < end; ++chunk) {
+      if (kForRacecheck && Ring::Stage::kNormed)
+        ring.norm.emptied(chunk).wait(ring[chunk].round - 1);
       scanner.scan(ring[chunk], index);
     }
     if (const int slot = leg ? ends.last_slot : ends.checkpoint_slot; slot != kNoSlot) {

@@ -10,6 +10,20 @@ constexpr int kWarpgroupWarps = wgmma::kThreads / kWarpSize;
 constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kFirstPreparer = 1, kAllPreparers = 3;  // named barriers
 
+// racecheck credits only a thread that arrives, and follows no chain of barriers. In a build for it
+// every lane arrives, and some arrivals and waits that a chain implies are spelt out.
+#ifdef EBBTIDE_RACECHECK
+constexpr bool kForRacecheck = true;
+#else
+constexpr bool kForRacecheck = false;
+#endif
+constexpr int kArrivingLanes = kForRacecheck ? kWarpSize : 1;
+
+__device__ inline void arrive_as_warp(ptx::BulkCopies& barrier) {
+  __syncwarp();
+  if (kForRacecheck || lane_index() == 0) barrier.arrive();
+}
+
 // A lower triangular matrix as WGMMA's right operand. It has bands of up to 32 rows, each of which
 // ends with its last block on the diagonal.
 template <typename T, int Tokens>
@@ -131,7 +145,7 @@ struct NormShared {
 
   // One warp.
   __device__ void open(int warps_for_a_chunk) {
-    if (lane_index() < Stages) barriers[lane_index()].open(warps_for_a_chunk);
+    if (lane_index() < Stages) barriers[lane_index()].open(warps_for_a_chunk * kArrivingLanes);
     if (lane_index() < 2 * kWarps) boxes[lane_index() / 2][lane_index() % 2].mail.open();
   }
 };
@@ -159,11 +173,15 @@ struct Shared {
 
   // One thread for each stage.
   __device__ void open(int stage) {
-    barriers[stage].keys_loaded.open(2);  // the copies, and the gates that a warp works out
-    barriers[stage].values_loaded.open();
-    barriers[stage].multiplied.open(kWarpgroupWarps);
-    barriers[stage].prepared.open();
-    barriers[stage].scanned.open(Stage::kCtas * Stage::kScanners * kWarpgroupWarps);
+    constexpr int kScanningWarps = Stage::kScanners * kWarpgroupWarps;
+    constexpr int kEarlierWarps = Stage::kPerChannel ? 2 : 2 + kWarpgroupWarps;
+    const int implied = kForRacecheck && stage % Stage::kCtas == rank() ? kWarpSize : 0;
+    barriers[stage].keys_loaded.open(1 + kArrivingLanes);  // the copies, and a warp's gates
+    barriers[stage].values_loaded.open(kArrivingLanes);
+    barriers[stage].multiplied.open(kWarpgroupWarps * kArrivingLanes);
+    barriers[stage].prepared.open(implied ? (kEarlierWarps - 1) * implied : 1);
+    barriers[stage].scanned.open((kArrivingLanes + Stage::kCtas - 1) * kScanningWarps +
+                                 kEarlierWarps * implied);
   }
 
   // Among the CTAs that share their preparing.
@@ -185,16 +203,22 @@ struct Shared {
     // A whole warp, whose stores WGMMA or TMA will read.
     __device__ void publish(ptx::BulkCopies StageBarriers::* barrier) const {
       wgmma::publish_stores();
-      __syncwarp();
-      if (lane_index() == 0) (barriers.*barrier).arrive();
+      hand_on(barrier);
+    }
+
+    // A whole warp that is done with the stage, ahead of the scan.
+    __device__ void hand_on(ptx::BulkCopies StageBarriers::* barrier) const {
+      arrive_as_warp(barriers.*barrier);
+      if (kForRacecheck && barrier == &StageBarriers::multiplied) barriers.prepared.arrive();
+      if (kForRacecheck) barriers.scanned.arrive();
     }
 
     // Every scanning warp. The stage is free once all CTAs' have called this.
     __device__ void release() const {
       __syncwarp();
-      if (lane_index() != 0) return;
+      if (!kForRacecheck && lane_index() != 0) return;
       barriers.scanned.arrive();
-      if (Stage::kCtas > 1) barriers.scanned.arrive_in(rank() ^ 1);
+      if (Stage::kCtas > 1 && lane_index() == 0) barriers.scanned.arrive_in(rank() ^ 1);
     }
   };
 
