@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from delta_layer_cases import BATCHES, COUNTED_BATCHES, DTYPE, TOLERANCE
 from engine_configs import make_config, make_gdn, mtp
-from toy_engine import DECODE, DEVICE, VERIFY, Row, ToyEngine, forking
+from toy_engine import DEVICE, ON_CPU, VERIFY, Row, ToyEngine, forking
 from toy_gdn import fused_conv_on_cpu, prefill_on_cpu
 from transformers import Qwen3NextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
@@ -21,9 +22,6 @@ from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
 from ebbtide.vllm import delta_layer, gdn_batch, gdn_layer
 
 pytestmark = pytest.mark.usefixtures("single_rank")
-ON_CPU = DEVICE.type == "cpu"
-TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}  # with that type throughout
-DTYPE = "float32" if ON_CPU else "bfloat16"
 LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
 
 
@@ -73,11 +71,7 @@ def build(interleaved=False, drafts=0, dtype=DTYPE, settings=None, **layer_optio
 
 
 @LAYOUTS
-@pytest.mark.parametrize(
-    ("drafts", "batches", "steps", "prompts"),
-    [(0, DECODE, [4, 2, 1, 8], [24, 79, 1]), (3, VERIFY, [16, 6, 8, 2, 25], [28, 71, 11])],
-    ids=["decode", "verify"],
-)
+@COUNTED_BATCHES
 def test_outputs_match_transformers(interleaved, drafts, batches, steps, prompts, calls, conv):
     engine, model = build(interleaved, drafts)
     for rows, padding in batches:
@@ -106,9 +100,7 @@ def test_the_chunked_kernel_takes_the_layers_tensors(interleaved, only_chunks):
 
 
 @LAYOUTS
-@pytest.mark.parametrize(
-    ("drafts", "batches"), [(0, DECODE), (3, VERIFY)], ids=["decode", "verify"]
-)
+@BATCHES
 def test_prefill_can_be_left_to_vllm(interleaved, drafts, batches, calls, monkeypatch):
     if ON_CPU:
         monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core", prefill_on_cpu)

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import toy_kda
+from delta_layer_cases import BATCHES, COUNTED_BATCHES, DTYPE, TOLERANCE
 from engine_configs import KDA_CONFIG, KIMI, make_config, make_gdn, ngram
-from toy_engine import DECODE, DEVICE, VERIFY, ToyEngine, forking
+from toy_engine import DECODE, DEVICE, ON_CPU, VERIFY, ToyEngine, forking
 from transformers import KimiLinearConfig
 from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
 from vllm.compilation import breakable_cudagraph as graphs
@@ -16,12 +17,6 @@ from ebbtide.vllm import delta_layer
 from ebbtide.vllm.kda_layer import EbbtideKimiDeltaAttention
 
 pytestmark = pytest.mark.usefixtures("single_rank")
-ON_CPU = DEVICE.type == "cpu"
-TOLERANCE = {"float32": 1e-4, "bfloat16": 0.04}  # with that type throughout
-DTYPE = "float32" if ON_CPU else "bfloat16"
-BATCHES = pytest.mark.parametrize(
-    ("drafts", "batches"), [(0, DECODE), (3, VERIFY)], ids=["decode", "verify"]
-)
 
 
 def configure(drafts=0, dtype=DTYPE, settings=None, **kda):
@@ -55,11 +50,7 @@ def build(**options):
     return ToyEngine(config, toy_kda.ready(layer)), lambda hidden: model(hidden, None)
 
 
-@pytest.mark.parametrize(
-    ("drafts", "batches", "steps", "prompts"),
-    [(0, DECODE, [4, 2, 1, 8], [24, 79, 1]), (3, VERIFY, [16, 6, 8, 2, 25], [28, 71, 11])],
-    ids=["decode", "verify"],
-)
+@COUNTED_BATCHES
 def test_outputs_match_transformers(drafts, batches, steps, prompts, calls, any_prefill):
     engine, model = build(drafts=drafts)
     for rows, padding in batches:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from engine_configs import NEMOTRON, make_config, make_mamba, mtp
-from toy_engine import DECODE, DEVICE, Row, ToyEngine
+from toy_engine import DECODE, DEVICE, ON_CPU, Row, ToyEngine
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
@@ -11,7 +11,6 @@ from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
 from ebbtide.vllm import mamba_layer
 
 pytestmark = pytest.mark.usefixtures("single_rank", "mamba_kernels")
-ON_CPU = DEVICE.type == "cpu"
 SIZES = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 32, "chunk_size": 32}
 
 # Batches, as in DECODE.
