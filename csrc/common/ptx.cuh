@@ -91,6 +91,23 @@ __device__ inline void store_words(void* address, const uint32_t (&w)[Words]) {
   }
 }
 
+// Without a branch, into which the compiler would move all that leads to the words.
+template <int Words>
+__device__ inline void store_words_if(bool wanted, void* address, const uint32_t (&w)[Words]) {
+  static_assert(Words == 2 || Words == 4);
+  if constexpr (Words == 4) {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::
+            "r"(int{wanted}),
+        "l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  } else {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(
+            int{wanted}),
+        "l"(address), "r"(w[0]), "r"(w[1]));
+  }
+}
+
 __device__ inline void prefetch_l2_bulk(const void* address, uint32_t bytes) {
   EBBTIDE_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
@@ -318,8 +335,8 @@ __device__ inline void cluster_arrive_relaxed() {
 
 __device__ inline void cluster_wait() { EBBTIDE_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
 
-// A single-use mbarrier that counts the bytes other CTAs of the cluster send to this one. Unlike a
-// releasing cluster barrier, it doesn't wait for the senders' global stores to land.
+// An mbarrier that counts the bytes other CTAs of the cluster send to this one. Unlike a releasing
+// cluster barrier, it doesn't wait for the senders' global stores to land.
 struct Mailbox {
   uint64_t barrier;
 
@@ -330,7 +347,7 @@ struct Mailbox {
         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)) : "memory");
   }
 
-  // One thread, once, before or after the bytes arrive.
+  // One thread, once for each batch, before or after its bytes arrive.
   __device__ void expect(uint32_t bytes) {
     EBBTIDE_SM90_ASM(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -339,7 +356,10 @@ struct Mailbox {
 
   // Copies four floats of this CTA's shared memory to the same place in CTA `rank`.
   __device__ void send(const float* source, int rank) {
-    [[maybe_unused]] const float4 value = *reinterpret_cast<const float4*>(source);
+    send(*reinterpret_cast<const float4*>(source), source, rank);
+  }
+
+  __device__ void send(float4 value, const float* place, int rank) {
     EBBTIDE_SM90_ASM(
         "{\n"
         ".reg .b32 target, barrier;\n"
@@ -347,20 +367,21 @@ struct Mailbox {
         "mapa.shared::cluster.u32 barrier, %1, %2;\n"
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
         " [target], {%3, %4, %5, %6}, [barrier];\n"
-        "}" ::"r"(shared_address(source)),
+        "}" ::"r"(shared_address(place)),
         "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
         "f"(value.w) : "memory");
   }
 
   // Returns once every expected byte is visible to the calling thread.
-  __device__ void wait() {
+  __device__ void wait(int batch = 0) {
     EBBTIDE_SM90_ASM(
         "{\n"
         ".reg .pred done;\n"
         "RETRY:\n"
-        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra RETRY;\n"
-        "}" ::"r"(shared_address(&barrier)) : "memory");
+        "}" ::"r"(shared_address(&barrier)),
+        "r"(batch & 1) : "memory");
   }
 };
 

@@ -136,6 +136,30 @@ inline View<4> output_of(const Common& in, const Params& p, const HeadLayout& he
   return heads.columns(out.typed(in.q.scalar_type(), "of q's dtype").writable(), p.value_dim);
 }
 
+// The norm, and the output that it leads to.
+inline Norm norm_of(const Common& in, Params& p, const HeadLayout& heads, const Tensor& z,
+                    const Tensor& weight, double eps, bool sigmoid_gate,
+                    const OptionalTensor& out_scale) {
+  Norm norm{};
+  norm.z = heads.columns(in("z", z).typed(in.q.scalar_type(), "of q's dtype"), p.value_dim);
+  norm.weight = in("norm_weight", weight).floating().shaped({p.value_dim}).view<1>();
+  require(eps > 0, "norm_eps must be positive, got ", eps);
+  norm.eps = eps;
+  norm.sigmoid_gate = sigmoid_gate;
+
+  const Argument output = in("out", in.out);
+  if (out_scale) {
+    in("out_scale", *out_scale).typed(ScalarType::Float, "float32");
+    require(out_scale->numel() == 1, "out_scale must have one element, got ", out_scale->numel());
+    norm.out_scale = static_cast<const float*>(out_scale->data_ptr());
+    output.typed(ScalarType::Float8_e4m3fn, "float8_e4m3fn when out_scale is given");
+  } else {
+    output.typed(in.q.scalar_type(), "of q's dtype");
+  }
+  p.out = heads.columns(output.writable(), p.value_dim);
+  return norm;
+}
+
 inline bool has_work(const Params& p) { return p.routing.sequences > 0 && p.routing.tokens > 0; }
 
 }  // namespace ebbtide::delta

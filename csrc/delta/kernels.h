@@ -11,6 +11,9 @@ namespace ebbtide::delta {
 cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
                           const Device& device, cudaStream_t stream);
 
+// From `input`, which is laid out as v, to the output.
+cudaError_t run_norm(const Params& p, const View<4>& input, const Norm& norm, cudaStream_t stream);
+
 cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
                      cudaStream_t stream);
 

@@ -37,6 +37,8 @@ bool has_right_pieces(int length, int checkpoint, int count) {
 constexpr ebbtide::Device kH100{.multiprocessors = 132, .max_cluster = 8};
 static_assert(pieces_for(8, 8192, kH100) == 8 && pieces_for(16, 8192, kH100) == 4);
 static_assert(pieces_for(32, 8192, kH100) == 1 && pieces_for(8, 512, kH100) == 1);
+static_assert(is_worth_chunks(30, 2, false) && !is_worth_chunks(29, 2, false));
+static_assert(is_worth_chunks(20, 2, true) && !is_worth_chunks(19, 2, true));
 
 int main() {
   for (int length = 0; length <= 300; ++length) {

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from prefill_checks import Prefill
 
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.ops.library import has_bulk_copies, has_float8
@@ -37,6 +38,19 @@ def ssu(request):
 @pytest.fixture(scope="session", params=ON_GPU)
 def gpu_ssu(request):
     return on_gpu(request.param)
+
+
+CHUNKED = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chunked", "chunked-whole-heads")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("recurrent", marks=pytest.mark.gpu), *CHUNKED])
+def prefill(request):
+    return Prefill(request.param)
+
+
+@pytest.fixture(params=CHUNKED)
+def chunked(request):
+    return Prefill(request.param)
 
 
 @pytest.fixture

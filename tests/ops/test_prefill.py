@@ -3,7 +3,6 @@
 import pytest
 import torch
 from op_checks import assert_correct, assert_same_bytes, changed, ints, restore, snapshot
-from prefill_checks import Prefill
 
 from ebbtide import prefill_delta_rule, recurrent_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
@@ -12,19 +11,6 @@ from ebbtide.checks.delta_cases import DeltaCase
 DECAYS = ["head", "channel", "bounded"]
 RAGGED = (150, 1, 0, 64, 17, 129)
 each_decay = pytest.mark.parametrize("decay", DECAYS)
-
-
-CHUNKED = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chunked", "chunked-whole-heads")]
-
-
-@pytest.fixture(params=["cpu", pytest.param("recurrent", marks=pytest.mark.gpu), *CHUNKED])
-def prefill(request):
-    return Prefill(request.param)
-
-
-@pytest.fixture(params=CHUNKED)
-def chunked(request):
-    return Prefill(request.param)
 
 
 @each_decay

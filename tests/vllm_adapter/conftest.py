@@ -73,7 +73,7 @@ def calls(with_gpu_kernels, monkeypatch):
     from toy_gdn import norm_on_cpu
     from vllm.model_executor.layers.mamba.ops import causal_conv1d
 
-    from ebbtide.vllm import delta_layer
+    from ebbtide.vllm import delta_layer, gdn_layer
 
     def count(name):
         op, tokens = getattr(delta_layer, name), []
@@ -86,23 +86,19 @@ def calls(with_gpu_kernels, monkeypatch):
         conv = with_gpu_kernels(causal_conv1d)
         conv._causal_conv1d_fwd_kernel = KeepsItsArguments(conv._causal_conv1d_fwd_kernel)
         monkeypatch.setattr(delta_layer, "causal_conv1d_fn", conv.causal_conv1d_fn)
-        monkeypatch.setattr(delta_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
+        monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
     return {name: count(name) for name in ("fused_delta_step", "prefill_delta_rule")}
 
 
 @pytest.fixture
 def only_chunks(monkeypatch):
     """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
-    from toy_gdn import norm_on_cpu
-
     from ebbtide.vllm import delta_layer
 
     if why_not := prefill_choice.why_no_chunks(torch.bfloat16, 128, 128):
         pytest.skip(why_not)
     op = functools.partial(delta_layer.prefill_delta_rule, algorithm="chunked")
     monkeypatch.setattr(delta_layer, "prefill_delta_rule", op)
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(delta_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
 
 
 @pytest.fixture

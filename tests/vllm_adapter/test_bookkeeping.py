@@ -15,7 +15,6 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from toy_gdn import norm_on_cpu
 from toy_mamba import scan_on_cpu
 from toy_worker import ToyWorker
 from vllm import SamplingParams
@@ -65,7 +64,6 @@ def stand_ins(any_prefill, monkeypatch):
         "compute_aligned_state_indices",
         lambda self, lengths, rows: live_blocks(self, lengths.as_subclass(PassesForGpu), rows),
     )
-    monkeypatch.setattr(delta_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
     monkeypatch.setattr(mamba_mixer2, "mamba_chunk_scan_combined_varlen", scan_on_cpu)
     monkeypatch.setattr(mamba_utils, "_TEMPORAL_TILES", 1)  # Triton's interpreter is slow
     monkeypatch.setattr(log_plan, "MAX_ENTRIES", CAPACITY)  # shorter than a block

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
 from vllm.model_executor.layers.mamba.ops import gdn_prefill_conv
 from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
 
-from ebbtide.vllm import delta_layer, gdn_batch, gdn_layer
+from ebbtide.vllm import gdn_batch, gdn_layer
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
@@ -157,10 +157,11 @@ def test_flashinfer_is_warmed_up_where_it_serves(interleaved, flashinfer_exits, 
         engine.profile(5)
 
 
-def test_a_profile_run_warms_the_norm_for_every_size(any_prefill, monkeypatch):
-    engine, sizes = build()[0], []
+def test_a_profile_run_warms_vllms_norm_for_every_size(monkeypatch):
+    engine, sizes = build(settings={"gdn_prefill": False})[0], []
+    monkeypatch.setattr(engine.layer, "_forward_core", lambda *_: None)
     monkeypatch.setattr(
-        delta_layer, "fused_gdn_gated_rms_norm", lambda x, *a, **k: sizes.append(len(x))
+        gdn_layer, "fused_gdn_gated_rms_norm", lambda x, *a, **k: sizes.append(len(x))
     )
     engine.profile(600)
     assert sizes == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 600]

@@ -72,6 +72,8 @@ constexpr int pieces_for(long heads, int tokens, const Device& device) {
 }
 
 // Whether sequences of this mean length run faster in chunks than token by token.
-constexpr bool is_worth_chunks(int tokens, int sequences) { return tokens >= 8L * sequences; }
+constexpr bool is_worth_chunks(int tokens, int sequences, bool per_channel) {
+  return tokens >= (per_channel ? 10L : 15L) * sequences;
+}
 
 }  // namespace ebbtide::delta::chunk

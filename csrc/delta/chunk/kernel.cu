@@ -32,18 +32,22 @@ __device__ inline void set_registers() {
 // A CTA is sent nothing before its barriers are open, or after it has ended.
 template <typename Stage>
 __device__ inline void meet_cluster() {
-  if constexpr (Stage::kCtas > 1) __syncwarp(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
+  if constexpr (Shared<Stage>::kCluster > 1) {
+    __syncwarp(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
+  }
 }
 
 template <typename Stage>
 __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
     chunk_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
-                 const __grid_constant__ Pieces pieces, const __grid_constant__ Maps maps) {
+                 const __grid_constant__ Pieces pieces, const __grid_constant__ Maps maps,
+                 const __grid_constant__ Norm norm) {
   if constexpr (kHasWarpgroupMma) {
     constexpr int kHalves = Stage::kHalves;
     auto& ring = shared_tiles<Shared<Stage>>();
     if (threadIdx.x < ring.kStages) ring.open(threadIdx.x);
     if (threadIdx.x == kWarpSize) maps.prefetch(Stage::kPerChannel);
+    if (Stage::kNormed && threadIdx.x / kWarpSize == 2) ring.norm.open(Stage::kPreparingWarps);
     __syncthreads();
     meet_cluster<Stage>();
     ptx::follow_previous_kernel();
@@ -71,7 +75,7 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
       serve_chunks(ring, p, maps, work, warp);
     } else if (warpgroup <= ring.kPreparers) {
       set_registers<Registers<Stage>::kPreparer>();
-      prepare_chunks(ring, p, work, warp - kWarpgroupWarps);
+      prepare_chunks(ring, p, norm, work, warp - kWarpgroupWarps);
     } else {
       set_registers<Registers<Stage>::kScanner>();
       const int index = warpgroup - 1 - ring.kPreparers;
@@ -113,8 +117,8 @@ cudaError_t describe(Maps& maps, const Params& p) {
 
 }  // namespace
 
-cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Device& device,
-                cudaStream_t stream) {
+cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Norm& norm,
+                const Device& device, cudaStream_t stream) {
   Maps maps{};
   if (const cudaError_t status = describe(maps, p)) return status;
   const auto run_stages = [&]<typename Stage>() {
@@ -122,16 +126,20 @@ cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, c
     const Launch shape{
         .grid = dim3(p.group * 2 / Stage::kHalves, p.key_heads, p.routing.sequences * pieces.count),
         .threads = Shared<Stage>::kThreads,
-        .cluster = Stage::kCtas,
+        .cluster = Shared<Stage>::kCluster,
         .shared_bytes = sizeof(Shared<Stage>),
         .early = true};
-    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps);
+    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps, norm);
+  };
+  const auto run_outputs = [&]<typename Stage>() {
+    return norm.z ? run_stages.template operator()<NormedStage<Stage>>()
+                  : run_stages.template operator()<Stage>();
   };
   const auto run_halves = [&]<int Halves>() {
-    if (!p.gates.per_channel) return run_stages.template operator()<HeadGateStage<Halves>>();
+    if (!p.gates.per_channel) return run_outputs.template operator()<HeadGateStage<Halves>>();
     return p.gates.g.dtype == DType::kFloat32
-               ? run_stages.template operator()<ChannelGateStage<Halves, float>>()
-               : run_stages.template operator()<ChannelGateStage<Halves, Bf16>>();
+               ? run_outputs.template operator()<ChannelGateStage<Halves, float>>()
+               : run_outputs.template operator()<ChannelGateStage<Halves, Bf16>>();
   };
   if (pieces.count > 1) {
     if (const cudaError_t status = run_stages.template operator()<SummaryStage>()) return status;

@@ -18,29 +18,29 @@ inline bool has_mappable_rows(const Params& p, const View<4>& view, int members)
   const auto fits = [](int size, int64_t stride) {
     return size == 1 || (stride > 0 && stride % 16 == 0 && stride < int64_t{1} << 40);
   };
-  return view.stride[3] == (view.dtype == DType::kFloat32 ? 4 : 2) &&
-         reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
+  const int bytes = view.dtype == DType::kFloat32 ? 4 : view.dtype == DType::kFloat8 ? 1 : 2;
+  return view.stride[3] == bytes && reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
          fits(p.routing.tokens, view.stride[0]) && fits(p.key_heads, view.stride[1]) &&
          fits(members, view.stride[2]);
 }
 
 // What the kernel needs and these arguments lack, or null.
-inline const char* unmet_need(const Params& p) {
+inline const char* unmet_need(const Params& p, const Norm& norm) {
   const bool per_channel = p.gates.per_channel;
   if (p.key_dim != kHeadDim || p.value_dim != kHeadDim) return "heads of size 128";
   if (p.q.dtype != DType::kBFloat16) return "bfloat16 q, k and v";
   if (per_channel && p.gates.g.dtype == DType::kFloat16) return "a bfloat16 or float32 g";
-  const bool mappable = has_mappable_rows(p, with_member_axis(p.q), 1) &&
-                        has_mappable_rows(p, with_member_axis(p.k), 1) &&
-                        has_mappable_rows(p, p.v, p.group) &&
-                        has_mappable_rows(p, p.out, p.group) &&
-                        (!per_channel || has_mappable_rows(p, p.gates.g, p.group));
+  const bool mappable =
+      has_mappable_rows(p, with_member_axis(p.q), 1) &&
+      has_mappable_rows(p, with_member_axis(p.k), 1) && has_mappable_rows(p, p.v, p.group) &&
+      has_mappable_rows(p, p.out, p.group) && (!norm.z || has_mappable_rows(p, norm.z, p.group)) &&
+      (!per_channel || has_mappable_rows(p, p.gates.g, p.group));
   return mappable ? nullptr
                   : "contiguous channels, and the other strides positive multiples of 16 bytes";
 }
 
-// For arguments with no unmet need, on a device with warpgroup_mma.
-cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Device& device,
-                cudaStream_t stream);
+// For arguments with no unmet need, on a device with warpgroup_mma. A norm without z is left out.
+cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Norm& norm,
+                const Device& device, cudaStream_t stream);
 
 }  // namespace ebbtide::delta::chunk

@@ -13,7 +13,7 @@ class HeadGatePreparer {
 
  public:
   __device__ HeadGatePreparer(const Params& p, const Work<kTokens>&, int team)
-      : p_(p), barrier_(1 + team), row_(warp_index() % kWarpgroupWarps) {}
+      : p_(p), barrier_(kFirstPreparer + team), row_(warp_index() % kWarpgroupWarps) {}
 
   // All but complete_inverse(), which other warps do.
   template <typename Place>

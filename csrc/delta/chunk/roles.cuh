@@ -1,6 +1,7 @@
 // What each of a CTA's warpgroups does with its chunks.
 #pragma once
 
+#include "delta/chunk/normalise.cuh"
 #include "delta/chunk/pieces.h"
 #include "delta/chunk/prepare_channel_gate.cuh"
 #include "delta/chunk/prepare_head_gate.cuh"
@@ -11,8 +12,8 @@ namespace ebbtide::delta::chunk {
 
 // `warp` counts among all the preparing ones.
 template <typename Ring, int Tokens>
-__device__ inline void prepare_chunks(Ring& ring, const Params& p, const Work<Tokens>& work,
-                                      int warp) {
+__device__ inline void prepare_chunks(Ring& ring, const Params& p, const Norm& norm,
+                                      const Work<Tokens>& work, int warp) {
   using Stage = typename Ring::Stage;
   using Preparer =
       std::conditional_t<Stage::kPerChannel, ChannelGatePreparer<Stage>, HeadGatePreparer<Stage>>;
@@ -20,20 +21,40 @@ __device__ inline void prepare_chunks(Ring& ring, const Params& p, const Work<To
   constexpr int kOwnStages = Ring::kStages / Stage::kCtas;
   constexpr int kTeams = kAvailable < kOwnStages ? kAvailable : kOwnStages;
   const int team = warp / Stage::kPreparingWarps;
+  if constexpr (Stage::kNormed) stage_norm_weights(ring, norm, warp * kWarpSize + lane_index());
   if (team >= kTeams) return;
   Preparer preparer(p, work, team);
-  Ring::template in_turns<kTeams>(team, work.walk.chunks(), [&](int chunk) {
+  const int chunks = work.walk.chunks();
+  const auto prepare = [&](int chunk) {
     const auto place = ring[chunk];
     place.wait_until_free();
     preparer.prepare(place, work.walk[chunk]);
-  });
+  };
+  if constexpr (Stage::kNormed) {
+    // CTAs that share their preparing still each finish their own half of every chunk.
+    Normaliser<Ring> normaliser(ring, p, norm, work, warp);
+    Ring::template in_turns<kTeams>(team, chunks + Ring::kStages + Ring::rank(), [&](int chunk) {
+#pragma unroll 1
+      for (int rank = 0; rank < Stage::kCtas; ++rank) {
+        const int next = chunk - Ring::rank() + rank, earlier = next - Ring::kStages;
+        if (earlier >= 0 && earlier < chunks) normaliser.finish(earlier);
+        if (next < chunks) normaliser.prefetch(next);
+      }
+      if (chunk < chunks) prepare(chunk);
+    });
+  } else {
+    Ring::template in_turns<kTeams>(team, chunks, prepare);
+  }
 }
 
 // The first warpgroup.
 template <typename Ring, int Tokens>
 __device__ inline void serve_chunks(Ring& ring, const Params& p, const Maps& maps,
                                     const Work<Tokens>& work, int warp) {
-  if (warp == 0) return move_values(ring, p, maps, work);
+  if (warp == 0) {
+    return Ring::Stage::kNormed ? supply_values(ring, p, maps, work)
+                                : move_values(ring, p, maps, work);
+  }
   if constexpr (Ring::Stage::kPerChannel) {
     load_keys_and_channel_gates(ring, p, maps, work, warp - 1);
   } else {
@@ -60,6 +81,8 @@ __device__ inline void scan_chunks(Ring& ring, const Params& p, const Work<Token
 #pragma unroll 1
   for (int leg = work.walk.checkpoint ? 0 : 1; leg < 2; ++leg) {
     for (const int end = leg ? chunks : work.walk.before_checkpoint(); chunk < end; ++chunk) {
+      if (kForRacecheck && Ring::Stage::kNormed)
+        ring.norm.emptied(chunk).wait(ring[chunk].round - 1);
       scanner.scan(ring[chunk], index);
     }
     if (const int slot = leg ? ends.last_slot : ends.checkpoint_slot; slot != kNoSlot) {

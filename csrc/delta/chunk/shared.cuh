@@ -8,6 +8,21 @@ namespace ebbtide::delta::chunk {
 
 constexpr int kWarpgroupWarps = wgmma::kThreads / kWarpSize;
 constexpr int kMaxSharedBytes = 227 * 1024;
+constexpr int kFirstPreparer = 1, kAllPreparers = 3;  // named barriers
+
+// racecheck credits only a thread that arrives, and follows no chain of barriers. In a build for it
+// every lane arrives, and some arrivals and waits that a chain implies are spelt out.
+#ifdef EBBTIDE_RACECHECK
+constexpr bool kForRacecheck = true;
+#else
+constexpr bool kForRacecheck = false;
+#endif
+constexpr int kArrivingLanes = kForRacecheck ? kWarpSize : 1;
+
+__device__ inline void arrive_as_warp(ptx::BulkCopies& barrier) {
+  __syncwarp();
+  if (kForRacecheck || lane_index() == 0) barrier.arrive();
+}
 
 // A lower triangular matrix as WGMMA's right operand. It has bands of up to 32 rows, each of which
 // ends with its last block on the diagonal.
@@ -50,7 +65,7 @@ class Triangle {
 template <int Tokens, int Halves>
 struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
-  static constexpr bool kOutputs = true;
+  static constexpr bool kOutputs = true, kNormed = false;
 
   KeyTile<Tokens> q, k;
   ValueTile<Tokens> v[Halves];  // and then the outputs
@@ -105,6 +120,36 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
+// Its outputs go through the gated norm.
+template <typename Stage>
+struct NormedStage : Stage {
+  static constexpr bool kNormed = true;
+};
+
+template <int Stages>
+struct NormShared {
+  static constexpr int kWarps = 2 * kWarpgroupWarps;
+
+  // For the sums of squares of a warp's 16 tokens, from the head's other CTA.
+  struct Box {
+    float4 squares[kBlock / 4];
+    ptx::Mailbox mail;
+  };
+
+  alignas(16) float weights[kHeadDim];  // over the output's scale
+  Box boxes[kWarps][2];
+  ptx::BulkCopies barriers[Stages];
+
+  // Completes when the chunk's outputs have left its stage.
+  __device__ ptx::BulkCopies& emptied(unsigned chunk) { return barriers[chunk % Stages]; }
+
+  // One warp.
+  __device__ void open(int warps_for_a_chunk) {
+    if (lane_index() < Stages) barriers[lane_index()].open(warps_for_a_chunk * kArrivingLanes);
+    if (lane_index() < 2 * kWarps) boxes[lane_index() / 2][lane_index() % 2].mail.open();
+  }
+};
+
 // Each completes once for every chunk that its stage holds, in this order. Only GDN has
 // `multiplied`.
 struct StageBarriers {
@@ -117,21 +162,26 @@ struct Shared {
   using Stage = StageType;
   static constexpr int kPreparers = 3 - Stage::kScanners;
   static constexpr int kThreads = 4 * wgmma::kThreads;
+  static constexpr int kCluster = Stage::kNormed ? 2 / Stage::kHalves : Stage::kCtas;
   // So many that the same CTA prepares all of a stage's chunks.
   static constexpr int kStages =
-      (kMaxSharedBytes - 1024) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
-  static_assert(kStages * sizeof(StageBarriers) < 1024);
+      (kMaxSharedBytes - 3 * 1024) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
 
   Stage stages[kStages];
   StageBarriers barriers[kStages];
+  NormShared<kStages> norm;
 
   // One thread for each stage.
   __device__ void open(int stage) {
-    barriers[stage].keys_loaded.open(2);  // the copies, and the gates that a warp works out
-    barriers[stage].values_loaded.open();
-    barriers[stage].multiplied.open(kWarpgroupWarps);
-    barriers[stage].prepared.open();
-    barriers[stage].scanned.open(Stage::kCtas * Stage::kScanners * kWarpgroupWarps);
+    constexpr int kScanningWarps = Stage::kScanners * kWarpgroupWarps;
+    constexpr int kEarlierWarps = Stage::kPerChannel ? 2 : 2 + kWarpgroupWarps;
+    const int implied = kForRacecheck && stage % Stage::kCtas == rank() ? kWarpSize : 0;
+    barriers[stage].keys_loaded.open(1 + kArrivingLanes);  // the copies, and a warp's gates
+    barriers[stage].values_loaded.open(kArrivingLanes);
+    barriers[stage].multiplied.open(kWarpgroupWarps * kArrivingLanes);
+    barriers[stage].prepared.open(implied ? (kEarlierWarps - 1) * implied : 1);
+    barriers[stage].scanned.open((kArrivingLanes + Stage::kCtas - 1) * kScanningWarps +
+                                 kEarlierWarps * implied);
   }
 
   // Among the CTAs that share their preparing.
@@ -153,17 +203,22 @@ struct Shared {
     // A whole warp, whose stores WGMMA or TMA will read.
     __device__ void publish(ptx::BulkCopies StageBarriers::* barrier) const {
       wgmma::publish_stores();
-      __syncwarp();
-      if (lane_index() == 0) (barriers.*barrier).arrive();
+      hand_on(barrier);
     }
 
-    // Every scanning warp. The stage is free once all CTAs' have called
-    // this.
+    // A whole warp that is done with the stage, ahead of the scan.
+    __device__ void hand_on(ptx::BulkCopies StageBarriers::* barrier) const {
+      arrive_as_warp(barriers.*barrier);
+      if (kForRacecheck && barrier == &StageBarriers::multiplied) barriers.prepared.arrive();
+      if (kForRacecheck) barriers.scanned.arrive();
+    }
+
+    // Every scanning warp. The stage is free once all CTAs' have called this.
     __device__ void release() const {
       __syncwarp();
-      if (lane_index() != 0) return;
+      if (!kForRacecheck && lane_index() != 0) return;
       barriers.scanned.arrive();
-      if (Stage::kCtas > 1) barriers.scanned.arrive_in(rank() ^ 1);
+      if (Stage::kCtas > 1 && lane_index() == 0) barriers.scanned.arrive_in(rank() ^ 1);
     }
   };
 

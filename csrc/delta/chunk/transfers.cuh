@@ -54,8 +54,7 @@ __device__ inline void load_keys_and_channel_gates(Ring& ring, const Params& p, 
     if (lane_index() < Tokens) {
       place.stage.beta[lane_index()] = (gates.a_log ? sigmoid(beta) : beta) * gates.beta_scale;
     }
-    __syncwarp();
-    if (lane_index() == 0) place.barriers.keys_loaded.arrive();
+    place.hand_on(&StageBarriers::keys_loaded);
   });
 }
 
@@ -72,8 +71,7 @@ __device__ inline void load_keys_and_head_gates(Ring& ring, const Params& p, con
     place.wait_until_free();
     if (lane_index() == 0) load_keys(place, maps, work, span);
     values.store(place.stage);
-    __syncwarp();
-    if (lane_index() == 0) place.barriers.keys_loaded.arrive();
+    place.hand_on(&StageBarriers::keys_loaded);
   }
 }
 
@@ -112,14 +110,15 @@ __device__ inline void load_values(const Place& place, const Params& p, const Ma
                                    t < span.count);
                  });
     copies.hold_for_copies();
-    __syncwarp();
-    if (lane_index() == 0) copies.arrive();
+    arrive_as_warp(copies);
   } else if (lane_index() == 0) {
     copies.expect(sizeof(stage.v));
 #pragma unroll
     for (int half = 0; half < stage.kHalves; ++half) {
       load_tile(stage.v[half], maps.v, corner_of_values(work, span, half), copies);
     }
+  } else if (kForRacecheck) {
+    copies.arrive();
   }
 }
 
@@ -162,6 +161,22 @@ __device__ inline void move_values(Ring& ring, const Params& p, const Maps& maps
     __syncwarp();
   }
   ptx::drain_box_stores<0>();
+}
+
+// One warp, where the norm takes the outputs away.
+template <typename Ring, int Tokens>
+__device__ inline void supply_values(Ring& ring, const Params& p, const Maps& maps,
+                                     const Work<Tokens>& work) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < work.walk.chunks(); ++chunk) {
+    const auto place = ring[chunk];
+    ring.norm.emptied(chunk).wait(place.round - 1);
+    if (kForRacecheck) place.wait_until_free();
+    ptx::BulkCopies::follow_reads();
+    load_values(place, p, maps, work, work.walk[chunk]);
+    __syncwarp();
+  }
+  ptx::wait_for_copies();
 }
 
 }  // namespace ebbtide::delta::chunk

@@ -41,10 +41,12 @@ class DeltaCase(Case):
 
     def prefill(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `prefill_delta_rule`. A slot table's column 1 takes checkpoints."""
+        return _Draw(self, device).prefill()
+
+    def normed_prefill(self, device: torch.device | str) -> Arguments:
+        """The same values, and the gated norm."""
         draw = _Draw(self, device)
-        return {
-            name: x for name, x in draw.common.items() if name != "num_accepted"
-        } | draw.prompts()
+        return draw.prefill() | draw.norm()
 
     def step(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `fused_delta_step`."""
@@ -104,6 +106,11 @@ class _Draw(Draw):
             "lower_bound": -5.0 if case.decay == "bounded" else None,
         }
 
+    def prefill(self) -> Arguments:
+        return {
+            name: x for name, x in self.common.items() if name != "num_accepted"
+        } | self.prompts()
+
     def prompts(self) -> Arguments:
         """Every third sequence is new, and finds NaN in its slot."""
         table, case = self.common["slots"], self.case
@@ -123,10 +130,15 @@ class _Draw(Draw):
         case = self.case
         weight_dtype = case.dtype if case.decay == "head" else torch.float32
         std = 0.5 if case.l2_norm else 0.5 * case.key_dim**-0.5
-        arguments: Arguments = {
+        return {
             "conv_state": self.conv_state,
             "conv_weight": self.normal(case.channels, case.conv_width, dtype=weight_dtype, std=std),
             "conv_bias": self.normal(case.channels, std=std) if case.conv_bias else None,
+        } | self.norm()
+
+    def norm(self) -> Arguments:
+        case = self.case
+        arguments: Arguments = {
             "z": self.z,
             "norm_weight": self.normal(case.value_dim),
             "gate": case.gate,

@@ -52,6 +52,9 @@ def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
         for first in range(start, end, TOKENS_AT_ONCE):
             tokens = slice(first, min(first + TOKENS_AT_ONCE, end))
             out[tokens] = _advance(state, a, tokens).reshape(out[tokens].shape)
+    if a["z"] is not None:
+        norm = a["z"], a["norm_weight"], a["norm_eps"], a["gate"] == "sigmoid", a["out_scale"]
+        out = delta.gated_norm(out, *norm)
     return out, states
 
 

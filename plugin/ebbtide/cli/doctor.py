@@ -52,9 +52,12 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], 
     "Mamba-2 deferred verify": (deferred_mamba_step, _MAMBA_VERIFY.deferred),
     "Mamba-2 deferred, other shapes": (deferred_mamba_step, _MAMBA_UNUSUAL.deferred),
 }
+_PROMPTS = DeltaCase(lengths=(150, 17))
 _PREFILLS = {
-    "GDN prefill": DeltaCase(lengths=(150, 17)),
-    "KDA prefill": DeltaCase(lengths=(150, 17), decay="bounded"),
+    "GDN prefill": _PROMPTS.prefill,
+    "KDA prefill": replace(_PROMPTS, decay="bounded").prefill,
+    "prefill with the norm": _PROMPTS.normed_prefill,
+    "short prefill with the norm": DeltaCase(lengths=(5, 3)).normed_prefill,
 }
 _ATTENTION = {
     "attention decode and verify": AttentionCase(((1, 2000), (4, 17)), head_size=256),
@@ -136,7 +139,7 @@ def _error(name: str, device: torch.device) -> float:
     if name in _ATTENTION:
         return attention_oracle.error(_ATTENTION[name].draw(device))
     if name in _PREFILLS:
-        return prefill_oracle.error(_PREFILLS[name].prefill(device))
+        return prefill_oracle.error(_PREFILLS[name](device))
     op, draw = _KERNELS[name]
     return max(oracle.errors(op, draw(device)).values())
 

@@ -98,6 +98,11 @@ def prefill_delta_rule(
     scale: float | None = None,
     l2_norm: bool = True,
     algorithm: Literal["auto", "chunked", "recurrent"] = "auto",
+    z: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate: Literal["silu", "sigmoid"] = "silu",
+    out_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`recurrent_delta_rule` for prompts, in chunks on tensor cores where it can be.
@@ -108,13 +113,14 @@ def prefill_delta_rule(
         checkpoint_offsets: int32 `[sequences]`. The state after that many tokens is stored too.
         checkpoint_slots: int32 `[sequences]`, where those states go.
         algorithm: "chunked" needs Hopper, bf16 and heads of 128, and rounds its operands to bf16.
+        z: With `norm_weight`, adds the gated norm of `fused_delta_step`, and its `out_scale`.
     """
-    if out is None:
-        out = v.new_empty(v.shape)
+    out = _output(out, v, out_scale)
     torch.ops.ebbtide.prefill_delta_rule.default(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
         *(has_initial_state, checkpoint_offsets, checkpoint_slots, algorithm),
+        *(z, norm_weight, norm_eps, _is_sigmoid(gate), out_scale),
     )
     return out
 
@@ -160,7 +166,7 @@ def fused_delta_step(
         norm_weight: `[V]`.
         out_scale: One float32. When given, the result is divided by it and stored as FP8 e4m3.
     """
-    out = _step_output(out, v, out_scale)
+    out = _output(out, v, out_scale)
     torch.ops.ebbtide.fused_delta_step.default(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
@@ -214,7 +220,7 @@ def deferred_delta_step(
         num_accepted: int32 `[sequences]`, the previous step's. Pass it whenever tokens may be
             rejected: it selects the conv history that verify keeps.
     """
-    out = _step_output(out, v, out_scale)
+    out = _output(out, v, out_scale)
     torch.ops.ebbtide.deferred_delta_step.default(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
@@ -224,7 +230,7 @@ def deferred_delta_step(
     return out
 
 
-def _step_output(out: Tensor | None, v: Tensor, out_scale: Tensor | None) -> Tensor:
+def _output(out: Tensor | None, v: Tensor, out_scale: Tensor | None) -> Tensor:
     if out is not None:
         return out
     return v.new_empty(v.shape, dtype=v.dtype if out_scale is None else torch.float8_e4m3fn)

@@ -81,6 +81,11 @@ def prefill_delta_rule(
     checkpoint_offsets: Tensor | None,
     checkpoint_slots: Tensor | None,
     algorithm: str,
+    z: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    sigmoid_gate: bool = False,
+    out_scale: Tensor | None = None,
 ) -> None:
     batch = Batch(len(q), state, slots, cu_seqlens, None, null_slot, len(q))
     if has_initial_state is not None:
@@ -96,7 +101,10 @@ def prefill_delta_rule(
 
     q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
     decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
-    batch.write(out, _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep))
+    o = _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep)
+    if z is not None and norm_weight is not None:
+        o = gated_norm(o.to(z.dtype).to(o.dtype), z, norm_weight, norm_eps, sigmoid_gate, out_scale)
+    batch.write(out, o)
 
 
 def fused_delta_step(

@@ -15,7 +15,6 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
-from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
@@ -59,8 +58,6 @@ class DeltaLayer(ServedLayer):
     conv1d: Any
     cache_config: Any
     get_state_dtype: Callable[[], tuple[torch.dtype, ...]]
-
-    _next_warm_up = 1
 
     @abstractmethod
     def _why_unfit(self) -> str | None:
@@ -132,9 +129,21 @@ class DeltaLayer(ServedLayer):
         history = self.kv_cache[0]
         return self.conv1d.weight.squeeze(1), history if is_conv_state_dim_first() else history.mT
 
+    def _norm_into(self, out: Tensor, z: Tensor) -> dict[str, Any]:
+        """The ops' arguments for the gated norm."""
+        norm = self._norm()
+        return {
+            "z": z,
+            "norm_weight": norm.weight,
+            "norm_eps": norm.eps,
+            "gate": "sigmoid" if norm.gate == "sigmoid" else "silu",
+            "out_scale": self._out_scale(out),
+            "out": out,
+        }
+
     def _step(self, inputs: Projections, out: Tensor, rows: Steps) -> None:
         q, k, v, g, beta, z = self._unpack(inputs)
-        (conv_weight, conv_state), norm = self._conv(), self._norm()
+        conv_weight, conv_state = self._conv()
         step: Callable[..., Tensor] = fused_delta_step
         slots = rows.slots
         if self.log:
@@ -148,26 +157,25 @@ class DeltaLayer(ServedLayer):
             conv_state=conv_state,
             conv_weight=conv_weight,
             conv_bias=self.conv1d.bias,
-            z=z,
-            norm_weight=norm.weight,
-            norm_eps=norm.eps,
-            gate="sigmoid" if norm.gate == "sigmoid" else "silu",
             slots=slots,
             cu_seqlens=rows.cu_seqlens,
             num_accepted=rows.num_accepted,
             null_slot=NULL_BLOCK_ID,
-            out_scale=self._out_scale(out),
-            out=out.view(v.shape),
             **self._gates(),
+            **self._norm_into(out.view(v.shape), z),
         )
 
     def _run_prompts(
-        self, qkv: Tensor, g: Tensor, beta: Tensor, core: Tensor, rows: Prefills
+        self, qkv: Tensor, g: Tensor, beta: Tensor, z: Tensor, out: Tensor, rows: Prefills
     ) -> None:
-        """The conv and the recurrence, from and into the pools."""
+        """The conv, the recurrence and the norm, from and into the pools."""
         batch: Any = rows.metadata
+        if batch is None:  # a profile run
+            out.zero_()
+            return
         checkpoint = batch.checkpoint
         operands, options = self._convolve(qkv, g, beta, rows)
+        options |= self._norm_into(out, z.view(out.shape))
         prefill_delta_rule(
             *(*operands, self.kv_cache[1]),
             slots=batch.non_spec_state_indices_tensor,
@@ -176,7 +184,6 @@ class DeltaLayer(ServedLayer):
             checkpoint_offsets=checkpoint and checkpoint.checkpoint_offsets,
             checkpoint_slots=checkpoint and checkpoint.state_indices,
             null_slot=NULL_BLOCK_ID,
-            out=core,
             **options,
         )
         if checkpoint:  # a cached block needs the conv's history as well
@@ -203,21 +210,3 @@ class DeltaLayer(ServedLayer):
         qk, v = mixed.T.tensor_split((2 * heads["key_heads"] * heads["key_dim"],), 1)
         q, k = qk.view(len(qkv), 2, -1, heads["key_dim"]).unbind(1)
         return (q, k, v.view(len(qkv), -1, heads["value_dim"]), g, beta), self._gates()
-
-    def _finish_prompts(self, core: Tensor, z: Tensor, out: Tensor, rows: Prefills) -> None:
-        if rows.metadata is None:  # a profile run, in which nothing has written `core`
-            core.zero_()
-            # The norm compiles a variant for each range of token counts.
-            while (count := self._next_warm_up) < len(out):
-                self._normalise(core[:count], z[:count], out[:count])
-                self._next_warm_up *= 2
-        self._normalise(core, z, out)
-
-    def _normalise(self, core: Tensor, z: Tensor, out: Tensor) -> None:
-        norm = self._norm()
-        fused_gdn_gated_rms_norm(
-            *(core.flatten(1), z.flatten(1), norm.weight, out.flatten(1), norm.eps, *out.shape[1:]),
-            norm_before_gate=True,
-            activation=norm.gate,
-            scale=self._out_scale(out),
-        )

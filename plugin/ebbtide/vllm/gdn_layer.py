@@ -17,6 +17,7 @@ from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import (
     gdn_prefill_conv_supported,
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
+from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
 from vllm.utils.multi_stream_utils import execute_in_parallel
 from vllm.utils.torch_utils import _encode_layer_name
 
@@ -30,6 +31,8 @@ FP8 = torch.float8_e4m3fn
 
 class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     """Runs inside vLLM's packed core op, which is a graph split point and includes the norm."""
+
+    _next_warm_up = 1
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -143,13 +146,28 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         else:
             qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
             b, a = self.split_ba(ba)
+        if not self.why_stock_prefill:
+            self._run_prompts(qkv, a, b, z, out, rows)
+            return
         core = qkvz.new_empty(out.shape) if out.dtype == FP8 else out
-        if self.why_stock_prefill:
-            with self._as_the_batch(rows):  # without metadata, it compiles its kernels
-                self._forward_core(qkv, b, a, core)
-        elif rows.metadata:
-            self._run_prompts(qkv, a, b, core, rows)
-        self._finish_prompts(core, z, out, rows)
+        with self._as_the_batch(rows):  # without metadata, it compiles its kernels
+            self._forward_core(qkv, b, a, core)
+        if rows.metadata is None:  # a profile run, in which nothing has written `core`
+            core.zero_()
+            # The norm compiles a variant for each range of token counts.
+            while (count := self._next_warm_up) < len(out):
+                self._stock_norm(core[:count], z[:count], out[:count])
+                self._next_warm_up *= 2
+        self._stock_norm(core, z, out)
+
+    def _stock_norm(self, core: Tensor, z: Tensor, out: Tensor) -> None:
+        norm = self._norm()
+        fused_gdn_gated_rms_norm(
+            *(core.flatten(1), z, norm.weight, out.flatten(1), norm.eps, *out.shape[1:]),
+            norm_before_gate=True,
+            activation=norm.gate,
+            scale=self._out_scale(out),
+        )
 
     def _convolve(
         self, qkv: Tensor, g: Tensor, beta: Tensor, rows: Prefills

@@ -60,7 +60,5 @@ class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
         if self.why_stock_prefill:
             with self._as_the_batch(rows):
                 super()._forward(qkv, g[None], z, beta[None], out[None])
-            return
-        if rows.metadata:
-            self._run_prompts(qkv, g, beta, out, rows)
-        self._finish_prompts(out, z, out, rows)
+        else:
+            self._run_prompts(qkv, g, beta, z, out, rows)

@@ -1,4 +1,4 @@
-"""All that a layer does between its projections: vLLM's conv, a prefill, and vLLM's gated norm."""
+"""All that a layer does between its projections: vLLM's conv, a prefill, and the gated norm."""
 
 import math
 from collections.abc import Callable
@@ -22,15 +22,17 @@ def around(prefill: Call, shape: Shape, a: Arguments, is_peer: bool) -> Call:
     from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
 
     conv = _gdn_conv(shape, a, is_peer) if shape.work == "GDN" else _kda_conv(a)
-    z, weight = a["v"].flatten(1), a["v"].new_ones(HEAD_DIM)
+    z, weight = a["v"], a["v"].new_ones(HEAD_DIM)
     gate = "silu" if shape.work == "GDN" else "sigmoid"
+    if not is_peer:
+        return lambda: prefill(**conv(), z=z, norm_weight=weight, norm_eps=NORM_EPS, gate=gate)
 
     def call() -> Tensor:
         out = prefill(**conv()).flatten(1)
         fused_gdn_gated_rms_norm(
-            out, z, weight, out, NORM_EPS, shape.value_heads, HEAD_DIM, True, gate
+            out, z.flatten(1), weight, out, NORM_EPS, shape.value_heads, HEAD_DIM, True, gate
         )
-        return out
+        return out.view_as(z)
 
     return call
 

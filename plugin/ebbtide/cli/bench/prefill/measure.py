@@ -52,7 +52,7 @@ def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
 
 
 def _time_layers(shape: Shape, builders: dict[str, Builder]) -> dict[str, float]:
-    """Ours and the peer's, each between vLLM's conv and norm, if their outputs agree."""
+    """Ours and the peer's, each with the conv and the norm, if their outputs agree."""
 
     def build(name: str, a: Arguments) -> Call:
         return layer.around(builders[name](a), shape, a, is_peer=name != "ebbtide")
