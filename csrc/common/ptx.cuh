@@ -361,14 +361,9 @@ struct Mailbox {
 
   __device__ void send(float4 value, const float* place, int rank) {
     EBBTIDE_SM90_ASM(
-        "{\n"
-        ".reg .b32 target, barrier;\n"
-        "mapa.shared::cluster.u32 target, %0, %2;\n"
-        "mapa.shared::cluster.u32 barrier, %1, %2;\n"
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-        " [target], {%3, %4, %5, %6}, [barrier];\n"
-        "}" ::"r"(shared_address(place)),
-        "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z),
+        " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(cluster_address(place, rank)),
+        "r"(cluster_address(&barrier, rank)), "f"(value.x), "f"(value.y), "f"(value.z),
         "f"(value.w) : "memory");
   }
 
