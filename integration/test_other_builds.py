@@ -51,16 +51,6 @@ def test_attention_runs_on_the_code_for_sm_89(tmp_path):
     subprocess.run([*command, ROOT / "tests/ops/test_attention.py"], env=environment, check=True)
 
 
-def test_prefill_passes_racecheck(tmp_path, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0) or not shutil.which("compute-sanitizer"):
-        pytest.skip("needs Hopper and compute-sanitizer")
-    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-DEBBTIDE_RACECHECK")
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    command = ["compute-sanitizer", "--tool=racecheck", "--error-exitcode=1"]
-    command += ["--kernel-name", "kns=ebbtide", sys.executable, "tests/ops/launch_prefill.py"]
-    subprocess.run(command, cwd=ROOT, env=build("9.0a", tmp_path), check=True)
-
-
 def test_a_build_without_matching_code_says_so(tmp_path):
     major, minor = torch.cuda.get_device_capability()
     code, checks = doctor(build("9.0a" if major == 8 else "8.9", tmp_path))

@@ -73,6 +73,11 @@ __device__ inline float4 times(float4 a, float4 b) {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
+// Without sigmoid()'s care for subnormal results.
+__device__ inline float fast_sigmoid(float x) {
+  return ptx::reciprocal(1.f + ptx::exp2(-kLog2e * x));
+}
+
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }

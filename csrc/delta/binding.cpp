@@ -54,10 +54,6 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
   });
 }
 
-int64_t conv_channels(const Params& p) {
-  return int64_t{p.key_heads} * (2 * p.key_dim + p.group * p.value_dim);
-}
-
 template <bool Launch>
 void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta,
                       OptionalTensor slots, OptionalTensor cu_seqlens, OptionalTensor num_accepted,

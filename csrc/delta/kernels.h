@@ -11,8 +11,13 @@ namespace ebbtide::delta {
 cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
                           const Device& device, cudaStream_t stream);
 
+// To a dense [tokens, channels] of q's type, and updates the conv's histories.
+cudaError_t run_prompt_conv(const Params& p, const Prefill& prefill, const Conv& conv, void* out,
+                            const Device& device, cudaStream_t stream);
+
 // From `input`, which is laid out as v, to the output.
-cudaError_t run_norm(const Params& p, const View<4>& input, const Norm& norm, cudaStream_t stream);
+cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& norm,
+                            const Device& device, cudaStream_t stream);
 
 cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
                      cudaStream_t stream);

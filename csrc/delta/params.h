@@ -35,6 +35,10 @@ struct Params {
   View<4> out;  // as v
 };
 
+inline int64_t conv_channels(const Params& p) {
+  return int64_t{p.key_heads} * (2 * p.key_dim + p.group * p.value_dim);
+}
+
 struct Scratch {
   View<3> states;  // [row, token, value head], laid out as the pool's
   View<1> rows;    // [sequence]; without it, sequence n uses row n

@@ -27,30 +27,66 @@ Prefill prefill_of(const Common& in, int64_t sequences, const OptionalTensor& ha
   return prefill;
 }
 
-// The joints' memory comes from torch's allocator, so a CUDA graph keeps it.
-cudaError_t run_chunks(const Params& p, const Prefill& prefill, const Norm& norm,
-                       const Tensor& anchor, const Device& device, cudaStream_t stream) {
-  chunk::Pieces pieces = chunk::pieces_of(p, device);
-  OptionalTensor memory;
-  if (pieces.count > 1) {
-    const int64_t bytes = sizeof(chunk::Joint) * p.routing.sequences * pieces.heads * pieces.count;
-    memory = torch::stable::new_empty(anchor, {bytes}, ScalarType::Byte);
-    pieces.joints = static_cast<chunk::Joint*>(memory->data_ptr());
-  }
-  return chunk::run(p, prefill, pieces, norm, device, stream);
-}
+// Launches the conv, the recurrence and the norm, or those of them that are wanted and not fused.
+// What lies between them comes from torch's allocator, so a CUDA graph keeps it.
+class Launches {
+ public:
+  Launches(const Tensor& q, const Prefill& prefill, const Device& device, cudaStream_t stream)
+      : q_(q), prefill_(prefill), device_(device), stream_(stream) {}
 
-cudaError_t run_tokens(const Params& p, const Prefill& prefill, const Norm& norm, const Tensor& q,
-                       const Device& device, cudaStream_t stream) {
-  if (!norm.z) return run_recurrent(p, {}, prefill, device, stream);
-  const Tensor outputs =
-      torch::stable::new_empty(q, {p.routing.tokens, p.key_heads, p.group, p.value_dim});
-  Params before_norm = p;
-  before_norm.out = Argument("out", outputs, q).view<4>();
-  if (const cudaError_t status = run_recurrent(before_norm, {}, prefill, device, stream))
-    return status;
-  return run_norm(p, before_norm.out, norm, stream);
-}
+  cudaError_t in_chunks(const Params& p, const chunk::Fused& wanted) {
+    chunk::Pieces pieces = chunk::pieces_of(p, device_);
+    if (pieces.count > 1) {
+      const int64_t joints = int64_t{p.routing.sequences} * pieces.heads * pieces.count;
+      pieces.joints = static_cast<chunk::Joint*>(allocate(joints * sizeof(chunk::Joint)));
+    }
+    const chunk::Fused fused = chunk::worth_fusing(p, pieces, wanted, device_);
+    return around(p, fused.conv.weight ? Conv{} : wanted.conv, fused.norm.z ? Norm{} : wanted.norm,
+                  [&](const Params& inner) {
+                    return chunk::run(inner, prefill_, pieces, fused, device_, stream_);
+                  });
+  }
+
+  cudaError_t token_by_token(const Params& p, const Conv& conv, const Norm& norm) {
+    return around(p, conv, norm, [&](const Params& inner) {
+      return run_recurrent(inner, {}, prefill_, device_, stream_);
+    });
+  }
+
+ private:
+  template <typename Recurrence>
+  cudaError_t around(const Params& p, const Conv& conv, const Norm& norm, Recurrence recurrence) {
+    const int64_t size = q_.element_size(), head = p.value_dim * size;
+    const auto values_at = [&](void* first, int64_t token_stride) -> View<4> {
+      return {static_cast<char*>(first), {token_stride, p.group * head, head, size}, p.q.dtype};
+    };
+    Params inner = p;
+    if (conv.weight) {
+      const int64_t row = conv_channels(p) * size, keys = p.key_heads * (p.key_dim * size);
+      char* const results = static_cast<char*>(allocate(p.routing.tokens * row));
+      if (const cudaError_t status = run_prompt_conv(p, prefill_, conv, results, device_, stream_))
+        return status;
+      inner.q = inner.k = {results, {row, p.key_dim * size, size}, p.q.dtype};
+      inner.k.data += keys;
+      inner.v = values_at(results + 2 * keys, row);
+    }
+    if (!norm.z) return recurrence(inner);
+    const int64_t row = p.key_heads * (p.group * head);
+    inner.out = conv.weight ? inner.v : values_at(allocate(p.routing.tokens * row), row);
+    if (const cudaError_t status = recurrence(inner)) return status;
+    return run_prompt_norm(p, inner.out, norm, device_, stream_);
+  }
+
+  void* allocate(int64_t bytes) {
+    return memory_.emplace_back(torch::stable::new_empty(q_, {bytes}, ScalarType::Byte)).data_ptr();
+  }
+
+  const Tensor& q_;
+  const Prefill& prefill_;
+  const Device& device_;
+  const cudaStream_t stream_;
+  std::vector<Tensor> memory_;
+};
 
 template <bool Launch>
 void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Tensor g,
@@ -60,7 +96,9 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
                         bool l2_norm, int64_t null_slot, OptionalTensor has_initial_state,
                         OptionalTensor checkpoint_offsets, OptionalTensor checkpoint_slots,
                         std::string algorithm, OptionalTensor z, OptionalTensor norm_weight,
-                        double norm_eps, bool sigmoid_gate, OptionalTensor out_scale) {
+                        double norm_eps, bool sigmoid_gate, OptionalTensor out_scale,
+                        OptionalTensor conv_state, OptionalTensor conv_weight,
+                        OptionalTensor conv_bias) {
   const OptionalTensor no_drafts;
   const Common in{out,         state,      q,          k,         v,        g,
                   beta,        slots,      cu_seqlens, no_drafts, a_log,    dt_bias,
@@ -72,6 +110,12 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
   const Norm norm =
       z ? norm_of(in, p, heads, *z, *norm_weight, norm_eps, sigmoid_gate, out_scale) : Norm{};
   if (!z) p.out = output_of(in, p, heads);
+  require(conv_state.has_value() == conv_weight.has_value(),
+          "conv_state and conv_weight need each other");
+  require(conv_state || !conv_bias, "conv_bias needs conv_state and conv_weight");
+  const Conv conv = conv_state ? conv_of(in.routing(), p.routing, conv_channels(p), *conv_state,
+                                         *conv_weight, conv_bias)
+                               : Conv{};
   const Prefill prefill =
       prefill_of(in, p.routing.sequences, has_initial_state, checkpoint_offsets, checkpoint_slots);
 
@@ -79,7 +123,7 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
   require(chosen || automatic || algorithm == "recurrent",
           "algorithm must be 'auto', 'chunked' or 'recurrent', got '", algorithm, "'");
   if (!has_work(p)) return;
-  const char* need = chunk::unmet_need(p, norm);
+  const char* need = chunk::unmet_need(p, {conv, norm});
   require(!chosen || !need, "algorithm 'chunked' needs ", need);
 
   if (!Launch) return;
@@ -89,8 +133,9 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
     const bool faster =
         !need && device.warpgroup_mma &&
         chunk::is_worth_chunks(p.routing.tokens, p.routing.sequences, p.gates.per_channel);
-    return chosen || (automatic && faster) ? run_chunks(p, prefill, norm, state, device, stream)
-                                           : run_tokens(p, prefill, norm, q, device, stream);
+    Launches launches(q, prefill, device, stream);
+    return chosen || (automatic && faster) ? launches.in_chunks(p, {conv, norm})
+                                           : launches.token_by_token(p, conv, norm);
   });
 }
 
@@ -104,7 +149,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
       "float? lower_bound, float beta_scale, float scale, bool l2_norm, int null_slot, "
       "Tensor? has_initial_state, Tensor? checkpoint_offsets, Tensor? checkpoint_slots, "
       "str algorithm, Tensor? z=None, Tensor? norm_weight=None, float norm_eps=1e-06, "
-      "bool sigmoid_gate=False, Tensor? out_scale=None)");
+      "bool sigmoid_gate=False, Tensor? out_scale=None, Tensor(c!)? conv_state=None, "
+      "Tensor? conv_weight=None, Tensor? conv_bias=None)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

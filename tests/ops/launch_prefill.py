@@ -1,25 +1,37 @@
 """Launches each of prefill's kernels once, for tests that watch a fresh process."""
 
-import itertools
-
 import torch
 
 from ebbtide import prefill_delta_rule
 from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.ops.library import has_warpgroup_mma
 
 GATES = [{}, {"decay": "bounded"}, {"decay": "channel"}, {"decay": "channel", "raw_gates": False}]
+PROMPTS = (420, 17, 70)  # more than a lap of each ring
 
-# Without and with enough empty sequences for a CTA to take a whole head.
-for gates, empty in itertools.product([*GATES, {"key_dim": 96, "value_dim": 192}], (0, 70)):
-    case = DeltaCase((1200, 17, 70, *[0] * empty), key_heads=1, slot_columns=2, **gates)
-    for arguments in (case.prefill("cuda"), case.normed_prefill("cuda")):
-        if gates == {"decay": "channel"}:
-            arguments["dt_bias"][:, ::64] = 100
-        assert prefill_delta_rule(**arguments).isfinite().all()
-        arguments["slots"][1] = arguments["checkpoint_slots"][2] = 10**6
-        prefill_delta_rule(**arguments)
-# Long enough for GDN's sequences to be cut into pieces.
-case = DeltaCase((5000, 70), key_heads=1, slot_columns=2, fp8=True)
-prefill_delta_rule(**case.prefill("cuda"))
-prefill_delta_rule(**case.normed_prefill("cuda"))
+
+def launch(gates, empty, kind):
+    lengths = (*PROMPTS, *[0] * empty)
+    case = DeltaCase(lengths, key_heads=1, group=1, slot_columns=2, **gates)
+    arguments = getattr(case, kind)("cuda") | {"algorithm": "chunked"}
+    if gates == {"decay": "channel"}:
+        arguments["dt_bias"][:, ::64] = 100
+    assert prefill_delta_rule(**arguments).isfinite().all()
+    arguments["slots"][0] = arguments["checkpoint_slots"][2] = 10**6
+    prefill_delta_rule(**arguments)
+
+
+# Empty sequences make the CTAs take whole heads.
+WHOLE_HEADS = torch.cuda.get_device_properties().multi_processor_count
+if has_warpgroup_mma(0):
+    for gates in GATES:
+        launch(gates, 0, "prefill")
+        launch(gates, WHOLE_HEADS, "prefill")
+        launch(gates, WHOLE_HEADS, "layer_prefill")
+    launch({}, 0, "layer_prefill")
+    prefill_delta_rule(**DeltaCase((2100,), key_heads=1, group=1).prefill("cuda"))  # in pieces
+for fields in ({"fp8": True}, {"key_dim": 96, "value_dim": 192}, {"dtype": torch.float32}):
+    arguments = DeltaCase((70, 1, 3), key_heads=1, slot_columns=2, **fields).layer_prefill("cuda")
+    arguments["slots"][1] = 10**6
+    prefill_delta_rule(**arguments, algorithm="recurrent")
 torch.cuda.synchronize()

@@ -16,7 +16,7 @@ from ebbtide.checks import oracle
 from ebbtide.checks.mamba_cases import MambaCase
 
 OPS = {"recurrent": recurrent_delta_rule, "step": fused_delta_step, "deferred": deferred_delta_step}
-DELTA_OPS = OPS | dict.fromkeys(("prefill", "normed_prefill"), prefill_delta_rule)
+DELTA_OPS = OPS | dict.fromkeys(("prefill", "layer_prefill"), prefill_delta_rule)
 SLOT_PER_TOKEN = ["recurrent", "step"]
 MAMBA_OPS = {"update": selective_state_update, "deferred": deferred_mamba_step}
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]

@@ -21,10 +21,9 @@ class Prefill:
         if self.algorithm == "chunked" and not has_warpgroup_mma(torch.cuda.current_device()):
             pytest.skip("needs Hopper")
 
-    def __call__(self, lengths, normed=False, **fields):
+    def __call__(self, lengths, kind="prefill", **fields):
         case = DeltaCase((*lengths, *self.padding), **{"key_heads": 1} | fields)
-        draw = case.normed_prefill if normed else case.prefill
-        return draw(self.device) | {"algorithm": self.algorithm}
+        return getattr(case, kind)(self.device) | {"algorithm": self.algorithm}
 
     def check(self, arguments, cancellation=1):
         def chunked_error(actual, exact):

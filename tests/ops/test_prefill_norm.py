@@ -9,6 +9,7 @@ from ebbtide.checks import oracle, prefill_oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.reference.delta import gated_norm
 
+NORMED = "normed_prefill"
 RAGGED = (700, 1, 0, 64, 17, 129, 16, 257)
 GATES = {
     "head": {},
@@ -35,29 +36,29 @@ def check(a, tokens=slice(None)):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("gate", ["silu", "sigmoid"])
 def test_ragged_sequences_with_checkpoints(gate, fp8, gates, prefill):
-    check(prefill(RAGGED, normed=True, slot_columns=2, gate=gate, fp8=fp8, **gates))
+    check(prefill(RAGGED, kind=NORMED, slot_columns=2, gate=gate, fp8=fp8, **gates))
 
 
 @each_gate
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_head_ratios(interleaved, gates, prefill):
-    check(prefill((300, 30), normed=True, key_heads=2, group=3, interleaved=interleaved, **gates))
+    check(prefill((300, 30), kind=NORMED, key_heads=2, group=3, interleaved=interleaved, **gates))
 
 
 @each_gate
 def test_every_number_of_chunks_around_the_ring(gates, chunked):
     for length in range(8, 520, 16):
-        check(chunked((length,), normed=True, **gates))
+        check(chunked((length,), kind=NORMED, **gates))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_prompt_in_pieces(fp8, chunked):
-    check(chunked((6000, 70), normed=True, slot_columns=2, fp8=fp8))
+    check(chunked((9000, 70), kind=NORMED, key_heads=2, slot_columns=2, fp8=fp8))
 
 
 @pytest.mark.parametrize("weight_dtype", FLOATS)
 def test_extreme_gates_a_large_eps_and_any_weights(weight_dtype, prefill):
-    a = prefill((130, 20), normed=True)
+    a = prefill((130, 20), kind=NORMED)
     a["z"][::2, :, ::5], a["z"][1::2, :, ::7] = -200, 60
     weights = a["norm_weight"].to(weight_dtype).repeat_interleave(2)[::2]
     check(a | {"norm_weight": weights, "norm_eps": 0.01})
@@ -79,7 +80,7 @@ def test_what_cannot_be_chunked(fields, device):
 @each_gate
 @pytest.mark.parametrize("fp8", [False, True])
 def test_padding_gives_zeros_and_what_follows_is_kept(fp8, gates, prefill):
-    a = prefill((70, 30, 45), normed=True, fp8=fp8, **gates)
+    a = prefill((70, 30, 45), kind=NORMED, fp8=fp8, **gates)
     a["slots"][1], a["cu_seqlens"][3:] = 0, 130
     for name in ("q", "k", "v", "g", "beta", "z"):
         a[name][70:100] = a[name][130:] = torch.nan
@@ -92,7 +93,7 @@ def test_padding_gives_zeros_and_what_follows_is_kept(fp8, gates, prefill):
 
 @pytest.mark.parametrize("name", ["v", "z"])
 def test_out_may_be_an_input(name, prefill):
-    a, b = (prefill(RAGGED, normed=True) for _ in range(2))
+    a, b = (prefill(RAGGED, kind=NORMED) for _ in range(2))
     assert torch.equal(prefill_delta_rule(**a | {"out": a[name]}), prefill_delta_rule(**b))
 
 
@@ -102,7 +103,7 @@ def test_the_whole_op_matches_float64(gate, device):
 
 
 @each_gate
-@pytest.mark.parametrize("heads", [32, 96])
+@pytest.mark.parametrize("heads", [12, 32, 96])
 @pytest.mark.gpu
 def test_a_full_gpu_gives_the_same_bytes_each_time(heads, gates):
     a = DeltaCase((3001, 500), key_heads=heads, group=1, **gates).normed_prefill("cuda")
@@ -115,10 +116,23 @@ def test_a_full_gpu_gives_the_same_bytes_each_time(heads, gates):
         assert_same_bytes(a, first)
 
 
+@pytest.mark.parametrize("gates", [GATES["head"], GATES["bounded"]], ids=["gdn", "kda"])
+def test_the_conv_and_the_norm_are_fused_where_that_is_faster(gates, chunked):
+    a = chunked((40, 20), kind="layer_prefill", group=1, **gates)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        prefill_delta_rule(**a)
+        torch.cuda.synchronize()
+    launched = " ".join(event.key for event in profile.key_averages())
+    whole_heads, kda = bool(chunked.padding), bool(gates)
+    fuses_conv, fuses_norm = whole_heads and kda, not whole_heads and not kda
+    assert ("ConvolvedStage" in launched, "conv_kernel" in launched) == (fuses_conv, not fuses_conv)
+    assert ("NormedStage" in launched, "norm_kernel" in launched) == (fuses_norm, not fuses_norm)
+
+
 @each_gate
 def test_graph_replay_follows_changed_lengths(gates, chunked):
     later = (1, 297, 2), (150, 0, 150)
-    chunked.check_replays((100,) * 3, *later, normed=True, slot_columns=2, **gates)
+    chunked.check_replays((100,) * 3, *later, kind=NORMED, slot_columns=2, **gates)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +145,6 @@ def test_graph_replay_follows_changed_lengths(gates, chunked):
         (changed("z", torch.Tensor.float), "z must be of q's dtype"),
         (changed("out", torch.Tensor.bfloat16), "out must be float8_e4m3fn"),
         (lambda a: {"norm_eps": 0.0}, "norm_eps must be positive"),
-        (lambda a: {"algorithm": "chunked", "z": a["z"].mT.contiguous().mT}, "contiguous channels"),
     ],
 )
 def test_bad_arguments(change, message, device):

@@ -39,14 +39,8 @@ def test_the_first_call_compiles_nothing(script, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("script", "tool"),
-    [  # prefill's racecheck has a build of its own, in integration/test_other_builds.py
-        ("launch_each_kernel.py", "memcheck"),
-        ("launch_each_kernel.py", "racecheck"),
-        ("launch_prefill.py", "memcheck"),
-    ],
-)
+@each_script
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer(script, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")

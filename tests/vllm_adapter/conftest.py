@@ -64,14 +64,24 @@ class KeepsItsArguments:
         return self.kernel[lambda arguments: grid(dict(arguments))]
 
 
+@pytest.fixture(scope="session")
+def triton_conv(with_gpu_kernels):
+    """vLLM's conv of prompts, which runs in Triton's interpreter where there is no GPU."""
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+
+    conv = with_gpu_kernels(causal_conv1d)
+    if not torch.cuda.is_available():
+        conv._causal_conv1d_fwd_kernel = KeepsItsArguments(conv._causal_conv1d_fwd_kernel)
+    return conv.causal_conv1d_fn
+
+
 @pytest.fixture
-def calls(with_gpu_kernels, monkeypatch):
+def calls(monkeypatch):
     """The number of tokens in each call of a GDN or KDA layer's ops, by the op's name.
 
-    Where there is no GPU, vLLM's conv runs in Triton's interpreter, and its norm has a stand-in.
+    Where there is no GPU, vLLM's norm has a stand-in.
     """
     from toy_gdn import norm_on_cpu
-    from vllm.model_executor.layers.mamba.ops import causal_conv1d
 
     from ebbtide.vllm import delta_layer, gdn_layer
 
@@ -83,9 +93,6 @@ def calls(with_gpu_kernels, monkeypatch):
         return tokens
 
     if not torch.cuda.is_available():
-        conv = with_gpu_kernels(causal_conv1d)
-        conv._causal_conv1d_fwd_kernel = KeepsItsArguments(conv._causal_conv1d_fwd_kernel)
-        monkeypatch.setattr(delta_layer, "causal_conv1d_fn", conv.causal_conv1d_fn)
         monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
     return {name: count(name) for name in ("fused_delta_step", "prefill_delta_rule")}
 

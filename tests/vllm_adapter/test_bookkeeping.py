@@ -303,19 +303,17 @@ def test_a_prompt_leaves_a_checkpoint(delta_model, scenario):
     assert engine.seen["hits"] == 1
 
 
-CHECKPOINT_FAULTS = {
-    "no conv history": (delta_layer.MambaPrefillCheckpointExporter, "export", lambda *a, **k: None),
-    "no state": (
-        delta_layer,
-        "prefill_delta_rule",
-        lambda *a, checkpoint_offsets, checkpoint_slots, **k: prefill_delta_rule(*a, **k),
-    ),
-}
+@pytest.mark.parametrize("lost", ["conv_state", "state"])
+def test_half_a_checkpoint_is_caught(delta_model, lost, monkeypatch):
+    def faulty(q, k, v, g, beta, state, **a):
+        if a["checkpoint_slots"] is None:
+            return prefill_delta_rule(q, k, v, g, beta, state, **a)
+        pool, slots = (a | {"state": state})[lost], a["checkpoint_slots"]
+        before = pool[slots]
+        prefill_delta_rule(q, k, v, g, beta, state, **a)
+        pool[slots] = before
 
-
-@pytest.mark.parametrize("fault", CHECKPOINT_FAULTS)
-def test_half_a_checkpoint_is_caught(delta_model, fault, monkeypatch):
-    monkeypatch.setattr(*CHECKPOINT_FAULTS[fault])
+    monkeypatch.setattr(delta_layer, "prefill_delta_rule", faulty)
     with pytest.raises(AssertionError, match="a wrong state"):
         share_a_checkpoint(Engine(small_config(delta_model)))
 

@@ -9,14 +9,13 @@ import torch
 from delta_layer_cases import BATCHES, COUNTED_BATCHES, DTYPE, TOLERANCE
 from engine_configs import make_config, make_gdn, mtp
 from toy_engine import DEVICE, ON_CPU, VERIFY, Row, ToyEngine, forking
-from toy_gdn import fused_conv_on_cpu, prefill_on_cpu
+from toy_gdn import prefill_on_cpu
 from transformers import Qwen3NextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
-from vllm.model_executor.layers.mamba.ops import gdn_prefill_conv
 from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
 
 from ebbtide.vllm import gdn_batch, gdn_layer
@@ -25,16 +24,10 @@ pytestmark = pytest.mark.usefixtures("single_rank")
 LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
 
 
-@pytest.fixture(params=["cuda_conv", "triton_conv"])
-def conv(request, any_prefill, monkeypatch):
-    """Our prefill, after either of vLLM's convs."""
-    fused = request.param == "cuda_conv"
-    monkeypatch.setattr(gdn_layer, "gdn_prefill_conv_supported", lambda *tensors: fused)
+@pytest.fixture
+def our_prefill(any_prefill, monkeypatch):
     monkeypatch.delattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core")
-    if fused:
-        monkeypatch.delattr(gdn_batch, "_conv_schedule")
-    if ON_CPU:
-        monkeypatch.setattr(gdn_prefill_conv, "_gdn_conv_cpp", fused_conv_on_cpu)
+    monkeypatch.delattr(gdn_batch, "_conv_schedule")
 
 
 def build(interleaved=False, drafts=0, dtype=DTYPE, settings=None, **layer_options):
@@ -72,7 +65,9 @@ def build(interleaved=False, drafts=0, dtype=DTYPE, settings=None, **layer_optio
 
 @LAYOUTS
 @COUNTED_BATCHES
-def test_outputs_match_transformers(interleaved, drafts, batches, steps, prompts, calls, conv):
+def test_outputs_match_transformers(
+    interleaved, drafts, batches, steps, prompts, calls, our_prefill
+):
     engine, model = build(interleaved, drafts)
     for rows, padding in batches:
         engine.run(rows, padding)
@@ -82,7 +77,7 @@ def test_outputs_match_transformers(interleaved, drafts, batches, steps, prompts
 
 @LAYOUTS
 @pytest.mark.parametrize("drafts", [0, 3])
-def test_requests_resume_from_checkpoints(interleaved, drafts, calls, conv):
+def test_requests_resume_from_checkpoints(interleaved, drafts, calls, our_prefill):
     engine, model = build(interleaved, drafts)
     for rows, padding in forking(drafts):
         engine.run(rows, padding)

@@ -13,7 +13,6 @@ from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDelta
 from vllm.compilation import breakable_cudagraph as graphs
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn as stock
 
-from ebbtide.vllm import delta_layer
 from ebbtide.vllm.kda_layer import EbbtideKimiDeltaAttention
 
 pytestmark = pytest.mark.usefixtures("single_rank")
@@ -91,14 +90,14 @@ def test_a_bounded_gate(calls, any_prefill):
 
 
 @BATCHES
-def test_prefill_can_be_left_to_vllm(drafts, batches, calls, monkeypatch):
+def test_prefill_can_be_left_to_vllm(drafts, batches, calls, triton_conv, monkeypatch):
     engine, model = build(drafts=drafts, settings={"kda_prefill": False})
     if ON_CPU:
         kernels = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
         monkeypatch.setattr(f"{kernels}.chunk_kda_with_fused_gate", toy_kda.chunks_on_cpu)
         monkeypatch.setattr(stock, "gather_initial_states", toy_kda.gather_on_cpu)
         monkeypatch.setattr(stock, "scatter_states", toy_kda.scatter_on_cpu)
-        monkeypatch.setattr(stock, "causal_conv1d_fn", delta_layer.causal_conv1d_fn)
+        monkeypatch.setattr(stock, "causal_conv1d_fn", triton_conv)
     for rows, padding in batches:
         engine.run(rows, padding)
     assert calls["fused_delta_step"]

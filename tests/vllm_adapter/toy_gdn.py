@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from engine_configs import make_gdn
 from toy_engine import DEVICE
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
-from vllm.third_party.flash_linear_attention.ops import fused_post_conv_prep
 
 from ebbtide import recurrent_delta_rule
 from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
@@ -66,19 +64,6 @@ def prefill_on_cpu(layer, qkv, b, a, out):
             A_log=layer.A_log,
             dt_bias=layer.dt_bias,
         )
-
-
-def fused_conv_on_cpu(x, weight, history, starts, slots, resumes, a, b, A_log, dt_bias, *rest):
-    """Stands in for `_C.gdn_prefill_conv` with the two kernels that it replaces in vLLM."""
-    *outputs, key_heads, head_dim, output_g_exp, beta_scale, _ = rest
-    mixed = causal_conv1d_fn(x.T, weight, None, history, starts, slots, resumes).T
-    results = fused_post_conv_prep(
-        *(mixed, a, b, A_log, dt_bias, key_heads, head_dim, head_dim),
-        output_g_exp=output_g_exp,
-        beta_scale=beta_scale,
-    )
-    for output, result in zip(outputs, results, strict=True):
-        output.copy_(result)
 
 
 def norm_on_cpu(x, z, weight, out, eps, heads, head_dim, norm_before_gate, activation, scale):

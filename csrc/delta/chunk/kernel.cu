@@ -41,13 +41,13 @@ template <typename Stage>
 __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
     chunk_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
                  const __grid_constant__ Pieces pieces, const __grid_constant__ Maps maps,
-                 const __grid_constant__ Norm norm) {
+                 const __grid_constant__ Fused fused) {
   if constexpr (kHasWarpgroupMma) {
     constexpr int kHalves = Stage::kHalves;
     auto& ring = shared_tiles<Shared<Stage>>();
     if (threadIdx.x < ring.kStages) ring.open(threadIdx.x);
     if (threadIdx.x == kWarpSize) maps.prefetch(Stage::kPerChannel);
-    if (Stage::kNormed && threadIdx.x / kWarpSize == 2) ring.norm.open(Stage::kPreparingWarps);
+    if (Stage::kNormed && threadIdx.x / kWarpSize == 2) ring.norm.open();
     __syncthreads();
     meet_cluster<Stage>();
     ptx::follow_previous_kernel();
@@ -75,7 +75,11 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
       serve_chunks(ring, p, maps, work, warp);
     } else if (warpgroup <= ring.kPreparers) {
       set_registers<Registers<Stage>::kPreparer>();
-      prepare_chunks(ring, p, norm, work, warp - kWarpgroupWarps);
+      if constexpr (Stage::kConvolved) {
+        const Prompt prompt{sequence, checkpoint, has_initial_state(prefill, sequence)};
+        stage_conv(ring, p, fused.conv, prompt, key_head, threadIdx.x % wgmma::kThreads);
+      }
+      prepare_chunks(ring, p, fused.norm, work, warp - kWarpgroupWarps);
     } else {
       set_registers<Registers<Stage>::kScanner>();
       const int index = warpgroup - 1 - ring.kPreparers;
@@ -117,7 +121,7 @@ cudaError_t describe(Maps& maps, const Params& p) {
 
 }  // namespace
 
-cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Norm& norm,
+cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Fused& fused,
                 const Device& device, cudaStream_t stream) {
   Maps maps{};
   if (const cudaError_t status = describe(maps, p)) return status;
@@ -129,25 +133,25 @@ cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, c
         .cluster = Shared<Stage>::kCluster,
         .shared_bytes = sizeof(Shared<Stage>),
         .early = true};
-    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps, norm);
+    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps, fused);
   };
-  const auto run_outputs = [&]<typename Stage>() {
-    return norm.z ? run_stages.template operator()<NormedStage<Stage>>()
-                  : run_stages.template operator()<Stage>();
+  const bool halved = halves_per_cta(long{p.routing.sequences} * pieces.heads, device) == 1;
+  const auto run_channel_gate = [&]<typename Gate>() {
+    if (fused.conv.weight) return run_stages.template operator()<ConvolvedStage<Gate>>();
+    return halved ? run_stages.template operator()<ChannelGateStage<1, Gate>>()
+                  : run_stages.template operator()<ChannelGateStage<2, Gate>>();
   };
-  const auto run_halves = [&]<int Halves>() {
-    if (!p.gates.per_channel) return run_outputs.template operator()<HeadGateStage<Halves>>();
-    return p.gates.g.dtype == DType::kFloat32
-               ? run_outputs.template operator()<ChannelGateStage<Halves, float>>()
-               : run_outputs.template operator()<ChannelGateStage<Halves, Bf16>>();
-  };
+  if (p.gates.per_channel) {
+    return p.gates.g.dtype == DType::kFloat32 ? run_channel_gate.template operator()<float>()
+                                              : run_channel_gate.template operator()<Bf16>();
+  }
   if (pieces.count > 1) {
     if (const cudaError_t status = run_stages.template operator()<SummaryStage>()) return status;
     if (const cudaError_t status = link(p, prefill, pieces, stream)) return status;
   }
-  return halves_per_cta(long{p.routing.sequences} * pieces.heads, device) == 1
-             ? run_halves.template operator()<1>()
-             : run_halves.template operator()<2>();
+  if (fused.norm.z) return run_stages.template operator()<NormedStage>();
+  return halved ? run_stages.template operator()<HeadGateStage<1>>()
+                : run_stages.template operator()<HeadGateStage<2>>();
 }
 
 }  // namespace ebbtide::delta::chunk

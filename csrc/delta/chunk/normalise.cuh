@@ -25,7 +25,7 @@ template <typename Ring>
 class Normaliser {
   using Stage = typename Ring::Stage;
   static constexpr int kChannels = 8;  // a lane's, of one token in each pass
-  static constexpr int kHalfLanes = kHalfDim / kChannels, kRowLanes = Stage::kHalves * kHalfLanes;
+  static constexpr int kRowLanes = kHalfDim / kChannels;
   static constexpr int kPassTokens = kWarpSize / kRowLanes, kPasses = kBlock / kPassTokens;
   using Values = float[kChannels];
 
@@ -39,8 +39,7 @@ class Normaliser {
   __device__ void prefetch(int chunk) const {
     const Span span = work_.walk[chunk];
     const int t = min(first_token() + lane_index() % kBlock, span.count - 1);
-    const int half = work_.first_half + lane_index() / kBlock % Stage::kHalves;
-    ptx::prefetch_l2(row(norm_.z, span.first_token + t) + half * kRowBytes);
+    ptx::prefetch_l2(row(norm_.z, span.first_token + t) + work_.first_half * kRowBytes);
   }
 
   __device__ void finish(int chunk) {
@@ -66,7 +65,7 @@ class Normaliser {
       squares[pass] = segment_sum<kRowLanes>(squares[pass]);
     }
     __syncwarp();  // also has the values read again, since holding them would spill
-    if constexpr (Stage::kHalves == 1) add_other_half(squares);
+    add_other_half(squares);
 
     char* out = row(p_.out, span.first_token + t) + channel * p_.out.stride[3];
     Values weights;
@@ -83,16 +82,16 @@ class Normaliser {
   }
 
  private:
-  __device__ int first_token() const { return warp_ % Stage::kPreparingWarps * kBlock; }
+  __device__ int first_token() const { return warp_ % kWarpgroupWarps * kBlock; }
 
   __device__ char* row(const View<4>& tensor, int token) const {
     return tensor.at(token, work_.key_head, work_.member);
   }
 
   __device__ static void read(Values& values, const Stage& stage, int t) {
-    const auto& tile = stage.v[lane_index() % kRowLanes / kHalfLanes];
+    const auto& tile = stage.v[0];
     const uint4 words =
-        *reinterpret_cast<const uint4*>(tile.bytes + tile.offset(t, lane_index() % kHalfLanes));
+        *reinterpret_cast<const uint4*>(tile.bytes + tile.offset(t, lane_index() % kRowLanes));
     widen<Bf16>(values, {words.x, words.y, words.z, words.w});
   }
 
@@ -115,11 +114,7 @@ class Normaliser {
     Values z;
     widen<Bf16>(z, z_words);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      float gate = ptx::reciprocal(1.f + ptx::exp2(-kLog2e * z[i]));
-      if (!norm_.sigmoid_gate) gate *= z[i];
-      values[i] *= factor * weights[i] * gate;
-    }
+    for (int i = 0; i < kChannels; ++i) values[i] *= factor * weights[i] * gate_of(norm_, z[i]);
   }
 
   __device__ void write(char* out, const Values& x, bool wanted) const {

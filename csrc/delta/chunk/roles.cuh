@@ -1,6 +1,7 @@
 // What each of a CTA's warpgroups does with its chunks.
 #pragma once
 
+#include "delta/chunk/convolve.cuh"
 #include "delta/chunk/normalise.cuh"
 #include "delta/chunk/pieces.h"
 #include "delta/chunk/prepare_channel_gate.cuh"
@@ -28,19 +29,14 @@ __device__ inline void prepare_chunks(Ring& ring, const Params& p, const Norm& n
   const auto prepare = [&](int chunk) {
     const auto place = ring[chunk];
     place.wait_until_free();
+    if constexpr (Stage::kConvolved) convolve_chunk(ring, p, work, chunk);
     preparer.prepare(place, work.walk[chunk]);
   };
   if constexpr (Stage::kNormed) {
-    // CTAs that share their preparing still each finish their own half of every chunk.
     Normaliser<Ring> normaliser(ring, p, norm, work, warp);
-    Ring::template in_turns<kTeams>(team, chunks + Ring::kStages + Ring::rank(), [&](int chunk) {
-#pragma unroll 1
-      for (int rank = 0; rank < Stage::kCtas; ++rank) {
-        const int next = chunk - Ring::rank() + rank, earlier = next - Ring::kStages;
-        if (earlier >= 0 && earlier < chunks) normaliser.finish(earlier);
-        if (next < chunks) normaliser.prefetch(next);
-      }
-      if (chunk < chunks) prepare(chunk);
+    Ring::template in_turns<kTeams>(team, chunks + Ring::kStages, [&](int chunk) {
+      if (chunk >= Ring::kStages) normaliser.finish(chunk - Ring::kStages);
+      if (chunk < chunks) normaliser.prefetch(chunk), prepare(chunk);
     });
   } else {
     Ring::template in_turns<kTeams>(team, chunks, prepare);
@@ -81,8 +77,6 @@ __device__ inline void scan_chunks(Ring& ring, const Params& p, const Work<Token
 #pragma unroll 1
   for (int leg = work.walk.checkpoint ? 0 : 1; leg < 2; ++leg) {
     for (const int end = leg ? chunks : work.walk.before_checkpoint(); chunk < end; ++chunk) {
-      if (kForRacecheck && Ring::Stage::kNormed)
-        ring.norm.emptied(chunk).wait(ring[chunk].round - 1);
       scanner.scan(ring[chunk], index);
     }
     if (const int slot = leg ? ends.last_slot : ends.checkpoint_slot; slot != kNoSlot) {

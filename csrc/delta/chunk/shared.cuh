@@ -3,6 +3,7 @@
 
 #include "common/wgmma.cuh"
 #include "delta/chunk/inverse.cuh"
+#include "delta/prompt_conv.cuh"
 
 namespace ebbtide::delta::chunk {
 
@@ -10,18 +11,9 @@ constexpr int kWarpgroupWarps = wgmma::kThreads / kWarpSize;
 constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kFirstPreparer = 1, kAllPreparers = 3;  // named barriers
 
-// racecheck credits only a thread that arrives, and follows no chain of barriers. In a build for it
-// every lane arrives, and some arrivals and waits that a chain implies are spelt out.
-#ifdef EBBTIDE_RACECHECK
-constexpr bool kForRacecheck = true;
-#else
-constexpr bool kForRacecheck = false;
-#endif
-constexpr int kArrivingLanes = kForRacecheck ? kWarpSize : 1;
-
 __device__ inline void arrive_as_warp(ptx::BulkCopies& barrier) {
-  __syncwarp();
-  if (kForRacecheck || lane_index() == 0) barrier.arrive();
+  __syncwarp();  // for a lane that goes on to act for the warp
+  barrier.arrive();
 }
 
 // A lower triangular matrix as WGMMA's right operand. It has bands of up to 32 rows, each of which
@@ -65,7 +57,7 @@ class Triangle {
 template <int Tokens, int Halves>
 struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
-  static constexpr bool kOutputs = true, kNormed = false;
+  static constexpr bool kOutputs = true, kConvolved = false, kNormed = false;
 
   KeyTile<Tokens> q, k;
   ValueTile<Tokens> v[Halves];  // and then the outputs
@@ -120,9 +112,16 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
+// Its inputs go through the conv.
+template <typename Gate>
+struct ConvolvedStage : ChannelGateStage<2, Gate> {
+  static constexpr bool kConvolved = true;
+};
+
+constexpr int kConvInputs = 3;  // q, k and v
+
 // Its outputs go through the gated norm.
-template <typename Stage>
-struct NormedStage : Stage {
+struct NormedStage : HeadGateStage<1> {
   static constexpr bool kNormed = true;
 };
 
@@ -144,8 +143,8 @@ struct NormShared {
   __device__ ptx::BulkCopies& emptied(unsigned chunk) { return barriers[chunk % Stages]; }
 
   // One warp.
-  __device__ void open(int warps_for_a_chunk) {
-    if (lane_index() < Stages) barriers[lane_index()].open(warps_for_a_chunk * kArrivingLanes);
+  __device__ void open() {
+    if (lane_index() < Stages) barriers[lane_index()].open(wgmma::kThreads);
     if (lane_index() < 2 * kWarps) boxes[lane_index() / 2][lane_index() % 2].mail.open();
   }
 };
@@ -162,26 +161,27 @@ struct Shared {
   using Stage = StageType;
   static constexpr int kPreparers = 3 - Stage::kScanners;
   static constexpr int kThreads = 4 * wgmma::kThreads;
-  static constexpr int kCluster = Stage::kNormed ? 2 / Stage::kHalves : Stage::kCtas;
+  static constexpr int kCluster = Stage::kNormed ? 2 : Stage::kCtas;
+  using ConvBlocks = std::conditional_t<Stage::kConvolved, ConvBlock[kConvInputs], char>;
+  static constexpr int kOtherBytes = 3 * 1024 + Stage::kConvolved * sizeof(ConvBlocks);
   // So many that the same CTA prepares all of a stage's chunks.
   static constexpr int kStages =
-      (kMaxSharedBytes - 3 * 1024) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
+      (kMaxSharedBytes - kOtherBytes) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
 
   Stage stages[kStages];
   StageBarriers barriers[kStages];
   NormShared<kStages> norm;
+  ConvBlocks conv;
 
-  // One thread for each stage.
+  // One thread for each stage. Every lane of a warp arrives, which is as fast as electing one and
+  // is what racecheck can follow. For the head's other CTA, one lane does.
   __device__ void open(int stage) {
     constexpr int kScanningWarps = Stage::kScanners * kWarpgroupWarps;
-    constexpr int kEarlierWarps = Stage::kPerChannel ? 2 : 2 + kWarpgroupWarps;
-    const int implied = kForRacecheck && stage % Stage::kCtas == rank() ? kWarpSize : 0;
-    barriers[stage].keys_loaded.open(1 + kArrivingLanes);  // the copies, and a warp's gates
-    barriers[stage].values_loaded.open(kArrivingLanes);
-    barriers[stage].multiplied.open(kWarpgroupWarps * kArrivingLanes);
-    barriers[stage].prepared.open(implied ? (kEarlierWarps - 1) * implied : 1);
-    barriers[stage].scanned.open((kArrivingLanes + Stage::kCtas - 1) * kScanningWarps +
-                                 kEarlierWarps * implied);
+    barriers[stage].keys_loaded.open(1 + kWarpSize);  // the copies, and a warp's gates
+    barriers[stage].values_loaded.open(kWarpSize);
+    barriers[stage].multiplied.open(wgmma::kThreads);
+    barriers[stage].prepared.open(stage % Stage::kCtas == rank() ? kWarpSize : 1);
+    barriers[stage].scanned.open((kWarpSize + Stage::kCtas - 1) * kScanningWarps);
   }
 
   // Among the CTAs that share their preparing.
@@ -203,21 +203,12 @@ struct Shared {
     // A whole warp, whose stores WGMMA or TMA will read.
     __device__ void publish(ptx::BulkCopies StageBarriers::* barrier) const {
       wgmma::publish_stores();
-      hand_on(barrier);
-    }
-
-    // A whole warp that is done with the stage, ahead of the scan.
-    __device__ void hand_on(ptx::BulkCopies StageBarriers::* barrier) const {
       arrive_as_warp(barriers.*barrier);
-      if (kForRacecheck && barrier == &StageBarriers::multiplied) barriers.prepared.arrive();
-      if (kForRacecheck) barriers.scanned.arrive();
     }
 
     // Every scanning warp. The stage is free once all CTAs' have called this.
     __device__ void release() const {
-      __syncwarp();
-      if (!kForRacecheck && lane_index() != 0) return;
-      barriers.scanned.arrive();
+      arrive_as_warp(barriers.scanned);
       if (Stage::kCtas > 1 && lane_index() == 0) barriers.scanned.arrive_in(rank() ^ 1);
     }
   };

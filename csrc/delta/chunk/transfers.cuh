@@ -54,7 +54,7 @@ __device__ inline void load_keys_and_channel_gates(Ring& ring, const Params& p, 
     if (lane_index() < Tokens) {
       place.stage.beta[lane_index()] = (gates.a_log ? sigmoid(beta) : beta) * gates.beta_scale;
     }
-    place.hand_on(&StageBarriers::keys_loaded);
+    arrive_as_warp(place.barriers.keys_loaded);
   });
 }
 
@@ -71,7 +71,7 @@ __device__ inline void load_keys_and_head_gates(Ring& ring, const Params& p, con
     place.wait_until_free();
     if (lane_index() == 0) load_keys(place, maps, work, span);
     values.store(place.stage);
-    place.hand_on(&StageBarriers::keys_loaded);
+    arrive_as_warp(place.barriers.keys_loaded);
   }
 }
 
@@ -117,7 +117,7 @@ __device__ inline void load_values(const Place& place, const Params& p, const Ma
     for (int half = 0; half < stage.kHalves; ++half) {
       load_tile(stage.v[half], maps.v, corner_of_values(work, span, half), copies);
     }
-  } else if (kForRacecheck) {
+  } else {
     copies.arrive();
   }
 }
@@ -171,7 +171,6 @@ __device__ inline void supply_values(Ring& ring, const Params& p, const Maps& ma
   for (int chunk = 0; chunk < work.walk.chunks(); ++chunk) {
     const auto place = ring[chunk];
     ring.norm.emptied(chunk).wait(place.round - 1);
-    if (kForRacecheck) place.wait_until_free();
     ptx::BulkCopies::follow_reads();
     load_values(place, p, maps, work, work.walk[chunk]);
     __syncwarp();

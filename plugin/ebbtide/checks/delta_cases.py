@@ -48,6 +48,16 @@ class DeltaCase(Case):
         draw = _Draw(self, device)
         return draw.prefill() | draw.norm()
 
+    def convolved_prefill(self, device: torch.device | str) -> Arguments:
+        """The same values, and the conv."""
+        draw = _Draw(self, device)
+        return draw.prefill() | draw.conv()
+
+    def layer_prefill(self, device: torch.device | str) -> Arguments:
+        """With the conv and the gated norm."""
+        draw = _Draw(self, device)
+        return draw.prefill() | draw.fused()
+
     def step(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `fused_delta_step`."""
         draw = _Draw(self, device)
@@ -117,7 +127,7 @@ class _Draw(Draw):
         if table.ndim == 1:
             return {}
         resumes = torch.arange(len(table), device=self.device) % 3 != 1
-        self.common["state"][table[~resumes, 0]] = torch.nan
+        self.common["state"][table[~resumes, 0]] = self.conv_state[table[~resumes, 0]] = torch.nan
         offsets = [(2 * length + case.seed) // 3 for length in case.lengths]
         return {
             "slots": table[:, 0],
@@ -127,6 +137,9 @@ class _Draw(Draw):
         }
 
     def fused(self) -> Arguments:
+        return self.conv() | self.norm()
+
+    def conv(self) -> Arguments:
         case = self.case
         weight_dtype = case.dtype if case.decay == "head" else torch.float32
         std = 0.5 if case.l2_norm else 0.5 * case.key_dim**-0.5
@@ -134,7 +147,7 @@ class _Draw(Draw):
             "conv_state": self.conv_state,
             "conv_weight": self.normal(case.channels, case.conv_width, dtype=weight_dtype, std=std),
             "conv_bias": self.normal(case.channels, std=std) if case.conv_bias else None,
-        } | self.norm()
+        }
 
     def norm(self) -> Arguments:
         case = self.case

@@ -48,6 +48,8 @@ def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
     out = torch.empty_like(a["v"], dtype=torch.float64)
     length = len(out) // len(states)
     starts = range(0, len(out) + 1, length) if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
+    if a["conv_state"] is not None:
+        a |= _convolved(a, list(starts))
     for state, (start, end) in zip(states, pairwise(starts), strict=True):
         for first in range(start, end, TOKENS_AT_ONCE):
             tokens = slice(first, min(first + TOKENS_AT_ONCE, end))
@@ -56,6 +58,19 @@ def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
         norm = a["z"], a["norm_weight"], a["norm_eps"], a["gate"] == "sigmoid", a["out_scale"]
         out = delta.gated_norm(out, *norm)
     return out, states
+
+
+def _convolved(a: Arguments, starts: list[int]) -> Arguments:
+    inputs, weight = [a[name].flatten(1) for name in "qkv"], a["conv_weight"].double()
+    prompts, width = torch.cat(inputs, 1).T.tensor_split(starts[1:-1], 1), weight.shape[1]
+    windows = (
+        torch.cat([history, x], 1).double().unfold(1, width, 1)
+        for history, x in zip(a["conv_state"][a["slots"], :, : width - 1], prompts, strict=True)
+    )
+    sums = torch.cat([(x * weight[:, None]).sum(2).T for x in windows])
+    results = F.silu(sums if a["conv_bias"] is None else sums + a["conv_bias"])
+    parts = results.split([x.shape[1] for x in inputs], 1)
+    return {name: part.reshape(a[name].shape) for name, part in zip("qkv", parts, strict=True)}
 
 
 def _advance(state: Tensor, a: Arguments, tokens: slice) -> Tensor:

@@ -56,8 +56,9 @@ _PROMPTS = DeltaCase(lengths=(150, 17))
 _PREFILLS = {
     "GDN prefill": _PROMPTS.prefill,
     "KDA prefill": replace(_PROMPTS, decay="bounded").prefill,
-    "prefill with the norm": _PROMPTS.normed_prefill,
-    "short prefill with the norm": DeltaCase(lengths=(5, 3)).normed_prefill,
+    "prefill with the conv and the norm": replace(_PROMPTS, key_heads=12).layer_prefill,
+    "the same for KDA": replace(_PROMPTS, decay="channel", key_heads=36, group=1).layer_prefill,
+    "the same for short prompts": DeltaCase(lengths=(5, 3)).layer_prefill,
 }
 _ATTENTION = {
     "attention decode and verify": AttentionCase(((1, 2000), (4, 17)), head_size=256),

@@ -98,6 +98,9 @@ def prefill_delta_rule(
     scale: float | None = None,
     l2_norm: bool = True,
     algorithm: Literal["auto", "chunked", "recurrent"] = "auto",
+    conv_state: Tensor | None = None,
+    conv_weight: Tensor | None = None,
+    conv_bias: Tensor | None = None,
     z: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
@@ -113,6 +116,7 @@ def prefill_delta_rule(
         checkpoint_offsets: int32 `[sequences]`. The state after that many tokens is stored too.
         checkpoint_slots: int32 `[sequences]`, where those states go.
         algorithm: "chunked" needs Hopper, bf16 and heads of 128, and rounds its operands to bf16.
+        conv_state: With `conv_weight`, adds the conv of `fused_delta_step`, and its `conv_bias`.
         z: With `norm_weight`, adds the gated norm of `fused_delta_step`, and its `out_scale`.
     """
     out = _output(out, v, out_scale)
@@ -121,6 +125,7 @@ def prefill_delta_rule(
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
         *(has_initial_state, checkpoint_offsets, checkpoint_slots, algorithm),
         *(z, norm_weight, norm_eps, _is_sigmoid(gate), out_scale),
+        *(conv_state, conv_weight, conv_bias),
     )
     return out
 

@@ -1,11 +1,14 @@
 """Which tokens and state slots belong to each sequence of a ragged batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 NO_SLOT = -1
+
+# Receives t, the sequences that have a token t, and their states after it.
+Keep = Callable[[int, Tensor, Tensor], None]
 
 
 def is_slot(slots: Tensor, pool: Tensor, null_slot: int) -> Tensor:

@@ -4,20 +4,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ebbtide.reference.batch import Batch
+from ebbtide.reference.batch import Batch, Keep
 
 
 def convolve_heads(
-    batch: Batch, inputs: list[Tensor], conv_state: Tensor, weight: Tensor, bias: Tensor | None
+    batch: Batch,
+    inputs: list[Tensor],
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    keep: Keep | None = None,
 ) -> list[Tensor]:
     flat = [x.flatten(1) for x in inputs]
-    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, weight, bias)
+    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, weight, bias, keep)
     parts = convolved.split([x.shape[1] for x in flat], 1)
     return [part.reshape(x.shape) for part, x in zip(parts, inputs, strict=True)]
 
 
 def _convolve(
-    batch: Batch, x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None
+    batch: Batch,
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    keep: Keep | None,
 ) -> Tensor:
     history, slots = weight.shape[1] - 1, batch.table[:, 0]
     columns = batch.start_columns[:, None] + torch.arange(history, device=x.device)
@@ -28,6 +38,8 @@ def _convolve(
         inputs = torch.cat([window[active], x[tokens, None]], 1)
         out[tokens] = F.silu((inputs * weight.T).sum(1) + (0 if bias is None else bias))
         window[active] = inputs[:, 1:]
+        if keep:
+            keep(t, active, inputs[:, 1:].mT)
         # Verify keeps the window after each token t, from column t on.
         first = t if batch.slot_per_token else 0
         conv_state.mT[slots[active], first : first + history] = inputs[:, 1:].to(conv_state.dtype)

@@ -3,21 +3,18 @@
 They compute in float32, or in float64 when q is float64, and on any device.
 """
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ebbtide.reference.batch import NO_SLOT, Batch, is_slot
+from ebbtide.reference.batch import NO_SLOT, Batch, Keep, is_slot
 from ebbtide.reference.conv import convolve_heads
 
 L2_EPSILON = 1e-6
 MAX_STEP_TOKENS = 16
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
-
-# Receives t, the sequences that have a token t, and their states after it.
-Keep = Callable[[int, Tensor, Tensor], None]
 
 
 def recurrent_delta_rule(
@@ -86,20 +83,37 @@ def prefill_delta_rule(
     norm_eps: float = 1e-6,
     sigmoid_gate: bool = False,
     out_scale: Tensor | None = None,
+    conv_state: Tensor | None = None,
+    conv_weight: Tensor | None = None,
+    conv_bias: Tensor | None = None,
 ) -> None:
     batch = Batch(len(q), state, slots, cu_seqlens, None, null_slot, len(q))
+    new = batch.start_slots[:0]
     if has_initial_state is not None:
-        state[batch.start_slots[~has_initial_state[batch.rows]]] = 0
+        new = batch.start_slots[~has_initial_state[batch.rows]]
+    state[new] = 0
 
-    def keep(t: int, active: Tensor, states: Tensor) -> None:
+    def keep_checkpoints(pool: Tensor, t: int, active: Tensor, states: Tensor) -> None:
         if checkpoint_offsets is not None and checkpoint_slots is not None:
             rows = batch.rows[active]
             targets = checkpoint_slots[rows].long()
             due = (checkpoint_offsets[rows] == t + 1) & is_slot(targets, state, null_slot)
-            state[targets[due]] = states[due].to(state.dtype)
+            pool[targets[due]] = states[due].to(pool.dtype)
+
+    def keep(t: int, active: Tensor, states: Tensor) -> None:
+        keep_checkpoints(state, t, active, states)
         _store_in_pool(state, batch, t, active, states)
 
+    dtype = q.dtype
     q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
+    if conv_state is not None and conv_weight is not None:
+        histories = conv_state[:, :, : conv_weight.shape[1] - 1]
+        histories[new] = 0
+        keep_history = partial(keep_checkpoints, histories)
+        convolved = convolve_heads(
+            batch, [q, k, v], histories, conv_weight, conv_bias, keep_history
+        )
+        q, k, v = (x.to(dtype).to(x.dtype) for x in convolved)
     decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     o = _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep)
     if z is not None and norm_weight is not None:

@@ -35,10 +35,8 @@ _DELTA_NAMES = {
     "vllm.v1.attention.backends.gdn_attn:GDNFlashInferCheckpointPlan": "rows",
     "vllm.v1.attention.backends.utils": "NULL_BLOCK_ID compute_causal_conv1d_metadata",
     "vllm.model_executor.custom_op": "PluggableLayer op_registry_oot",
-    f"{_CHECKPOINT}:MambaPrefillCheckpointExporter": "export state_len",
     f"{_CHECKPOINT}:MambaPrefillCheckpointMetadata": CHECKPOINT_ROW_FIELDS,
     "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
-    "vllm.model_executor.layers.mamba.ops.causal_conv1d": "causal_conv1d_fn",
     "vllm.models.qwen3_5.common.fused_gdn_gated_norm": "fused_gdn_gated_rms_norm",
 }
 GDN_NAMES = _DELTA_NAMES | {
@@ -48,9 +46,6 @@ GDN_NAMES = _DELTA_NAMES | {
         "_forward_core_fused_norm_packed"
     ),
     "vllm.model_executor.layers.fusion.quant_activation": "QuantizedActivation get_input_quant_key",
-    "vllm.model_executor.layers.mamba.ops.gdn_prefill_conv": (
-        "gdn_prefill_conv gdn_prefill_conv_supported"
-    ),
     "vllm.model_executor.layers.quantization.utils.quant_utils": "kFp8StaticTensorSym",
     "vllm.utils.multi_stream_utils": "execute_in_parallel",
     "vllm.utils.torch_utils": "_encode_layer_name",

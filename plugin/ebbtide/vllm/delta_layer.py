@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
@@ -75,7 +73,7 @@ class DeltaLayer(ServedLayer):
     def _norm(self) -> Norm: ...
 
     @abstractmethod
-    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+    def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         """Includes the norm. A profile run comes here too, with no metadata."""
 
     def _out_scale(self, out: Tensor) -> Tensor | None:
@@ -108,7 +106,8 @@ class DeltaLayer(ServedLayer):
         if steps:
             run_on(steps, self._step, inputs, out)
         if prefills:
-            run_on(prefills, self._prefill, inputs, out)
+            run = self._stock_prefill if self.why_stock_prefill else self._prefill
+            run_on(prefills, run, inputs, out)
 
     def _batch(self) -> Any:
         by_layer = get_forward_context().attn_metadata
@@ -124,26 +123,30 @@ class DeltaLayer(ServedLayer):
         finally:
             context.attn_metadata = whole_batch
 
-    def _conv(self) -> tuple[Tensor, Tensor]:
-        """Its weight and its pool of histories, each with the channels before the taps."""
-        history = self.kv_cache[0]
-        return self.conv1d.weight.squeeze(1), history if is_conv_state_dim_first() else history.mT
-
-    def _norm_into(self, out: Tensor, z: Tensor) -> dict[str, Any]:
-        """The ops' arguments for the gated norm."""
+    def _call(
+        self, op: Callable[..., Tensor], inputs: Projections, out: Tensor, **routing: Any
+    ) -> None:
+        """The conv, the recurrence and the norm, from and into the pools."""
+        q, k, v, g, beta, z = self._unpack(inputs)
+        history, state = self.kv_cache[:2]
         norm = self._norm()
-        return {
-            "z": z,
-            "norm_weight": norm.weight,
-            "norm_eps": norm.eps,
-            "gate": "sigmoid" if norm.gate == "sigmoid" else "silu",
-            "out_scale": self._out_scale(out),
-            "out": out,
-        }
+        op(
+            *(q, k, v, g, beta, state),
+            conv_state=history if is_conv_state_dim_first() else history.mT,
+            conv_weight=self.conv1d.weight.squeeze(1),
+            conv_bias=self.conv1d.bias,
+            z=z,
+            norm_weight=norm.weight,
+            norm_eps=norm.eps,
+            gate="sigmoid" if norm.gate == "sigmoid" else "silu",
+            out_scale=self._out_scale(out),
+            out=out.view(v.shape),
+            null_slot=NULL_BLOCK_ID,
+            **self._gates(),
+            **routing,
+        )
 
     def _step(self, inputs: Projections, out: Tensor, rows: Steps) -> None:
-        q, k, v, g, beta, z = self._unpack(inputs)
-        conv_weight, conv_state = self._conv()
         step: Callable[..., Tensor] = fused_delta_step
         slots = rows.slots
         if self.log:
@@ -152,61 +155,24 @@ class DeltaLayer(ServedLayer):
             step = partial(
                 deferred_delta_step, log=log, layer=layer, log_rows=log_rows[: len(slots)]
             )
-        step(
-            *(q, k, v, g, beta, self.kv_cache[1]),
-            conv_state=conv_state,
-            conv_weight=conv_weight,
-            conv_bias=self.conv1d.bias,
+        self._call(
+            *(step, inputs, out),
             slots=slots,
             cu_seqlens=rows.cu_seqlens,
             num_accepted=rows.num_accepted,
-            null_slot=NULL_BLOCK_ID,
-            **self._gates(),
-            **self._norm_into(out.view(v.shape), z),
         )
 
-    def _run_prompts(
-        self, qkv: Tensor, g: Tensor, beta: Tensor, z: Tensor, out: Tensor, rows: Prefills
-    ) -> None:
-        """The conv, the recurrence and the norm, from and into the pools."""
+    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         batch: Any = rows.metadata
         if batch is None:  # a profile run
             out.zero_()
             return
         checkpoint = batch.checkpoint
-        operands, options = self._convolve(qkv, g, beta, rows)
-        options |= self._norm_into(out, z.view(out.shape))
-        prefill_delta_rule(
-            *(*operands, self.kv_cache[1]),
+        self._call(
+            *(prefill_delta_rule, inputs, out),
             slots=batch.non_spec_state_indices_tensor,
             cu_seqlens=batch.non_spec_query_start_loc,
             has_initial_state=batch.has_initial_state,
             checkpoint_offsets=checkpoint and checkpoint.checkpoint_offsets,
             checkpoint_slots=checkpoint and checkpoint.state_indices,
-            null_slot=NULL_BLOCK_ID,
-            **options,
         )
-        if checkpoint:  # a cached block needs the conv's history as well
-            weight, history = self._conv()
-            MambaPrefillCheckpointExporter(state_len=weight.shape[1] - 1).export(
-                checkpoint,
-                raw_qkv=qkv,
-                conv_state=history,
-                cu_seqlens=batch.non_spec_query_start_loc,
-            )
-
-    def _convolve(
-        self, qkv: Tensor, g: Tensor, beta: Tensor, rows: Prefills
-    ) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
-        """The op's q, k, v, g and beta, and its options for what remains to be done to them."""
-        batch, heads, (weight, history) = rows.scheduled, self.heads, self._conv()
-        mixed = causal_conv1d_fn(
-            *(qkv.T, weight, self.conv1d.bias, history, batch.non_spec_query_start_loc),
-            cache_indices=batch.non_spec_state_indices_tensor,
-            has_initial_state=batch.has_initial_state,
-            activation="silu",
-            metadata=batch,
-        )
-        qk, v = mixed.T.tensor_split((2 * heads["key_heads"] * heads["key_dim"],), 1)
-        q, k = qk.view(len(qkv), 2, -1, heads["key_dim"]).unbind(1)
-        return (q, k, v.view(len(qkv), -1, heads["value_dim"]), g, beta), self._gates()

@@ -34,7 +34,7 @@ class Prefills:
 
     @cached_property
     def scheduled(self) -> GDNAttentionMetadata:
-        """With a schedule of their own. It is slow to make, and only the Triton conv reads it."""
+        """With a schedule of their own. It is slow to make, and only vLLM's conv reads it."""
         if not self.decodes:
             return self.metadata
         return replace(self.metadata, **_conv_schedule(self.metadata, self.decodes))

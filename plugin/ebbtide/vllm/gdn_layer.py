@@ -12,10 +12,6 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
     _BA_PROJ_OVERLAP_MAX_TOKENS,
     QwenGatedDeltaNetAttention,
 )
-from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import (
-    gdn_prefill_conv,
-    gdn_prefill_conv_supported,
-)
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
 from vllm.utils.multi_stream_utils import execute_in_parallel
@@ -107,7 +103,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
             # while we served the layer may still send them here.
             batch = self._batch()
             everything = Prefills(slice(batch and batch.num_actual_tokens), batch)
-            run_on(everything, self._prefill, (mixed_qkvz, ba), core_attn_out)
+            run_on(everything, self._stock_prefill, (mixed_qkvz, ba), core_attn_out)
         else:
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
 
@@ -138,7 +134,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     def _out_scale(self, out: Tensor) -> Tensor | None:
         return self.out_proj.input_scale if out.dtype == FP8 else None
 
-    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+    def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         qkvz, ba = inputs
         if self.gqa_interleaved_layout:
             *parts, a, b, z = (x.flatten(1) for x in self._unpack(inputs))
@@ -146,9 +142,6 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         else:
             qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
             b, a = self.split_ba(ba)
-        if not self.why_stock_prefill:
-            self._run_prompts(qkv, a, b, z, out, rows)
-            return
         core = qkvz.new_empty(out.shape) if out.dtype == FP8 else out
         with self._as_the_batch(rows):  # without metadata, it compiles its kernels
             self._forward_core(qkv, b, a, core)
@@ -168,25 +161,3 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
             activation=norm.gate,
             scale=self._out_scale(out),
         )
-
-    def _convolve(
-        self, qkv: Tensor, g: Tensor, beta: Tensor, rows: Prefills
-    ) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
-        """vLLM's CUDA conv is its faster one, and does the L2 norm and the gates as well."""
-        weight, history = self._conv()
-        if self.conv1d.bias is not None or not gdn_prefill_conv_supported(
-            qkv, weight, history, self.head_k_dim, self.head_v_dim
-        ):
-            return super()._convolve(qkv, g, beta, rows)
-        batch = rows.metadata
-        operands = gdn_prefill_conv(
-            *(qkv, weight, history, batch.non_spec_query_start_loc),
-            cache_indices=batch.non_spec_state_indices_tensor,
-            has_initial_state=batch.has_initial_state,
-            a=g,
-            b=beta,
-            num_k_heads=self.num_k_heads // self.tp_size,
-            head_dim=self.head_k_dim,
-            **self._gates(),
-        )
-        return operands, {"l2_norm": False}

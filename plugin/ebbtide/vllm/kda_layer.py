@@ -55,10 +55,7 @@ class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
     def _norm(self) -> Norm:
         return Norm(self.o_norm.weight, self.o_norm.eps, self.o_norm.activation)
 
-    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+    def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         qkv, g, beta, z = inputs
-        if self.why_stock_prefill:
-            with self._as_the_batch(rows):
-                super()._forward(qkv, g[None], z, beta[None], out[None])
-        else:
-            self._run_prompts(qkv, g, beta, z, out, rows)
+        with self._as_the_batch(rows):
+            super()._forward(qkv, g[None], z, beta[None], out[None])

@@ -1,4 +1,4 @@
-"""All that a layer does between its projections: vLLM's conv, a prefill, and the gated norm."""
+"""All that a layer does between its projections: a conv, a prefill, and the gated norm."""
 
 import math
 from collections.abc import Callable
@@ -19,13 +19,15 @@ Conv = Callable[[], Arguments]  # gives the prefill's inputs
 
 def around(prefill: Call, shape: Shape, a: Arguments, is_peer: bool) -> Call:
     """`prefill` was built for `a`, whose inputs now stand for the projections."""
-    from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
-
-    conv = _gdn_conv(shape, a, is_peer) if shape.work == "GDN" else _kda_conv(a)
     z, weight = a["v"], a["v"].new_ones(HEAD_DIM)
     gate = "silu" if shape.work == "GDN" else "sigmoid"
     if not is_peer:
-        return lambda: prefill(**conv(), z=z, norm_weight=weight, norm_eps=NORM_EPS, gate=gate)
+        norm = {"z": z, "norm_weight": weight, "norm_eps": NORM_EPS, "gate": gate}
+        return partial(prefill, **_our_conv(shape, a), **norm)
+
+    from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+
+    conv = _gdn_conv(shape, a) if shape.work == "GDN" else _kda_conv(a)
 
     def call() -> Tensor:
         out = prefill(**conv()).flatten(1)
@@ -48,23 +50,47 @@ def _conv_arguments(x: Tensor, a: Arguments) -> Arguments:
     }
 
 
-def _gdn_conv(shape: Shape, a: Arguments, is_peer: bool) -> Conv:
+def _packed(a: Arguments) -> Tensor:
+    return torch.cat([a[name].flatten(1) for name in "qkv"], 1)
+
+
+def _raw_gdn_gates(shape: Shape, a: Arguments) -> tuple[Tensor, Arguments]:
+    """Values for both g and beta, and the parameters that finish them."""
+    per_head = a["beta"][0]
+    return a["beta"].logit().to(a["v"].dtype), {
+        "A_log": torch.full_like(per_head, math.log(-GDN_DECAYS[shape.decay])),
+        "dt_bias": torch.zeros_like(per_head),
+    }
+
+
+def _our_conv(shape: Shape, a: Arguments) -> Arguments:
+    """The op's arguments for starting from the projections."""
+    x = _packed(a)
+    conv = _conv_arguments(x, a)
+    heads = x.unflatten(1, (-1, HEAD_DIM)).tensor_split([shape.key_heads, 2 * shape.key_heads], 1)
+    arguments = dict(zip("qkv", heads, strict=True))
+    arguments |= {"conv_weight": conv["weight"], "conv_state": conv["conv_states"]}
+    if shape.work == "KDA":
+        return arguments
+    raw, parameters = _raw_gdn_gates(shape, a)
+    return arguments | parameters | {"g": raw, "beta": raw, "l2_norm": True}
+
+
+def _gdn_conv(shape: Shape, a: Arguments) -> Conv:
     """It also does the L2 norm and the gates. FlashInfer takes decays, not their logs."""
     from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import gdn_prefill_conv
 
-    x = torch.cat([a[name].flatten(1) for name in "qkv"], 1)
-    raw, per_head = a["beta"].logit().to(x.dtype), a["beta"][0]
+    x, (raw, parameters) = _packed(a), _raw_gdn_gates(shape, a)
     run = partial(
         gdn_prefill_conv,
         x,
         **_conv_arguments(x, a),
         a=raw,
         b=raw,
-        A_log=torch.full_like(per_head, math.log(-GDN_DECAYS[shape.decay])),
-        dt_bias=torch.zeros_like(per_head),
+        **parameters,
         num_k_heads=shape.key_heads,
         head_dim=HEAD_DIM,
-        output_g_exp=is_peer,
+        output_g_exp=True,
     )
     return lambda: dict(zip(("q", "k", "v", "g", "beta"), run(), strict=True))
 
