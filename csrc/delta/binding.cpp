@@ -19,7 +19,9 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
                           OptionalTensor num_accepted, OptionalTensor a_log, OptionalTensor dt_bias,
                           std::optional<double> lower_bound, double beta_scale, double scale,
                           bool l2_norm, int64_t null_slot, bool update_state,
-                          OptionalTensor scratch_states, OptionalTensor scratch_rows) {
+                          OptionalTensor scratch_states, OptionalTensor scratch_rows,
+                          OptionalTensor scratch_updates, OptionalTensor scratch_keys,
+                          OptionalTensor scratch_log_decays) {
   const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
@@ -27,23 +29,47 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
   p.out = output_of(in, p, heads);
 
   Scratch scratch{};
-  require(scratch_states || !scratch_rows, "scratch_rows needs scratch");
+  const bool has_terms = scratch_updates || scratch_keys || scratch_log_decays;
+  require(scratch_states || has_terms || !scratch_rows, "scratch_rows needs scratch");
+  require(!update_state || !(scratch_states || has_terms),
+          "scratch takes the states in place of the pool: pass update_state=False");
+  // Its first two axes are rows and tokens.
+  const auto take_extents = [&](const char* name, const Tensor& tensor) {
+    scratch.row_count = std::min<int64_t>(tensor.size(0), INT_MAX);
+    limit_length(p.routing, tensor.size(1), name);
+  };
+  const int64_t rows = scratch_rows ? kAny : p.routing.sequences, value_heads = state.size(1);
   if (scratch_states) {
-    require(!update_state,
-            "scratch takes the states in place of the pool: pass update_state=False");
-    const Argument states = in("scratch", *scratch_states);
-    const int64_t rows = scratch_rows ? kAny : p.routing.sequences;
-    scratch.states = states.typed(state.scalar_type(), "of state's dtype")
-                         .shaped({rows, kAny, state.size(1), p.value_dim, p.key_dim})
+    scratch.states = in("scratch", *scratch_states)
+                         .typed(state.scalar_type(), "of state's dtype")
+                         .shaped({rows, kAny, value_heads, p.value_dim, p.key_dim})
                          .writable()
                          .aligned_matrices()
                          .view<3>();
-    scratch.row_count = std::min<int64_t>(states.size(0), INT_MAX);
-    if (scratch_rows) {
-      scratch.rows =
-          in("scratch_rows", *scratch_rows).int32().shaped({p.routing.sequences}).view<1>();
-    }
-    limit_length(p.routing, states.size(1), "scratch");
+    take_extents("scratch", *scratch_states);
+  }
+  if (has_terms) {
+    require(scratch_updates && scratch_keys && scratch_log_decays,
+            "scratch_updates, scratch_keys and scratch_log_decays need each other");
+    require(!scratch_states, "pass either scratch or scratch_updates");
+    require(!p.gates.per_channel, "scratch_updates needs one g for each head");
+    const auto term = [&](const char* name, const Tensor& tensor, const Shape& shape) {
+      return in(name, tensor).typed(ScalarType::Float, "float32").shaped(shape).writable();
+    };
+    const Argument decays =
+        term("scratch_log_decays", *scratch_log_decays, {rows, kAny, value_heads});
+    const Shape leading{decays.size(0), decays.size(1), value_heads};
+    const auto vectors = [&](const char* name, const Tensor& tensor, int size) {
+      return term(name, tensor, leading.followed_by(size)).aligned_rows().template view<3>();
+    };
+    scratch.log_decays = decays.view<3>();
+    scratch.updates = vectors("scratch_updates", *scratch_updates, p.value_dim);
+    scratch.keys = vectors("scratch_keys", *scratch_keys, p.key_dim);
+    take_extents("scratch_updates", *scratch_updates);
+  }
+  if (scratch_rows) {
+    scratch.rows =
+        in("scratch_rows", *scratch_rows).int32().shaped({p.routing.sequences}).view<1>();
   }
   if (!update_state) p.store = scratch_states ? Store::kScratch : Store::kNowhere;
   if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
@@ -120,7 +146,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
   const std::string conv_and_norm =
       "Tensor(c!) conv_state, Tensor conv_weight, Tensor? conv_bias, Tensor z, "
       "Tensor norm_weight, float norm_eps, bool sigmoid_gate, Tensor? out_scale";
-  define("recurrent_delta_rule", "bool update_state, Tensor(c!)? scratch, Tensor? scratch_rows");
+  define("recurrent_delta_rule",
+         "bool update_state, Tensor(c!)? scratch, Tensor? scratch_rows, "
+         "Tensor(d!)? scratch_updates=None, Tensor(e!)? scratch_keys=None, "
+         "Tensor(f!)? scratch_log_decays=None");
   define("fused_delta_step", conv_and_norm);
   define("deferred_delta_step",
          conv_and_norm +

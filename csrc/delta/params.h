@@ -43,6 +43,9 @@ struct Scratch {
   View<3> states;  // [row, token, value head], laid out as the pool's
   View<1> rows;    // [sequence]; without it, sequence n uses row n
   int row_count;
+  // In place of the states, the fp32 terms of S = exp(log decay) S + update key'. Each is
+  // [row, token, value head], and all but the last have dense channels.
+  View<3> updates, keys, log_decays;
 };
 
 // What prefill adds to the recurrence. Each has an entry for every sequence, or is left out.

@@ -20,11 +20,21 @@ struct RecurrentShared {
   char* destination[kStagedTokens];  // of this head's state after each token, or null
 };
 
+// Or -1.
+__device__ inline int scratch_row(const Scratch& scratch, const Sequence& sequence) {
+  const int row = scratch.rows ? load_index(scratch.rows.at(sequence.index)) : sequence.index;
+  return row >= 0 && row < scratch.row_count ? row : -1;
+}
+
+__device__ inline float& term_at(const View<3>& terms, int row, int t, int head, int channel = 0) {
+  return reinterpret_cast<float*>(terms.at(row, t, head))[channel];
+}
+
 __device__ inline char* head_destination(const Params& p, const Scratch& scratch,
                                          const Sequence& sequence, int t, int head) {
   if (p.store == Store::kScratch) {
-    const int row = scratch.rows ? load_index(scratch.rows.at(sequence.index)) : sequence.index;
-    return row >= 0 && row < scratch.row_count ? scratch.states.at(row, t, head) : nullptr;
+    const int row = scratch_row(scratch, sequence);
+    return row >= 0 ? scratch.states.at(row, t, head) : nullptr;
   }
   char* slot = pool_destination(p, sequence, t);
   return slot ? slot + head * p.state.stride[1] : nullptr;
@@ -50,7 +60,7 @@ __device__ inline void prefetch_gates(const Params& p, int token, int key_head, 
   ptx::prefetch_l2(address);
 }
 
-template <typename Tile, bool Pinned>
+template <typename Tile, bool Pinned, bool WithTerms>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
     recurrent_kernel(Params p, const Scratch scratch, const Prefill prefill) {
   if constexpr (Pinned) pin_common_case(p);
@@ -82,6 +92,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   Tile tile;
   const bool resumes = Pinned || has_initial_state(prefill, sequence);
   const Checkpoint checkpoint = Pinned ? Checkpoint{} : checkpoint_of(p, prefill, sequence);
+  const int terms_row = WithTerms && scratch.updates ? scratch_row(scratch, sequence) : -1;
+  const bool stores_head_terms = terms_row >= 0 && first_column == 0;
 
   for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
     const int count = min(kStagedTokens, sequence.length - begin);
@@ -97,6 +109,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
       GateChannel<Tile> gate;
       gate.fetch(p, first_token + t, key_head, member, channel);
       gate.stage(shared.gates[t], p.gates, channel);
+      if (stores_head_terms)
+        term_at(scratch.log_decays, terms_row, begin + t, head) = gate.values(p.gates).log_decay;
     }
     if (const unsigned t = threadIdx.x - warps / 2 * kWarpSize; t < count) {
       shared.destination[t] = head_destination(p, scratch, sequence, begin + t, head);
@@ -110,12 +124,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     if (begin == 0 && resumes) tile.fetch(source);
     __syncthreads();
 
+#pragma unroll 1
+    for (int i = threadIdx.x; stores_head_terms && i < count * Tile::kKeyDim; i += blockDim.x) {
+      const int t = i / Tile::kKeyDim, channel = i % Tile::kKeyDim;
+      const auto& keys = shared.keys[t];
+      term_at(scratch.keys, terms_row, begin + t, head, channel) =
+          keys.k_scale * keys.qk[Tile::kKeyDim + Tile::position_of(channel)];
+    }
+
     if (begin == 0) tile.widen_fetched();
-    char* out =
-        p.out.at(first_token, key_head, member, first_column + column + Tile::reported_column());
+    const int reported = first_column + column + Tile::reported_column();
+    char* out = p.out.at(first_token, key_head, member, reported);
 #pragma unroll 1
     for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
-      const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column);
+      float update = 0.f;
+      const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column,
+                                     WithTerms ? &update : nullptr);
+      if (terms_row >= 0 && Tile::reports())
+        term_at(scratch.updates, terms_row, begin + t, head, reported) = update;
       if (char* destination = shared.destination[t]) tile.store(destination + offset);
       if (!Pinned && begin + t + 1 == checkpoint.offset) {
         tile.store(p.state.at(checkpoint.slot, head) + offset);
@@ -130,8 +156,11 @@ cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, const Pref
                              int warps, cudaStream_t stream) {
   const int columns = warps * Tile::kColumns;
   const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
-  return launch(recurrent_kernel<Tile, Pinned>, {grid, warps * kWarpSize}, stream, p, scratch,
-                prefill);
+  constexpr bool kHasTerms = Tile::kGateChannels == 1;
+  const auto kernel = scratch.updates ? recurrent_kernel<Tile, Pinned, kHasTerms>
+                                      : recurrent_kernel < Tile,
+             Pinned, kHasTerms && !Pinned > ;
+  return launch(kernel, {grid, warps * kWarpSize}, stream, p, scratch, prefill);
 }
 
 }  // namespace ebbtide::delta

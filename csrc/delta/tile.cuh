@@ -113,8 +113,8 @@ class Tile {
 
   // One token: S = decay * S; u = beta * (v - S k); S += u k'; o = S q.
   // o is formed as (decay * S) q + u (k . q), so that both reductions run side by side.
-  // `v` points at the tile's first column.
-  __device__ float step(const Keys& keys, const Gates& gates, const float* v) {
+  // `v` points at the tile's first column. `u` takes that of the reported one.
+  __device__ float step(const Keys& keys, const Gates& gates, const float* v, float* u = nullptr) {
     if constexpr (PerChannel) decay_channels(gates.decay);
     const float decay = PerChannel ? 1.f : gates.decay[0];
 
@@ -137,6 +137,7 @@ class Tile {
       for (int i = 0; i < kValues; ++i) state_[d][i] = fmaf(update, k[i], decay * state_[d][i]);
       // Lane d keeps column d. With ==, nvcc indexes an array in local memory.
       if (lane() >= d) output = fmaf(update, keys.q_dot_k, along_q[d]);
+      if (u && lane() >= d) *u = gates.beta * error;
     }
     return output * keys.q_scale;
   }

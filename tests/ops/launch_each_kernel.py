@@ -36,6 +36,7 @@ for shape, routing in itertools.product(SHAPES, ROUTINGS):
     for op, arguments in (
         (fused_delta_step, case.step("cuda")),
         (recurrent_delta_rule, case.recurrent("cuda")),
+        *[(recurrent_delta_rule, case.recurrent_with_terms("cuda"))] * (not case.channel_decay),
     ):
         assert op(**arguments).float().isfinite().all()
         arguments["slots"][-1] = 10**6

@@ -39,6 +39,11 @@ class DeltaCase(Case):
         """Keyword arguments of `recurrent_delta_rule`."""
         return _Draw(self, device).common
 
+    def recurrent_with_terms(self, device: torch.device | str) -> Arguments:
+        """The same, storing each token's terms in shuffled rows and nothing in the pool."""
+        draw = _Draw(self, device)
+        return draw.common | draw.terms()
+
     def prefill(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `prefill_delta_rule`. A slot table's column 1 takes checkpoints."""
         return _Draw(self, device).prefill()
@@ -120,6 +125,17 @@ class _Draw(Draw):
         return {
             name: x for name, x in self.common.items() if name != "num_accepted"
         } | self.prompts()
+
+    def terms(self) -> Arguments:
+        case, rows = self.case, len(self.case.lengths) + 1
+        leading = (rows, max(case.lengths), case.value_heads)
+        return {
+            "update_state": False,
+            "scratch_rows": self.shuffled(rows)[1:],
+            "scratch_updates": self.poisoned((*leading, case.value_dim), torch.float32),
+            "scratch_keys": self.poisoned((*leading, case.key_dim), torch.float32),
+            "scratch_log_decays": self.poisoned(leading, torch.float32),
+        }
 
     def prompts(self) -> Arguments:
         """Every third sequence is new, and finds NaN in its slot."""

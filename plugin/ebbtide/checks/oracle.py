@@ -12,6 +12,7 @@ from ebbtide.reference import deferred, delta, ssu
 
 WRITTEN = (
     *("out", "state", "conv_state", "scratch", "intermediate_states_buffer"),
+    *("scratch_updates", "scratch_keys", "scratch_log_decays"),
     *StateLog._fields,
 )
 REFERENCES: dict[str, Callable[..., None]] = {

@@ -42,6 +42,9 @@ def recurrent_delta_rule(
     update_state: bool = True,
     scratch: Tensor | None = None,
     scratch_rows: Tensor | None = None,
+    scratch_updates: Tensor | None = None,
+    scratch_keys: Tensor | None = None,
+    scratch_log_decays: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs `S = exp(g) S; S += beta (v - S k) k'; o = S q` over each sequence's tokens.
@@ -63,6 +66,9 @@ def recurrent_delta_rule(
         update_state: False leaves the pool as it is.
         scratch: `[rows, max_tokens, value_heads, V, K]`, for the state after each token.
         scratch_rows: int32 `[sequences]`, each sequence's row of `scratch`.
+        scratch_updates, scratch_keys, scratch_log_decays: In place of `scratch`, each token's
+            terms of `S = exp(log_decay) S + update key'`. They are float32, and shaped
+            `[rows, max_tokens, value_heads]` and then `[V]`, `[K]` or nothing. For GDN's gate.
 
     Returns:
         `out`, shaped as v. docs/ops.md has the gate formulas, layouts and padding rules.
@@ -72,7 +78,7 @@ def recurrent_delta_rule(
     torch.ops.ebbtide.recurrent_delta_rule.default(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
-        *(update_state, scratch, scratch_rows),
+        *(update_state, scratch, scratch_rows, scratch_updates, scratch_keys, scratch_log_decays),
     )
     return out
 

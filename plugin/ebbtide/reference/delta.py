@@ -3,6 +3,7 @@
 They compute in float32, or in float64 when q is float64, and on any device.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -38,23 +39,37 @@ def recurrent_delta_rule(
     update_state: bool,
     scratch: Tensor | None,
     scratch_rows: Tensor | None,
+    scratch_updates: Tensor | None = None,
+    scratch_keys: Tensor | None = None,
+    scratch_log_decays: Tensor | None = None,
 ) -> None:
-    max_length = len(q) if scratch is None else scratch.shape[1]
+    extents = scratch_updates if scratch is None else scratch
+    max_length = len(q) if extents is None else extents.shape[1]
     if update_state and slots is not None and slots.ndim == 2:
         max_length = slots.shape[1]
     batch = Batch(len(q), state, slots, cu_seqlens, num_accepted, null_slot, max_length)
 
+    def store(target: Tensor | None, t: int, active: Tensor, values: Tensor) -> None:
+        if target is not None:
+            rows = (batch.rows if scratch_rows is None else scratch_rows[batch.rows].long())[active]
+            inside = (rows >= 0) & (rows < len(target))
+            target[rows[inside], t] = values[inside].to(target.dtype)
+
     def keep(t: int, active: Tensor, states: Tensor) -> None:
         if update_state:
             _store_in_pool(state, batch, t, active, states)
-        elif scratch is not None:
-            rows = (batch.rows if scratch_rows is None else scratch_rows[batch.rows].long())[active]
-            inside = (rows >= 0) & (rows < len(scratch))
-            scratch[rows[inside], t] = states[inside].to(scratch.dtype)
+        store(scratch, t, active, states)
+
+    def keep_terms(t: int, active: Tensor, updates: Tensor, keys: Tensor) -> None:
+        store(scratch_updates, t, active, updates)
+        store(scratch_keys, t, active, keys)
+        log_decays = log_decay_of(g[batch.starts[active] + t], A_log, dt_bias, lower_bound)
+        store(scratch_log_decays, t, active, log_decays[..., 0])
 
     q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
     decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
-    batch.write(out, _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep))
+    terms = None if scratch_updates is None else keep_terms
+    batch.write(out, _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep, terms))
 
 
 def prefill_delta_rule(
@@ -232,6 +247,7 @@ def _recur(
     scale: float,
     l2_norm: bool,
     keep: Keep,
+    keep_terms: Callable[[int, Tensor, Tensor, Tensor], None] | None = None,
 ) -> Tensor:
     q, k = for_value_heads(q, k, v.shape[1], scale, l2_norm)
     out = v.new_zeros(v.shape)
@@ -245,6 +261,8 @@ def _recur(
         states.addcmul_(update[..., None], key)
         out[tokens] = (q[tokens][:, :, None, :] @ states.mT)[:, :, 0]
         keep(t, active, states)
+        if keep_terms:
+            keep_terms(t, active, update, k[tokens])
     return out
 
 
