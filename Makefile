@@ -10,7 +10,7 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 DEV_ARCH := $(or $(TORCH_CUDA_ARCH_LIST),$(patsubst 9.0,9.0a,$(or $(GPU),9.0)))
 CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: demo test install lint format test-wheel docs sweep
+.PHONY: demo test install lint format test-sglang test-wheel docs sweep
 .NOTPARALLEL:
 
 demo: install
@@ -18,7 +18,7 @@ demo: install
 
 test: install lint
 	pytest
-	$(MAKE) test-wheel
+	$(MAKE) test-sglang test-wheel
 
 install: .venv/dependencies
 	TORCH_CUDA_ARCH_LIST="$(DEV_ARCH)" $(UV) pip install --no-build-isolation --no-deps -e .
@@ -41,6 +41,14 @@ format: .venv/dependencies
 	ruff check --fix-only
 	ruff format
 	clang-format -i $(CXX_SOURCES)
+
+# SGLang pins another torch, so these tests get its Python alone, in a folder of its own.
+.venv/sglang: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --no-deps --upgrade --target $@ sglang==1.0.1 gguf meteorjson
+	touch $@
+
+test-sglang: install .venv/sglang
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/.venv/sglang pytest tests/sglang_adapter
 
 test-wheel: | $(UV)
 	tests/check_install.sh

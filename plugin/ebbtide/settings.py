@@ -15,6 +15,9 @@ class Settings:
     kda_decode: bool = True  # and verify
     kda_prefill: bool = True
 
+    def why_off(self, switch: str) -> str | None:
+        return None if getattr(self, switch) else f"switched off by {switch}"
+
     @classmethod
     def parse(cls, given: object) -> "Settings":
         known = [field.name for field in fields(cls)]

@@ -12,9 +12,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
+from ebbtide.adapters.rules import is_short_prefill
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
-from ebbtide.vllm import attention_backend, attention_choice, startup
+from ebbtide.vllm import attention_choice, startup
 
 CASE = AttentionCase(((1, 70), (4, 33), (20, 50)))
 ALL_OURS = {"short_prefill_attention": True}
@@ -27,7 +28,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
     for feature in ("kv_cache_dtype", "quant_query_input", "sinks"):
         name = f"flash_attn_supports_{feature}"
         monkeypatch.setattr(flash_attn, name, lambda *_, **__: True, raising=False)
-    monkeypatch.setattr(attention_choice, "_why_not_this_gpu", lambda: None)
+    monkeypatch.setattr(attention_choice, "why_no_attention_on_this_gpu", lambda: None)
 
     def run(settings=(), flag=None, cache="fp8", head_size=128, graphs="NONE", **options):
         flag = {"attention_backend": "ebbtide"} if flag is None else flag
@@ -164,5 +165,4 @@ def test_flash_attention_stays_out_of_graphs_for_mixed_batches(graphs, build):
     ],
 )
 def test_what_is_a_short_prefill(head_size, group, longest, tokens, keys, short):
-    batch = SimpleNamespace(max_query_len=longest, num_actual_tokens=tokens, max_seq_len=keys)
-    assert attention_backend.is_short_prefill(batch, head_size, group) == short
+    assert is_short_prefill(longest, tokens * keys, head_size, group) == short

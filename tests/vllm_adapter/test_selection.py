@@ -23,6 +23,7 @@ from vllm.v1.attention import selector
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import ebbtide.vllm
+from ebbtide.adapters import rules
 from ebbtide.settings import Settings
 from ebbtide.vllm import contract, delta_layer, families, gdn_layer, kda_layer, prefill_choice
 from ebbtide.vllm.selection import settings_of
@@ -190,7 +191,7 @@ def test_prefill_alone_can_stay_with_vllm(options, reason, start):
 def test_prefill_needs_hopper(label, model, layer_class, start, monkeypatch):
     gpu = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
     monkeypatch.setattr(prefill_choice, "torch", SimpleNamespace(cuda=gpu, bfloat16=torch.bfloat16))
-    monkeypatch.setattr(prefill_choice, "has_warpgroup_mma", lambda gpu: False)
+    monkeypatch.setattr(rules, "has_warpgroup_mma", lambda gpu: False)
     _, table = start(make_config(model, **FLAG), layer_class)
     assert f"{label} decode and verify 1 ebbtide" in table
     assert f"{label} prefill 1 vLLM needs a Hopper GPU" in table
@@ -291,5 +292,5 @@ def test_another_plugins_layer_stays(start):
 
 
 def test_the_installed_vllm_has_every_name_we_rely_on():
-    assert contract.why_untested() is None
-    assert not any(map(contract.why_missing, contract.ALL_NAMES))
+    assert contract.VLLM.why_untested() is None
+    assert not any(map(contract.VLLM.why_missing, contract.ALL_NAMES))

@@ -9,6 +9,7 @@ from ebbtide.cli.bench.engine import engine
 from ebbtide.cli.bench.mamba import mamba
 from ebbtide.cli.bench.mamba_deferred import mamba_deferred
 from ebbtide.cli.bench.prefill import prefill
+from ebbtide.cli.bench.sglang import sglang
 from ebbtide.cli.doctor import doctor
 from ebbtide.cli.parity import parity
 
@@ -30,5 +31,6 @@ _bench.command()(prefill)
 _bench.command()(mamba)
 _bench.command()(mamba_deferred)
 _bench.command()(attention)
+_bench.command()(sglang)
 _bench.command(context_settings=_TAKES_ENGINE_OPTIONS)(engine)
 app.add_typer(_bench, name="bench")

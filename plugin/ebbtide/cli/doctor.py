@@ -1,7 +1,7 @@
 """`ebbtide doctor`: is the install sound on this machine?"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib import metadata
 from typing import Literal, NamedTuple
@@ -19,6 +19,7 @@ from ebbtide import (
     recurrent_delta_rule,
     selective_state_update,
 )
+from ebbtide.adapters.engine import Engine
 from ebbtide.checks import attention_oracle, oracle, prefill_oracle
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
@@ -26,6 +27,7 @@ from ebbtide.checks.draw import Arguments
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli import output
 from ebbtide.ops.library import ARCHITECTURES, has_float8, why_no_kernels
+from ebbtide.sglang import contract as sglang_contract
 from ebbtide.vllm import contract
 
 _DECODE = DeltaCase(lengths=(1,), key_heads=16)
@@ -45,6 +47,7 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], 
     "deferred, other shapes": (deferred_delta_step, _UNUSUAL.deferred),
     "recurrence": (recurrent_delta_rule, DeltaCase(lengths=(40, 3)).recurrent),
     "recurrence, other shapes": (recurrent_delta_rule, _UNUSUAL.recurrent),
+    "recurrence, storing terms": (recurrent_delta_rule, DeltaCase((4, 4)).recurrent_with_terms),
     "Mamba-2 decode": (selective_state_update, _MAMBA_DECODE.update),
     "Mamba-2 verify": (selective_state_update, _MAMBA_VERIFY.update),
     "Mamba-2, other shapes": (selective_state_update, _MAMBA_UNUSUAL.update),
@@ -87,8 +90,9 @@ def _examine(progress: Progress) -> output.Report:
     if not devices:
         checks.append(Check("GPU", "note", "none found, so the CPU implementation is checked"))
     kernels = (*_KERNELS, *_PREFILLS, *_ATTENTION)
-    task = progress.add_task("vLLM", total=len(kernels) + 1)
+    task = progress.add_task("engines", total=len(kernels) + 1)
     checks += _vllm()
+    checks += _sglang()
     usable = [device for device in devices if not why_no_kernels(device)]
     if usable or not devices:
         for name in kernels:
@@ -107,22 +111,33 @@ def _gpu(device: torch.device) -> Check:
 
 
 def _vllm() -> Iterator[Check]:
-    if not output.installed_version("vllm"):
-        yield Check("vLLM", "note", "not installed; the `vllm` extra brings it")
-        return
-    problem = next(filter(None, map(contract.why_missing, contract.ALL_NAMES)), None)
-    if problem := problem or contract.why_untested():
-        yield Check("vLLM", "failed", problem)
-    else:
-        yield Check("vLLM", "ok", f"{contract.engine_version()}, with every name that we rely on")
+    yield from _engine(contract.VLLM, contract.ALL_NAMES, "vllm.general_plugins", "VLLM_PLUGINS")
 
-    allowed = os.environ.get("VLLM_PLUGINS", "ebbtide").split(",")
-    if "ebbtide" not in metadata.entry_points(group="vllm.general_plugins").names:
-        yield Check("vLLM plugin", "failed", "its entry point is missing; reinstall ebbtide")
-    elif "ebbtide" not in allowed:
-        yield Check("vLLM plugin", "failed", "VLLM_PLUGINS is set and leaves ebbtide out")
+
+def _sglang() -> Iterator[Check]:
+    names = [sglang_contract.NAMES]
+    yield from _engine(sglang_contract.SGLANG, names, "sglang.srt.plugins", "SGLANG_PLUGINS")
+
+
+def _engine(
+    engine: Engine, names: Iterable[Mapping[str, str]], group: str, allow_list: str
+) -> Iterator[Check]:
+    label, plugin = engine.label, f"{engine.label} plugin"
+    if not output.installed_version(engine.package):
+        yield Check(label, "note", f"not installed; the `{engine.package}` extra brings it")
+        return
+    problem = next(filter(None, map(engine.why_missing, names)), None)
+    if problem := problem or engine.why_untested():
+        yield Check(label, "failed", problem)
     else:
-        yield Check("vLLM plugin", "ok", "discovered; select it with --attention-backend ebbtide")
+        yield Check(label, "ok", f"{engine.version()}, with every name that we rely on")
+
+    if "ebbtide" not in metadata.entry_points(group=group).names:
+        yield Check(plugin, "failed", "its entry point is missing; reinstall ebbtide")
+    elif "ebbtide" not in os.environ.get(allow_list, "ebbtide").split(","):
+        yield Check(plugin, "failed", f"{allow_list} is set and leaves ebbtide out")
+    else:
+        yield Check(plugin, "ok", "discovered; select it with --attention-backend ebbtide")
 
 
 def _kernel(name: str, device: torch.device) -> Check:

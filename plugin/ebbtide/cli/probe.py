@@ -16,6 +16,11 @@ class Profile(NamedTuple):
     microseconds: dict[str, float]
 
 
+def kernel_name(signature: str) -> str:
+    name = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return name.partition("<")[0].partition("(")[0]
+
+
 class Probe:
     """A vLLM worker extension."""
 
@@ -35,8 +40,7 @@ class Probe:
         microseconds: dict[str, float] = {}
         for event in self._ebbtide_profile.key_averages():
             if event.device_time_total:
-                name = event.key.removeprefix("void ").replace("(anonymous namespace)::", "")
-                name = name.partition("<")[0].partition("(")[0]
+                name = kernel_name(event.key)
                 launches[name] += event.count
                 microseconds[name] = microseconds.get(name, 0) + event.device_time_total
         return dict(launches), microseconds

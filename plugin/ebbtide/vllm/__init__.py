@@ -9,7 +9,7 @@ logger = logging.getLogger("vllm.ebbtide")
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. It runs in every vLLM process, selected or not."""
-    if problem := contract.why_missing(contract.HOOK_NAMES):
+    if problem := contract.VLLM.why_missing(contract.HOOK_NAMES):
         logger.warning("--attention-backend ebbtide is unavailable: %s", problem)
         return
 

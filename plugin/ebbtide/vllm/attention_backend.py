@@ -12,21 +12,10 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
 from ebbtide import paged_attention
-from ebbtide.ops.attention import MAX_DECODE_TOKENS, max_decode_tokens
+from ebbtide.adapters.rules import is_short_prefill
 from ebbtide.settings import Settings
 
 FLOAT8 = torch.float8_e4m3fn
-# By head size, the tokens times keys up to which our prefill's fixed costs outweigh its gain.
-SHORT_PREFILL = {64: 1 << 20, 128: 1 << 20, 256: 1 << 17}
-
-
-def is_short_prefill(batch: Any, head_size: int, group: int) -> bool:
-    """Whether FlashAttention-3 is the faster for a batch's metadata."""
-    if batch.max_query_len <= max_decode_tokens(group):
-        return False
-    if batch.max_query_len <= MAX_DECODE_TOKENS and head_size < 256:  # a verify with many rows
-        return True
-    return bool(batch.num_actual_tokens * batch.max_seq_len <= SHORT_PREFILL[head_size])
 
 
 def adopt(layer: Any, settings: Settings, graphs: CUDAGraphMode) -> None:
@@ -85,8 +74,9 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
     def _serves(self, batch: Any) -> bool:
         if batch is None or isinstance(batch.causal, Tensor):
             return False
+        work = batch.num_actual_tokens * batch.max_seq_len
         return self.serves_short_prefill or not is_short_prefill(
-            batch, self.head_size, self.num_queries_per_kv
+            batch.max_query_len, work, self.head_size, self.num_queries_per_kv
         )
 
 

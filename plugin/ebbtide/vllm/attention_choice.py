@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
+from ebbtide.adapters.rules import why_no_attention_on_this_gpu
 from ebbtide.ops.attention import HEAD_SIZES
-from ebbtide.ops.library import has_warpgroup_mma, why_no_kernels
 from ebbtide.settings import Settings
 from ebbtide.vllm import contract
 from ebbtide.vllm.families import why_off
@@ -44,7 +42,9 @@ def _why_stock(layer: Any, config: Any) -> str | None:
     from vllm import envs
     from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 
-    if problem := contract.why_lacking(layer, "Attention", contract.ATTENTION_ATTRIBUTES.split()):
+    if problem := contract.VLLM.why_lacking(
+        layer, "Attention", contract.ATTENTION_ATTRIBUTES.split()
+    ):
         return problem
     if layer.kv_cache_dtype not in FLOAT8_CACHES:
         return "needs --kv-cache-dtype fp8"
@@ -54,7 +54,7 @@ def _why_stock(layer: Any, config: Any) -> str | None:
         return "the head size isn't 64, 128 or 256"
     if config.attention_config.backend or config.attention_config.backend_per_kind:
         return "another attention backend was named"
-    if problem := _why_not_this_gpu():
+    if problem := why_no_attention_on_this_gpu():
         return problem
     if layer.attn_backend is not FlashAttentionBackend or layer.impl.vllm_flash_attn_version != 3:
         return "vLLM didn't choose plain FlashAttention-3 for the layer"
@@ -64,12 +64,4 @@ def _why_stock(layer: Any, config: Any) -> str | None:
         return "context parallelism is on"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
-    return None
-
-
-def _why_not_this_gpu() -> str | None:
-    if problem := why_no_kernels(torch.device("cuda")):
-        return problem
-    if not has_warpgroup_mma(torch.cuda.current_device()):
-        return "needs a Hopper GPU, and a build for 9.0a"
     return None

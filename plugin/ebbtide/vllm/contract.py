@@ -1,10 +1,8 @@
 """Everything the adapter relies on in vLLM beyond its documented plugin interface."""
 
-import dataclasses
-import importlib
-from collections.abc import Iterable, Mapping
+from ebbtide.adapters.engine import Engine
 
-TESTED_VERSIONS = ("0.35.0",)
+VLLM = Engine("vLLM", "vllm", tested_versions=("0.35.0",))
 
 _GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 _KDA = "vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn"
@@ -148,39 +146,3 @@ MAMBA_LAYER_ATTRIBUTES = (
     "n_groups num_spec prefix ssm_state_size tp_size tped_conv_size tped_dt_size "
     "tped_intermediate_size use_replayssm"
 )
-
-
-def engine_version() -> str:
-    return str(importlib.import_module("vllm").__version__)
-
-
-def why_untested() -> str | None:
-    if engine_version().partition("+")[0] in TESTED_VERSIONS:
-        return None
-    return (
-        f"vLLM {engine_version()} is untested; install {TESTED_VERSIONS[-1]}, or set "
-        "allow_untested_engine and run `ebbtide parity`"
-    )
-
-
-def why_missing(names: Mapping[str, str]) -> str | None:
-    """Names the first of `names` that this vLLM lacks, if any."""
-    for path, wanted in names.items():
-        module, _, member = path.partition(":")
-        try:
-            owner = importlib.import_module(module)
-        except ImportError as error:
-            return f"can't import {module} from vLLM {engine_version()}: {error}"
-        if member and (problem := why_lacking(owner, module, [member])):
-            return problem
-        if problem := why_lacking(getattr(owner, member, owner), path, wanted.split()):
-            return problem
-    return None
-
-
-def why_lacking(owner: object, label: str, names: Iterable[str]) -> str | None:
-    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
-    for name in names:
-        if not hasattr(owner, name) and all(field.name != name for field in fields):
-            return f"vLLM {engine_version()} has no {label}.{name}"
-    return None

@@ -126,7 +126,7 @@ def why_not_configured(config: Any) -> str | None:
     settings, parallel = settings_of(config), config.parallel_config
     if settings is None or not settings.deferred_state:
         return "switched off by deferred_state"
-    if why_not := contract.why_missing(contract.DEFERRAL_NAMES):
+    if why_not := contract.VLLM.why_missing(contract.DEFERRAL_NAMES):
         return why_not
     refused = {
         "pipeline stages learn too late what was accepted": parallel.pipeline_parallel_size > 1,
@@ -155,7 +155,9 @@ def _why_not_this_model(worker: Any) -> str | None:
     if not _is_plain_hybrid(state):
         return f"the runner keeps its state in {type(state).__name__}"
     caching = worker.vllm_config.cache_config.enable_prefix_caching
-    return contract.why_lacking(state, "MambaHybridModelState", ["_mamba_ctx"] if caching else [])
+    return contract.VLLM.why_lacking(
+        state, "MambaHybridModelState", ["_mamba_ctx"] if caching else []
+    )
 
 
 def _is_plain_hybrid(state: Any) -> bool:

@@ -16,13 +16,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from ebbtide.ops.delta import (
-    FLOAT_TYPES,
-    HEAD_DIMS,
-    deferred_delta_step,
-    fused_delta_step,
-    prefill_delta_rule,
-)
+from ebbtide.adapters.rules import why_no_steps
+from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 from ebbtide.ops.library import why_no_kernels
 from ebbtide.vllm import prefill_choice
 from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
@@ -93,12 +88,9 @@ class DeltaLayer(ServedLayer):
     def _why_stock(self) -> str | None:
         if self.cache_config.use_replayssm:
             return "--use-replayssm has its own state layout"
-        key_dim, value_dim = self.heads["key_dim"], self.heads["value_dim"]
-        if key_dim not in HEAD_DIMS or value_dim not in HEAD_DIMS:
-            return f"head sizes {key_dim} and {value_dim} are not among {HEAD_DIMS}"
-        if any(dtype not in FLOAT_TYPES for dtype in self.get_state_dtype()):
-            return f"the state's types are {self.get_state_dtype()}"
-        return why_no_kernels(torch.device(current_platform.device_type))
+        sizes = self.heads["key_dim"], self.heads["value_dim"]
+        device = torch.device(current_platform.device_type)
+        return why_no_steps(*sizes, self.get_state_dtype()) or why_no_kernels(device)
 
     def _serve(self, inputs: Projections, out: Tensor) -> None:
         batch = self._batch()

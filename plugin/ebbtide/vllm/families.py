@@ -12,13 +12,13 @@ def why_off(settings: Settings, switch: str, names: Mapping[str, str]) -> str | 
     """Why no layer can have the part with this switch, which relies on `names`."""
     from vllm.platforms import current_platform
 
-    if not getattr(settings, switch):
-        return f"switched off by {switch}"
-    if not settings.allow_untested_engine and (untested := contract.why_untested()):
+    if problem := settings.why_off(switch):
+        return problem
+    if not settings.allow_untested_engine and (untested := contract.VLLM.why_untested()):
         return untested
     if not current_platform.is_cuda():
         return "the kernels need an NVIDIA GPU"
-    return contract.why_missing(names)
+    return contract.VLLM.why_missing(names)
 
 
 class Family(NamedTuple):

@@ -17,10 +17,11 @@ from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_
 from vllm.utils.multi_stream_utils import execute_in_parallel
 from vllm.utils.torch_utils import _encode_layer_name
 
+from ebbtide.adapters.projections import Heads
+from ebbtide.adapters.rules import why_not_fused
 from ebbtide.vllm import contract
 from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections, run_on
 from ebbtide.vllm.gdn_batch import Prefills
-from ebbtide.vllm.served_layer import why_not_fused
 
 FP8 = torch.float8_e4m3fn
 
@@ -46,7 +47,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     def _why_unfit(self) -> str | None:
         attributes = contract.GDN_LAYER_ATTRIBUTES.split()
         attributes += ["_ba_events"] if getattr(self, "_ba_stream", None) else []
-        lacking = contract.why_lacking(self, "QwenGatedDeltaNetAttention", attributes)
+        lacking = contract.VLLM.why_lacking(self, "QwenGatedDeltaNetAttention", attributes)
         return lacking or why_not_fused(self.conv_kernel_size, self.activation, self.num_spec)
 
     def forward_cuda(
@@ -108,22 +109,13 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
 
     def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
-        """Interleaved projections keep an axis for the key head."""
         qkvz, ba = inputs
-        tokens, key_heads = qkvz.shape[0], self.num_k_heads // self.tp_size
-        group = self.num_v_heads // self.num_k_heads
-        keys, values = 2 * self.head_k_dim, 2 * group * self.head_v_dim
+        heads = Heads(**self.heads)
         if self.gqa_interleaved_layout:
-            qk, vz = qkvz.view(tokens, key_heads, -1).split_with_sizes((keys, values), 2)
-            q, k = qk.view(tokens, key_heads, 2, -1).unbind(2)
-            v, z = vz.view(tokens, key_heads, 2, group, -1).unbind(2)
-            b, a = ba.view(tokens, key_heads, 2, group).unbind(2)
-        else:
-            qk, vz = qkvz.split_with_sizes((key_heads * keys, key_heads * values), 1)
-            q, k = qk.view(tokens, 2, key_heads, -1).unbind(1)
-            v, z = vz.view(tokens, 2, key_heads * group, -1).unbind(1)
-            b, a = self.split_ba(ba)
-        return q, k, v, a, b, z
+            return heads.interleaved(qkvz, ba)
+        *qkv, z = heads.qkvz(qkvz)
+        b, a = self.split_ba(ba)
+        return *qkv, a, b, z
 
     def _gates(self) -> dict[str, Any]:
         return {"A_log": self.A_log, "dt_bias": self.dt_bias, "beta_scale": self.beta_scale}

@@ -21,12 +21,12 @@ def install() -> None:
     precede(VllmConfig, "__post_init__", selection.translate_flag)
     precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
     precede(WorkerWrapperBase, "initialize_from_config", startup.finish)
-    if contract.why_missing(contract.PLANNING_NAMES):
+    if contract.VLLM.why_missing(contract.PLANNING_NAMES):
         return
     from vllm.v1.engine.core import EngineCore
 
     surround(EngineCore, "_initialize_kv_caches", deferral.planning)
-    if contract.why_missing(contract.ROUNDING_NAMES):
+    if contract.VLLM.why_missing(contract.ROUNDING_NAMES):
         return
     from vllm.engine.arg_utils import EngineArgs
 

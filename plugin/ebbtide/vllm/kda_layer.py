@@ -6,10 +6,10 @@ from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 
+from ebbtide.adapters.rules import why_not_fused
 from ebbtide.vllm import contract
 from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections
 from ebbtide.vllm.gdn_batch import Prefills
-from ebbtide.vllm.served_layer import why_not_fused
 
 
 class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
@@ -31,7 +31,7 @@ class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
 
     def _why_unfit(self) -> str | None:
         attributes = contract.KDA_LAYER_ATTRIBUTES.split()
-        lacking = contract.why_lacking(self, "KimiGatedDeltaNetAttention", attributes)
+        lacking = contract.VLLM.why_lacking(self, "KimiGatedDeltaNetAttention", attributes)
         # Its conv has SiLU whatever the model's activation is.
         return lacking or why_not_fused(self.conv_size, "silu", self.num_spec)
 

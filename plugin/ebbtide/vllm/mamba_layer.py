@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ebbtide import deferred_mamba_step, selective_state_update
+from ebbtide.adapters.rules import why_not_fused
 from ebbtide.ops.delta import FLOAT_TYPES
 from ebbtide.ops.library import why_no_kernels
 from ebbtide.ops.mamba import HEAD_DIMS, STATE_SIZES
@@ -22,7 +23,7 @@ from ebbtide.vllm import contract, rounding, startup
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.mamba_batch import Steps, split_batch
 from ebbtide.vllm.mamba_metadata import DeferredBackend
-from ebbtide.vllm.served_layer import LayerLog, ServedLayer, why_not_fused
+from ebbtide.vllm.served_layer import LayerLog, ServedLayer
 
 STATE_ALIGNMENT = 16  # bytes
 
@@ -56,7 +57,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         return rounding.arguments(self.mamba_config, self.kv_cache[1])
 
     def _why_stock(self) -> str | None:
-        if lacking := contract.why_lacking(
+        if lacking := contract.VLLM.why_lacking(
             self, "MambaMixer2", contract.MAMBA_LAYER_ATTRIBUTES.split()
         ):
             return lacking

@@ -7,7 +7,6 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from ebbtide.ops.delta import CONV_WIDTHS, MAX_STEP_TOKENS
 from ebbtide.ops.log import StateLog
 
 
@@ -37,14 +36,3 @@ class ServedLayer(ABC):
     def rounding(self) -> dict[str, Any]:
         """Arguments for one call of an op that writes states. By default, it rounds to nearest."""
         return {}
-
-
-def why_not_fused(conv_width: int, activation: str, drafts: int) -> str | None:
-    """Why the kernels that include the conv can't take a layer's steps."""
-    if conv_width not in CONV_WIDTHS:
-        return f"conv width {conv_width} is not among {CONV_WIDTHS}"
-    if activation not in ("silu", "swish"):
-        return f"the conv's activation is {activation}, not SiLU"
-    if drafts >= MAX_STEP_TOKENS:
-        return f"{drafts} draft tokens are more than {MAX_STEP_TOKENS - 1}"
-    return None

@@ -1,11 +1,10 @@
 """In a worker: swaps our layers in before the model is built, and logs what serves each part."""
 
-import logging
 import sys
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
-from ebbtide import __version__
+from ebbtide.adapters.table import DEFERRAL_PART, NO_KERNEL, SHORT_PREFILLS, Part, log_table
 from ebbtide.settings import Settings
 from ebbtide.vllm import attention_choice, contract, logger
 from ebbtide.vllm.families import FAMILIES, GDN, MAMBA, family_of
@@ -14,17 +13,8 @@ from ebbtide.vllm.selection import settings_of
 from ebbtide.vllm.wrapping import surround
 
 GDN_PART, MAMBA_PART = GDN.step_part, MAMBA.step_part
-DEFERRAL_PART = "deferred state writes"
-NO_KERNEL = "ebbtide doesn't serve it"
 # The attribute of a cache config, and then of each layer, that holds a LogPlan or why none.
 DECISION = "_ebbtide_log"
-
-
-class Part(NamedTuple):
-    name: str
-    served_by: str
-    why_not_ours: str = ""
-    detail: str = ""
 
 
 def choose_layers(config: Any) -> None:
@@ -59,14 +49,15 @@ def finish(worker: Any, kv_cache_configs: list[Any]) -> None:
     if settings_of(config) is None:
         return
     decision = getattr(kv_cache_configs[worker.global_rank], DECISION, None) or (
-        contract.why_missing(contract.PLANNING_NAMES) or "the engine core has not loaded ebbtide"
+        contract.VLLM.why_missing(contract.PLANNING_NAMES)
+        or "the engine core has not loaded ebbtide"
     )
     if isinstance(decision, LogPlan):
         from ebbtide.vllm.model_state import DeferringModelState
 
         DeferringModelState.adopt(worker.model_runner.model_state, decision)
     tell_layers(config, decision)
-    _log(config)
+    log_table(logger, parts(config))
 
 
 def tell_layers(config: Any, decision: LogPlan | str) -> None:
@@ -83,18 +74,6 @@ def parts(config: Any) -> Counter[Part]:
         return Counter()
     layers = config.compilation_config.static_forward_context.values()
     return Counter(part for layer in layers for part in _parts_of(layer, settings))
-
-
-def _log(config: Any) -> None:
-    table = parts(config)
-    if not table:
-        return
-    rows = [("part", "layers", "served by", "")]
-    rows += [(p.name, str(n), p.served_by, p.why_not_ours or p.detail) for p, n in table.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    level = logging.INFO if any(p.served_by == "ebbtide" for p in table) else logging.WARNING
-    logger.log(level, "ebbtide %s\n  %s", __version__, "\n  ".join(lines))
 
 
 def _parts_of(layer: Any, settings: Settings) -> list[Part]:
@@ -121,7 +100,7 @@ def _other_part(layer: Any, settings: Settings) -> Part:
         unconsidered = attention_choice.why_all_stock(settings) or NO_KERNEL
         why_stock = getattr(layer, attention_choice.WHY_STOCK, unconsidered)
     if why_stock is None:
-        short = "" if layer.impl.serves_short_prefill else "short prefills stay on vLLM's kernel"
+        short = "" if layer.impl.serves_short_prefill else SHORT_PREFILLS.format("vLLM")
         return Part(name, "ebbtide", detail=short)
     return Part(name, f"vLLM ({layer.get_attn_backend().get_name()})", why_stock)
 

@@ -47,6 +47,8 @@ def describe(row: output.Report) -> str:
     if "decay" in row:
         return "{work} {key_heads}/{value_heads}, {decay} decay".format(**row)
     state = {"float32": "fp32", "bfloat16": "bf16"}[row["state"]]
+    if "family" in row:
+        return f"{state} state"
     if "dstate" in row:
         heads = "{heads}x{dim}x{dstate}".format(**row)
     else:

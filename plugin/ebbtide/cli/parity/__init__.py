@@ -21,6 +21,7 @@ DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
 
 class Engine(StrEnum):
     VLLM = "vllm"
+    SGLANG = "sglang"
     TRANSFORMERS = "transformers"
 
 
@@ -51,9 +52,9 @@ def parity(
 def _compare(
     job: Job, text: Path | None, engine: Engine, reference: str, progress: Progress
 ) -> output.Report:
-    from ebbtide.cli.parity import in_transformers, in_vllm
+    from ebbtide.cli.parity import in_sglang, in_transformers, in_vllm
 
-    runner = in_vllm if engine is Engine.VLLM else in_transformers
+    runner = {Engine.VLLM: in_vllm, Engine.SGLANG: in_sglang}.get(engine, in_transformers)
     if job.engine_options and not job.engine_options[0].startswith("-"):
         raise output.CommandError(f"to name a model, write --model {job.engine_options[0]}")
     runner.require_usable(job.engine_options)

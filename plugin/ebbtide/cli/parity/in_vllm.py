@@ -1,19 +1,15 @@
 """One parity run in vLLM."""
 
-import math
-import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ebbtide.cli import child, probe, vllm_engine
+from ebbtide.cli import probe, vllm_engine
 from ebbtide.cli.child import Announce
 from ebbtide.cli.output import CommandError, installed_version
-from ebbtide.cli.parity.records import SHORTEST_PROMPT, Job, Run, Sample
-
-SHORTEST_ANSWER, LONGEST_ANSWER = 128, 384
-FOLLOW_UP = 8  # tokens of text between an answer and the next one
-PROFILED_PROMPT = 80  # long enough to be run in chunks
+from ebbtide.cli.parity import workload
+from ebbtide.cli.parity.records import Job, Run, Sample
 
 
 def require_usable(engine_options: list[str]) -> None:
@@ -27,38 +23,48 @@ def require_usable(engine_options: list[str]) -> None:
 
 
 def run(job: Job, announce: Announce) -> Run:
-    try:
-        return child.run(_run_here, job, announce)
-    except child.Failure as failure:
-        which = "with" if job.selected else "without"
-        raise CommandError(f"vLLM failed {which} ebbtide:\n{failure.log}") from None
+    return workload.in_child(_run_here, job, announce, "vLLM")
 
 
 def _engine_arguments(job: Job) -> Any:
-    # Fewer rows than requests, so that prefills keep joining decodes in mixed batches.
-    longest = job.longest_prompt + 2 * LONGEST_ANSWER + FOLLOW_UP
     return vllm_engine.arguments(
-        job.model, job.engine_options, job.selected, max_num_seqs=32, max_model_len=longest
+        *(job.model, job.engine_options, job.selected),
+        max_num_seqs=workload.RUNNING_REQUESTS,
+        max_model_len=workload.longest_sequence(job),
     )
 
 
-def _generate(llm: Any, prompts: list[list[int]], each: list[dict[str, int]]) -> list[Any]:
-    from vllm import SamplingParams
+class _Server:
+    def __init__(self, llm: Any) -> None:
+        self.llm = llm
 
-    params = [SamplingParams(ignore_eos=True, detokenize=False, **own) for own in each]
-    return list(llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False))
+    def sample(self, requests: list[workload.Request]) -> tuple[list[Sample], int]:
+        each = [{"max_tokens": x.length, "seed": x.seed, "logprobs": 0} for x in requests]
+        replies = self._generate([x.prompt for x in requests], each)
+        samples = []
+        for request, reply in zip(requests, replies, strict=True):
+            answer = reply.outputs[0]
+            logprobs = _of_tokens(answer.token_ids, answer.logprobs)
+            samples.append(Sample(request.prompt, list(answer.token_ids), logprobs))
+        return samples, sum(reply.num_cached_tokens or 0 for reply in replies)
 
+    def score(self, texts: list[list[int]]) -> list[float]:
+        replies = self._generate(texts, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(texts))
+        pairs = zip(texts, replies, strict=True)
+        return [x for text, reply in pairs for x in _of_tokens(text, reply.prompt_logprobs)]
 
-def _sample(llm: Any, prompts: list[list[int]], rng: random.Random, result: Run) -> None:
-    """Pairs of answers add up to the same length, so the total is known in advance."""
-    lengths = [rng.randint(SHORTEST_ANSWER, LONGEST_ANSWER) for _ in prompts[::2]]
-    lengths += [SHORTEST_ANSWER + LONGEST_ANSWER - length for length in lengths]
-    each = [{"max_tokens": n, "seed": rng.getrandbits(31), "logprobs": 0} for n in lengths]
-    for prompt, request in zip(prompts, _generate(llm, prompts, each), strict=True):
-        answer = request.outputs[0]
-        logprobs = _of_tokens(answer.token_ids, answer.logprobs)
-        result.samples.append(Sample(prompt, list(answer.token_ids), logprobs))
-        result.cached_tokens += request.num_cached_tokens or 0
+    def launches(self, work: Callable[[], object]) -> dict[str, int]:
+        return probe.profile(self.llm, work).launches
+
+    def notes(self) -> list[str]:
+        return probe.notes(self.llm)
+
+    def _generate(self, prompts: list[list[int]], each: list[dict[str, int]]) -> list[Any]:
+        from vllm import SamplingParams
+
+        params = [SamplingParams(ignore_eos=True, detokenize=False, **own) for own in each]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return list(self.llm.generate(inputs, params, use_tqdm=False))
 
 
 def _of_tokens(tokens: list[int], logprobs: Any) -> list[float]:
@@ -67,30 +73,4 @@ def _of_tokens(tokens: list[int], logprobs: Any) -> list[float]:
 
 def _run_here(job: Job, announce: Announce) -> Run:
     announce("starting")
-    llm, result, rng = vllm_engine.start(_engine_arguments(job)), Run(), random.Random(0)
-
-    def stretch(length: int) -> list[int]:
-        start = rng.randint(0, len(job.text) - length)
-        return job.text[start : start + length]
-
-    announce("sampling")
-    pairs_per_turn = math.ceil(job.tokens / 2 / (SHORTEST_ANSWER + LONGEST_ANSWER))
-    prompts = [
-        stretch(rng.randint(SHORTEST_PROMPT, job.longest_prompt)) for _ in range(2 * pairs_per_turn)
-    ]
-    _sample(llm, prompts, rng, result)
-    announce("sampling second turns")  # which the prefix cache can serve
-    turns = [first.prompt + first.tokens + stretch(FOLLOW_UP) for first in result.samples]
-    _sample(llm, turns, rng, result)
-
-    announce("perplexity")
-    windows = job.windows()
-    scored = _generate(llm, windows, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(windows))
-    for window, request in zip(windows, scored, strict=True):
-        result.text_logprobs += _of_tokens(window, request.prompt_logprobs)
-
-    each = [{"max_tokens": 2 + n % 7} for n in range(48)]
-    prompts = [stretch(min(PROFILED_PROMPT, job.longest_prompt)) for _ in each]
-    result.kernels = probe.profile(llm, lambda: _generate(llm, prompts, each)).launches
-    result.notes = probe.notes(llm)
-    return result
+    return workload.run(_Server(vllm_engine.start(_engine_arguments(job))), job, announce)

@@ -1,0 +1,75 @@
+"""The steps that are timed, with SGLang's layouts, and their targets on an H100."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+from ebbtide import fused_delta_step, recurrent_delta_rule, selective_state_update
+from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.checks.draw import Arguments
+from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.cli.bench.shapes import BATCHES, State
+
+FAMILIES = ("GDN", "KDA", "Mamba-2")
+VERIFIED_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: str
+    tokens: int
+    batch: int
+    state: State = "float32"
+
+    @property
+    def work(self) -> str:
+        return f"{self.family} {'decode' if self.tokens == 1 else 'verify'}"
+
+    @property
+    def op(self) -> Callable[..., torch.Tensor]:
+        """It gives the result that each contender must, so every draft is accepted."""
+        if self.family == "Mamba-2":
+            return selective_state_update
+        return fused_delta_step if self.tokens == 1 else recurrent_delta_rule
+
+    @property
+    def goal(self) -> float | None:
+        if self.batch == 1:
+            return 1.5
+        return 2.0 if (self.work, self.batch) == ("Mamba-2 verify", 128) else None
+
+    def case(self, seed: int = 0) -> DeltaCase | MambaCase:
+        """Of Qwen3.5-9B, Kimi-Linear or Nemotron-3-Nano-30B."""
+        lengths, dtype = (self.tokens,) * self.batch, getattr(torch, self.state)
+        if self.family == "Mamba-2":
+            return MambaCase(lengths, groups=8, group=8, dim=64, state_dtype=dtype, seed=seed)
+        if self.family == "KDA":
+            return DeltaCase(
+                lengths, key_heads=32, group=1, decay="channel", gate="sigmoid", seed=seed
+            )
+        return DeltaCase(
+            lengths, key_heads=16, conv_channels_first=True, state_dtype=dtype, seed=seed
+        )
+
+    def draw(self, device: str, seed: int) -> Arguments:
+        case = self.case(seed)
+        a: Arguments
+        if isinstance(case, MambaCase):
+            a = case.update(device) | {"pad_slot_id": -1}
+        else:
+            a = case.step(device) if self.tokens == 1 else case.recurrent(device)
+        if self.family == "KDA":
+            a["dt_bias"] = a["dt_bias"].float()
+        dense = ("state", "slots", "state_batch_indices", "g", "beta")
+        a |= {name: a[name].contiguous() for name in dense if name in a}
+        if "conv_state" in a:  # each pool is a tensor of its own
+            a["conv_state"] = a["conv_state"].clone(memory_format=torch.preserve_format)
+        return a
+
+
+def all_shapes() -> list[Shape]:
+    steps = list(product((1, VERIFIED_TOKENS), BATCHES))
+    wide = [Shape(family, *step) for family in FAMILIES for step in steps]
+    return wide + [Shape("GDN", *step, "bfloat16") for step in steps]

@@ -1,0 +1,107 @@
+"""One parity run in SGLang."""
+
+import argparse
+import gzip
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ebbtide.cli.child import Announce
+from ebbtide.cli.output import CommandError, installed_version
+from ebbtide.cli.parity import workload
+from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.cli.probe import kernel_name
+
+SPARE_TOKENS = 64  # SGLang keeps some of its context for drafts
+PHASES = ("prefill_attention_backend", "decode_attention_backend")
+
+
+def require_usable(engine_options: list[str]) -> None:
+    if not installed_version("sglang"):
+        raise CommandError("SGLang isn't installed; add the `sglang` extra")
+    if not torch.cuda.is_available():
+        raise CommandError("SGLang needs a GPU, and none was found; use --engine transformers")
+    if any(option.rpartition("=")[2] == "ebbtide" for option in engine_options):
+        raise CommandError("parity selects ebbtide itself, where needed; drop that option")
+
+
+def run(job: Job, announce: Announce) -> Run:
+    return workload.in_child(_run_here, job, announce, "SGLang")
+
+
+def server_arguments(job: Job) -> Any:
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    parser = _Parser()
+    ServerArgs.add_cli_args(parser)
+    parser.set_defaults(
+        max_running_requests=workload.RUNNING_REQUESTS,
+        context_length=workload.longest_sequence(job) + SPARE_TOKENS,
+        random_seed=0,
+    )
+    parsed = parser.parse_args([*job.engine_options, "--model-path", job.model])
+    if job.selected:
+        for phase in PHASES:
+            setattr(parsed, phase, getattr(parsed, phase) or parsed.attention_backend)
+        parsed.attention_backend = "ebbtide"
+    return ServerArgs.from_cli_args(parsed)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"SGLang refuses the options: {message}")
+
+
+class _Server:
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+
+    def sample(self, requests: list[workload.Request]) -> tuple[list[Sample], int]:
+        """SGLang has one seed for all requests."""
+        replies = self._generate([x.prompt for x in requests], [x.length for x in requests])
+        samples = []
+        for request, reply in zip(requests, replies, strict=True):
+            logprobs, tokens, _ = map(list, zip(*reply["output_token_logprobs"], strict=True))
+            samples.append(Sample(request.prompt, tokens, logprobs))
+        return samples, sum(reply["cached_tokens"] for reply in replies)
+
+    def score(self, texts: list[list[int]]) -> list[float]:
+        replies = self._generate(texts, [1] * len(texts), logprob_start_len=0)
+        return [entry[0] for reply in replies for entry in reply["input_token_logprobs"][1:]]
+
+    def launches(self, work: Callable[[], object]) -> dict[str, int]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
+            work()
+            self.engine.stop_profile()
+            trace = json.loads(gzip.decompress(min(Path(folder).glob("*.gz")).read_bytes()))
+        kernels = (event for event in trace["traceEvents"] if event.get("cat") == "kernel")
+        return dict(Counter(kernel_name(event["name"]) for event in kernels))
+
+    def notes(self) -> list[str]:
+        return ["The start-up table in SGLang's log says why."]
+
+    def _generate(self, prompts: list[list[int]], lengths: list[int], **options: int) -> list[Any]:
+        params = [{"max_new_tokens": n, "temperature": 1.0, "ignore_eos": True} for n in lengths]
+        replies = self.engine.generate(
+            input_ids=prompts, sampling_params=params, return_logprob=True, **options
+        )
+        return [reply["meta_info"] for reply in replies]
+
+
+def _run_here(job: Job, announce: Announce) -> Run:
+    from sglang import Engine
+
+    announce("starting")
+    engine = Engine(server_args=server_arguments(job))
+    try:
+        return workload.run(_Server(engine), job, announce)
+    finally:
+        engine.shutdown()

@@ -1,0 +1,89 @@
+"""Turns `--attention-backend ebbtide` into a mark on SGLang's arguments.
+
+SGLang decides much by a backend's name, so it never sees ours and resolves as if none were given.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+from ebbtide.settings import Settings
+from ebbtide.sglang import contract, hooks
+
+NAME = "ebbtide"
+SETTINGS_VARIABLE = "EBBTIDE_SETTINGS"
+FIRST_STEP = "validate_removed_options"
+PHASE_FIELDS = ("prefill_attention_backend", "decode_attention_backend")
+MARK = "_ebbtide_selection"
+
+
+@dataclass(frozen=True)
+class Selection:
+    settings: Settings
+
+    def __reduce__(self) -> tuple[Callable[[Settings], "Selection"], tuple[Settings]]:
+        """So that a process that receives it is hooked, even if it loads no plugins."""
+        return select, (self.settings,)
+
+
+def select(settings: Settings) -> Selection:
+    hooks.attach({contract.PUBLISH: _publishing})
+    return Selection(settings)
+
+
+def settings_of(server_args: Any) -> Settings | None:
+    """None if ebbtide isn't selected."""
+    selection = getattr(server_args, MARK, None)
+    return selection and selection.settings
+
+
+@cache
+def offer() -> None:
+    register_resolution_hook(FIRST_STEP)(_take_the_flag)
+    add_attention_backend_choices([NAME])
+
+
+def _take_the_flag(server_args: Any, first_step: Callable[[Any], None]) -> None:
+    for field in PHASE_FIELDS:
+        if getattr(server_args, field) == NAME:
+            option = "--" + field.replace("_", "-")
+            raise ValueError(f"ebbtide: select it with --attention-backend, not {option}")
+    if server_args.attention_backend == NAME:
+        settings = _read_settings()
+        if not settings.allow_untested_engine and (problem := contract.SGLANG.why_untested()):
+            raise ValueError(f"ebbtide: {problem}")
+        setattr(server_args, MARK, select(settings))
+        declare_resolution(server_args, NAME, attention_backend=None)
+    first_step(server_args)
+
+
+def _read_settings() -> Settings:
+    try:
+        return Settings.parse(json.loads(os.environ.get(SETTINGS_VARIABLE) or "{}"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"ebbtide: {SETTINGS_VARIABLE} isn't JSON: {error}") from None
+
+
+def _publishing(publish: Callable[..., Any], server_args: Any, **options: Any) -> Any:
+    """A process learns its role here, before it builds a model."""
+    context = publish(server_args, **options)
+    if options["role"] == "scheduler" and settings_of(server_args):
+        if problem := contract.SGLANG.why_missing(contract.NAMES):
+            raise RuntimeError(f"ebbtide: {problem}")
+        from ebbtide.sglang import startup
+
+        hooks.attach(startup.HOOKS)
+    return context
+
+
+def current_settings() -> Settings | None:
+    from sglang.srt.runtime_context import get_context
+
+    return settings_of(get_context().server_args)

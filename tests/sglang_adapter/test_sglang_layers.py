@@ -1,0 +1,143 @@
+"""SGLang's GDN and KDA layers on our backends, and the rules that leave them to its own."""
+
+import pytest
+import torch
+from launches import FLAG, MTP, start_scheduler
+from sglang.srt import distributed
+from sglang.srt.layers.attention.linear import gdn_backend, kda_backend
+from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
+from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from toy_runner import HIDDEN, Runner, make_layer
+
+from ebbtide.sglang import delta_choice, startup
+from ebbtide.sglang.delta_backend import DeltaBackend
+from ebbtide.sglang.selection import current_settings
+
+each_kind = pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi"])
+
+
+@pytest.fixture
+def build(monkeypatch, tmp_path):
+    def chosen():
+        """On an H100, prefill defaults to FlashInfer's, which can't be built here."""
+        launch = LinearAttnLaunch.from_published()
+        ours = current_settings() and not launch.prefill_backend and current_settings().gdn_prefill
+        names = (launch.decode_backend or "triton", "flashinfer" if ours else "triton", "triton")
+        return LinearAttnBackends(*map(LinearAttnKernelBackend, names))
+
+    def run(kind, *options, flag=FLAG, as_on_an_h100=False):
+        start_scheduler(*flag, *options)
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
+        distributed.initialize_model_parallel("gloo")
+        triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
+        for module in (gdn_backend, kda_backend, delta_choice):
+            monkeypatch.setattr(
+                module, "bound_linear_attn_backends", chosen if as_on_an_h100 else lambda: triton
+            )
+        return Runner(make_layer(kind))
+
+    monkeypatch.setattr(delta_choice, "why_no_chunks", lambda *layer: None)  # it runs in fp32
+    yield run
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+
+
+def table(runner):
+    backend = type("Hybrid", (), {"linear_attn_backend": runner.backend})
+    parts = startup.parts(runner.stand_in, backend, current_settings())
+    return {part.name: part.why_not_ours or part.served_by for part in parts}
+
+
+def assert_close(actual, exact):
+    assert (actual - exact).norm() <= 1e-4 * exact.norm()
+
+
+@each_kind
+def test_prompts_in_chunks_mixed_batches_and_padded_decodes(kind, build):
+    runner = build(kind)
+    first, second = torch.randn(2, 24, HIDDEN)
+    outputs = [[x] for x in runner.prompts([first[:9], second[:2]], [3, 5], [0, 0])]
+    mixed = runner.prompts([first[9:20], second[2:3]], [3, 5], [9, 2], mode=ForwardMode.MIXED)
+    for own, more in zip(outputs, mixed, strict=True):
+        own.append(more)
+    for t in range(2):
+        hidden = torch.stack([first[20 + t], second[3 + t], *torch.full((3, HIDDEN), torch.nan)])
+        out = runner.decode(hidden, [3, 5, 0, -1])  # and a row of another rank's
+        assert not out[2:].any()
+        outputs[0].append(out[:1]), outputs[1].append(out[1:2])
+    assert_close(torch.cat(outputs[0]), runner.exact(first[:22]))
+    assert_close(torch.cat(outputs[1]), runner.exact(second[:5]))
+    assert runner.cache.temporal[[0, 1, 2, 4, 6, 7]].isnan().all()
+
+
+@each_kind
+def test_the_radix_cache_gets_the_states_that_it_asks_for(kind, build):
+    runner = build(kind)
+    texts = torch.randn(3, 140, HIDDEN)
+    runner.prompts([texts[1, :64]], [2], [0])
+    # In mid-prompt; at the end of a later chunk; and not at all.
+    prompts = [texts[0, :100], texts[1, 64:128], texts[2, :70]]
+    runner.prompts(prompts, [1, 2, 3], [0, 64, 0], tracks=[(100, 4), (128, 5), None])
+    assert runner.cache.temporal[6:].isnan().all()
+    resumed = runner.prompts([texts[0, 64:70], texts[1, 128:]], [4, 5], [64, 128])
+    assert_close(resumed[0], runner.exact(texts[0, :70])[64:])
+    assert_close(resumed[1], runner.exact(texts[1])[128:])
+
+
+def test_a_decode_lets_sglang_track_its_state(build, monkeypatch):
+    runner, tracked = build("qwen3_5"), []
+    runner.prompts([torch.randn(3, HIDDEN)], [2], [0])
+
+    def track(batch, conv, states, slots, layer_id):
+        tracked.append(states[slots])
+
+    monkeypatch.setattr(runner.backend, "_track_mamba_state_decode", track)
+    runner.decode(torch.randn(1, HIDDEN), [2])
+    assert torch.equal(*tracked, runner.cache.temporal[2:3])
+
+
+def test_gdn_keeps_the_kernel_class_that_stores_tuples_and_drops_flashinfer(build):
+    runner = build("qwen3_5", *MTP, as_on_an_h100=True)
+    dispatcher = runner.backend.kernel_dispatcher
+    runner.backend._assert_lossless_verify_kernel()
+    assert type(dispatcher.verify_kernel).__module__.startswith("ebbtide")
+    assert type(dispatcher.tree_verify_kernel) is gdn_backend.TritonGDNKernel
+    assert table(runner) == {
+        **dict.fromkeys(("GDN decode", "GDN verify", "GDN prefill"), "ebbtide"),
+        "deferred state writes": "only vLLM's adapter defers",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "parts", "reason"),
+    [
+        ([], '{"gdn_decode": false}', "decode prefill", "switched off by gdn_decode"),
+        ([], '{"gdn_prefill": false}', "prefill", "switched off by gdn_prefill"),
+        (["--linear-attn-prefill-backend=triton"], "", "prefill", "backend is triton"),
+        (["--enable-linear-replayssm", "--disable-radix-cache"], "", "decode prefill", "ReplaySSM"),
+        (["--enable-deterministic-inference"], "", "decode prefill", "deterministic"),
+        ([*MTP, "--speculative-eagle-topk=2"], "", "verify", "a tree"),
+    ],
+)
+def test_what_stays_with_sglang_says_why(options, settings, parts, reason, build, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", settings)
+    runner = build("qwen3_5", *options)
+    rows = {name[4:]: why for name, why in table(runner).items() if name.startswith("GDN")}
+    assert [name for name, why in rows.items() if why != "ebbtide"] == parts.split()
+    assert all(reason in rows[name] for name in parts.split())
+    assert isinstance(runner.backend, DeltaBackend) == ("forward" in vars(runner.layer))
+    assert isinstance(runner.backend, DeltaBackend) == ("decode" not in parts)
+
+
+def test_a_layer_of_another_class_stays_with_sglang(build):
+    layer = build("kimi").layer
+    del layer.forward
+    layer.__class__ = type("K3Attention", (type(layer),), {})
+    assert table(Runner(layer))["KDA decode"].endswith(".K3Attention")
+
+
+def test_without_the_flag_nothing_changes(build):
+    runner = build("qwen3_5", flag=[])
+    assert type(runner.backend) is gdn_backend.GDNAttnBackend
+    assert "forward" not in vars(runner.layer)

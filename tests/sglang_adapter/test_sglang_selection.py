@@ -1,0 +1,136 @@
+"""Discovery, the flag and the hooks, against the real package."""
+
+import pickle
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+import sglang
+from launches import FLAG, MTP, resolve, start_scheduler
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from checkpoints import NEMOTRON, QWEN
+from ebbtide.cli.output import CommandError
+from ebbtide.cli.parity import in_sglang
+from ebbtide.cli.parity.records import Job
+from ebbtide.settings import Settings
+from ebbtide.sglang import contract, hooks, selection, startup
+
+
+def test_the_plugin_is_discovered_and_has_every_name():
+    assert "ebbtide" in metadata.entry_points(group="sglang.srt.plugins").names
+    assert contract.SGLANG.why_untested() is None
+    assert contract.SGLANG.why_missing(contract.NAMES) is None
+
+
+@pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("options", [[], MTP, ["--kv-cache-dtype=fp8_e4m3"]], ids=str)
+def test_the_flag_changes_nothing_that_sglang_resolves(options, model):
+    stock, ours = (resolve(*flag, *options, "--random-seed=0", model=model) for flag in ([], FLAG))
+    assert (selection.settings_of(stock), selection.settings_of(ours)) == (None, Settings())
+    resolved = ours.resolved_dict()
+    assert resolved == stock.resolved_dict()
+    assert resolved["attention_backend"] == "fa3"
+    assert not resolved["disable_overlap_schedule"]
+    assert not resolved["disable_radix_cache"]
+    assert resolved["mamba_radix_cache_strategy"] == "extra_buffer"
+
+
+def test_the_flag_goes_with_another_attention_backend():
+    phases = ["--prefill-attention-backend=triton", "--decode-attention-backend=triton"]
+    ours = resolve(*FLAG, *phases)
+    assert selection.settings_of(ours)
+    assert ours.resolved_dict()["attention_backend"] == "triton"
+
+
+def test_a_phase_cannot_name_ebbtide():
+    with pytest.raises(ValueError, match="not --decode-attention-backend"):
+        resolve("--decode-attention-backend=ebbtide")
+
+
+def test_settings_reach_the_scheduler(monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"gdn_prefill": false}')
+    start_scheduler(*FLAG)
+    monkeypatch.delenv("EBBTIDE_SETTINGS")
+    assert selection.current_settings() == Settings(gdn_prefill=False)
+    assert startup.HOOKS.keys() <= HookRegistry._patched
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("{gdn", "EBBTIDE_SETTINGS isn't JSON"), ('{"gnd_prefill": false}', "unknown setting")],
+)
+def test_bad_settings(text, message, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", text)
+    with pytest.raises(ValueError, match=message):
+        resolve(*FLAG)
+
+
+def test_an_untested_version_needs_consent(monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "1.0.2")
+    with pytest.raises(ValueError, match=r"SGLang 1\.0\.2 is untested"):
+        resolve(*FLAG)
+    assert selection.settings_of(resolve()) is None
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"allow_untested_engine": true}')
+    assert selection.settings_of(resolve(*FLAG))
+
+
+def test_a_missing_name_stops_the_scheduler(monkeypatch):
+    monkeypatch.delattr("sglang.srt.speculative.ragged_verify.ragged_verify_compact_enabled")
+    with pytest.raises(RuntimeError, match=r"has no .*\.ragged_verify_compact_enabled"):
+        start_scheduler(*FLAG)
+
+
+def test_a_hook_that_does_not_apply_stops_the_scheduler(monkeypatch):
+    gone = "sglang.srt.runtime_context.renamed_function"
+    monkeypatch.setitem(startup.HOOKS, gone, print)
+    with pytest.raises(RuntimeError, match=f"the hook on {gone} didn't apply"):
+        start_scheduler(*FLAG)
+    del HookRegistry._hooks[gone]
+
+
+def doubled(x):
+    return 2 * x
+
+
+def test_a_target_that_another_plugin_has_patched_gets_each_hook_once():
+    target = f"{__name__}.doubled"
+    HookRegistry.register(target, lambda result, x: result + 1, HookType.AFTER)
+    HookRegistry.apply_hooks()
+    for _ in range(2):
+        hooks.attach({target: lambda original, x: 10 * original(x)})
+    assert doubled(3) == 70
+
+
+@pytest.mark.slow
+def test_a_process_is_hooked_only_by_arguments_that_select_ebbtide(tmp_path):
+    for name, options in (("stock", []), ("ours", FLAG)):
+        (tmp_path / name).write_bytes(pickle.dumps(resolve(*options)))
+    script = """
+import pickle, torch
+from sglang.srt.plugins import HookRegistry, load_plugins
+load_plugins()
+pickle.load(open("stock", "rb"))
+assert not HookRegistry._patched
+pickle.load(open("ours", "rb"))
+assert HookRegistry._patched == {"sglang.srt.runtime_context.publish"}
+assert not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("backend", ["fa3", "triton"])
+def test_parity_gives_both_runs_the_same_options(backend):
+    options = ["--device=cuda", f"--attention-backend={backend}", "--max-running-requests=8"]
+    for selected in (False, True):
+        arguments = in_sglang.server_arguments(Job(str(QWEN), [], 1, 100, options, selected))
+        arguments.resolve_once()
+        assert bool(selection.settings_of(arguments)) == selected
+        resolved = arguments.resolved_dict()
+        assert (resolved["attention_backend"], resolved["max_running_requests"]) == (backend, 8)
+
+
+def test_parity_names_an_option_that_sglang_refuses():
+    with pytest.raises(CommandError, match=r"SGLang refuses the options: .*--no-such"):
+        in_sglang.server_arguments(Job(str(QWEN), [], 1, 100, ["--no-such"], True))
