@@ -1,12 +1,16 @@
 """Whole models in SGLang, with and without ebbtide."""
 
 import importlib.util
+import json
+import re
 
 import pytest
 
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
+from ebbtide.cli.parity import models
+from servers import assert_likely, serving
 from test_parity import CHUNK_KERNEL, check_report, kernels, on_hopper
 
 pytestmark = [
@@ -16,7 +20,7 @@ pytestmark = [
 ]
 
 # Fixed cache sizes let several small engines share a GPU.
-SMALL = ["--engine=sglang", "--longest-prompt=500", "--max-total-tokens=200000"]
+SMALL = ["--max-total-tokens=200000"]
 SMALL += ["--max-mamba-cache-size=640", "--sampling-backend=pytorch", "--grammar-backend=none"]
 MTP = ["--speculative-algorithm=NEXTN", "--speculative-num-steps=3"]
 MTP += ["--speculative-eagle-topk=1", "--speculative-num-draft-tokens=4"]
@@ -35,7 +39,9 @@ STOCK_DELTA_KERNELS = "gated_delta|sigmoid_gating|kda_packed|chunk_kda|flashinfe
 
 
 def run(parity, model, scenario, *extra):
-    report = parity(model, *SMALL, *OPTIONS[scenario], *extra)
+    report = parity(
+        model, "--engine=sglang", "--longest-prompt=500", *SMALL, *OPTIONS[scenario], *extra
+    )
     check_report(report, scenario)
     stock, ours = report["stock"], report["ebbtide"]
     served = "fp8" in scenario and on_hopper()
@@ -78,3 +84,18 @@ def test_sglang_nemotron_h(scenario, parity):
 def test_sglang_other_layers(make, parity, tmp_path):
     report = run(parity, make(tmp_path), "plain", "--attention-backend=triton")
     check_delta_kernels(*report, "plain")
+
+
+def test_the_server_takes_the_flag_and_logs_its_table(tmp_path):
+    log, prompt = tmp_path / "log", models.tokenise(str(QWEN), "The return statement")
+    options = [f"--model-path={QWEN}", "--attention-backend=ebbtide", *SMALL, *MTP, *FP8]
+    options += ["--max-running-requests=4", "--context-length=1024"]
+    request = {"input_ids": prompt, "return_logprob": True}
+    request["sampling_params"] = {"max_new_tokens": 64, "ignore_eos": True}
+    with serving(log, "sglang.launch_server", *options) as call:
+        answer = json.load(call("/generate", request))["meta_info"]
+
+    parts = ["GDN decode +3", "GDN verify +3", *["GDN prefill +3", "attention +1"] * on_hopper()]
+    assert all(re.search(f"{part} +ebbtide", log.read_text()) for part in parts), log.read_text()
+    logprobs, tokens, _ = map(list, zip(*answer["output_token_logprobs"], strict=True))
+    assert_likely(QWEN, prompt, tokens, logprobs)

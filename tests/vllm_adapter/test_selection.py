@@ -190,7 +190,7 @@ def test_prefill_alone_can_stay_with_vllm(options, reason, start):
 )
 def test_prefill_needs_hopper(label, model, layer_class, start, monkeypatch):
     gpu = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
-    monkeypatch.setattr(prefill_choice, "torch", SimpleNamespace(cuda=gpu, bfloat16=torch.bfloat16))
+    monkeypatch.setattr(rules, "torch", SimpleNamespace(cuda=gpu, bfloat16=torch.bfloat16))
     monkeypatch.setattr(rules, "has_warpgroup_mma", lambda gpu: False)
     _, table = start(make_config(model, **FLAG), layer_class)
     assert f"{label} decode and verify 1 ebbtide" in table

@@ -1,0 +1,59 @@
+"""Runs an engine's server on loopback, and checks its answers."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import torch
+
+from ebbtide.cli.parity import models
+from ebbtide.cli.parity.records import Sample
+
+
+def free_port():
+    """Below those that Linux hands out, which another engine could take before ours binds."""
+    while True:
+        address = "127.0.0.1", random.SystemRandom().randrange(20_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
+
+
+@contextlib.contextmanager
+def serving(log, module, *options):
+    port = free_port()
+    command = [sys.executable, "-m", module, *options, "--host=127.0.0.1", f"--port={port}"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call(path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        return opener.open(urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers))
+
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+    try:
+        while True:
+            assert server.poll() is None, log.read_text()[-5000:]
+            with contextlib.suppress(urllib.error.URLError):
+                call("/health")
+                break
+            time.sleep(0.5)
+        yield call
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def assert_likely(model, prompt, tokens, logprobs):
+    exact = models.score(models.load(str(model), torch.float32), [Sample(prompt, tokens, [])])
+    errors = (torch.tensor(logprobs) - exact).abs()
+    assert errors.mean() < 0.03  # stock's is about 0.01, and a lost state gives about 1
