@@ -27,24 +27,23 @@ Prefill prefill_of(const Common& in, int64_t sequences, const OptionalTensor& ha
   return prefill;
 }
 
-// Launches the conv, the recurrence and the norm, or those of them that are wanted and not fused.
+// Launches the recurrence, with the conv before it and the norm after it where they are wanted.
 // What lies between them comes from torch's allocator, so a CUDA graph keeps it.
 class Launches {
  public:
   Launches(const Tensor& q, const Prefill& prefill, const Device& device, cudaStream_t stream)
       : q_(q), prefill_(prefill), device_(device), stream_(stream) {}
 
-  cudaError_t in_chunks(const Params& p, const chunk::Fused& wanted) {
+  cudaError_t in_chunks(const Params& p, const Conv& conv, const Norm& norm) {
     chunk::Pieces pieces = chunk::pieces_of(p, device_);
     if (pieces.count > 1) {
       const int64_t joints = int64_t{p.routing.sequences} * pieces.heads * pieces.count;
       pieces.joints = static_cast<chunk::Joint*>(allocate(joints * sizeof(chunk::Joint)));
     }
-    const chunk::Fused fused = chunk::worth_fusing(p, pieces, wanted, device_);
-    return around(p, fused.conv.weight ? Conv{} : wanted.conv, fused.norm.z ? Norm{} : wanted.norm,
-                  [&](const Params& inner) {
-                    return chunk::run(inner, prefill_, pieces, fused, device_, stream_);
-                  });
+    const bool fused = chunk::takes_norm(p, pieces, norm, device_);
+    return around(p, conv, fused ? Norm{} : norm, [&](const Params& inner) {
+      return chunk::run(inner, prefill_, pieces, fused ? norm : Norm{}, device_, stream_);
+    });
   }
 
   cudaError_t token_by_token(const Params& p, const Conv& conv, const Norm& norm) {
@@ -123,7 +122,7 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
   require(chosen || automatic || algorithm == "recurrent",
           "algorithm must be 'auto', 'chunked' or 'recurrent', got '", algorithm, "'");
   if (!has_work(p)) return;
-  const char* need = chunk::unmet_need(p, {conv, norm});
+  const char* need = chunk::unmet_need(p, conv, norm);
   require(!chosen || !need, "algorithm 'chunked' needs ", need);
 
   if (!Launch) return;
@@ -134,7 +133,7 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
         !need && device.warpgroup_mma &&
         chunk::is_worth_chunks(p.routing.tokens, p.routing.sequences, p.gates.per_channel);
     Launches launches(q, prefill, device, stream);
-    return chosen || (automatic && faster) ? launches.in_chunks(p, {conv, norm})
+    return chosen || (automatic && faster) ? launches.in_chunks(p, conv, norm)
                                            : launches.token_by_token(p, conv, norm);
   });
 }

@@ -39,10 +39,9 @@ static_assert(pieces_for(8, 8192, kH100) == 8 && pieces_for(16, 8192, kH100) == 
 static_assert(pieces_for(32, 8192, kH100) == 1 && pieces_for(8, 512, kH100) == 1);
 static_assert(is_worth_chunks(30, 2, false) && !is_worth_chunks(29, 2, false));
 static_assert(is_worth_chunks(20, 2, true) && !is_worth_chunks(19, 2, true));
-static_assert(fuses_conv(96, true, kH100) && !fuses_conv(64, true, kH100));
 static_assert(fuses_norm(48, 8192, false, kH100) && !fuses_norm(32, 8192, false, kH100));
 static_assert(fuses_norm(32, 512, false, kH100) && !fuses_norm(32, 512, true, kH100));
-static_assert(!fuses_conv(96, false, kH100) && !fuses_norm(96, 512, false, kH100));
+static_assert(!fuses_norm(96, 512, false, kH100));
 
 int main() {
   for (int length = 0; length <= 300; ++length) {

@@ -27,8 +27,8 @@ if has_warpgroup_mma(0):
     for gates in GATES:
         launch(gates, 0, "prefill")
         launch(gates, WHOLE_HEADS, "prefill")
-        launch(gates, WHOLE_HEADS, "layer_prefill")
-    launch({}, 0, "layer_prefill")
+    for empty in (0, WHOLE_HEADS):  # the norm in the chunked kernel, and apart
+        launch({}, empty, "layer_prefill")
     prefill_delta_rule(**DeltaCase((2100,), key_heads=1, group=1).prefill("cuda"))  # in pieces
 for fields in ({"fp8": True}, {"key_dim": 96, "value_dim": 192}, {"dtype": torch.float32}):
     arguments = DeltaCase((70, 1, 3), key_heads=1, slot_columns=2, **fields).layer_prefill("cuda")

@@ -10,7 +10,6 @@ from ebbtide.checks.delta_cases import DeltaCase
 
 CONVOLVED = "convolved_prefill"
 RAGGED = (200, 1, 0, 64, 2, 17, 3, 129, 16, 65)
-# The chunked kernel convolves whole KDA heads itself, where each has its own keys.
 LAYERS = {
     "gdn": {},
     "gdn-interleaved": {"key_heads": 2, "group": 3, "interleaved": True},
@@ -103,7 +102,7 @@ def test_lengths_beyond_the_tokens_are_clamped(layer, prefill):
 
 
 @each_family
-def test_out_may_be_v_and_the_fused_conv_gives_the_same_bytes(layer, prefill):
+def test_out_may_be_v(layer, prefill):
     a, b = (prefill(RAGGED, CONVOLVED, slot_columns=2, conv_bias=True, **layer) for _ in range(2))
     assert torch.equal(prefill_delta_rule(**a | {"out": a["v"]}), prefill_delta_rule(**b))
     assert_same_bytes(a, snapshot({"state": b["state"]}))  # the histories share its pages

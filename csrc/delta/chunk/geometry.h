@@ -71,13 +71,8 @@ constexpr int pieces_for(long heads, int tokens, const Device& device) {
   return best;
 }
 
-// The conv and the norm add a fixed time to each chunk, while a launch of their own takes longer
-// the more heads there are. `heads` counts every piece's.
-constexpr bool fuses_conv(long heads, bool per_channel, const Device& device) {
-  return per_channel && halves_per_cta(heads, device) == 2;
-}
-
-// `tokens` is a piece's mean length.
+// The norm adds a fixed time to each chunk, while a launch of its own takes longer the more heads
+// there are. `heads` counts every piece's, and `tokens` is a piece's mean length.
 constexpr bool fuses_norm(long heads, int tokens, bool per_channel, const Device& device) {
   // In units of the time that the norm's own kernel takes for a chunk of one head.
   constexpr int kFusedChunk = 40, kLaunch = 256;

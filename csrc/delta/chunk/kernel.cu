@@ -41,7 +41,7 @@ template <typename Stage>
 __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
     chunk_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
                  const __grid_constant__ Pieces pieces, const __grid_constant__ Maps maps,
-                 const __grid_constant__ Fused fused) {
+                 const __grid_constant__ Norm norm) {
   if constexpr (kHasWarpgroupMma) {
     constexpr int kHalves = Stage::kHalves;
     auto& ring = shared_tiles<Shared<Stage>>();
@@ -75,11 +75,7 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
       serve_chunks(ring, p, maps, work, warp);
     } else if (warpgroup <= ring.kPreparers) {
       set_registers<Registers<Stage>::kPreparer>();
-      if constexpr (Stage::kConvolved) {
-        const Prompt prompt{sequence, checkpoint, has_initial_state(prefill, sequence)};
-        stage_conv(ring, p, fused.conv, prompt, key_head, threadIdx.x % wgmma::kThreads);
-      }
-      prepare_chunks(ring, p, fused.norm, work, warp - kWarpgroupWarps);
+      prepare_chunks(ring, p, norm, work, warp - kWarpgroupWarps);
     } else {
       set_registers<Registers<Stage>::kScanner>();
       const int index = warpgroup - 1 - ring.kPreparers;
@@ -121,7 +117,7 @@ cudaError_t describe(Maps& maps, const Params& p) {
 
 }  // namespace
 
-cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Fused& fused,
+cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Norm& norm,
                 const Device& device, cudaStream_t stream) {
   Maps maps{};
   if (const cudaError_t status = describe(maps, p)) return status;
@@ -133,11 +129,10 @@ cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, c
         .cluster = Shared<Stage>::kCluster,
         .shared_bytes = sizeof(Shared<Stage>),
         .early = true};
-    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps, fused);
+    return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps, norm);
   };
   const bool halved = halves_per_cta(long{p.routing.sequences} * pieces.heads, device) == 1;
   const auto run_channel_gate = [&]<typename Gate>() {
-    if (fused.conv.weight) return run_stages.template operator()<ConvolvedStage<Gate>>();
     return halved ? run_stages.template operator()<ChannelGateStage<1, Gate>>()
                   : run_stages.template operator()<ChannelGateStage<2, Gate>>();
   };
@@ -149,7 +144,7 @@ cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, c
     if (const cudaError_t status = run_stages.template operator()<SummaryStage>()) return status;
     if (const cudaError_t status = link(p, prefill, pieces, stream)) return status;
   }
-  if (fused.norm.z) return run_stages.template operator()<NormedStage>();
+  if (norm.z) return run_stages.template operator()<NormedStage>();
   return halved ? run_stages.template operator()<HeadGateStage<1>>()
                 : run_stages.template operator()<HeadGateStage<2>>();
 }

@@ -1,7 +1,6 @@
 // What each of a CTA's warpgroups does with its chunks.
 #pragma once
 
-#include "delta/chunk/convolve.cuh"
 #include "delta/chunk/normalise.cuh"
 #include "delta/chunk/pieces.h"
 #include "delta/chunk/prepare_channel_gate.cuh"
@@ -29,7 +28,6 @@ __device__ inline void prepare_chunks(Ring& ring, const Params& p, const Norm& n
   const auto prepare = [&](int chunk) {
     const auto place = ring[chunk];
     place.wait_until_free();
-    if constexpr (Stage::kConvolved) convolve_chunk(ring, p, work, chunk);
     preparer.prepare(place, work.walk[chunk]);
   };
   if constexpr (Stage::kNormed) {

@@ -3,7 +3,6 @@
 
 #include "common/wgmma.cuh"
 #include "delta/chunk/inverse.cuh"
-#include "delta/prompt_conv.cuh"
 
 namespace ebbtide::delta::chunk {
 
@@ -57,7 +56,7 @@ class Triangle {
 template <int Tokens, int Halves>
 struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
-  static constexpr bool kOutputs = true, kConvolved = false, kNormed = false;
+  static constexpr bool kOutputs = true, kNormed = false;
 
   KeyTile<Tokens> q, k;
   ValueTile<Tokens> v[Halves];  // and then the outputs
@@ -112,14 +111,6 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
-// Its inputs go through the conv.
-template <typename Gate>
-struct ConvolvedStage : ChannelGateStage<2, Gate> {
-  static constexpr bool kConvolved = true;
-};
-
-constexpr int kConvInputs = 3;  // q, k and v
-
 // Its outputs go through the gated norm.
 struct NormedStage : HeadGateStage<1> {
   static constexpr bool kNormed = true;
@@ -162,8 +153,7 @@ struct Shared {
   static constexpr int kPreparers = 3 - Stage::kScanners;
   static constexpr int kThreads = 4 * wgmma::kThreads;
   static constexpr int kCluster = Stage::kNormed ? 2 : Stage::kCtas;
-  using ConvBlocks = std::conditional_t<Stage::kConvolved, ConvBlock[kConvInputs], char>;
-  static constexpr int kOtherBytes = 3 * 1024 + Stage::kConvolved * sizeof(ConvBlocks);
+  static constexpr int kOtherBytes = 3 * 1024;
   // So many that the same CTA prepares all of a stage's chunks.
   static constexpr int kStages =
       (kMaxSharedBytes - kOtherBytes) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
@@ -171,7 +161,6 @@ struct Shared {
   Stage stages[kStages];
   StageBarriers barriers[kStages];
   NormShared<kStages> norm;
-  ConvBlocks conv;
 
   // One thread for each stage. Every lane of a warp arrives, which is as fast as electing one and
   // is what racecheck can follow. For the head's other CTA, one lane does.

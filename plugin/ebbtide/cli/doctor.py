@@ -60,7 +60,7 @@ _PREFILLS = {
     "GDN prefill": _PROMPTS.prefill,
     "KDA prefill": replace(_PROMPTS, decay="bounded").prefill,
     "prefill with the conv and the norm": replace(_PROMPTS, key_heads=12).layer_prefill,
-    "the same for KDA": replace(_PROMPTS, decay="channel", key_heads=36, group=1).layer_prefill,
+    "the same for KDA": replace(_PROMPTS, decay="channel", group=1).layer_prefill,
     "the same for short prompts": DeltaCase(lengths=(5, 3)).layer_prefill,
 }
 _ATTENTION = {
