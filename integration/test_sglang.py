@@ -20,8 +20,9 @@ pytestmark = [
 ]
 
 # Fixed cache sizes let several small engines share a GPU.
-SMALL = ["--max-total-tokens=200000"]
-SMALL += ["--max-mamba-cache-size=640", "--sampling-backend=pytorch", "--grammar-backend=none"]
+SMALL = ["--max-total-tokens=200000", "--max-mamba-cache-size=640"]
+SMALL += ["--sampling-backend=pytorch", "--grammar-backend=none"]  # these four start it sooner
+SMALL += ["--moe-runner-backend=triton", "--disable-flashinfer-autotune"]
 MTP = ["--speculative-algorithm=NEXTN", "--speculative-num-steps=3"]
 MTP += ["--speculative-eagle-topk=1", "--speculative-num-draft-tokens=4"]
 TREE = [*MTP, "--speculative-eagle-topk=2", "--attention-backend=triton"]

@@ -187,6 +187,14 @@ def test_prefills_that_stay_get_sglangs_quantised_queries(page_size, short, sele
     assert "prefill" in attention.describe(run.backend, run.layer, Settings())[1]
 
 
+def test_small_pages_of_small_heads_stay_with_sglang(selected):
+    run = Attention(1)
+    run.backend.serves_short_prefill = False
+    run(1)
+    assert run.stock.called
+    assert "--page-size" in attention.describe(run.backend, run.layer, Settings())[0]
+
+
 def test_a_wide_cache_stays_with_sglang(selected):
     run = Attention(1, cache_dtype=torch.bfloat16)
     assert type(run.backend) is FlashAttentionBackend

@@ -36,7 +36,10 @@ def describe(backend: Any, layer: Any, settings: Settings) -> tuple[str | None, 
         return _why_stock(backend, settings), ""
     detail = SHORT_PREFILLS.format("SGLang")
     if backend.page_size % PREFILL_PAGE_MULTIPLE:
-        detail = f"prefill needs a --page-size that is a multiple of {PREFILL_PAGE_MULTIPLE}"
+        needs = f"needs a --page-size that is a multiple of {PREFILL_PAGE_MULTIPLE}"
+        if not backend.serves_small_pages(layer):
+            return _why_unfit(layer) or needs, ""
+        detail = f"prefill {needs}"
     elif backend.serves_short_prefill:
         detail = ""
     return _why_unfit(layer), detail
@@ -100,10 +103,14 @@ class EbbtideAttentionBackend(FlashAttentionBackend):
             and self._is_faster(len(q), batch, layer)
         )
 
+    def serves_small_pages(self, layer: Any) -> bool:
+        """They can't be read by TMA, and then our decode is the faster at head size 256 alone."""
+        return layer.head_dim == 256 or self.serves_short_prefill
+
     def _is_faster(self, tokens: int, batch: Any, layer: Any) -> bool:
         longest, group = batch.max_seq_len_q, layer.tp_q_head_num // layer.tp_k_head_num
         if self.page_size % PREFILL_PAGE_MULTIPLE:
-            return longest <= max_decode_tokens(group)
+            return self.serves_small_pages(layer) and longest <= max_decode_tokens(group)
         work = tokens * batch.max_seq_len_k
         return self.serves_short_prefill or not is_short_prefill(
             longest, work, layer.head_dim, group
