@@ -33,7 +33,7 @@ OPTIONS = {
     "uncached": ["--disable-radix-cache"],
     "fp8": FP8,
     "mtp-fp8": MTP + FP8,
-    "mtp-fp8-pages": [*MTP, *FP8, "--page-size=64"],
+    "mtp-fp8-pages": [*MTP, *FP8, "--page-size=64", "--attention-backend=fa3"],
     "tree": TREE,
 }
 STOCK_DELTA_KERNELS = "gated_delta|sigmoid_gating|kda_packed|chunk_kda|flashinfergdn"

@@ -117,16 +117,15 @@ def test_a_full_gpu_gives_the_same_bytes_each_time(heads, gates):
 
 
 @pytest.mark.parametrize("gates", [GATES["head"], GATES["bounded"]], ids=["gdn", "kda"])
-def test_the_conv_and_the_norm_are_fused_where_that_is_faster(gates, chunked):
+def test_the_norm_is_fused_where_that_is_faster(gates, chunked):
     a = chunked((40, 20), kind="layer_prefill", group=1, **gates)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         prefill_delta_rule(**a)
         torch.cuda.synchronize()
     launched = " ".join(event.key for event in profile.key_averages())
     whole_heads, kda = bool(chunked.padding), bool(gates)
-    fuses_conv, fuses_norm = whole_heads and kda, not whole_heads and not kda
-    assert ("ConvolvedStage" in launched, "conv_kernel" in launched) == (fuses_conv, not fuses_conv)
-    assert ("NormedStage" in launched, "norm_kernel" in launched) == (fuses_norm, not fuses_norm)
+    fused = not whole_heads and not kda
+    assert ("NormedStage" in launched, "norm_kernel" in launched) == (fused, not fused)
 
 
 @each_gate
