@@ -29,6 +29,7 @@ COMMANDS = {  # by the name of the report
     "attention": "ebbtide bench attention",
     "prompt_engine": "ebbtide bench engine --scenario prompt",
     "prefill": "ebbtide bench prefill",
+    "sglang": "ebbtide bench sglang",
 }
 # A part of the template that the page has only if the named report exists.
 OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
@@ -182,6 +183,17 @@ def prefill_tables(reports: dict[str, Row]) -> dict[str, str]:
     return {"prefill_table": markdown_table([*prefill.HEADINGS, "Must / goal"], rows)}
 
 
+def sglang_tables(reports: dict[str, Row]) -> dict[str, str]:
+    if "sglang" not in reports:
+        return {}
+    headings = ["Work", "State", "Tokens", "Batch", "ebbtide", "SGLang", "Must / goal"]
+    rows = (
+        [row["work"], *timing_cells(row, ["SGLang"]), must_and_goal(row["targets"])]
+        for row in reports["sglang"]["rows"]
+    )
+    return {"sglang_table": markdown_table(headings, rows)}
+
+
 def machines(reports: dict[str, Row]) -> str:
     rows = []
     for name, report in reports.items():
@@ -195,7 +207,8 @@ def machines(reports: dict[str, Row]) -> str:
 def page(reports: dict[str, Row]) -> str:
     tables = {name: results_table(rows) for name, rows in sections(reports).items()}
     tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
-    tables |= mamba_tables(reports) | attention_tables(reports) | prefill_tables(reports)
+    for optional in (mamba_tables, attention_tables, prefill_tables, sglang_tables):
+        tables |= optional(reports)
     template = (HERE / "performance.template.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}
