@@ -195,6 +195,17 @@ def test_small_pages_of_small_heads_stay_with_sglang(selected):
     assert "--page-size" in attention.describe(run.backend, run.layer, Settings())[0]
 
 
+@pytest.mark.parametrize("mode", [ForwardMode.TARGET_VERIFY, ForwardMode.DRAFT_EXTEND_V2])
+def test_a_graph_of_drafts_is_not_taken_for_a_short_prefill(mode, selected):
+    run = Attention(16)
+    run.backend.serves_short_prefill, run.backend.max_kv_len = False, 1 << 17
+    run.backend.forward_metadata = FlashAttentionMetadata(max_seq_len_q=20, max_seq_len_k=1)
+    for each, served in ((mode, True), (ForwardMode.EXTEND, False)):
+        batch = SimpleNamespace(forward_mode=each)
+        run.backend._choose(torch.empty(20), None, None, run.layer, batch)
+        assert run.backend._serving == served
+
+
 def test_a_wide_cache_stays_with_sglang(selected):
     run = Attention(1, cache_dtype=torch.bfloat16)
     assert type(run.backend) is FlashAttentionBackend

@@ -100,18 +100,20 @@ class EbbtideAttentionBackend(FlashAttentionBackend):
             all(x is None or x is False for x in (*unusual, *extras.values()))
             and batch.image_token_ranges is None
             and not _why_unfit(layer)
-            and self._is_faster(len(q), batch, layer)
+            and self._is_faster(len(q), batch, layer, forward_batch.forward_mode)
         )
 
     def serves_small_pages(self, layer: Any) -> bool:
         """They can't be read by TMA, and then our decode is the faster at head size 256 alone."""
         return layer.head_dim == 256 or self.serves_short_prefill
 
-    def _is_faster(self, tokens: int, batch: Any, layer: Any) -> bool:
+    def _is_faster(self, tokens: int, batch: Any, layer: Any, mode: Any) -> bool:
         longest, group = batch.max_seq_len_q, layer.tp_q_head_num // layer.tp_k_head_num
         if self.page_size % PREFILL_PAGE_MULTIPLE:
             return self.serves_small_pages(layer) and longest <= max_decode_tokens(group)
-        work = tokens * batch.max_seq_len_k
+        # A CUDA graph of drafts is captured without their lengths, and serves any.
+        has_drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
+        work = tokens * (self.max_kv_len if has_drafts else batch.max_seq_len_k)
         return self.serves_short_prefill or not is_short_prefill(
             longest, work, layer.head_dim, group
         )
