@@ -177,6 +177,7 @@ def test_the_tables(monkeypatch):
 def test_the_page_gains_the_tables_only_with_a_report(options, monkeypatch):
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/write_docs.py"))
     reports = {name: report for name, report in script["load"]().items() if "mamba" not in name}
+    del reports["sglang"]  # it has rows for Mamba-2 too
     assert "amba" not in script["page"](reports)
 
     reports["mamba"] = json.loads(invoke({"vLLM": 105}, monkeypatch, "--json", *options).stdout)
