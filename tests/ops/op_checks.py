@@ -66,6 +66,20 @@ def assert_same_bytes(arguments, saved):
         )
 
 
+def assert_repeatable(op, arguments, repeats, check=None):
+    """Each run from the same memory leaves the same bytes. `check` makes the first, if given."""
+    before = snapshot(arguments)
+    if check:
+        check(arguments)
+    else:
+        op(**arguments)
+    first = snapshot(arguments)
+    for _ in range(repeats):
+        restore(arguments, before)
+        op(**arguments)
+        assert_same_bytes(arguments, first)
+
+
 def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR, measure=None):
     """The op matches float64, and changes no byte that the reference leaves alone."""
     before = snapshot(arguments)

@@ -8,7 +8,7 @@ from op_checks import (
     OPS,
     SLOT_PER_TOKEN,
     assert_correct,
-    assert_same_bytes,
+    assert_repeatable,
     draw,
     restore,
     snapshot,
@@ -219,13 +219,7 @@ def test_repeated_launches_give_identical_bytes(kind, batch):
     op, arguments = draw(
         kind, DeltaCase(lengths=(4,) * batch, key_heads=16, slot_columns=4), "cuda"
     )
-    start = snapshot(arguments)
-    op(**arguments)
-    first = snapshot(arguments)
-    for _ in range(4):
-        restore(arguments, start)
-        op(**arguments)
-        assert_same_bytes(arguments, first)
+    assert_repeatable(op, arguments, 4)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from op_checks import assert_correct, assert_same_bytes, changed, ints, restore, snapshot
+from op_checks import (
+    assert_correct,
+    assert_repeatable,
+    assert_same_bytes,
+    changed,
+    ints,
+    snapshot,
+)
 
 from ebbtide import prefill_delta_rule, recurrent_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
@@ -200,13 +207,7 @@ def test_the_tolerance_sees_one_bad_row():
 @each_decay
 def test_many_ragged_sequences_give_the_same_bytes_each_time(decay, chunked):
     a = chunked([n * 37 % 200 for n in range(1000)], decay=decay, slot_columns=2)
-    before = snapshot(a)
-    chunked.check(a)
-    first = snapshot(a)
-    for _ in range(5):
-        restore(a, before)
-        prefill_delta_rule(**a)
-        assert_same_bytes(a, first)
+    assert_repeatable(prefill_delta_rule, a, 5, chunked.check)
 
 
 @each_decay

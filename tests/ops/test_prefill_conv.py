@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from op_checks import FLOATS, assert_correct, assert_same_bytes, changed, restore, snapshot
+from op_checks import (
+    FLOATS,
+    assert_correct,
+    assert_repeatable,
+    assert_same_bytes,
+    changed,
+    snapshot,
+)
 
 from ebbtide import fused_delta_step, prefill_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
@@ -136,14 +143,7 @@ def test_a_whole_layer_matches_float64(layer, device):
 def test_a_full_gpu_is_right_and_gives_the_same_bytes_each_time(case):
     """The norm is checked apart. It magnifies the conv's rounding in a row that nearly cancels."""
     assert prefill_oracle.error(case.convolved_prefill("cuda")) <= 1
-    a = case.layer_prefill("cuda")
-    before = snapshot(a)
-    prefill_delta_rule(**a)
-    first = snapshot(a)
-    for _ in range(10):
-        restore(a, before)
-        prefill_delta_rule(**a)
-        assert_same_bytes(a, first)
+    assert_repeatable(prefill_delta_rule, case.layer_prefill("cuda"), 10)
 
 
 @each_family

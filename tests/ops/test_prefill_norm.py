@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from op_checks import FLOATS, assert_same_bytes, changed, restore, snapshot, storage_bytes
+from op_checks import (
+    FLOATS,
+    assert_repeatable,
+    assert_same_bytes,
+    changed,
+    restore,
+    snapshot,
+    storage_bytes,
+)
 
 from ebbtide import prefill_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
@@ -107,13 +115,7 @@ def test_the_whole_op_matches_float64(gate, device):
 @pytest.mark.gpu
 def test_a_full_gpu_gives_the_same_bytes_each_time(heads, gates):
     a = DeltaCase((3001, 500), key_heads=heads, group=1, **gates).normed_prefill("cuda")
-    before = snapshot(a)
-    check(a)
-    first = snapshot(a)
-    for _ in range(10):
-        restore(a, before)
-        prefill_delta_rule(**a)
-        assert_same_bytes(a, first)
+    assert_repeatable(prefill_delta_rule, a, 10, check)
 
 
 @pytest.mark.parametrize("gates", [GATES["head"], GATES["bounded"]], ids=["gdn", "kda"])
