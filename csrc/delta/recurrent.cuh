@@ -156,10 +156,10 @@ cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, const Pref
                              int warps, cudaStream_t stream) {
   const int columns = warps * Tile::kColumns;
   const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
-  constexpr bool kHasTerms = Tile::kGateChannels == 1;
+  // The general build always has the terms' code. A pinned one has a copy without it.
+  constexpr bool kHasTerms = Tile::kGateChannels == 1, kAlwaysTerms = kHasTerms && !Pinned;
   const auto kernel = scratch.updates ? recurrent_kernel<Tile, Pinned, kHasTerms>
-                                      : recurrent_kernel < Tile,
-             Pinned, kHasTerms && !Pinned > ;
+                                      : recurrent_kernel<Tile, Pinned, kAlwaysTerms>;
   return launch(kernel, {grid, warps * kWarpSize}, stream, p, scratch, prefill);
 }
 
