@@ -14,7 +14,8 @@ struct ConvInput {
 
 struct ConvStep {
   DType input_dtype;
-  bool verifying;  // some of the tokens may be rejected
+  bool verifying;    // some of the tokens may be rejected
+  int log_row = -1;  // of a deferred step, which alone may have a scratch
 };
 
 enum class ConvResults { kBoth, kOutputs, kHistory };
@@ -42,6 +43,7 @@ class ConvChannel {
       if (i >= unused) taps_[i].fetch(first_tap + i * conv.weight.stride[1], conv.weight.dtype);
     }
     if (conv.bias) bias_.fetch(conv.bias.at(channel), conv.bias.dtype);
+    if (step.log_row >= 0 && conv.scratch) history_ = conv.scratch.at(step.log_row, channel);
   }
 
   // Writes silu(conv) of token t to staged[t * staged_stride].

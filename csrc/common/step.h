@@ -27,6 +27,7 @@ struct Conv {
   View<2> weight;  // [channel, tap]
   View<1> bias;
   int width;
+  View<2> scratch;  // [log row, channel], with state's columns; takes the new history in its place
 };
 
 // Of a 16-bit state: stochastic with a seed, and to nearest without.

@@ -113,12 +113,12 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
                          OptionalTensor conv_bias, Tensor z, Tensor norm_weight, double norm_eps,
                          bool sigmoid_gate, OptionalTensor out_scale, Tensor keys, Tensor updates,
                          Tensor scales, Tensor decays, Tensor cursors, OptionalTensor log_rows,
-                         int64_t layer) {
+                         int64_t layer, OptionalTensor conv_scratch) {
   const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
                   cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
                   null_slot};
   auto [p, heads] = params_of(in, Kernels::kDeferredStep);
-  const Conv conv =
+  Conv conv =
       conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
   const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
   int64_t sequences = p.routing.sequences;
@@ -126,9 +126,9 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
       layer, log::rows_of(cursors, log_rows, sequences, state),
       {p.key_heads, p.group, p.key_dim, p.value_dim}, p.gates.per_channel, state);
   limit_length(p.routing, entries.capacity, "log");
-  if (num_accepted) {
+  if (route_deferred_verify(in.routing(), p.routing, conv, conv_state, conv_scratch,
+                            entries.rows.count)) {
     p.store = Store::kSlotPerToken;
-    route_deferred_verify(p.routing, conv, conv_state);
   }
 
   if (!Launch || !has_work(p)) return;
@@ -154,7 +154,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
   define("deferred_delta_step",
          conv_and_norm +
              ", Tensor(d!) keys, Tensor(e!) updates, Tensor(f!) scales, Tensor(g!) decays, "
-             "Tensor(h!) cursors, Tensor? log_rows, int layer");
+             "Tensor(h!) cursors, Tensor? log_rows, int layer, Tensor(i!)? conv_scratch=None");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

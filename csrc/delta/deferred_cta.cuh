@@ -117,7 +117,7 @@ struct DeferredCta {
       if (index >= conv_count) break;
       const int member = first_member + head_of(index - keys);
       channels[i].fetch(
-          conv_step(p), conv, sequence,
+          conv_step(p, row), conv, sequence,
           index < keys
               ? key_input(p, p.key_dim, sequence, key_head(), first_key() + index)
               : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys)));

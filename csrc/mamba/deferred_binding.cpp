@@ -15,7 +15,7 @@ void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a
                          Tensor conv_weight, OptionalTensor conv_bias, OptionalTensor rand_seed,
                          int64_t philox_rounds, Tensor arrivals, Tensor keys, Tensor updates,
                          Tensor scales, Tensor decays, Tensor cursors, OptionalTensor log_rows,
-                         int64_t layer) {
+                         int64_t layer, OptionalTensor conv_scratch) {
   const RoutingTensors in{state, slots, cu_seqlens, num_accepted, null_slot};
   Step p{};
   const int64_t tokens = in("x", x).floating().shaped({kAny, kAny, kAny}).size(0);
@@ -42,14 +42,14 @@ void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a
   p.softplus = softplus;
 
   p.routing = routing_of(in, "x", tokens, true);
-  const Conv conv =
+  Conv conv =
       conv_of(in, p.routing, heads * dim + 2 * groups * dstate, conv_state, conv_weight, conv_bias);
   int64_t sequences = p.routing.sequences;
   const log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
       layer, log::rows_of(cursors, log_rows, sequences, state), log_heads, false, state);
   limit_length(p.routing, entries.capacity, "log");
-  p.verifying = num_accepted.has_value();
-  if (p.verifying) route_deferred_verify(p.routing, conv, conv_state);
+  p.verifying =
+      route_deferred_verify(in, p.routing, conv, conv_state, conv_scratch, entries.rows.count);
   const Argument counts = in("arrivals", arrivals);
   p.arrivals = counts.int32().shaped({kAny}).dense().data<unsigned>();
   require(counts.size(0) >= sequences * groups, "arrivals needs ", sequences * groups,
@@ -71,7 +71,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
       "Tensor? cu_seqlens, Tensor? num_accepted, int null_slot, Tensor(c!) conv_state, "
       "Tensor conv_weight, Tensor? conv_bias, Tensor? rand_seed, int philox_rounds, "
       "Tensor(i!) arrivals, Tensor(d!) keys, Tensor(e!) updates, Tensor(f!) scales, "
-      "Tensor(g!) decays, Tensor(h!) cursors, Tensor? log_rows, int layer)");
+      "Tensor(g!) decays, Tensor(h!) cursors, Tensor? log_rows, int layer, "
+      "Tensor(j!)? conv_scratch=None)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

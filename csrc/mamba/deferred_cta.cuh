@@ -66,7 +66,7 @@ struct DeferredCta {
     return group() * p.sizes.group_heads + first_member + own;
   }
   __device__ int rows() const { return heads * p.sizes.dim; }
-  __device__ ConvStep conv_step() const { return {p.x.dtype, p.verifying}; }
+  __device__ ConvStep conv_step() const { return {p.x.dtype, p.verifying, row}; }
 
   __device__ log::HeadLog log_of(int own) const {
     const auto& [groups, group_heads, dim, dstate] = p.sizes;

@@ -11,7 +11,7 @@ from ebbtide.ops.log import StateLog
 from ebbtide.reference import deferred, delta, ssu
 
 WRITTEN = (
-    *("out", "state", "conv_state", "scratch", "intermediate_states_buffer"),
+    *("out", "state", "conv_state", "conv_scratch", "scratch", "intermediate_states_buffer"),
     *("scratch_updates", "scratch_keys", "scratch_log_decays"),
     *StateLog._fields,
 )

@@ -216,6 +216,7 @@ def deferred_delta_step(
     scale: float | None = None,
     l2_norm: bool = True,
     out_scale: Tensor | None = None,
+    conv_scratch: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`fused_delta_step` on a checkpoint and a log, which rarely has to write the state.
@@ -230,13 +231,15 @@ def deferred_delta_step(
         slots: int32 `[sequences]`, for verify too.
         num_accepted: int32 `[sequences]`, the previous step's. Pass it whenever tokens may be
             rejected: it selects the conv history that verify keeps.
+        conv_scratch: `[log's rows, channels, columns]`, in place of `num_accepted`. It takes that
+            history, and `conv_state` is only read.
     """
     out = _output(out, v, out_scale)
     torch.ops.ebbtide.deferred_delta_step.default(
         *(out, state, q, k, v, g, beta, slots, cu_seqlens, num_accepted, A_log, dt_bias),
         *(lower_bound, beta_scale, _query_scale(q, scale), l2_norm, null_slot),
         *(conv_state, conv_weight, conv_bias, z, norm_weight, norm_eps, _is_sigmoid(gate)),
-        *(out_scale, *log, log_rows, layer),
+        *(out_scale, *log, log_rows, layer, conv_scratch),
     )
     return out
 

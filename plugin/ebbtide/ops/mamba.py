@@ -37,6 +37,7 @@ def deferred_mamba_step(
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
     arrivals: Tensor | None = None,
+    conv_scratch: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """A causal conv and SiLU of x, B and C, then `selective_state_update`, with rare state writes.
@@ -66,6 +67,6 @@ def deferred_mamba_step(
     torch.ops.ebbtide.deferred_mamba_step.default(
         *(out, state, x, dt, A, B, C, D, dt_bias, dt_softplus, slots, cu_seqlens, num_accepted),
         *(null_slot, conv_state, conv_weight, conv_bias, rand_seed, philox_rounds, arrivals),
-        *(*log, log_rows, layer),
+        *(*log, log_rows, layer, conv_scratch),
     )
     return out

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from ebbtide.reference.batch import Batch, Keep
 
+Scratch = tuple[Tensor, Tensor]  # takes the new history, in these rows
+
 
 def convolve_heads(
     batch: Batch,
@@ -14,9 +16,10 @@ def convolve_heads(
     weight: Tensor,
     bias: Tensor | None,
     keep: Keep | None = None,
+    scratch: Scratch | None = None,
 ) -> list[Tensor]:
     flat = [x.flatten(1) for x in inputs]
-    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, weight, bias, keep)
+    convolved = _convolve(batch, torch.cat(flat, 1), conv_state, weight, bias, keep, scratch)
     parts = convolved.split([x.shape[1] for x in flat], 1)
     return [part.reshape(x.shape) for part, x in zip(parts, inputs, strict=True)]
 
@@ -28,10 +31,13 @@ def _convolve(
     weight: Tensor,
     bias: Tensor | None,
     keep: Keep | None,
+    scratch: Scratch | None,
 ) -> Tensor:
     history, slots = weight.shape[1] - 1, batch.table[:, 0]
     columns = batch.start_columns[:, None] + torch.arange(history, device=x.device)
     window = conv_state.mT[slots[:, None], columns].to(x.dtype)  # [sequences, history, channels]
+
+    pool, rows = scratch or (conv_state, slots)
 
     out = torch.zeros_like(x)
     for t, active, tokens in batch.steps():
@@ -41,6 +47,6 @@ def _convolve(
         if keep:
             keep(t, active, inputs[:, 1:].mT)
         # Verify keeps the window after each token t, from column t on.
-        first = t if batch.slot_per_token else 0
-        conv_state.mT[slots[active], first : first + history] = inputs[:, 1:].to(conv_state.dtype)
+        first = t if batch.slot_per_token or scratch else 0
+        pool.mT[rows[active], first : first + history] = inputs[:, 1:].to(pool.dtype)
     return out

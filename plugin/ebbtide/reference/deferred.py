@@ -24,6 +24,7 @@ class _Step:
         null_slot: int,
         conv_state: Tensor,
         conv_weight: Tensor,
+        conv_scratch: Tensor | None,
         entries: log.Entries,
         cursors: Tensor,
         log_rows: Tensor | None,
@@ -37,7 +38,15 @@ class _Step:
         if num_accepted is not None:  # the conv keeps verify's history
             columns = conv_state.shape[2] - (conv_weight.shape[1] - 2)
             slots, max_length = slots[:, None].expand(-1, columns), min(max_length, columns)
+        if conv_scratch is not None:
+            max_length = min(max_length, conv_scratch.shape[2] - (conv_weight.shape[1] - 2))
         self.batch = Batch(tokens, pool, slots, cu_seqlens, num_accepted, null_slot, max_length)
+        self._conv, self._conv_scratch = (conv_state, conv_weight), conv_scratch
+
+    def convolve(self, inputs: list[Tensor], bias: Tensor | None) -> list[Tensor]:
+        rows = self.batch.rows.new_tensor(self._rows)[self.batch.rows]
+        scratch = None if self._conv_scratch is None else (self._conv_scratch, rows)
+        return convolve_heads(self.batch, inputs, *self._conv, bias, scratch=scratch)
 
     def sequences(
         self, rand_seed: Tensor | None = None
@@ -89,13 +98,16 @@ def deferred_delta_step(
     cursors: Tensor,
     log_rows: Tensor | None,
     layer: int,
+    conv_scratch: Tensor | None = None,
 ) -> None:
     logged = log.Entries(keys[layer], updates[layer], scales[layer], decays[layer])
     routing = (slots, cu_seqlens, num_accepted, null_slot)
-    step = _Step(len(q), state, *routing, conv_state, conv_weight, logged, cursors, log_rows)
+    step = _Step(
+        len(q), state, *routing, conv_state, conv_weight, conv_scratch, logged, cursors, log_rows
+    )
 
     q, k, v, g, beta = delta.widen_and_ungroup(q, k, v, g, beta)
-    q, k, v = convolve_heads(step.batch, [q, k, v], conv_state, conv_weight, conv_bias)
+    q, k, v = step.convolve([q, k, v], conv_bias)
     decay, beta = delta.gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     if l2_norm:
         q, k = delta.unit_length(q), delta.unit_length(k)
@@ -141,14 +153,17 @@ def deferred_mamba_step(
     cursors: Tensor,
     log_rows: Tensor | None,
     layer: int,
+    conv_scratch: Tensor | None = None,
 ) -> None:
     logged = log.Entries(keys[layer], updates[layer], scales[layer], decays[layer])
     routing = (slots, cu_seqlens, num_accepted, null_slot)
-    step = _Step(len(x), state, *routing, conv_state, conv_weight, logged, cursors, log_rows)
+    step = _Step(
+        len(x), state, *routing, conv_state, conv_weight, conv_scratch, logged, cursors, log_rows
+    )
 
     dtype = torch.promote_types(x.dtype, torch.float32)
     inputs = [values.to(dtype) for values in (x, B, C)]
-    x, B, C = convolve_heads(step.batch, inputs, conv_state, conv_weight, conv_bias)
+    x, B, C = step.convolve(inputs, conv_bias)
     sizes = ssu.step_sizes(dt.to(dtype), dt_bias, dt_softplus)[:, :, None]
     decay = (A[:, None] * sizes).exp()
 
