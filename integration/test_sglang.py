@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import os
 import re
+from unittest import mock
 
 import pytest
 
@@ -33,21 +35,29 @@ OPTIONS = {
     "uncached": ["--disable-radix-cache"],
     "fp8": FP8,
     "mtp-fp8": MTP + FP8,
-    "mtp-fp8-pages": [*MTP, *FP8, "--page-size=64", "--attention-backend=fa3"],
+    "mtp-fp8-pages": [*MTP, *FP8, "--page-size=64"],
+    "mtp-undeferred": MTP,
     "tree": TREE,
 }
+NGRAM = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=4"]
+NGRAM += ["--speculative-ngram-min-bfs-breadth=1", "--speculative-ngram-max-bfs-breadth=1"]
 STOCK_DELTA_KERNELS = "gated_delta|sigmoid_gating|kda_packed|chunk_kda|flashinfergdn"
 
 
 def run(parity, model, scenario, *extra):
-    report = parity(
-        model, "--engine=sglang", "--longest-prompt=500", *SMALL, *OPTIONS[scenario], *extra
+    settings = json.dumps(
+        {"short_prefill_attention": True, "deferred_state": "undeferred" not in scenario}
     )
+    options = ["--engine=sglang", "--longest-prompt=500", *SMALL, *OPTIONS[scenario], *extra]
+    with mock.patch.dict(os.environ, EBBTIDE_SETTINGS=settings):
+        report = parity(model, *options)
     check_report(report, scenario)
     stock, ours = report["stock"], report["ebbtide"]
     served = "fp8" in scenario and on_hopper()
     assert bool(kernels(ours, "ebbtide::attention::decode_kernel")) == served
     assert bool(kernels(ours, "ebbtide::attention::prefill")) == (served and "pages" in scenario)
+    is_logged = ("mtp" in scenario or NGRAM[0] in extra) and "undeferred" not in scenario
+    assert bool(kernels(ours, "ebbtide::log::.*write_out_kernel")) == is_logged
     return stock, ours
 
 
@@ -55,16 +65,14 @@ def check_delta_kernels(stock, ours, scenario):
     assert kernels(stock, STOCK_DELTA_KERNELS)
     assert bool(kernels(ours, CHUNK_KERNEL)) == on_hopper()
     assert bool(kernels(ours, STOCK_DELTA_KERNELS)) == (scenario == "tree" or not on_hopper())
-    if "mtp" in scenario:
+    if scenario == "mtp-undeferred":
         assert kernels(ours, "ebbtide::delta::recurrent_kernel")
         assert all(kernels(each, "_recon_kernel") for each in (stock, ours))  # the fast verify
+    elif "mtp" in scenario:
+        assert kernels(ours, "ebbtide::delta::deferred_kernel")
+        assert not kernels(ours, "_recon_kernel")
     elif scenario != "tree":
         assert kernels(ours, "ebbtide::delta::step_kernel")
-
-
-@pytest.fixture(autouse=True)
-def _all_attention_is_ours(monkeypatch):
-    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"short_prefill_attention": true}')
 
 
 @pytest.mark.parametrize("scenario", OPTIONS)
@@ -87,16 +95,26 @@ def test_sglang_other_layers(make, parity, tmp_path):
     check_delta_kernels(*report, "plain")
 
 
+def test_sglang_kda_with_drafts(parity, tmp_path):
+    model = untrained.kimi_linear(tmp_path)
+    check_delta_kernels(*run(parity, model, "plain", "--attention-backend=triton", *NGRAM), "mtp")
+
+
 def test_the_server_takes_the_flag_and_logs_its_table(tmp_path):
     log, prompt = tmp_path / "log", models.tokenise(str(QWEN), "The return statement")
     options = [f"--model-path={QWEN}", "--attention-backend=ebbtide", *SMALL, *MTP, *FP8]
-    options += ["--max-running-requests=4", "--context-length=1024"]
+    options += ["--max-running-requests=4", "--context-length=1024", "--page-size=64"]
     request = {"input_ids": prompt, "return_logprob": True}
     request["sampling_params"] = {"max_new_tokens": 64, "ignore_eos": True}
     with serving(log, "sglang.launch_server", *options) as call:
         answer = json.load(call("/generate", request))["meta_info"]
 
-    parts = ["GDN decode +3", "GDN verify +3", *["GDN prefill +3", "attention +1"] * on_hopper()]
+    parts = [
+        "GDN decode +3",
+        "GDN verify +3",
+        "deferred state writes +3",
+        *["GDN prefill +3", "attention +1"] * on_hopper(),
+    ]
     assert all(re.search(f"{part} +ebbtide", log.read_text()) for part in parts), log.read_text()
     logprobs, tokens, _ = map(list, zip(*answer["output_token_logprobs"], strict=True))
     assert_likely(QWEN, prompt, tokens, logprobs)

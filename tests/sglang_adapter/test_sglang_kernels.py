@@ -7,6 +7,7 @@ import pytest
 import torch
 from launches import FLAG, start_scheduler
 from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
+from sglang.srt.layers.attention import hybrid_linear_attn_backend as hybrid
 from sglang.srt.layers.attention.flashattention_backend import (
     FlashAttentionBackend,
     FlashAttentionMetadata,
@@ -20,7 +21,7 @@ from ebbtide import recurrent_delta_rule, selective_state_update
 from ebbtide.checks import oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.cli.bench.sglang import contenders
+from ebbtide.cli.bench.sglang import decode, measure, verify
 from ebbtide.cli.bench.sglang.shapes import Shape
 from ebbtide.settings import Settings
 from ebbtide.sglang import attention, mamba
@@ -33,10 +34,22 @@ def test_sglang_replays_our_tuples_into_the_right_state():
     a = DeltaCase((4, 4), key_heads=1, key_dim=32, value_dim=32).recurrent("cpu")
     a["state"] = a["state"].contiguous()
     exact = oracle.expected(recurrent_delta_rule, a)
-    with mock.patch(
-        "sglang.srt.layers.attention.hybrid_linear_attn_backend._REPLAY_USE_PTX", False
-    ):
-        out = contenders.builders("GDN verify")["ebbtide"](a | {"slots": a["slots"].contiguous()})()
+    terms = [torch.full((2, 4, 2, *size), torch.nan) for size in ((32,), (32,), ())]
+    rows = torch.tensor([1, 0])
+    out = EbbtideGDNKernel().target_verify(
+        **{name: a[name][None] for name in "qkv"},
+        **{name: a[name] for name in ("A_log", "dt_bias")},
+        **{f"{name}_states_buffer": x for name, x in zip("ukg", terms, strict=True)},
+        a=a["g"],
+        b=a["beta"],
+        ssm_states=a["state"],
+        cache_indices=a["slots"],
+        intermediate_states_buffer=None,
+        intermediate_state_indices=rows,
+        cache_steps=4,
+    )
+    pools = (x[None] for x in (a["state"], *terms))
+    hybrid._reconstruct_ssm_from_tuples(*pools, a["slots"], rows, rows * 0 + 3, use_ptx=False)
     assert oracle.error_in_tolerances(out[0], exact["out"]) <= 1
     assert oracle.error_in_tolerances(a["state"], exact["state"]) <= 1
 
@@ -212,10 +225,22 @@ def test_a_wide_cache_stays_with_sglang(selected):
     assert "--kv-cache-dtype" in attention.describe(run.backend, run.layer, Settings())[0]
 
 
-@pytest.mark.parametrize("tokens", [1, 4])
 @pytest.mark.parametrize("family", ["GDN", "KDA", "Mamba-2"])
-def test_the_bench_builds_both_contenders(family, tokens):
-    shape = Shape(family, tokens, 1)
+def test_the_bench_builds_both_decodes(family):
+    shape = Shape(family, 1, 1)
     a = shape.draw("cpu", 0)
-    assert oracle.expected(shape.op, a)["out"].isfinite().all()
-    assert all(callable(build(a)) for build in contenders.builders(shape.work).values())
+    assert oracle.expected(shape.decode_op, a)["out"].isfinite().all()
+    assert all(callable(build(a)) for build in decode.builders(family).values())
+
+
+@pytest.mark.parametrize("family", ["GDN", "KDA", "Mamba-2"])
+def test_the_bench_checks_a_verify_and_its_commit(family):
+    shape = Shape(family, 4, 2)
+    layer = shape.draw("cpu", 0)
+    exact, model = measure.exact_verify(shape, layer), verify.Model(family, layer, 2)
+    assert callable(verify.stock(model))
+    before = model.states.clone()
+    results = layer | {"out": verify.ours(model)()}
+    assert measure.why_wrong(results, exact, is_ours=True) is None
+    assert torch.equal(model.states[0, 1:], model.states[1, 1:])
+    assert "its state" in measure.why_wrong(results | {"state": before[0]}, exact, is_ours=False)

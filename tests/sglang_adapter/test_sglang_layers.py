@@ -1,4 +1,6 @@
-"""SGLang's GDN and KDA layers on our backends, and the rules that leave them to its own."""
+"""SGLang's recurrent layers on our backends, and the rules that leave them to its own."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,13 +10,15 @@ from sglang.srt.layers.attention.linear import gdn_backend, kda_backend
 from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from toy_runner import HIDDEN, Runner, make_layer
+from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_layer
 
 from ebbtide.sglang import delta_choice, startup
 from ebbtide.sglang.delta_backend import DeltaBackend
 from ebbtide.sglang.selection import current_settings
+from ebbtide.sglang.verify_log import LoggedCache
 
 each_kind = pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi"])
+LOG_ROUNDING = torch.finfo(torch.float16).eps
 
 
 @pytest.fixture
@@ -35,7 +39,7 @@ def build(monkeypatch, tmp_path):
             monkeypatch.setattr(
                 module, "bound_linear_attn_backends", chosen if as_on_an_h100 else lambda: triton
             )
-        return Runner(make_layer(kind))
+        return (MambaRunner if kind == "mamba" else Runner)(make_layer(kind))
 
     monkeypatch.setattr(delta_choice, "why_no_chunks", lambda *layer: None)  # it runs in fp32
     yield run
@@ -44,13 +48,13 @@ def build(monkeypatch, tmp_path):
 
 
 def table(runner):
-    backend = type("Hybrid", (), {"linear_attn_backend": runner.backend})
+    backend = getattr(runner, "whole", SimpleNamespace(linear_attn_backend=runner.backend))
     parts = startup.parts(runner.stand_in, backend, current_settings())
     return {part.name: part.why_not_ours or part.served_by for part in parts}
 
 
-def assert_close(actual, exact):
-    assert (actual - exact).norm() <= 1e-4 * exact.norm()
+def assert_close(actual, exact, error=1e-4):
+    assert (actual - exact).norm() <= error * exact.norm()
 
 
 @each_kind
@@ -85,6 +89,63 @@ def test_the_radix_cache_gets_the_states_that_it_asks_for(kind, build):
     assert_close(resumed[1], runner.exact(texts[1])[128:])
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi", "mamba"])
+def test_verify_keeps_the_accepted_drafts_and_tracks_states(kind, build):
+    runner = build(kind, *MTP)
+    assert table(runner)["deferred state writes"] == "ebbtide"
+    assert not runner.pool.mamba_cache.intermediate_ssm.numel()
+    for pool in (runner.cache.conv[0], runner.cache.temporal):
+        pool[[2, 5]] = 0
+    texts = {2: [], 5: []}
+
+    def step(slots, accepted, tracks=None):
+        # Two more requests than the log has rows, and a token of another rank's.
+        padded = [*slots, 0, -1, -1, -1]
+        hidden = torch.randn(len(padded) * DRAFTS + 1, HIDDEN)
+        hidden[len(slots) * DRAFTS :] = 0
+        out = runner.verify(hidden, padded, accepted, tracks and [*tracks, *[None] * 4])
+        assert not out[len(slots) * DRAFTS :].any()
+        for n, slot in enumerate(slots):
+            own, before = slice(n * DRAFTS, (n + 1) * DRAFTS), texts[slot]
+            exact = runner.exact(torch.stack([*before, *hidden[own]]))[-DRAFTS:]
+            assert_close(out[own], exact, LOG_ROUNDING)
+            texts[slot] = [*before, *hidden[own][: accepted[n]]]
+            if tracks and tracks[n]:
+                texts[tracks[n][1]] = [*before, *hidden[own][: tracks[n][0] + 1]]
+
+    step([2, 5], [4, 1])
+    step([5, 2], [3, 2], tracks=[(0, 1), None])
+    step([2, 5], [4, 2], tracks=[(2, 3), (1, 4)])
+    step([1, 3], [1, 4])
+    step([4, 2], [2, 2])
+    assert runner.cache.temporal[[0, 6, 7]].isnan().all()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "mamba"])
+@pytest.mark.parametrize(
+    ("options", "variable", "value", "reason"),
+    [
+        ([], "EBBTIDE_SETTINGS", "", "only verify"),
+        (MTP, "EBBTIDE_SETTINGS", '{"deferred_state": false}', "switched off"),
+        (MTP, "SGLANG_ENABLE_PP_SPEC", "1", "pipeline"),
+        ([*MTP, "--speculative-eagle-topk=2"], "EBBTIDE_SETTINGS", "", "a tree"),
+        ([*MTP, "--speculative-num-steps=16"], "EBBTIDE_SETTINGS", "", "17 tokens"),
+    ],
+)
+def test_what_has_no_log_says_why(kind, options, variable, value, reason, build, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    runner = build(kind, *options)
+    assert reason in table(runner)["deferred state writes"]
+    assert not isinstance(runner.pool.mamba_cache, LoggedCache)
+
+
+def test_a_verify_that_misses_its_step_is_an_error(build):
+    runner = build("qwen3_5", *MTP)
+    batch = make_batch(ForwardMode.TARGET_VERIFY, [1], [DRAFTS])
+    with pytest.raises(RuntimeError, match="deferred_state"):
+        runner.backend.forward_extend(runner.layer.attn, batch, None, None, None)
+
+
 def test_a_decode_lets_sglang_track_its_state(build, monkeypatch):
     runner, tracked = build("qwen3_5"), []
     runner.prompts([torch.randn(3, HIDDEN)], [2], [0])
@@ -103,10 +164,8 @@ def test_gdn_keeps_the_kernel_class_that_stores_tuples_and_drops_flashinfer(buil
     runner.backend._assert_lossless_verify_kernel()
     assert type(dispatcher.verify_kernel).__module__.startswith("ebbtide")
     assert type(dispatcher.tree_verify_kernel) is gdn_backend.TritonGDNKernel
-    assert table(runner) == {
-        **dict.fromkeys(("GDN decode", "GDN verify", "GDN prefill"), "ebbtide"),
-        "deferred state writes": "only vLLM's adapter defers",
-    }
+    parts = ("GDN decode", "GDN verify", "GDN prefill", "deferred state writes")
+    assert table(runner) == dict.fromkeys(parts, "ebbtide")
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,24 @@ def test_the_flag_changes_nothing_that_sglang_resolves(options, model):
     assert resolved["mamba_radix_cache_strategy"] == "extra_buffer"
 
 
+@pytest.mark.parametrize(
+    ("options", "settings", "is_chosen"),
+    [
+        ([], "", True),
+        ([], '{"fp8_attention": false}', False),
+        (["--kv-cache-dtype=auto"], "", False),
+        (["--speculative-eagle-topk=2", "--page-size=1"], "", False),
+        (["--prefill-attention-backend=triton"], "", False),
+    ],
+)
+def test_drafts_on_large_pages_keep_our_attention(options, settings, is_chosen, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", settings)
+    given = [*MTP, "--kv-cache-dtype=fp8_e4m3", "--page-size=64", *options]
+    stock, ours = (resolve(*x, *given).resolved_dict()["attention_backend"] for x in ([], FLAG))
+    assert stock != "fa3"
+    assert ours == ("fa3" if is_chosen else stock)
+
+
 def test_the_flag_goes_with_another_attention_backend():
     phases = ["--prefill-attention-backend=triton", "--decode-attention-backend=triton"]
     ours = resolve(*FLAG, *phases)

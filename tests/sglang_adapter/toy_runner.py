@@ -1,4 +1,4 @@
-"""One of SGLang's GDN or KDA layers and its backend, on the CPU, with a stand-in for the runner."""
+"""One of SGLang's recurrent layers and its backend, on the CPU, with a stand-in for the runner."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -6,11 +6,23 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from sglang.srt.configs.kimi_linear import KimiLinearConfig
+from sglang.srt.configs.mamba_utils import (
+    KimiLinearCacheParams,
+    KimiLinearStateShape,
+    Mamba2CacheParams,
+    Mamba2StateDType,
+    Mamba2StateShape,
+)
 from sglang.srt.configs.qwen3_5 import Qwen3_5TextConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
 from sglang.srt.layers.attention import attention_registry
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
+    HybridLinearAttnBackend,
+    Mamba2AttnBackend,
+)
 from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
 from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
+from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -18,16 +30,35 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.models.kimi_linear import KimiDeltaAttention
 from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
 from sglang.srt.models.qwen3_next import Qwen3GatedDeltaNet
+from sglang.srt.runtime_context import get_spec
 
 from checkpoints import QWEN
 from ebbtide import recurrent_delta_rule
+from ebbtide.sglang import startup
 
-HIDDEN, SLOTS = 128, 8
+HIDDEN, SLOTS, ROWS, DRAFTS = 128, 8, 4, 4
+FLOAT32 = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)
+
+
+def mamba_params(groups, heads, state_size, head_size):
+    shape = Mamba2StateShape.create(
+        tp_world_size=1,
+        intermediate_size=heads * head_size,
+        n_groups=groups,
+        num_heads=heads,
+        head_dim=head_size,
+        state_size=state_size,
+        conv_kernel=4,
+    )
+    return Mamba2CacheParams(shape=shape, layers=[0], dtype=FLOAT32)
 
 
 def make_layer(kind):
     torch.manual_seed(0)
-    if kind == "kimi":
+    if kind == "mamba":
+        layer = MambaMixer2(mamba_params(2, 4, 32, 16), HIDDEN, True, False, n_groups=2)
+        layer.norm.forward = layer.norm.forward_native
+    elif kind == "kimi":
         config = KimiLinearConfig.from_pretrained(QWEN.parent / "kimi_linear", dtype=torch.float32)
         layer = KimiDeltaAttention(0, HIDDEN, config, reduce_results=False)
     else:
@@ -39,7 +70,8 @@ def make_layer(kind):
         layer = layer_class(config_class(**sizes, dtype=torch.float32), 0)
     for weight in layer.parameters():
         weight.data.normal_(std=weight.shape[-1] ** -0.5)
-    layer.A_log.data.fill_(-4)  # a long memory
+    rate, value = (layer.A, -0.02) if kind == "mamba" else (layer.A_log, -4)
+    rate.data.fill_(value)  # a long memory
     return layer.requires_grad_(False)
 
 
@@ -65,13 +97,19 @@ class Runner:
     """A request's row is its slot, and what nothing should read is NaN."""
 
     def __init__(self, layer):
-        core, self.is_kda = layer.attn, isinstance(layer, KimiDeltaAttention)
-        history = (3, len(core.conv_weights))[:: 1 if self.is_kda else -1]
-        shapes = history, (core.num_v_heads, core.head_v_dim, core.head_k_dim)
-        conv, states = (torch.full((1, SLOTS, *shape), torch.nan) for shape in shapes)
-        cache = MambaPool.State(conv=[conv], temporal=states)
-        pool = mock.Mock(mamba_cache=cache, enable_linear_replayssm=False)
-        pool.replayssm_request_ring = False
+        self.layer, self.is_kda = layer, isinstance(layer, KimiDeltaAttention)
+        self.pool = pool = MambaPool(
+            size=SLOTS - 1,
+            spec_state_size=ROWS - 1,
+            cache_params=self._cache_params(),
+            mamba_layer_ids=[0],
+            device="cpu",
+            speculative_num_draft_tokens=get_spec().speculative_num_draft_tokens,
+            speculative_eagle_topk=get_spec().speculative_eagle_topk,
+        )
+        self.cache = pool.mamba2_layer_cache(0)
+        for tensor in (self.cache.conv[0], self.cache.temporal):
+            tensor.fill_(torch.nan)
 
         self.stand_in = runner = mock.MagicMock(device="cpu", dtype=torch.float32)
         runner.model, runner.is_draft_worker = torch.nn.ModuleList([layer]), False
@@ -83,11 +121,20 @@ class Runner:
         runner.runner_ids.state_ids().ids = lambda slots: slots
         router = runner.token_to_kv_pool.layer_router
         router.part_view.return_value = pool
-        router.read().view.mamba2_layer_cache.return_value = self.cache = cache.at_layer_idx(0)
+        router.read.return_value = SimpleNamespace(view=pool, view_layer_id=0)
+        self.backend = self._create_backend()
 
+    def _cache_params(self):
+        core = self.layer.attn
+        sizes = {"tp_world_size": 1, "num_heads": core.num_v_heads, "head_dim": core.head_v_dim}
+        if self.is_kda:
+            shape = KimiLinearStateShape.create(**sizes)
+            return KimiLinearCacheParams(shape=shape, layers=[0], dtype=FLOAT32)
+        return mamba_params(core.num_k_heads, core.num_v_heads, core.head_k_dim, core.head_v_dim)
+
+    def _create_backend(self):
         stock_class = KDAAttnBackend if self.is_kda else GDNAttnBackend
-        self.backend = attention_registry._create_linear_attention_backend(runner, stock_class)
-        self.layer = layer
+        return attention_registry._create_linear_attention_backend(self.stand_in, stock_class)
 
     def prompts(self, hidden, slots, prefixes, tracks=None, mode=ForwardMode.EXTEND):
         """`tracks` has each request's length and slot for the radix cache, or None."""
@@ -103,6 +150,25 @@ class Runner:
 
     def decode(self, hidden, slots):
         return self._run(hidden, make_batch(ForwardMode.DECODE, slots, [1] * len(slots)))
+
+    def verify(self, hidden, slots, accepted, tracks=None):
+        """`tracks` has each request's token and slot for the radix cache, or None."""
+        batch = make_batch(ForwardMode.TARGET_VERIFY, slots, [DRAFTS] * len(slots))
+        batch.spec_info = SimpleNamespace(draft_token_num=DRAFTS)
+        tracked, targets = torch.tensor([x or (-1, SLOTS - 1) for x in tracks or [None]]).T
+        batch.mamba_track_indices = targets if tracks else None
+        out = self._run(hidden, batch)
+        whole = object.__new__(HybridLinearAttnBackend)
+        whole.linear_attn_backend, whole._update_ple_state_after_mtp_verify = (
+            self.backend,
+            mock.Mock(),
+        )
+        last, tracked = torch.tensor(accepted) - 1, tracked[: len(accepted)] if tracks else None
+        with mock.patch.object(torch.Tensor, "is_xpu", True):  # lets it use Triton's interpreter
+            whole.update_mamba_state_after_mtp_verify(
+                last, batch.mamba_track_indices, tracked, None
+            )
+        return out
 
     def _run(self, hidden, batch):
         self.backend.init_forward_metadata(batch)
@@ -122,9 +188,46 @@ class Runner:
         return self._call(hidden, batch, SimpleNamespace(forward=plain_core))
 
 
+class MambaRunner(Runner):
+    """It verifies, and no more: the rest is on SGLang's compiled kernels."""
+
+    def _cache_params(self):
+        return mamba_params(2, 4, 32, 16)
+
+    def _create_backend(self):
+        self.stand_in.model_config.hf_text_config = SimpleNamespace(mamba_chunk_size=128)
+        whole = SimpleNamespace(linear_attn_backend=Mamba2AttnBackend(self.stand_in))
+        self.whole = startup._wrapping(lambda *given: whole, self.stand_in, None)
+        return whole.linear_attn_backend
+
+    def _call(self, hidden, batch, backend):
+        output = torch.empty_like(hidden)
+        self.backend.forward(
+            mixer=self.layer, hidden_states=hidden, output=output, layer_id=0, forward_batch=batch
+        )
+        return output
+
+    def exact(self, hidden):
+        layer, state, outputs = self.layer, 0, []
+        z, channels, dt = layer.in_proj(hidden)[0].split([64, 192, 4], 1)
+        mixed = layer.conv1d.bias + convolve(channels, layer.conv1d.weight[:, 0])
+        for token, step in zip(F.silu(mixed), F.softplus(dt + layer.dt_bias), strict=True):
+            x = token[:64].view(4, 16)
+            B, C = token[64:].view(2, 2, 1, 32).repeat_interleave(2, 1)
+            state = (
+                state * (layer.A * step).exp()[:, None, None] + (step[:, None] * x)[..., None] * B
+            )
+            outputs.append(((state * C).sum(2) + layer.D[:, None] * x).flatten())
+        return layer.out_proj(layer.norm(torch.stack(outputs), z))[0]
+
+
+def convolve(channels, weight):
+    return (F.pad(channels.T, (3, 0)).unfold(1, 4, 1) * weight[:, None]).sum(2).T
+
+
 def plain_core(layer, forward_batch, mixed_qkv, a, b):
     heads, size = layer.num_v_heads, layer.head_k_dim
-    mixed = (F.pad(mixed_qkv.T, (3, 0)).unfold(1, 4, 1) * layer.conv_weights[:, None]).sum(2).T
+    mixed = convolve(mixed_qkv, layer.conv_weights)
     q, k, v = F.silu(mixed).unflatten(1, (-1, size)).split([layer.num_k_heads] * 2 + [heads], 1)
     if a.ndim == 4:
         a, b = a[0], b[0]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """A GDN or KDA layer's, on this rank."""
+    """A layer's, on this rank. Mamba-2's key heads are its groups, and its key size is dstate."""
 
     key_heads: int
     value_heads: int
@@ -32,3 +32,16 @@ class Heads(NamedTuple):
         v, z = vz.view(*leading, 2, group, self.value_dim).unbind(2)
         b, a = ba.view(*leading, 2, group).unbind(2)
         return q, k, v, a, b, z
+
+    def mamba(self, packed: Tensor) -> tuple[Tensor, ...]:
+        """Mamba-2's z, the conv's channels, and dt."""
+        inner = self.value_heads * self.value_dim
+        channels = inner + 2 * self.key_heads * self.key_dim
+        return packed.split_with_sizes((inner, channels, self.value_heads), 1)
+
+    def xbc(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of Mamba-2's `[tokens, x | B | C]`."""
+        tokens = channels.shape[0]
+        x, grouped = channels.tensor_split((self.value_heads * self.value_dim,), 1)
+        B, C = grouped.view(tokens, 2, self.key_heads, self.key_dim).unbind(1)
+        return x.view(tokens, self.value_heads, self.value_dim), B, C

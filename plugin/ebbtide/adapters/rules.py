@@ -2,6 +2,7 @@
 
 import torch
 
+from ebbtide.ops import mamba
 from ebbtide.ops.attention import MAX_DECODE_TOKENS, max_decode_tokens
 from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, HEAD_DIMS, MAX_STEP_TOKENS
 from ebbtide.ops.library import has_warpgroup_mma, why_no_kernels
@@ -29,6 +30,14 @@ def why_no_steps(key_dim: int, value_dim: int, pools: tuple[torch.dtype, ...]) -
         return f"head sizes {key_dim} and {value_dim} are not among {HEAD_DIMS}"
     if any(dtype not in FLOAT_TYPES for dtype in pools):
         return f"the state's types are {pools}"
+    return None
+
+
+def why_no_mamba_log(head_size: int, state_size: int) -> str | None:
+    if head_size not in mamba.HEAD_DIMS:
+        return f"the log has no layout for head size {head_size}"
+    if state_size not in mamba.STATE_SIZES:
+        return f"the log has no layout for state size {state_size}"
     return None
 
 

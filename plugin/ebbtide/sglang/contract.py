@@ -7,7 +7,7 @@ SGLANG = Engine("SGLang", "sglang", tested_versions=("1.0.1",))
 _ATTENTION = "sglang.srt.layers.attention"
 _DELTA_BACKEND = (
     "_create_kernel_dispatcher _track_mamba_state_decode forward_extend init_forward_metadata "
-    "state_layer_cache supports_prefill_graph_extend"
+    "state_layer state_layer_cache supports_prefill_graph_extend"
 )
 
 # The functions that are hooked.
@@ -15,7 +15,16 @@ PUBLISH = "sglang.srt.runtime_context.publish"
 WRAP_BACKENDS = f"{_ATTENTION}.attention_registry.attn_backend_wrapper"
 CREATE_LINEAR_BACKEND = f"{_ATTENTION}.attention_registry._create_linear_attention_backend"
 UPDATE_MAMBA_STATE = "sglang.kernels.ops.mamba.triton_ops.ssu_dispatch.TritonSSUBackend.__call__"
+RUN_MAMBA_LAYER = f"{_ATTENTION}.hybrid_linear_attn_backend.Mamba2AttnBackend.forward"
+COMMIT_DRAFTS = (
+    "sglang.kernels.ops.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify"
+)
 CREATE_FLASH_BACKEND = f"{_ATTENTION}.flashattention_backend.FlashAttentionBackend.__init__"
+
+MAMBA_LAYER_ATTRIBUTES = (
+    "A D activation conv1d dt_bias head_dim in_proj n_groups norm num_heads out_proj "
+    "ssm_state_size tp_size"
+)
 
 # "module" or "module:Class", and the names that it must have.
 NAMES = {
@@ -25,6 +34,7 @@ NAMES = {
     "sglang.srt.model_executor.forward_batch_info:ForwardBatch": (
         "extend_prefix_lens logical_forward_mode mamba_track_aligned_lens mamba_track_mask"
     ),
+    "sglang.srt.mem_cache.memory_pool:MambaPool": "SpeculativeState",
     "sglang.srt.speculative.ragged_verify": "ragged_verify_compact_enabled",
     "sglang.srt.layers.radix_attention": "RadixAttention",
     "sglang.srt.layers.radix_linear_attention": "RadixLinearAttention",

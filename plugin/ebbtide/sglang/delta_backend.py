@@ -10,8 +10,9 @@ from sglang.srt.layers.attention.linear.utils import LinearAttnKernelBackend
 from torch import Tensor
 
 from ebbtide.adapters.projections import Heads
-from ebbtide.ops.delta import fused_delta_step, prefill_delta_rule
-from ebbtide.sglang.delta_verify import NULL_SLOT, EbbtideGDNKernel, EbbtideKDAKernel, gates
+from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
+from ebbtide.sglang.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel, gates
+from ebbtide.sglang.verify_log import NULL_SLOT, LoggedCache
 
 
 class Choice(NamedTuple):
@@ -19,6 +20,7 @@ class Choice(NamedTuple):
     why_stock: str | None  # for decode, and with it all else
     why_stock_verify: str | None
     why_stock_prefill: str | None
+    why_no_log: str | None = None
 
 
 def heads_of(core: Any) -> Heads:
@@ -33,6 +35,8 @@ class DeltaBackend:
     has_channel_gate: bool  # such a family's conv histories have their channels last
     # From SGLang's backend.
     forward_metadata: Any
+    state_pool: Any
+    state_layer: Callable[[int], Any]
     state_layer_cache: Callable[[int], Any]
     _track_mamba_state_decode: Callable[..., None]
 
@@ -69,6 +73,8 @@ class DeltaBackend:
     def forward_extend(
         self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **extras: Any
     ) -> Tensor:
+        if self._verifies_on_log(forward_batch):
+            raise RuntimeError("ebbtide: a verify missed its layer's step; turn deferred_state off")
         if self._prompts is None or not self._takes_prompts(forward_batch):
             return self._stock().forward_extend(layer, forward_batch, mixed_qkv, a, b, **extras)
         q, k, v = heads_of(layer).qkv(mixed_qkv)
@@ -79,27 +85,50 @@ class DeltaBackend:
         out[0, int(self.forward_metadata.logical_num_tokens) :].zero_()
         return out
 
+    def takes_step(self, forward_batch: Any) -> bool:
+        return forward_batch.forward_mode.is_decode() or self._verifies_on_log(forward_batch)
+
     def step(self, core: Any, forward_batch: Any, inputs: tuple[Tensor, ...], norm: Any) -> Tensor:
-        """A decode's conv, recurrence and norm. `inputs` are q, k, v, a, b and z."""
+        """The conv, the recurrence and the norm. `inputs` are q, k, v, a, b and z."""
         slots = self.forward_metadata.mamba_cache_indices
-        rows, out = len(slots), inputs[2].new_empty(inputs[2].shape)
-        q, k, v, a, b, z = (x[:rows] for x in inputs)
-        fused_delta_step(
-            *(q, k, v),
-            **self._arguments(core, a, b),
-            slots=slots.int(),
-            z=z,
-            norm_weight=norm.weight,
-            norm_eps=norm.eps,
-            gate="sigmoid" if norm.activation == "sigmoid" else "silu",
-            out=out[:rows],
-        )
-        out[rows:].zero_()  # padding for other ranks' tokens
+        if self._verifies_on_log(forward_batch):
+            layer = self.state_layer(core.layer_id).view_layer_id
+            each = forward_batch.spec_info.draft_token_num
+            tokens, routing = self.state_pool.mamba_cache.step(layer, slots, len(inputs[0]), each)
+            return self._run(deferred_delta_step, core, inputs, norm, tokens, routing)
+        out = self._run(fused_delta_step, core, inputs, norm, len(slots), {"slots": slots.int()})
         cache = self.state_layer_cache(core.layer_id)
         self._track_mamba_state_decode(
             forward_batch, cache.conv[0], cache.temporal, slots, core.layer_id
         )
+        return out
+
+    def _run(
+        self,
+        op: Callable[..., Tensor],
+        core: Any,
+        inputs: tuple[Tensor, ...],
+        norm: Any,
+        tokens: int,
+        routing: dict[str, Any],
+    ) -> Tensor:
+        out = inputs[2].new_empty(inputs[2].shape)
+        q, k, v, a, b, z = (x[:tokens] for x in inputs)
+        op(
+            *(q, k, v),
+            **self._arguments(core, a, b) | routing,
+            z=z,
+            norm_weight=norm.weight,
+            norm_eps=norm.eps,
+            gate="sigmoid" if norm.activation == "sigmoid" else "silu",
+            out=out[:tokens],
+        )
+        out[tokens:].zero_()  # padding for other ranks' tokens
         return out.flatten(1)
+
+    def _verifies_on_log(self, forward_batch: Any) -> bool:
+        is_verify = forward_batch.forward_mode.is_target_verify()
+        return is_verify and isinstance(self.state_pool.mamba_cache, LoggedCache)
 
     def _arguments(self, core: Any, a: Tensor, b: Tensor) -> dict[str, Any]:
         """The pools, the conv and the gates."""

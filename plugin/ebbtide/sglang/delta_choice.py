@@ -9,14 +9,13 @@ from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
 from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
 from sglang.srt.layers.attention.linear.utils import bound_linear_attn_backends
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
-from sglang.srt.runtime_context import get_exec, get_spec
-from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
+from sglang.srt.runtime_context import get_exec
 
 from ebbtide.adapters.rules import why_no_chunks, why_no_steps, why_not_fused
 from ebbtide.ops.library import why_no_kernels
 from ebbtide.settings import Settings
-from ebbtide.sglang import delta_decode
-from ebbtide.sglang.delta_backend import Choice, EbbtideGDNBackend, EbbtideKDABackend
+from ebbtide.sglang import delta_decode, verify_log
+from ebbtide.sglang.delta_backend import Choice, EbbtideGDNBackend, EbbtideKDABackend, heads_of
 from ebbtide.sglang.selection import current_settings
 
 CHOICE = "ebbtide_choice"  # the attribute of a backend, ours or not
@@ -35,7 +34,13 @@ def creating(create: Callable[..., Any], runner: Any, stock_class: type) -> Any:
         return backend
     for layer in layers:
         delta_decode.adopt(layer)
-    return our_class(runner, choice)
+    backend = our_class(runner, choice)
+    pool, heads = backend.state_pool, [heads_of(layer.attn) for layer in layers]
+    why_no_log = choice.why_stock_verify or verify_log.why_off(runner, pool, heads, settings)
+    if not why_no_log:
+        verify_log.LoggedCache.take_over(pool, heads[0].key_heads, backend.has_channel_gate)
+    setattr(backend, CHOICE, choice._replace(why_no_log=why_no_log))
+    return backend
 
 
 def _layers(model: torch.nn.Module) -> list[Any]:
@@ -83,11 +88,8 @@ def _why_unfit(layer: Any, runner: Any) -> str | None:
 
 
 def _why_stock_verify(label: str) -> str | None:
-    drafts = get_spec()
-    if (drafts.speculative_eagle_topk or 1) > 1:
-        return "the drafts are a tree"
-    if ragged_verify_compact_enabled():
-        return "verify is ragged"
+    if problem := verify_log.why_no_chains():
+        return problem
     if label == "KDA" and envs.SGLANG_OPT_FUSED_KDA_VERIFY.get():
         return "SGLANG_OPT_FUSED_KDA_VERIFY is set"
     return None

@@ -1,4 +1,4 @@
-"""Runs a GDN or KDA layer's decode in one launch between its projections."""
+"""Runs a GDN or KDA layer's decode or verify in one launch between its projections."""
 
 from collections.abc import Callable
 from functools import partial
@@ -67,7 +67,7 @@ def _name_of(layer: Any) -> str:
 def _forward(layer: Any, kind: Kind, hidden_states: Any, *args: Any, **kwargs: Any) -> Tensor:
     batch = kwargs["forward_batch"] if "forward_batch" in kwargs else args[kind.batch_position]
     backend = getattr(get_attn_backend(), "linear_attn_backend", None)
-    if not batch.forward_mode.is_decode() or not isinstance(backend, DeltaBackend):
+    if not isinstance(backend, DeltaBackend) or not backend.takes_step(batch):
         return type(layer).forward(layer, hidden_states, *args, **kwargs)
     inputs = kind.project(layer, hidden_states)
     out = backend.step(layer.attn, batch, inputs, getattr(layer, kind.norm))

@@ -1,4 +1,4 @@
-"""SGLang's verify kernels for GDN and KDA, on `recurrent_delta_rule`.
+"""SGLang's verify kernels for GDN and KDA, on `recurrent_delta_rule`, for when there is no log.
 
 They subclass the Triton ones, since SGLang stores GDN's steps as tuples only for that class. A tree
 of drafts never reaches GDN's, and KDA's passes it on.
@@ -11,8 +11,7 @@ from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKerne
 from torch import Tensor
 
 from ebbtide.ops.delta import recurrent_delta_rule
-
-NULL_SLOT = 0  # SGLang pads with it, and with -1
+from ebbtide.sglang.verify_log import NULL_SLOT
 
 
 def gates(

@@ -11,15 +11,19 @@ from functools import cache
 from typing import Any
 
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.arg_groups.model_override_base import resolved_view, use_mla_backend
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.runtime_context import get_context, get_platform
 
+from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE
 from ebbtide.settings import Settings
 from ebbtide.sglang import contract, hooks
 
 NAME = "ebbtide"
 SETTINGS_VARIABLE = "EBBTIDE_SETTINGS"
 FIRST_STEP = "validate_removed_options"
+ATTENTION_STEP = "handle_attention_backend_compatibility"
 PHASE_FIELDS = ("prefill_attention_backend", "decode_attention_backend")
 MARK = "_ebbtide_selection"
 
@@ -47,6 +51,7 @@ def settings_of(server_args: Any) -> Settings | None:
 @cache
 def offer() -> None:
     register_resolution_hook(FIRST_STEP)(_take_the_flag)
+    register_resolution_hook(ATTENTION_STEP)(_keep_flash_attention)
     add_attention_backend_choices([NAME])
 
 
@@ -62,6 +67,23 @@ def _take_the_flag(server_args: Any, first_step: Callable[[Any], None]) -> None:
         setattr(server_args, MARK, select(settings))
         declare_resolution(server_args, NAME, attention_backend=None)
     first_step(server_args)
+
+
+def _keep_flash_attention(server_args: Any, choose: Callable[[Any], None]) -> None:
+    """With drafts and pages above 1, SGLang passes over the backend that our attention needs."""
+    settings, given = settings_of(server_args), resolved_view(server_args)
+    if (
+        settings
+        and settings.fp8_attention
+        and given.kv_cache_dtype == "fp8_e4m3"
+        and given.speculative_eagle_topk == 1
+        and (given.page_size or 1) % PREFILL_PAGE_MULTIPLE == 0
+        and not any(getattr(given, field) for field in ("attention_backend", *PHASE_FIELDS))
+        and get_platform().is_hopper_with_cuda_12_3
+        and not use_mla_backend(server_args)
+    ):
+        declare_resolution(server_args, NAME, attention_backend="fa3")
+    choose(server_args)
 
 
 def _read_settings() -> Settings:
@@ -84,6 +106,4 @@ def _publishing(publish: Callable[..., Any], server_args: Any, **options: Any) -
 
 
 def current_settings() -> Settings | None:
-    from sglang.srt.runtime_context import get_context
-
     return settings_of(get_context().server_args)

@@ -11,10 +11,18 @@ from sglang.srt.runtime_context import get_spec
 
 from ebbtide.adapters.table import DEFERRAL_PART, NO_KERNEL, Part, log_table
 from ebbtide.settings import Settings
-from ebbtide.sglang import attention, contract, delta_choice, logger, mamba
+from ebbtide.sglang import (
+    attention,
+    contract,
+    delta_choice,
+    logger,
+    mamba,
+    mamba_verify,
+    verify_log,
+)
 from ebbtide.sglang.selection import current_settings
 
-NOT_DEFERRED = Part(DEFERRAL_PART, "off", "only vLLM's adapter defers")
+WHY_NO_LOG = "ebbtide_why_no_log"  # the attribute of a backend with Mamba-2 layers
 
 
 def parts(runner: Any, backend: Any, settings: Settings) -> Counter[Part]:
@@ -30,7 +38,8 @@ def _parts_of(layer: Any, runner: Any, backend: Any, settings: Settings) -> Iter
     elif isinstance(layer, MambaMixer2):
         why_stock = mamba.why_stock(layer.ssm_state_size, runner.device, settings)
         yield _part("Mamba-2 decode and verify", why_stock, mamba.DETAIL)
-        yield from (NOT_DEFERRED, _part("Mamba-2 prefill", NO_KERNEL))
+        yield _log_part(getattr(backend, WHY_NO_LOG))
+        yield _part("Mamba-2 prefill", NO_KERNEL)
     elif isinstance(layer, RadixLinearAttention):
         choice = getattr(getattr(backend, "linear_attn_backend", None), delta_choice.CHOICE, None)
         if choice is None:
@@ -39,23 +48,35 @@ def _parts_of(layer: Any, runner: Any, backend: Any, settings: Settings) -> Iter
         yield _part(f"{choice.label} decode", choice.why_stock)
         if get_spec().speculative_algorithm:
             yield _part(f"{choice.label} verify", choice.why_stock_verify)
-        yield from (NOT_DEFERRED, _part(f"{choice.label} prefill", choice.why_stock_prefill))
+        yield _log_part(choice.why_stock or choice.why_no_log)
+        yield _part(f"{choice.label} prefill", choice.why_stock_prefill)
 
 
 def _part(name: str, why_stock: str | None, detail: str = "") -> Part:
     return Part(name, "SGLang", why_stock) if why_stock else Part(name, "ebbtide", detail=detail)
 
 
-def _logging_parts(wrap: Callable[..., Any], runner: Any, full_attention: Any) -> Any:
+def _log_part(why_off: str | None) -> Part:
+    if why_off:
+        return Part(DEFERRAL_PART, "off", why_off)
+    return Part(DEFERRAL_PART, "ebbtide", detail="until each verify's commit, with no snapshots")
+
+
+def _wrapping(wrap: Callable[..., Any], runner: Any, full_attention: Any) -> Any:
     backend = wrap(runner, full_attention)
     if (settings := current_settings()) and not runner.is_draft_worker:
+        if any(isinstance(module, MambaMixer2) for module in runner.model.modules()):
+            linear = getattr(backend, "linear_attn_backend", None)
+            setattr(backend, WHY_NO_LOG, mamba_verify.adopt(runner, linear, settings))
         log_table(logger, parts(runner, backend, settings))
     return backend
 
 
 HOOKS: dict[str, Callable[..., Any]] = {
-    contract.WRAP_BACKENDS: _logging_parts,
+    contract.WRAP_BACKENDS: _wrapping,
     contract.CREATE_LINEAR_BACKEND: delta_choice.creating,
     contract.UPDATE_MAMBA_STATE: mamba.updating,
+    contract.RUN_MAMBA_LAYER: mamba_verify.forwarding,
+    contract.COMMIT_DRAFTS: verify_log.committing,
     contract.CREATE_FLASH_BACKEND: attention.creating,
 }

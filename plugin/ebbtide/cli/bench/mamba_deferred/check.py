@@ -21,10 +21,18 @@ class MambaReference(Reference[MambaCase]):
         return layers.with_slot_per_token(case, device)
 
     def step(self, a: Arguments) -> Arguments:
-        convolved, conv_state = _convolve(a)
-        update = layers.update_arguments(a, convolved)
-        update["num_accepted_tokens"] = a.get("num_accepted")
-        return oracle.expected(selective_state_update, update) | {"conv_state": conv_state}
+        return exact_step(a)
+
+
+def exact_step(a: Arguments) -> Arguments:
+    """The output and both pools after the conv and the update. Changes no argument."""
+    convolved, conv_state = _convolve(a)
+    update = layers.update_arguments(a, convolved)
+    update["num_accepted_tokens"] = a.get("num_accepted")
+    if a["slots"].ndim == 1 and (tokens := len(convolved) // len(a["slots"])) > 1:  # in place
+        starts = torch.arange(0, len(convolved) + 1, tokens, device=convolved.device)
+        update |= {"cu_seqlens": starts, "dst_state_batch_indices": None}
+    return oracle.expected(selective_state_update, update) | {"conv_state": conv_state}
 
 
 def _convolve(a: Arguments) -> tuple[Tensor, Tensor]:

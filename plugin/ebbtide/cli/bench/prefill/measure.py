@@ -20,7 +20,7 @@ Key = tuple[str, str]  # a contender's name and setting
 
 def measure(shape: Shape, ceiling: float, hold_to_target: bool) -> Report:
     builders = contenders.builders(shape.work)
-    errors, problems = _check(shape, builders)
+    errors, problems = check(shape, builders)
     row = {**asdict(shape), "microseconds": {}, "problems": problems}
     if "ebbtide" in problems:
         return row | targets.FAILED
@@ -71,7 +71,7 @@ def _label(key: Key) -> str:
     return ", ".join(filter(None, key))
 
 
-def _check(shape: Shape, builders: dict[Key, Builder]) -> tuple[dict[Key, float], dict[str, str]]:
+def check(shape: Shape, builders: dict[Key, Builder]) -> tuple[dict[Key, float], dict[str, str]]:
     """The output's error for each contender that is right, and what is wrong with the others."""
     exact = oracle.expected_of_long(shape.draw(DEVICE, 0))
     errors, problems = {}, {}

@@ -10,7 +10,7 @@ GIB_NEEDED = 24
 
 
 def sglang(as_json: output.JsonOption = False) -> None:
-    """Time decode and verify for GDN, KDA and Mamba-2 beside SGLang's kernels."""
+    """Time decode, verify and prefill for GDN, KDA and Mamba-2 beside SGLang's kernels."""
 
     def compare(progress: Progress) -> output.Report:
         if not output.installed_version("sglang"):

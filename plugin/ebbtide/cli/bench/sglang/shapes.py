@@ -6,14 +6,17 @@ from itertools import product
 
 import torch
 
-from ebbtide import fused_delta_step, recurrent_delta_rule, selective_state_update
+from ebbtide import fused_delta_step, selective_state_update
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import Arguments
 from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.cli.bench.mamba_deferred.layers import with_one_slot
+from ebbtide.cli.bench.prefill import shapes as prefill_shapes
 from ebbtide.cli.bench.shapes import BATCHES, State
 
 FAMILIES = ("GDN", "KDA", "Mamba-2")
 VERIFIED_TOKENS = 4
+PROMPTS = ((512, 1), (8192, 1), (1024, 8))  # tokens and batch
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,12 @@ class Shape:
 
     @property
     def work(self) -> str:
-        return f"{self.family} {'decode' if self.tokens == 1 else 'verify'}"
+        phase = {1: "decode", VERIFIED_TOKENS: "verify"}.get(self.tokens, "prefill")
+        return f"{self.family} {phase}"
 
     @property
-    def op(self) -> Callable[..., torch.Tensor]:
-        """It gives the result that each contender must, so every draft is accepted."""
-        if self.family == "Mamba-2":
-            return selective_state_update
-        return fused_delta_step if self.tokens == 1 else recurrent_delta_rule
+    def decode_op(self) -> Callable[..., torch.Tensor]:
+        return selective_state_update if self.family == "Mamba-2" else fused_delta_step
 
     @property
     def goal(self) -> float | None:
@@ -44,7 +45,15 @@ class Shape:
         """Of Qwen3.5-9B, Kimi-Linear or Nemotron-3-Nano-30B."""
         lengths, dtype = (self.tokens,) * self.batch, getattr(torch, self.state)
         if self.family == "Mamba-2":
-            return MambaCase(lengths, groups=8, group=8, dim=64, state_dtype=dtype, seed=seed)
+            return MambaCase(
+                lengths,
+                groups=8,
+                group=8,
+                dim=64,
+                conv_channels_first=True,
+                state_dtype=dtype,
+                seed=seed,
+            )
         if self.family == "KDA":
             return DeltaCase(
                 lengths, key_heads=32, group=1, decay="channel", gate="sigmoid", seed=seed
@@ -53,13 +62,20 @@ class Shape:
             lengths, key_heads=16, conv_channels_first=True, state_dtype=dtype, seed=seed
         )
 
+    def prompts(self) -> prefill_shapes.Shape:
+        if self.family == "GDN":
+            return prefill_shapes.Shape("GDN", self.batch, self.tokens, 16, 32)
+        return prefill_shapes.Shape("KDA", self.batch, self.tokens, 32, 32)
+
     def draw(self, device: str, seed: int) -> Arguments:
         case = self.case(seed)
         a: Arguments
-        if isinstance(case, MambaCase):
+        if isinstance(case, DeltaCase):
+            a = case.step(device)
+        elif self.tokens == 1:
             a = case.update(device) | {"pad_slot_id": -1}
         else:
-            a = case.step(device) if self.tokens == 1 else case.recurrent(device)
+            a = with_one_slot(case, device)
         if self.family == "KDA":
             a["dt_bias"] = a["dt_bias"].float()
         dense = ("state", "slots", "state_batch_indices", "g", "beta")
@@ -72,4 +88,5 @@ class Shape:
 def all_shapes() -> list[Shape]:
     steps = list(product((1, VERIFIED_TOKENS), BATCHES))
     wide = [Shape(family, *step) for family in FAMILIES for step in steps]
-    return wide + [Shape("GDN", *step, "bfloat16") for step in steps]
+    narrow = [Shape("GDN", *step, "bfloat16") for step in steps]
+    return wide + narrow + [Shape(family, *load) for family in ("GDN", "KDA") for load in PROMPTS]
