@@ -23,28 +23,40 @@ struct Job {
   int entries;  // negative for a state from before the checkpoint
 };
 
+__device__ bool is_slot(const WriteOut& work, int slot) {
+  return slot >= 0 && slot < work.pool_slots && slot != work.null_slot;
+}
+
+// Of a step that is folded at once: the tracked state, and then the one that is kept.
+__device__ Job fold_of(const WriteOut& work, int layer, int sequence, bool tracks) {
+  if (sequence >= work.sequences || (tracks && !work.destinations)) return {};
+  const int source = load_index(work.slots.at(layer, sequence));
+  const int destination = tracks ? load_index(work.destinations.at(layer, sequence)) : source;
+  const int last = load_index(tracks ? work.tracked.at(sequence) : work.last.at(sequence));
+  if (last < 0 || !is_slot(work, source) || !is_slot(work, destination)) return {};
+  if (tracks && destination == source) return {};
+  return {sequence, source, destination, min(last, work.log.capacity - 1) + 1};
+}
+
 __device__ Job job_of(const WriteOut& work, int layer, int sequence) {
   if (sequence >= work.sequences) return {};
-  const auto usable = [&](int slot) {
-    return slot >= 0 && slot < work.pool_slots && slot != work.null_slot;
-  };
   const int row = row_of(work.log.rows, sequence);
   const int source = work.slots ? load_index(work.slots.at(layer, sequence)) : sequence;
   const int destination =
       work.destinations ? load_index(work.destinations.at(layer, sequence)) : source;
   const int rewind = work.rewind ? max(load_index(work.rewind.at(sequence)), 0) : 0;
-  if (row == kNoRow || !usable(source) || !usable(destination)) return {};
+  if (row == kNoRow || !is_slot(work, source) || !is_slot(work, destination)) return {};
   const int length = length_within(work.log.rows.cursors[row].committed.length, work.log);
   if (work.destinations ? destination == source : length == 0) return {};
   return {row, source, destination, max(length - rewind, -1)};
 }
 
-// Grid: (members of a key head, key heads, layers times blocks of the key). Few sequences have work
-// in a step, so every CTA looks through them all, where a CTA for each would mostly be launched for
-// nothing.
+// Grid: (members of a key head times shares, key heads, layers times blocks of the key). Often few
+// sequences have work, so a CTA looks through a share of them, where a CTA for each would mostly be
+// launched for nothing.
 template <typename State, bool PerChannel>
 __global__ void __launch_bounds__(kThreads, 2)
-    write_out_kernel(const __grid_constant__ WriteOut work) {
+    write_out_kernel(const __grid_constant__ WriteOut work, const int shares) {
   __shared__ StagedVectors keys, updates;
   __shared__ Weights<PerChannel> weights;
   __shared__ struct {
@@ -52,13 +64,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   } jobs[kThreads];
   __shared__ unsigned busy[kWarps];
   const Heads heads = work.heads;
-  const int member = blockIdx.x, key_head = blockIdx.y, warp = warp_index();
+  const int member = blockIdx.x % heads.group, share = blockIdx.x / heads.group;
+  const int key_head = blockIdx.y, warp = warp_index();
   const int layer = blockIdx.z % work.layers, channel = blockIdx.z / work.layers * kBlockChannels;
   const int head = key_head * heads.group + member;
   const bool has_tile = warp * kTileColumns < heads.value_dim;
 
-  for (int first = 0; first < work.sequences; first += kThreads) {
-    const Job own = job_of(work, layer, first + threadIdx.x);
+  // Jobs run in the order of the threads that find them.
+  const int stride = (work.last ? kThreads / 2 : kThreads) * shares;
+  for (int first = share; first < work.sequences; first += stride) {
+    const Job own =
+        work.last ? fold_of(work, layer, first + threadIdx.x / 2 * shares, threadIdx.x % 2 == 0)
+                  : job_of(work, layer, first + threadIdx.x * shares);
     const unsigned found = __ballot_sync(kAllLanes, own.row != kNoRow);
     if (own.row != kNoRow) jobs[threadIdx.x] = {own.row, own.source, own.destination, own.entries};
     if (threadIdx.x % kWarpSize == 0) busy[warp] = found;
@@ -111,12 +128,18 @@ cudaError_t run_commit(const Rows& rows, const View<1>& accepted, int sequences,
                 sequences);
 }
 
-cudaError_t run_write_out(const WriteOut& work, cudaStream_t stream) {
+cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream_t stream) {
   const int blocks = ceil_div(work.heads.key_dim, kBlockChannels);
-  const dim3 grid(work.heads.group, work.heads.key_heads, work.layers * blocks);
+  dim3 grid(work.heads.group, work.heads.key_heads, work.layers * blocks);
+  // All but an export may have work for every sequence, and get enough CTAs to end evenly.
+  constexpr int kWaves = 8;
+  const int64_t wanted = work.last || !work.destinations ? kWaves * 2 * device.multiprocessors : 0;
+  const int shares =
+      std::clamp<int64_t>(wanted / (int64_t{grid.x} * grid.y * grid.z), 1, work.sequences);
+  grid.x *= shares;
   return with_float_type(work.pools[0].dtype, [&]<typename State>() {
     return launch(work.per_channel ? write_out_kernel<State, true> : write_out_kernel<State, false>,
-                  {grid, kThreads}, stream, work);
+                  {grid, kThreads}, stream, work, shares);
   });
 }
 

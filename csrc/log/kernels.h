@@ -23,6 +23,9 @@ struct WriteOut {
   View<2> slots;                    // [layer, sequence]; without it, sequence n uses slot n
   View<2> destinations;             // as slots; without it, the states are written in place
   View<1> rewind;                   // [sequence]: trailing entries to leave out
+  // [sequence]. With `last`, sequence n has row n and cursors aren't used. Its state goes in place
+  // after entry `last`, and to its destination after entry `tracked`.
+  View<1> last, tracked;
   Rounding rounding;
   int first_layer;
   int layers;
@@ -31,7 +34,7 @@ struct WriteOut {
   int null_slot;
 };
 
-cudaError_t run_write_out(const WriteOut& work, cudaStream_t stream);
+cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream_t stream);
 
 // Empties the logs of the sequences that `work` writes in place.
 cudaError_t run_clear(const WriteOut& work, cudaStream_t stream);

@@ -39,11 +39,14 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     __syncthreads();
 
     // Every read of what the group shares has returned by now, so arriving needs no fence. The last
-    // arrival sets the count back to zero.
+    // arrival sets the count back to zero. If nothing that was read gets overwritten, any CTA will
+    // do.
     const unsigned others = plan.parts - 1;
     unsigned earlier = 0;
     if (others > 0 && threadIdx.x == 0) {
-      earlier = atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
+      earlier = conv.scratch && logged == 0
+                    ? blockIdx.x
+                    : atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
     }
     const bool writes_back =
         log::writes_back(logged, committed.has_wrapped, row, sequence.length, log.capacity);

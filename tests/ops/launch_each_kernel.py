@@ -19,6 +19,7 @@ from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.ops.library import has_bulk_copies, has_float8
+from ebbtide.ops.log import fold_step
 
 SHAPES = [
     {"key_heads": 16},  # heads split over a cluster
@@ -30,6 +31,13 @@ SHAPES = [
     {"group": 5, "key_dim": 16, "value_dim": 64, "dtype": torch.float16, "conv_width": 2},
 ]
 ROUTINGS = [{"lengths": (1, 1, 1)}, {"lengths": (4, 2), "slot_columns": 4}]
+
+
+def with_conv_scratch(case):
+    a = case.deferred("cuda")
+    shape = len(a["log"].cursors), case.conv_width - 2 + max(case.lengths), case.channels
+    return a | {"num_accepted": None, "conv_scratch": a["conv_state"].new_empty(shape).mT}
+
 
 for shape, routing in itertools.product(SHAPES, ROUTINGS):
     case = DeltaCase(**shape, **routing, page_padding=0)
@@ -53,6 +61,17 @@ for shape, routing in itertools.product(SHAPES, ROUTINGS):
     commit_log(log, log_rows=rows)
     export_states(log, pools, torch.zeros_like(slots[:1]), log_rows=rows[:1], slots=slots[:1])
     flush_log(log, pools, log_rows=rows, slots=slots)
+for op, case in (
+    (deferred_delta_step, DeltaCase((4, 4))),
+    (deferred_mamba_step, MambaCase((4, 4))),
+):
+    arguments = with_conv_scratch(case)
+    log, slots = arguments["log"], arguments["slots"]
+    log.cursors.zero_()
+    op(**arguments | {"log_rows": torch.arange(2).to(slots)})
+    fold_step(
+        log, [arguments["state"]], slots, slots + 10**6, (slots.new_tensor([0, 10**6]), slots)
+    )
 deferred_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).deferred("cuda"))
 fused_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).step("cuda"))
 recurrent_delta_rule(**DeltaCase(lengths=(40, 0, 17), decay="channel").recurrent("cuda"))

@@ -1,13 +1,14 @@
-"""The deferred steps with the conv's history in a scratch, and a flush after every commit."""
+"""The deferred steps with the conv's history in a scratch, and a step that is folded at once."""
 
 import pytest
 import torch
-from op_checks import LOG_ROUNDING, assert_correct, draw
+from op_checks import LOG_ROUNDING, assert_correct, draw, ints
 
 from ebbtide import commit_log, flush_log
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.checks.oracle import relative_error
+from ebbtide.checks.oracle import error_in_tolerances, relative_error
+from ebbtide.ops.log import fold_step
 from ebbtide.reference.log import Entries
 
 FAMILIES = {
@@ -90,3 +91,37 @@ def test_a_flush_of_every_sequence(sequences, family, device):
     flush_log(log, [a["state"]], log_rows=rows, slots=slots)
     assert max(map(relative_error, a["state"][slots], exact)) < LOG_ROUNDING
     assert not log.lengths.any()
+
+
+@each_family
+@pytest.mark.parametrize("tracks", [False, True])
+@pytest.mark.parametrize("sequences", [7, pytest.param(700, marks=pytest.mark.gpu)])
+def test_folding_a_step(sequences, tracks, family, device):
+    op, a = with_scratch(family, (4,) * sequences, device, log_capacity=4)
+    log, slots, rows = a["log"], a["slots"], ints(range(sequences), device)
+    log.cursors.zero_()
+    op(**a | {"log_rows": rows})
+    pool = torch.cat([a["state"], a["state"]])
+    last, tracked, track_slots = rows % 5 - 1, rows % 3 - 1, slots + len(a["state"])
+    last[1], slots[3], track_slots[4], track_slots[5] = 2**31 - 1, 0, slots[4], 10**6
+    before, exact = pool.clone(), {}
+    for n, slot in enumerate(slots.tolist()):
+        wanted = {int(track_slots[n]): int(tracked[n])} if tracks and n != 4 else {}
+        for target, entry in (wanted | {slot: min(int(last[n]), 3)}).items():
+            if slot > 0 and entry >= 0 and target < len(pool):
+                entries = Entries(*(x[0, n].double() for x in log[:-1]))
+                exact[target] = entries.fold(pool[slot], entry + 1)
+    fold_step(log, [pool], slots, last, (track_slots, tracked) if tracks else None, null_slot=0)
+    assert max(error_in_tolerances(pool[slot], state) for slot, state in exact.items()) <= 1
+    pool[list(exact)] = before[list(exact)]
+    assert torch.equal(pool.view(torch.int32), before.view(torch.int32))
+    assert not log.lengths.any()
+
+
+def test_a_bad_fold(device):
+    a = DeltaCase().deferred(device)
+    pools, slots = (a["log"], [a["state"]]), a["slots"]
+    with pytest.raises(RuntimeError, match="log has 3 rows for 4 sequences"):
+        fold_step(*pools, slots.repeat(2), slots.repeat(2))
+    with pytest.raises(RuntimeError, match="track_slots and tracked go together"):
+        fold_step(*pools, slots, slots, (slots, None))

@@ -127,6 +127,7 @@ def test_verify_keeps_the_accepted_drafts_and_tracks_states(kind, build):
     [
         ([], "EBBTIDE_SETTINGS", "", "only verify"),
         (MTP, "EBBTIDE_SETTINGS", '{"deferred_state": false}', "switched off"),
+        ([*MTP, "--enable-torch-compile"], "EBBTIDE_SETTINGS", "", "torch-compile"),
         (MTP, "SGLANG_ENABLE_PP_SPEC", "1", "pipeline"),
         ([*MTP, "--speculative-eagle-topk=2"], "EBBTIDE_SETTINGS", "", "a tree"),
         ([*MTP, "--speculative-num-steps=16"], "EBBTIDE_SETTINGS", "", "17 tokens"),
@@ -137,6 +138,12 @@ def test_what_has_no_log_says_why(kind, options, variable, value, reason, build,
     runner = build(kind, *options)
     assert reason in table(runner)["deferred state writes"]
     assert not isinstance(runner.pool.mamba_cache, LoggedCache)
+
+
+def test_only_the_states_are_sent_to_other_servers(build):
+    runner = build("qwen3_5", *MTP)
+    addresses, *_ = runner.pool.get_contiguous_buf_infos()
+    assert addresses == [x.data_ptr() for x in (runner.cache.conv[0], runner.cache.temporal)]
 
 
 def test_a_verify_that_misses_its_step_is_an_error(build):

@@ -13,6 +13,7 @@ MAX_ENTRIES = 16
 
 register_reference("commit_log", reference.commit_log)
 register_reference("write_log_states", reference.write_log_states)
+register_reference("_fold_step", reference.fold_step)
 
 
 class StateLog(NamedTuple):
@@ -135,4 +136,25 @@ def export_states(
         null_slot,
         rand_seed,
         philox_rounds,
+    )
+
+
+def fold_step(
+    log: StateLog,
+    states: Sequence[Tensor],
+    slots: Tensor,
+    last: Tensor,
+    tracks: tuple[Tensor, Tensor] | None = None,
+    null_slot: int = -1,
+) -> None:
+    """A commit, an export and a flush in one launch, for a log that is never committed otherwise.
+
+    Sequence n has row n. All tensors but the pools are int32 `[sequences]`.
+
+    Args:
+        last: The last of the step's tokens that stays, from 0. A negative one skips the sequence.
+        tracks: Other slots, and likewise the token whose state each one takes.
+    """
+    torch.ops.ebbtide._fold_step.default(
+        list(states), *log[:-1], slots, last, *tracks or (None, None), null_slot
     )

@@ -102,3 +102,27 @@ def write_log_states(
             pool[target] = state if count >= 0 else torch.nan
             if in_place and layer == 0:
                 cursors[row] = 0
+
+
+def fold_step(
+    states: list[Tensor],
+    keys: Tensor,
+    updates: Tensor,
+    scales: Tensor,
+    decays: Tensor,
+    slots: Tensor,
+    last: Tensor,
+    track_slots: Tensor | None,
+    tracked: Tensor | None,
+    null_slot: int,
+) -> None:
+    def write(destinations: Tensor | None, entries: Tensor) -> None:
+        cursors = entries.new_zeros(keys.shape[1], 4)
+        cursors[: len(entries), 0] = entries.clamp(max=keys.shape[3] - 1) + 1
+        rows = torch.arange(len(entries), device=entries.device).where(entries >= 0, NO_ROW)
+        log = keys, updates, scales, decays, cursors
+        write_log_states(states, *log, rows, slots, destinations, None, null_slot)
+
+    if tracked is not None:
+        write(track_slots, tracked)
+    write(None, last)

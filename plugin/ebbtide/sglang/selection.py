@@ -10,8 +10,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
-from sglang.srt.arg_groups.model_override_base import resolved_view, use_mla_backend
+from sglang.srt.arg_groups.model_override_base import (
+    model_config_of,
+    resolved_view,
+    use_mla_backend,
+)
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.runtime_context import get_context, get_platform
@@ -77,9 +82,12 @@ def _keep_flash_attention(server_args: Any, choose: Callable[[Any], None]) -> No
         and settings.fp8_attention
         and given.kv_cache_dtype == "fp8_e4m3"
         and given.speculative_eagle_topk == 1
+        and (given.speculative_algorithm or "").upper() != "NGRAM"  # whose breadth is set later
+        and not given.enable_mis
         and (given.page_size or 1) % PREFILL_PAGE_MULTIPLE == 0
         and not any(getattr(given, field) for field in ("attention_backend", *PHASE_FIELDS))
         and get_platform().is_hopper_with_cuda_12_3
+        and model_config_of(server_args).dtype == torch.bfloat16
         and not use_mla_backend(server_args)
     ):
         declare_resolution(server_args, NAME, attention_backend="fa3")

@@ -14,7 +14,7 @@ from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from torch import Tensor
 
 from ebbtide.adapters.projections import Heads
-from ebbtide.ops.log import MAX_ENTRIES, StateLog, commit_log, export_states, flush_log
+from ebbtide.ops.log import MAX_ENTRIES, StateLog, fold_step
 from ebbtide.settings import Settings
 
 NULL_SLOT = 0  # SGLang pads with it, and with -1
@@ -24,6 +24,8 @@ NOT_SPECULATING = "in SGLang, only verify uses the log"
 class LoggedCache(MambaPool.SpeculativeState):
     """A pool's tensors, without snapshots. A request's row is its place in the batch."""
 
+    # SGLang takes all that is in `vars` for state to send to other servers.
+    __slots__ = ("_layers", "_log", "_rows", "_states", "arrivals")
     arrivals: Tensor  # for Mamba-2's step
     _log: StateLog
     _rows: Tensor
@@ -70,14 +72,15 @@ class LoggedCache(MambaPool.SpeculativeState):
         self, slots: Tensor, last: Tensor, track_slots: Tensor | None, tracked: Tensor | None
     ) -> None:
         """`last` and `tracked` count a step's tokens from 0, and are negative for none."""
-        log, rows = self._log, self._rows[: len(last)].where(last >= 0, -1)
-        routing: dict[str, Any] = {"log_rows": rows, "slots": slots.int(), "null_slot": NULL_SLOT}
-        commit_log(log, log_rows=rows, num_accepted=(last + 1).int())
-        if track_slots is not None and tracked is not None:  # for the radix cache
-            destinations = track_slots.where(tracked >= 0, -1).int()
-            export_states(log, self._states, destinations, rewind=(last - tracked).int(), **routing)
-        flush_log(log, self._states, **routing)
-        log.cursors.zero_()  # a row without a slot isn't flushed
+        tracks = None  # the states that the radix cache asks for
+        if track_slots is not None and tracked is not None:
+            tracks = _as_int32(track_slots), _as_int32(tracked)
+        fold_step(self._log, self._states, _as_int32(slots), _as_int32(last), tracks, NULL_SLOT)
+
+
+def _as_int32(indices: Tensor) -> Tensor:
+    """The low halves of int64s, which takes no launch."""
+    return indices.contiguous().view(torch.int32)[:: indices.itemsize // 4]
 
 
 def overlapping(windows: Tensor, channels_last: bool) -> tuple[Tensor, Tensor]:
@@ -113,6 +116,8 @@ def why_off(runner: Any, pool: Any, layers: Sequence[Heads], settings: Settings)
         return "unified memory or pipeline stages choose the rows for drafts"
     if options.kernel.enable_nvidia_megakernel or options.overlap.enable_two_batch_overlap:
         return "a megakernel or two-batch overlap is on"
+    if options.graph.enable_torch_compile:  # it would see two overlapping views of the histories
+        return "--enable-torch-compile is on"
     if cache.intermediate_ssm is None and cache.intermediate_ssm_u is None:
         return "this server doesn't verify"
     if len(set(layers)) > 1 or len(layers) != len(cache.temporal) or len(cache.conv) > 1:

@@ -68,8 +68,11 @@ def _copy(layer: Arguments) -> Arguments:
 
 def _in_turn(steps: list[Call], *commits: Callable[[], object]) -> Call:
     """It gives the first layer's output."""
+    # SGLang keeps the conv commit's table for one pool only, and a graph can't make it.
+    tables: dict[object, object] = {}
 
     def call() -> Tensor:
+        scatter._conv_multi_meta_cache = tables
         outputs = [step() for step in steps]
         for commit in commits:
             commit()
