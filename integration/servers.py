@@ -17,6 +17,10 @@ import torch
 from ebbtide.cli.parity import models
 from ebbtide.cli.parity.records import Sample
 
+FLAG = "--attention-backend=ebbtide"
+SMALL = ["--max-model-len=1024", "--max-num-seqs=8"]  # for vLLM
+SMALL += ["--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
+
 
 def free_port():
     """Below those that Linux hands out, which another engine could take before ours binds."""
@@ -46,11 +50,20 @@ def serving(log, module, *options):
                 call("/health")
                 break
             time.sleep(0.5)
+        call.port = port
         yield call
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def complete(call, prompt):
+    """The tokens that vLLM samples, and their log-probabilities."""
+    request = {"prompt": prompt, "max_tokens": 64, "ignore_eos": True, "seed": 0}
+    request |= {"logprobs": 0, "return_token_ids": True}
+    answer = json.load(call("/v1/completions", request))["choices"][0]
+    return answer["token_ids"], answer["logprobs"]["token_logprobs"]
 
 
 def assert_likely(model, prompt, tokens, logprobs):

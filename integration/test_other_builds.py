@@ -2,14 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+
+from checkpoints import QWEN
+from ebbtide.cli.parity import models
+from servers import FLAG, SMALL, assert_likely, complete, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 ROOT = Path(__file__).parents[1]
@@ -34,21 +40,26 @@ def doctor(environment):
     return done.returncode, {check["name"]: check for check in json.loads(done.stdout)["checks"]}
 
 
-def test_compute_80_ptx_runs_on_a_newer_gpu(tmp_path):
-    environment = build("8.0+PTX", tmp_path)
+@pytest.mark.parametrize("minor", [0, 9], ids=["compute_80", "compute_89"])
+def test_the_portable_kernels_run_from_ptx(minor, tmp_path):
+    if torch.cuda.get_device_capability() < (8, minor):
+        pytest.skip(f"needs compute capability 8.{minor}")
+    environment = build(f"8.{minor}+PTX", tmp_path)
     code, checks = doctor(environment)
-    assert checks["ebbtide"]["detail"].endswith("sm_80, compute_80")
+    assert checks["ebbtide"]["detail"].endswith(f"sm_8{minor}, compute_8{minor}")
     assert code == 0, checks
-    command = [sys.executable, "-m", "pytest", "-q", "-m=gpu", "-k=head_ratios or head_sizes"]
-    subprocess.run([*command, ROOT / "tests/ops/test_delta.py"], env=environment, check=True)
+    tests = ["test_random_layouts.py", "test_delta.py::test_head_sizes", "test_conv_scratch.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m=gpu", *tests]
+    subprocess.run(command, cwd=ROOT / "tests/ops", env=environment, check=True)
 
-
-def test_attention_runs_on_the_code_for_sm_89(tmp_path):
-    if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs compute capability 8.9")
-    command = [sys.executable, "-m", "pytest", "-q", "-m=gpu", "-k=head_sizes or pages or options"]
-    environment = build("8.9+PTX", tmp_path)
-    subprocess.run([*command, ROOT / "tests/ops/test_attention.py"], env=environment, check=True)
+    log, prompt = tmp_path / "log", models.tokenise(str(QWEN), "The return statement")
+    with (
+        mock.patch.dict(os.environ, environment),
+        serving(log, "vllm.entrypoints.cli.main", "serve", QWEN, FLAG, *SMALL) as call,
+    ):
+        assert_likely(QWEN, prompt, *complete(call, prompt))
+    assert "its delta kernels passed their check" in log.read_text()
+    assert re.search("GDN decode and verify +3 +ebbtide", log.read_text())
 
 
 def test_a_build_without_matching_code_says_so(tmp_path):

@@ -7,12 +7,10 @@ import pytest
 
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.parity import models
-from servers import assert_likely, serving
+from servers import FLAG, SMALL, assert_likely, complete, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-SMALL = ["--max-model-len=1024", "--max-num-seqs=8"]
-SMALL += ["--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
 ROUNDING = ["--enable-mamba-cache-stochastic-rounding", "--mamba-ssm-cache-dtype=float16"]
 # The model, its options, its recurrent layers, what the table says of their steps, and the kernel.
 SERVERS = {
@@ -33,18 +31,16 @@ def test_the_flag_reaches_spawned_workers(server, tmp_path):
     log, traces = tmp_path / "log", tmp_path / "traces"
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces)}
     profiler |= {"torch_profiler_use_gzip": False, "torch_profiler_with_stack": False}
-    options = [*options, "--attention-backend=ebbtide", "--distributed-executor-backend=mp"]
+    options = [*options, FLAG, "--distributed-executor-backend=mp"]
     prompt = models.tokenise(str(model), "The return statement")
-    request = {"prompt": prompt, "max_tokens": 64, "ignore_eos": True, "seed": 0}
-    request |= {"logprobs": 0, "return_token_ids": True}
 
     options += [*SMALL, f"--profiler-config={json.dumps(profiler)}"]
     with serving(log, "vllm.entrypoints.cli.main", "serve", model, *options) as call:
         call("/start_profile", {})
-        answer = json.load(call("/v1/completions", request))["choices"][0]
+        answer = complete(call, prompt)
         call("/stop_profile", {})
 
     assert re.search(served, log.read_text())
     assert re.search(f"deferred state writes +{layers} +ebbtide", log.read_text())
     assert any(f"ebbtide::{kernel}" in path.read_text() for path in traces.rglob("*.json"))
-    assert_likely(model, prompt, answer["token_ids"], answer["logprobs"]["token_logprobs"])
+    assert_likely(model, prompt, *answer)

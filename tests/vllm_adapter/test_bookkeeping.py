@@ -28,7 +28,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import mamba_utils
 
-from ebbtide import deferred_mamba_step, prefill_delta_rule
+from ebbtide import StateLog, deferred_mamba_step, prefill_delta_rule
 from ebbtide.vllm import delta_layer, log_plan, mamba_layer, model_state
 from ebbtide.vllm.log_rows import LogRows
 
@@ -445,7 +445,7 @@ FAULTS = {
     "no boundary state": (model_state, "export_states", lambda *a, **k: None),
     "no flush": (model_state, "flush_log", lambda *a, **k: None),
     "vLLM copies the state": (model_state, "_RecurrentStateIsOurs", lambda: None),
-    "a row is reused as it is": (model_state.StateLog, "clear", lambda *a: None),
+    "a row is reused as it is": (StateLog, "clear", lambda *a: None),
 }
 
 

@@ -219,7 +219,9 @@ REFUSED = {
     "specialized decode": on("kernel_config", monokernel=True),
     "SimpleNamespace runs on vLLM's kernels": with_layer(SimpleNamespace(mamba_type="short conv")),
     "differ in shape": with_layer(
-        SimpleNamespace(mamba_type="gdn", why_stock=None, heads={}, get_state_dtype=tuple)
+        SimpleNamespace(
+            mamba_type="gdn", why_stock=None, heads=(1, 1, 16, 16), get_state_dtype=tuple
+        )
     ),
     "keeps its state in SpecialState": lambda w: setattr(
         w.model_runner.model_state, "__class__", SpecialState

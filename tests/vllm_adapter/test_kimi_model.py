@@ -15,7 +15,7 @@ from vllm.config import set_current_vllm_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import untrained
-from ebbtide import StateLog, commit_log
+from ebbtide import commit_log
 from ebbtide.cli.parity import verdict
 from ebbtide.vllm import startup
 from ebbtide.vllm.served_layer import LayerLog
@@ -35,7 +35,7 @@ class Stepped(torch.nn.Module):
     def __init__(self, config, layer, commit):
         super().__init__()
         self.engine, self.commit = ToyEngine(config, layer, SEQUENCES), commit
-        self.log = StateLog.allocate(**layer.heads, rows=SEQUENCES, capacity=16, device=DEVICE)
+        self.log = layer.allocate_log(rows=SEQUENCES, capacity=16, device=DEVICE)
         self.rows = torch.arange(SEQUENCES, dtype=torch.int32)
         layer.log = LayerLog(self.log, 0, self.rows, None)
 

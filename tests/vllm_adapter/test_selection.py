@@ -277,7 +277,7 @@ def test_a_missing_hook_is_named_and_breaks_nothing(monkeypatch, log):
 
 
 def test_a_gpu_without_matching_code_keeps_vllms_kernels(start, monkeypatch):
-    monkeypatch.setattr(delta_layer, "why_no_kernels", lambda device: "no code for this GPU")
+    monkeypatch.setattr(delta_layer, "why_not_on", lambda *where: "no code for this GPU")
     assert "GDN decode and verify 1 vLLM no code for this GPU" in start(make_config(**FLAG))[1]
 
 

@@ -25,12 +25,12 @@ def make_layer(config, prefix):
 
 def exact_outputs(layer, hidden):
     heads = layer.heads
-    counts = [heads["key_heads"], heads["key_heads"], heads["value_heads"]]
-    qkv, z = layer.in_proj_qkvz(hidden)[0].tensor_split([sum(counts) * heads["key_dim"]], 1)
+    counts = [heads.key_heads, heads.key_heads, heads.value_heads]
+    qkv, z = layer.in_proj_qkvz(hidden)[0].tensor_split([sum(counts) * heads.key_dim], 1)
     b, a = layer.in_proj_ba(hidden)[0].chunk(2, 1)
     mixed = (F.pad(qkv.T, (3, 0)).unfold(1, 4, 1) * layer.conv1d.weight).sum(2).T
     q, k, v = F.silu(mixed).unflatten(1, (sum(counts), -1)).split(counts, 1)
-    state = v.new_zeros(1, *v.shape[1:], heads["key_dim"])
+    state = v.new_zeros(1, *v.shape[1:], heads.key_dim)
     o = recurrent_delta_rule(q, k, v, a, b, state, A_log=layer.A_log, dt_bias=layer.dt_bias)
     normed = F.rms_norm(o, o.shape[2:], layer.norm.weight, layer.norm.eps)
     return layer.out_proj(normed.flatten(1) * F.silu(z))[0]
@@ -57,7 +57,7 @@ def prefill_on_cpu(layer, qkv, b, a, out):
         conv_state[slot, :3] = inputs[-3:]
         mixed = F.silu(F.conv1d(inputs.T, layer.conv1d.weight, groups=inputs.shape[1])).T
         heads = mixed.unflatten(1, (-1, layer.head_k_dim))
-        key_heads = layer.heads["key_heads"]
+        key_heads = layer.heads.key_heads
         q, k, v = heads.tensor_split([key_heads, 2 * key_heads], 1)
         out[start:end] = recurrent_delta_rule(
             *(q, k, v, a[start:end], b[start:end], state[slot][None]),

@@ -12,9 +12,9 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.runtime_context import get_exec
 
 from ebbtide.adapters.rules import why_no_chunks, why_no_steps, why_not_fused
-from ebbtide.ops.library import why_no_kernels
+from ebbtide.adapters.self_check import why_not_on
 from ebbtide.settings import Settings
-from ebbtide.sglang import delta_decode, verify_log
+from ebbtide.sglang import delta_decode, logger, verify_log
 from ebbtide.sglang.delta_backend import Choice, EbbtideGDNBackend, EbbtideKDABackend, heads_of
 from ebbtide.sglang.selection import current_settings
 
@@ -58,7 +58,7 @@ def _choose(label: str, layers: list[Any], runner: Any, settings: Settings) -> C
         settings.why_off(f"{family}_decode")
         or _why_not_this_launch()
         or next(filter(None, (_why_unfit(layer, runner) for layer in layers)), None)
-        or why_no_kernels(torch.device(runner.device))
+        or why_not_on(torch.device(runner.device), "delta", logger)
     )
     why_stock_prefill = (
         why_stock or settings.why_off(f"{family}_prefill") or _why_stock_prefill(layers, runner)

@@ -7,9 +7,10 @@ import torch
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from ebbtide.ops.library import why_no_kernels
+from ebbtide.adapters.self_check import why_not_on
 from ebbtide.ops.ssu import selective_state_update
 from ebbtide.settings import Settings
+from ebbtide.sglang import logger
 from ebbtide.sglang.selection import current_settings
 
 STATE_SIZES = range(8, 256 + 1, 8)
@@ -31,7 +32,7 @@ def why_stock(state_size: int, device: torch.device | str, settings: Settings) -
         return "ReplaySSM has its own state layout"
     if state_size not in STATE_SIZES:
         return f"the state size {state_size} isn't a multiple of 8 up to 256"
-    return why_no_kernels(torch.device(device))
+    return why_not_on(torch.device(device), "mamba", logger)
 
 
 def is_faster(state: Tensor, x: Tensor) -> bool:

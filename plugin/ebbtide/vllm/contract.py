@@ -143,6 +143,5 @@ KDA_LAYER_ATTRIBUTES = (
 )
 MAMBA_LAYER_ATTRIBUTES = (
     "A D activation conv1d conv_kernel_size conv_weights dt_bias head_dim kv_cache mamba_config "
-    "n_groups num_spec prefix ssm_state_size tp_size tped_conv_size tped_dt_size "
-    "tped_intermediate_size use_replayssm"
+    "n_groups num_spec prefix ssm_state_size tp_size tped_dt_size use_replayssm"
 )

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ebbtide.ops.log import StateLog
 from ebbtide.vllm import contract, startup
 from ebbtide.vllm.log_plan import Cache, LogPlan, plan_log
 from ebbtide.vllm.selection import settings_of
@@ -118,7 +117,7 @@ def entry_bytes_or_why_not(worker: Any) -> int | str:
     if why_not := why_not_configured(config) or _why_not_this_model(worker):
         return why_not
     layers = list(startup.recurrent_layers(config).values())
-    one_token = StateLog.allocate(**layers[0].heads, rows=1, capacity=1, device="meta")
+    one_token = layers[0].allocate_log(rows=1, capacity=1, device="meta")
     return len(layers) * one_token.nbytes
 
 
@@ -147,7 +146,7 @@ def _why_not_this_model(worker: Any) -> str | None:
         return "the model has no recurrent layer"
     if stock := [layer for layer in layers.values() if getattr(layer, "why_stock", True)]:
         return f"{type(stock[0]).__name__} runs on vLLM's kernels"
-    if len({(type(x), *x.heads.values(), x.get_state_dtype()) for x in layers.values()}) > 1:
+    if len({(type(x), x.heads, x.get_state_dtype()) for x in layers.values()}) > 1:
         return "the recurrent layers differ in shape"
     if why_not := next(filter(None, (layer.why_not_deferred for layer in layers.values())), None):
         return why_not

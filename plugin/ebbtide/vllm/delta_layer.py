@@ -17,9 +17,9 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ebbtide.adapters.rules import why_no_steps
+from ebbtide.adapters.self_check import why_not_on
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
-from ebbtide.ops.library import why_no_kernels
-from ebbtide.vllm import prefill_choice
+from ebbtide.vllm import logger, prefill_choice
 from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
 from ebbtide.vllm.served_layer import ServedLayer
 
@@ -81,16 +81,16 @@ class DeltaLayer(ServedLayer):
     def _choose_kernels(self, prefill_switch: str) -> None:
         self.why_stock = self.why_stock_prefill = self._why_unfit() or self._why_stock()
         if not self.why_stock:
-            sizes = self.heads["key_dim"], self.heads["value_dim"]
+            sizes = self.heads.key_dim, self.heads.value_dim
             config = get_current_vllm_config()
             self.why_stock_prefill = prefill_choice.why_stock(config, prefill_switch, *sizes)
 
     def _why_stock(self) -> str | None:
         if self.cache_config.use_replayssm:
             return "--use-replayssm has its own state layout"
-        sizes = self.heads["key_dim"], self.heads["value_dim"]
+        sizes = self.heads.key_dim, self.heads.value_dim
         device = torch.device(current_platform.device_type)
-        return why_no_steps(*sizes, self.get_state_dtype()) or why_no_kernels(device)
+        return why_no_steps(*sizes, self.get_state_dtype()) or why_not_on(device, "delta", logger)
 
     def _serve(self, inputs: Projections, out: Tensor) -> None:
         batch = self._batch()

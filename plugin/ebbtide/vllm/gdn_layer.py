@@ -1,5 +1,6 @@
 """Qwen's GDN layer, on our kernels."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -35,14 +36,10 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         super().__init__(*args, **kwargs)
         self._choose_kernels("gdn_prefill")
 
-    @property
-    def heads(self) -> dict[str, int]:
-        return {
-            "key_heads": self.num_k_heads // self.tp_size,
-            "value_heads": self.num_v_heads // self.tp_size,
-            "key_dim": self.head_k_dim,
-            "value_dim": self.head_v_dim,
-        }
+    @cached_property
+    def heads(self) -> Heads:
+        counts = self.num_k_heads // self.tp_size, self.num_v_heads // self.tp_size
+        return Heads(*counts, self.head_k_dim, self.head_v_dim)
 
     def _why_unfit(self) -> str | None:
         attributes = contract.GDN_LAYER_ATTRIBUTES.split()
@@ -110,10 +107,9 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
 
     def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
         qkvz, ba = inputs
-        heads = Heads(**self.heads)
         if self.gqa_interleaved_layout:
-            return heads.interleaved(qkvz, ba)
-        *qkv, z = heads.qkvz(qkvz)
+            return self.heads.interleaved(qkvz, ba)
+        *qkv, z = self.heads.qkvz(qkvz)
         b, a = self.split_ba(ba)
         return *qkv, a, b, z
 

@@ -1,11 +1,13 @@
 """Kimi-Linear's KDA layer, on our kernels."""
 
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 
+from ebbtide.adapters.projections import Heads
 from ebbtide.adapters.rules import why_not_fused
 from ebbtide.vllm import contract
 from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections
@@ -15,19 +17,15 @@ from ebbtide.vllm.gdn_batch import Prefills
 class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
     """Replaces what lies between vLLM's projections, which is a break in its piecewise graphs."""
 
+    has_channel_gate = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._choose_kernels("kda_prefill")
 
-    @property
-    def heads(self) -> dict[str, int]:
-        return {
-            "key_heads": self.local_num_heads,
-            "value_heads": self.local_num_heads,
-            "key_dim": self.head_dim,
-            "value_dim": self.head_dim,
-            "channel_decay": True,
-        }
+    @cached_property
+    def heads(self) -> Heads:
+        return Heads(self.local_num_heads, self.local_num_heads, self.head_dim, self.head_dim)
 
     def _why_unfit(self) -> str | None:
         attributes = contract.KDA_LAYER_ATTRIBUTES.split()

@@ -1,6 +1,7 @@
 """The Mamba-2 layer, with decode and verify on our kernels and prefill on vLLM's."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ebbtide import deferred_mamba_step, selective_state_update
-from ebbtide.adapters.rules import why_not_fused
+from ebbtide.adapters.projections import Heads
+from ebbtide.adapters.rules import why_no_mamba_log, why_not_fused
+from ebbtide.adapters.self_check import why_not_on
 from ebbtide.ops.delta import FLOAT_TYPES
-from ebbtide.ops.library import why_no_kernels
-from ebbtide.ops.mamba import HEAD_DIMS, STATE_SIZES
-from ebbtide.vllm import contract, rounding, startup
+from ebbtide.ops.mamba import STATE_SIZES
+from ebbtide.vllm import contract, logger, rounding, startup
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.mamba_batch import Steps, split_batch
 from ebbtide.vllm.mamba_metadata import DeferredBackend
@@ -41,14 +43,10 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
                 self.num_spec or self.mamba_config.enable_stochastic_rounding
             )
 
-    @property
-    def heads(self) -> dict[str, int]:
-        return {
-            "key_heads": self.n_groups // self.tp_size,
-            "value_heads": self.tped_dt_size,
-            "key_dim": self.ssm_state_size,
-            "value_dim": self.head_dim,
-        }
+    @cached_property
+    def heads(self) -> Heads:
+        groups = self.n_groups // self.tp_size
+        return Heads(groups, self.tped_dt_size, self.ssm_state_size, self.head_dim)
 
     def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
         return np.arange(rows) < batch.num_decodes
@@ -71,14 +69,11 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         # A page holds the conv history and then the state.
         if math.prod(self.get_state_shape()[0]) * dtypes[0].itemsize % STATE_ALIGNMENT:
             return f"its state isn't aligned to {STATE_ALIGNMENT} bytes"
-        return why_no_kernels(torch.device(current_platform.device_type))
+        return why_not_on(torch.device(current_platform.device_type), "mamba", logger)
 
     def _why_not_deferred(self) -> str | None:
-        if unfused := why_not_fused(self.conv_kernel_size, self.activation, self.num_spec):
-            return unfused
-        if self.head_dim not in HEAD_DIMS:
-            return f"the log has no layout for head size {self.head_dim}"
-        return None
+        unfused = why_not_fused(self.conv_kernel_size, self.activation, self.num_spec)
+        return unfused or why_no_mamba_log(self.head_dim, self.ssm_state_size)
 
     def get_attn_backend(self) -> Any:
         """The runner asks again once the cache is planned."""
@@ -113,21 +108,9 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         history: Tensor = self.kv_cache[0]
         return history if is_conv_state_dim_first() else history.mT
 
-    def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
-        """Views of the conv's channels, and of dt."""
-        sizes = (self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size)
-        return projected.split_with_sizes(sizes, 1)[1:]
-
-    def _split_channels(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Views of x, B and C."""
-        tokens, inner = channels.shape[0], self.tped_intermediate_size
-        x, grouped = channels.split_with_sizes((inner, self.tped_conv_size - inner), 1)
-        B, C = grouped.view(tokens, 2, -1, self.ssm_state_size).unbind(1)
-        return x.view(tokens, -1, self.head_dim), B, C
-
     def _deferred_step(self, projected: Tensor, out: Tensor, rows: Steps, own: LayerLog) -> None:
-        channels, dt = self._split(projected)
-        x, B, C = self._split_channels(channels)
+        _, channels, dt = self.heads.mamba(projected)
+        x, B, C = self.heads.xbc(channels)
         deferred_mamba_step(
             *(x, dt, self.A, B, C, self.kv_cache[1]),
             log=own.log,
@@ -149,7 +132,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def _step(self, projected: Tensor, out: Tensor, rows: Steps) -> None:
         """Keeps vLLM's contract, which is a state for each token of a verify row."""
-        channels, dt = self._split(projected)
+        _, channels, dt = self.heads.mamba(projected)
         columns, dim = rows.slots.shape[1], self.head_dim
         channels = causal_conv1d_update(
             *(channels, self._conv_state(), self.conv_weights, self.conv1d.bias, self.activation),
@@ -158,7 +141,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
             query_start_loc=rows.cu_seqlens,
             max_query_len=columns,
         )
-        x, B, C = self._split_channels(channels)
+        x, B, C = self.heads.xbc(channels)
         A = self.A.view(-1, 1, 1).expand(-1, dim, self.ssm_state_size)
         selective_state_update(
             *(self.kv_cache[1], x, dt.unsqueeze(2).expand_as(x), A, B, C),

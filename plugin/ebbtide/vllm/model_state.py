@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
+from ebbtide.ops.log import commit_log, export_states, flush_log
 from ebbtide.vllm import startup
 from ebbtide.vllm.log_plan import LogPlan
 from ebbtide.vllm.log_rows import LogRows
@@ -51,20 +51,16 @@ class DeferringModelState(MambaHybridModelState):
         self._group_of_layer = torch.tensor([group_of[name] for name in layers], device=self.device)
         self._request_tables = [block_tables.block_tables[i].gpu for i in groups]
 
-        plan, heads = self._plan, self._layers[0].heads
-        self._log = StateLog.allocate(
-            **heads,
-            layers=len(layers),
-            rows=plan.rows,
-            capacity=plan.capacity,
-            device=self.device,
+        plan, first = self._plan, self._layers[0]
+        self._log = first.allocate_log(
+            layers=len(layers), rows=plan.rows, capacity=plan.capacity, device=self.device
         )
         self._rows = LogRows(plan.rows, self.max_num_reqs)
         self._may_have_entries = np.zeros(plan.rows, np.bool_)
         # Log rows of the whole batch, and of its steps. CUDA graphs read the second.
         self._sent_rows = np.full((2, self.max_num_reqs), SKIP, np.int32)
         self._device_rows = torch.tensor(self._sent_rows, device=self.device)
-        arrivals = self._device_rows.new_zeros(self.max_num_reqs * heads["key_heads"])
+        arrivals = self._device_rows.new_zeros(self.max_num_reqs * first.heads.key_heads)
         for index, layer in enumerate(self._layers):
             layer.log = LayerLog(self._log, index, self._device_rows[1], arrivals)
         self._batch: Any = None

@@ -1,12 +1,14 @@
 """What our layers share, and what the runner's side of deferred writes asks of them."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from ebbtide.adapters.projections import Heads
 from ebbtide.ops.log import StateLog
 
 
@@ -18,16 +20,20 @@ class LayerLog(NamedTuple):
 
 
 class ServedLayer(ABC):
+    has_channel_gate = False
     why_stock: str | None  # why vLLM's kernels run it after all
     why_stock_prefill: str | None  # the same for its prefill, in a family that has ours
     why_not_deferred: str | None = None
     needs_deferral = False  # to be faster than vLLM's kernels
     log: LayerLog | None = None  # set where state writes are deferred
 
-    @property
+    @cached_property
     @abstractmethod
-    def heads(self) -> dict[str, int]:
-        """This rank's, as `StateLog.allocate` takes them."""
+    def heads(self) -> Heads: ...
+
+    def allocate_log(self, **sizes: Any) -> StateLog:
+        heads = self.heads._asdict()
+        return StateLog.allocate(**heads, channel_decay=self.has_channel_gate, **sizes)
 
     @abstractmethod
     def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:

@@ -1,0 +1,114 @@
+"""One call of each kind of kernel, against float64.
+
+`python -m ebbtide.checks.kernels FAMILY DEVICE` names each of a family's as it starts on it, and
+stops at the first that is wrong.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ebbtide import (
+    commit_log,
+    deferred_delta_step,
+    deferred_mamba_step,
+    flush_log,
+    fused_delta_step,
+    recurrent_delta_rule,
+    selective_state_update,
+)
+from ebbtide.checks import attention_oracle, oracle, prefill_oracle
+from ebbtide.checks.attention_cases import AttentionCase
+from ebbtide.checks.delta_cases import DeltaCase
+from ebbtide.checks.draw import Arguments
+from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.reference import log as reference_log
+
+_DECODE = DeltaCase(lengths=(1,), key_heads=16)
+_VERIFY = replace(_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
+_KDA_VERIFY = replace(_VERIFY, group=1, decay="bounded")
+_UNUSUAL = DeltaCase(lengths=(3, 5), group=3, key_dim=64, value_dim=32, dtype=torch.float16)
+_MAMBA_DECODE = MambaCase(lengths=(1, 1, 1), group=12)
+_MAMBA_VERIFY = replace(_MAMBA_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
+_MAMBA_UNUSUAL = replace(_MAMBA_VERIFY, group=3, dim=64, dstate=256, state_dtype=torch.float16)
+_STEPS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Arguments]]] = {
+    "GDN decode": (fused_delta_step, _DECODE.step),
+    "GDN verify": (fused_delta_step, _VERIFY.step),
+    "GDN verify, FP8 out": (fused_delta_step, replace(_VERIFY, fp8=True).step),
+    "KDA verify": (fused_delta_step, _KDA_VERIFY.step),
+    "step, other shapes": (fused_delta_step, _UNUSUAL.step),
+    "deferred decode": (deferred_delta_step, _DECODE.deferred),
+    "deferred verify": (deferred_delta_step, _VERIFY.deferred),
+    "KDA deferred verify": (deferred_delta_step, _KDA_VERIFY.deferred),
+    "deferred, other shapes": (deferred_delta_step, _UNUSUAL.deferred),
+    "recurrence": (recurrent_delta_rule, DeltaCase(lengths=(40, 3)).recurrent),
+    "recurrence, other shapes": (recurrent_delta_rule, _UNUSUAL.recurrent),
+    "recurrence, storing terms": (recurrent_delta_rule, DeltaCase((4, 4)).recurrent_with_terms),
+    "Mamba-2 decode": (selective_state_update, _MAMBA_DECODE.update),
+    "Mamba-2 verify": (selective_state_update, _MAMBA_VERIFY.update),
+    "Mamba-2, other shapes": (selective_state_update, _MAMBA_UNUSUAL.update),
+    "Mamba-2 deferred decode": (deferred_mamba_step, _MAMBA_DECODE.deferred),
+    "Mamba-2 deferred verify": (deferred_mamba_step, _MAMBA_VERIFY.deferred),
+    "Mamba-2 deferred, other shapes": (deferred_mamba_step, _MAMBA_UNUSUAL.deferred),
+}
+_PROMPTS = DeltaCase(lengths=(150, 17))
+_PREFILLS = {
+    "GDN prefill": _PROMPTS.prefill,
+    "KDA prefill": replace(_PROMPTS, decay="bounded").prefill,
+    "prefill with the conv and the norm": replace(_PROMPTS, key_heads=12).layer_prefill,
+    "the same for KDA": replace(_PROMPTS, decay="channel", group=1).layer_prefill,
+    "the same for short prompts": DeltaCase(lengths=(5, 3)).layer_prefill,
+}
+ATTENTION = {
+    "attention decode and verify": AttentionCase(((1, 2000), (4, 17)), head_size=256),
+    "attention prefill": AttentionCase(((150, 150), (20, 1500))),
+}
+_FLUSHES: dict[str, Callable[[torch.device], Arguments]] = {
+    "commit and flush": _VERIFY.deferred,
+    "KDA commit and flush": _KDA_VERIFY.deferred,
+    "Mamba-2 commit and flush": _MAMBA_VERIFY.deferred,
+}
+NAMES = (*_STEPS, *_FLUSHES, *_PREFILLS, *ATTENTION)
+# What the engines run on a GPU that isn't Hopper.
+FAMILIES = {
+    "delta": [name for name in (*_STEPS, *_FLUSHES) if not name.startswith("Mamba-2")],
+    "mamba": [name for name in (*_STEPS, *_FLUSHES) if name.startswith("Mamba-2")],
+}
+
+
+def error(name: str, device: torch.device) -> float:
+    """As a share of the kernel's limit."""
+    if name in ATTENTION:
+        return attention_oracle.error(ATTENTION[name].draw(device))
+    if name in _PREFILLS:
+        return prefill_oracle.error(_PREFILLS[name](device))
+    if name in _FLUSHES:
+        return _flush_error(_FLUSHES[name](device))
+    op, draw = _STEPS[name]
+    return max(oracle.errors(op, draw(device)).values())
+
+
+def _flush_error(a: Arguments) -> float:
+    log, rows, slots, accepted = (a[x] for x in ("log", "log_rows", "slots", "num_accepted"))
+    (deferred_delta_step if "q" in a else deferred_mamba_step)(**a)
+    state, cursors = a["state"].double(), log.cursors.clone()
+    keys, updates, scales, decays = (x.double() for x in log[:-1])
+    exact = keys, updates, scales, decays, cursors
+    reference_log.commit_log(cursors, rows, accepted)
+    reference_log.write_log_states([state], *exact, rows, slots, None, None, -1)
+    commit_log(log, log_rows=rows, num_accepted=accepted)
+    flush_log(log, [a["state"]], log_rows=rows, slots=slots)
+    return max(map(oracle.error_in_tolerances, (a["state"], log.cursors), (state, cursors)))
+
+
+def _main(family: str, device: str) -> None:
+    for name in FAMILIES[family]:
+        print(name, flush=True)
+        if not (share := error(name, torch.device(device))) <= 1:
+            sys.exit(f"its error against float64 is {share:.3g} times the limit")
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
