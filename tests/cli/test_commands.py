@@ -3,13 +3,16 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 from typer.testing import CliRunner
 
-from ebbtide.cli import app
-from ebbtide.cli.parity import _read, verdict
+from ebbtide.cli import app, inputs
+from ebbtide.cli.output import CommandError
+from ebbtide.cli.parity import verdict
 from ebbtide.cli.parity.in_vllm import _engine_arguments
 from ebbtide.cli.parity.records import Job, Run, Sample
 from ebbtide.reference import delta
@@ -59,8 +62,12 @@ def test_doctor_notices_a_plugin_that_vllm_would_not_load(monkeypatch):
         ([*ON_CPU, "--model", ROOT / "csrc"], "can't load the model in"),
         ([*ON_CPU, "--model", ROOT / "integration/models/nemotron_h"], "needs a Qwen3.5 model"),
         ([*ON_CPU, "--model", QWEN, "--text=missing.txt"], "can't read missing.txt: No such file"),
-        ([*ON_CPU, "--model", QWEN, "--text", f"{QWEN}/model.safetensors"], "is not UTF-8 text"),
+        ([*ON_CPU, "--model", QWEN, "--text", f"{QWEN}/model.safetensors"], "it may be binary"),
         ([*ON_CPU, "--model", QWEN, "--text", ROOT / "MANIFEST.in"], "--longest-prompt is 1200"),
+        ([*ON_CPU, "--model", QWEN, "--text", ROOT], "Is a directory"),
+        (["parity", "--modle", QWEN], "no option --modle; did you mean --model?"),
+        (["parity", "--longest_prompt=99"], "did you mean --longest-prompt?"),
+        (["bench", "engine", "--repeat=3"], "did you mean --repeats?"),
         ([*ON_CPU, "--max-num-seqs=4"], "takes no options, got --max-num-seqs=4"),
     ],
 )
@@ -103,10 +110,41 @@ def test_a_damaged_checkpoint(damaged, message, tmp_path):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_files_as_editors_save_them(encoding, tmp_path):
-    (tmp_path / "text").write_bytes("né\r\nb".encode(encoding))
-    assert _read(tmp_path / "text") == "né\nb"
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_files_as_editors_save_them(encoding, newline, tmp_path):
+    for mark in ["\ufeff", ""] if encoding == "utf-8" else ["\ufeff"]:
+        (tmp_path / "text").write_bytes(f"{mark}né{newline}b".encode(encoding))
+        assert inputs.read_text(tmp_path / "text") == "né\nb"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        ("\ufeff \r\n".encode("utf-16-le"), "is empty"),
+        ("plain".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("né".encode("utf-16-be"), "UTF-16 without a byte-order mark"),
+        ("\ufeffcut".encode("utf-16-le")[:-1], "is not UTF-16 text, at byte 6"),
+        ("né ".encode("latin-1"), "is not UTF-8 text, at byte 1"),
+    ],
+)
+def test_text_files_that_cannot_be_used(content, message, tmp_path):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(CommandError, match=message):
+        inputs.read_text(tmp_path / "text")
+
+
+def test_no_option_of_vllm_is_taken_for_a_misspelling():
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    theirs = EngineArgs.add_cli_args(FlexibleArgumentParser())._option_string_actions
+    commands = typer.main.get_command(app).commands
+    for command in (commands["parity"], commands["bench"].commands["engine"]):
+        passed_on = theirs.keys() - {name for x in command.params for name in x.opts}
+        assert len(passed_on) > 100
+        inputs.refuse_misspelt_options(SimpleNamespace(command=command, args=passed_on))
 
 
 @pytest.mark.parametrize(("length", "scored"), [(5000, 1089), (250, 198), (100, 99)])

@@ -1,16 +1,21 @@
 """Discovery, the flag and the hooks, against the real package."""
 
+import argparse
 import pickle
 import subprocess
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import sglang
+import typer
 from launches import FLAG, MTP, resolve, start_scheduler
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.server_args import ServerArgs
 
 from checkpoints import NEMOTRON, QWEN
+from ebbtide.cli import app, inputs
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import in_sglang
 from ebbtide.cli.parity.records import Job
@@ -43,6 +48,7 @@ def test_the_flag_changes_nothing_that_sglang_resolves(options, model):
         ([], "", True),
         ([], '{"fp8_attention": false}', False),
         (["--kv-cache-dtype=auto"], "", False),
+        (["--dtype=float16"], "", False),
         (["--speculative-eagle-topk=2", "--page-size=1"], "", False),
         (["--prefill-attention-backend=triton"], "", False),
     ],
@@ -147,6 +153,14 @@ def test_parity_gives_both_runs_the_same_options(backend):
         assert bool(selection.settings_of(arguments)) == selected
         resolved = arguments.resolved_dict()
         assert (resolved["attention_backend"], resolved["max_running_requests"]) == (backend, 8)
+
+
+def test_no_option_of_sglang_is_taken_for_a_misspelling():
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    command = typer.main.get_command(app).commands["parity"]
+    passed_on = parser._option_string_actions.keys() - {n for x in command.params for n in x.opts}
+    assert len(passed_on) > 100
+    inputs.refuse_misspelt_options(SimpleNamespace(command=command, args=passed_on))
 
 
 def test_parity_names_an_option_that_sglang_refuses():

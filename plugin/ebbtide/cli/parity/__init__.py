@@ -3,7 +3,6 @@
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Annotated
 
 import torch
@@ -12,7 +11,7 @@ from rich.console import Group
 from rich.markup import escape
 from rich.progress import Progress
 
-from ebbtide.cli import output
+from ebbtide.cli import inputs, output
 from ebbtide.cli.parity import models, verdict
 from ebbtide.cli.parity.records import SHORTEST_PROMPT, STAGES, Job
 
@@ -46,7 +45,12 @@ def parity(
     Other options go to the engine, in both runs.
     """
     job = Job(model, [], tokens, longest_prompt, context.args, selected=False)
-    output.run(lambda bar: _compare(job, text, engine, reference or model, bar), _render, as_json)
+
+    def compare(progress: Progress) -> output.Report:
+        inputs.refuse_misspelt_options(context)
+        return _compare(job, text, engine, reference or model, progress)
+
+    output.run(compare, _render, as_json)
 
 
 def _compare(
@@ -58,7 +62,7 @@ def _compare(
     if job.engine_options and not job.engine_options[0].startswith("-"):
         raise output.CommandError(f"to name a model, write --model {job.engine_options[0]}")
     runner.require_usable(job.engine_options)
-    job = replace(job, text=models.tokenise(job.model, _read(text)))
+    job = replace(job, text=models.tokenise(job.model, inputs.read_text(text)))
     if len(job.text) < job.longest_prompt:
         raise output.CommandError(
             f"the text has {len(job.text)} tokens, and --longest-prompt is {job.longest_prompt}"
@@ -83,19 +87,6 @@ def _compare(
         "engine_options": job.engine_options,
         "notes": runs[0].notes,
     }
-
-
-def _read(path: Path | None) -> str:
-    if path is None:
-        return "\n".join(topics.values())
-    try:
-        raw = path.read_bytes()
-        utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise output.CommandError(f"can't read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise output.CommandError(f"{path} is not UTF-8 text, at byte {error.start}") from None
 
 
 def _render(report: output.Report) -> Group:

@@ -4,13 +4,12 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Annotated, Any
 
 import typer
 from rich.progress import Progress
 
-from ebbtide.cli import child, output, vllm_engine
+from ebbtide.cli import child, inputs, output, vllm_engine
 from ebbtide.cli.bench import PACKAGES, require_gpu
 from ebbtide.cli.bench.engine import in_vllm, model_shapes, tables, tuning, verdict
 from ebbtide.cli.bench.engine.records import (
@@ -75,7 +74,12 @@ def engine(
     )
     plan = _Plan(model, shape and shape.lower(), workload, repeats, context.args)
     scenarios = [scenario] if scenario else [Scenario.PLAIN, Scenario.MTP]
-    output.run(lambda progress: _compare(plan, scenarios, progress), tables.render, as_json)
+
+    def compare(progress: Progress) -> output.Report:
+        inputs.refuse_misspelt_options(context)
+        return _compare(plan, scenarios, progress)
+
+    output.run(compare, tables.render, as_json)
 
 
 def _compare(plan: _Plan, scenarios: list[Scenario], progress: Progress) -> output.Report:
@@ -122,7 +126,7 @@ def _require_usable(plan: _Plan) -> None:
 
 def _text(model: str, workload: Workload) -> list[int]:
     """Python's help topics, repeated if a prompt could take more than half of them."""
-    text = models.tokenise(model, "\n".join(topics.values()))
+    text = models.tokenise(model, inputs.read_text(None))
     return text * (1 + 2 * workload.input_tokens // len(text))
 
 
