@@ -10,7 +10,7 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 DEV_ARCH := $(or $(TORCH_CUDA_ARCH_LIST),$(patsubst 9.0,9.0a,$(or $(GPU),9.0)))
 CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: demo test install lint format test-sglang test-wheel docs sweep
+.PHONY: demo test install lint format test-sglang test-wheel sanitize docs sweep
 .NOTPARALLEL:
 
 demo: install
@@ -52,6 +52,11 @@ test-sglang: install .venv/sglang
 
 test-wheel: | $(UV)
 	tests/check_install.sh
+
+sanitize: install
+	@command -v compute-sanitizer > /dev/null && [ -n "$(GPU)" ] \
+		|| { echo "make sanitize needs a GPU, and compute-sanitizer on PATH" >&2; exit 2; }
+	pytest tests/ops/test_processes.py -k compute_sanitizer
 
 docs: install
 	python benchmarks/write_docs.py

@@ -128,7 +128,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   if constexpr (arch_for(kCompiledCompute).float8) {
     auto& shared = shared_tiles<DecodeShared<D>>();
     if (threadIdx.x < kStages) {
-      shared.filled[threadIdx.x].open(kWarpSize), shared.freed[threadIdx.x].open(kAttendingThreads);
+      shared.filled[threadIdx.x].open(kWarpSize + 1);
+      shared.freed[threadIdx.x].open(kAttendingThreads);
     }
     if (threadIdx.x == kAttendingThreads) prefetch_metadata(p, maps);
     ptx::follow_previous_kernel();

@@ -7,7 +7,7 @@
 
 namespace ebbtide::attention {
 
-// Every lane's copy() ends with one arrival at `filled`.
+// Every lane arrives at `filled` once for a stage, and the first lane once more.
 template <int D>
 struct BoxCopies {
   Box<DecodeKeys<D>> box;
@@ -20,7 +20,8 @@ struct BoxCopies {
   __device__ void copy(const Params& p, const CacheMaps& maps, const Work&, Stage<D>& stage,
                        ptx::BulkCopies& filled) const {
     const int lane = threadIdx.x % kWarpSize;
-    lane == 0 ? filled.expect(sizeof(stage)) : filled.arrive();
+    if (lane == 0) filled.expect(sizeof(stage));
+    filled.arrive();
     __syncwarp();
     box.copy(p, lane % 2 ? stage.tiles.v : stage.tiles.k, lane % 2 ? maps.v : maps.k, filled);
   }
@@ -59,8 +60,8 @@ struct RowCopies {
         ptx::copy_async(stage.tiles.v.bytes + offset, source(p.v), wanted);
       }
     }
-    filled.hold_for_copies();
-    filled.arrive();
+    filled.arrive_after_copies();
+    if (lane == 0) filled.arrive();
   }
 };
 
@@ -89,9 +90,8 @@ __device__ void load_share(const Params& p, const Partials& partials, const Cach
     read_scales(p, work);
     shared.freed[ring.stage].wait(ring.lap - 1);
     copy_queries(p, work.rows, shared.stages[ring.stage]);
-    shared.filled[ring.stage].hold_for_copies();
-    if (leads) shared.works[ring.stage] = work;
-    shared.filled[ring.stage].arrive();
+    shared.filled[ring.stage].arrive_after_copies();
+    if (leads) shared.works[ring.stage] = work, shared.filled[ring.stage].arrive();
     ring.advance();
     if (work.tiles == 0) return ptx::wait_for_copies();
 

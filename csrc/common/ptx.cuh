@@ -167,9 +167,9 @@ struct BulkCopies {
         "mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
   }
 
-  // Keeps the batch open until the thread's calls of copy_async() have landed. Before it arrives.
-  __device__ void hold_for_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+  // Arrives once the thread's calls of copy_async() have landed. It publishes no other store.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
                  : "memory");
   }
 

@@ -40,12 +40,14 @@ def test_the_first_call_compiles_nothing(script, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.slow
 @each_script
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
 def test_compute_sanitizer(script, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    command += ["--kernel-name", "kns=ebbtide", sys.executable, HERE / script]
+    if tool != "initcheck":  # which has to see what torch's kernels write
+        command += ["--kernel-name", "kns=ebbtide"]
+    command += [sys.executable, HERE / script]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[:4000] + done.stderr[-2000:]

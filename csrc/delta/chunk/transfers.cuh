@@ -109,8 +109,7 @@ __device__ inline void load_values(const Place& place, const Params& p, const Ma
                    ptx::copy_async(shared, t < span.count ? global : static_cast<void*>(p.v.data),
                                    t < span.count);
                  });
-    copies.hold_for_copies();
-    arrive_as_warp(copies);
+    copies.arrive_after_copies();
   } else if (lane_index() == 0) {
     copies.expect(sizeof(stage.v));
 #pragma unroll
