@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from op_checks import assert_correct, assert_same_bytes, restore, snapshot
+from op_checks import assert_correct, assert_same_bytes, restore, snapshot, storage_bytes
 
 from ebbtide import prefill_delta_rule
-from ebbtide.checks import prefill_oracle
+from ebbtide.checks import oracle, prefill_oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.ops.library import has_warpgroup_mma
+from ebbtide.reference.delta import gated_norm
 
 
 class Prefill:
@@ -45,3 +46,29 @@ class Prefill:
             graph.replay()
             prefill_delta_rule(**fresh)
             assert_same_bytes(captured, snapshot(fresh))
+
+
+def check_convolved(a):
+    """The conv's results are rounded to bf16, as the chunks' operands are. Histories are exact."""
+
+    def error(actual, exact):
+        if actual.shape == a["conv_state"].shape:
+            same = actual.nan_to_num(9) == exact.to(actual.dtype).nan_to_num(9)
+            return 0 if same.all() else torch.inf
+        rows = (actual.double() != exact).any(-1)
+        return prefill_oracle.error_in_tolerances(actual[rows], exact[rows])
+
+    assert_correct(prefill_delta_rule, a, measure=error)
+
+
+def check_normed(a, tokens=slice(None)):
+    """The outputs are within one rounding, and the norm changes no bit of the states."""
+    before = snapshot(a)
+    off = dict.fromkeys(("z", "norm_weight", "out_scale", "out"))
+    plain, states = prefill_delta_rule(**a | off), storage_bytes(a["state"]).clone()
+    restore(a, before)
+    norm = a["z"], a["norm_weight"], a.get("norm_eps", 1e-6), a["gate"] == "sigmoid"
+    exact = gated_norm(plain.double(), *norm, a.get("out_scale"))[tokens]
+    assert exact.isfinite().all()
+    assert oracle.error_in_tolerances(prefill_delta_rule(**a)[tokens], exact) <= 1
+    assert torch.equal(storage_bytes(a["state"]), states)

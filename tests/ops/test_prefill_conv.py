@@ -10,6 +10,7 @@ from op_checks import (
     changed,
     snapshot,
 )
+from prefill_checks import check_convolved as check
 
 from ebbtide import fused_delta_step, prefill_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
@@ -26,19 +27,6 @@ LAYERS = {
 }
 each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 each_family = pytest.mark.parametrize("layer", [LAYERS["gdn"], LAYERS["kda"]], ids=["gdn", "kda"])
-
-
-def check(a):
-    """The conv's results are rounded to bf16, as the chunks' operands are. Histories are exact."""
-
-    def error(actual, exact):
-        if actual.shape == a["conv_state"].shape:
-            same = actual.nan_to_num(9) == exact.to(actual.dtype).nan_to_num(9)
-            return 0 if same.all() else torch.inf
-        rows = (actual.double() != exact).any(-1)
-        return prefill_oracle.error_in_tolerances(actual[rows], exact[rows])
-
-    assert_correct(prefill_delta_rule, a, measure=error)
 
 
 @pytest.mark.parametrize("width", [2, 3, 4])

@@ -7,15 +7,13 @@ from op_checks import (
     assert_repeatable,
     assert_same_bytes,
     changed,
-    restore,
     snapshot,
-    storage_bytes,
 )
+from prefill_checks import check_normed as check
 
 from ebbtide import prefill_delta_rule
-from ebbtide.checks import oracle, prefill_oracle
+from ebbtide.checks import prefill_oracle
 from ebbtide.checks.delta_cases import DeltaCase
-from ebbtide.reference.delta import gated_norm
 
 NORMED = "normed_prefill"
 RAGGED = (700, 1, 0, 64, 17, 129, 16, 257)
@@ -25,19 +23,6 @@ GATES = {
     "channel-fp32": {"decay": "channel", "raw_gates": False},
 }
 each_gate = pytest.mark.parametrize("gates", GATES.values(), ids=GATES)
-
-
-def check(a, tokens=slice(None)):
-    """The outputs are within one rounding, and the norm changes no bit of the states."""
-    before = snapshot(a)
-    off = dict.fromkeys(("z", "norm_weight", "out_scale", "out"))
-    plain, states = prefill_delta_rule(**a | off), storage_bytes(a["state"]).clone()
-    restore(a, before)
-    norm = a["z"], a["norm_weight"], a.get("norm_eps", 1e-6), a["gate"] == "sigmoid"
-    exact = gated_norm(plain.double(), *norm, a.get("out_scale"))[tokens]
-    assert exact.isfinite().all()
-    assert oracle.error_in_tolerances(prefill_delta_rule(**a)[tokens], exact) <= 1
-    assert torch.equal(storage_bytes(a["state"]), states)
 
 
 @each_gate
