@@ -7,14 +7,18 @@ from pathlib import Path
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _children_can_import_these_modules(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+
+
 @pytest.fixture
 def parity(request):
     """Runs `ebbtide parity --json`. With EBBTIDE_REPORTS set, keeps each report in that folder."""
 
     def run(model, *options):
         command = [sys.executable, "-m", "ebbtide", "parity", "--json", "--model", model, *options]
-        path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+        done = subprocess.run(command, capture_output=True)
         assert done.returncode in (0, 1), done.stderr.decode()
         assert done.stdout, done.stderr.decode()
         report = json.loads(done.stdout)

@@ -1,26 +1,18 @@
 """Deferred writes in a whole engine, beside stock vLLM on the same workloads, against fp32."""
 
-import json
-import os
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 import workloads
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli import child
 from ebbtide.cli.bench.engine import model_shapes
 from ebbtide.cli.parity import models
 from ebbtide.vllm.startup import DEFERRAL_PART, GDN_PART, MAMBA_PART
+from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-
-
-def speculation(method, drafts=3, **options):
-    config = {"method": method, "num_speculative_tokens": drafts, **options}
-    return f"--speculative-config={json.dumps(config)}"
 
 
 SMALL = "--kv-cache-memory-bytes=512M"
@@ -58,22 +50,6 @@ EVENTS = {
 @pytest.fixture(params=[QWEN, NEMOTRON], ids=lambda folder: folder.name)
 def folder(request):
     return str(request.param)
-
-
-def text_for(folder):
-    return models.tokenise(str(folder), "\n".join(topics.values()))
-
-
-@pytest.fixture(autouse=True)
-def _children_can_import_workloads(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-
-
-def in_child(work, job):
-    try:
-        return child.run(work, job, print)
-    except child.Failure as failure:
-        pytest.fail(f"{failure.cause}\n{failure.log}", pytrace=False)
 
 
 @torch.no_grad()

@@ -1,14 +1,18 @@
 """Drives an in-process vLLM engine core through the events that a deferred state has to survive."""
 
 import itertools
+import json
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from pydoc_data.topics import topics
 
+import pytest
 import torch
 
 from checkpoints import QWEN
-from ebbtide.cli import probe, vllm_engine
+from ebbtide.cli import child, probe, vllm_engine
+from ebbtide.cli.parity import models
 from ebbtide.cli.parity.records import Sample
 from ebbtide.vllm import startup
 
@@ -27,6 +31,22 @@ class Record:
     samples: list = field(default_factory=list)
     pages: list = field(default_factory=list)  # (a cached prefix, its state in each layer)
     seen: Counter = field(default_factory=Counter)
+
+
+def speculation(method, drafts=3, **options):
+    config = {"method": method, "num_speculative_tokens": drafts, **options}
+    return f"--speculative-config={json.dumps(config)}"
+
+
+def text_for(folder):
+    return models.tokenise(str(folder), "\n".join(topics.values()))
+
+
+def in_child(work, job):
+    try:
+        return child.run(work, job, print)
+    except child.Failure as failure:
+        pytest.fail(f"{failure.cause}\n{failure.log}", pytrace=False)
 
 
 def start(job):
@@ -123,10 +143,15 @@ class Driver:
         requests, self.requests = self.requests.values(), {}
         self.record.seen["preemptions"] += sum(request.num_preemptions for request in requests)
 
+    def _cached(self, text):
+        return self.scheduler.kv_cache_manager.get_computed_blocks(self.request("lookup", text, 1))
+
+    def cached_length(self, text):
+        return self._cached(text)[1]
+
     def keep_cached_page(self, text):
         """Records the states that a request for `text` would start from; gives their position."""
-        lookup = self.request("lookup", text, 1)
-        blocks, length, _ = self.scheduler.kv_cache_manager.get_computed_blocks(lookup)
+        blocks, length, _ = self._cached(text)
         if length:
             groups = zip(self.scheduler.kv_cache_config.kv_cache_groups, blocks.blocks, strict=True)
             slots = {name: own[-1].block_id for group, own in groups for name in group.layer_names}

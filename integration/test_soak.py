@@ -1,0 +1,42 @@
+"""Five minutes of rough traffic on each small model, with MTP and the FP8 cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import soak
+from checkpoints import NEMOTRON, QWEN
+from ebbtide.cli.parity import models, verdict
+from ebbtide.cli.parity.records import Run
+from workloads import in_child, speculation, text_for
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+SECONDS, STOCK_SECONDS = 300, 60  # stock only shows what error to expect
+OPTIONS = [speculation("mtp"), "--kv-cache-dtype=fp8", "--kv-cache-memory-bytes=512M"]
+OPTIONS += ["--num-gpu-blocks-override=120"]  # too few for the requests that may run
+EVENTS = {"requests": 1000, "aborts": 30, "hits": 30, "preemptions": 100, "write-backs": 1}
+WARM_UP_ROUNDS = 5
+MOST_GROWTH = {"allocated": 2**20, "reserved": 64 * 2**20, "host": 64 * 2**20}
+
+
+@pytest.mark.parametrize("folder", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def test_soak(folder):
+    text, runs = text_for(folder), ((True, SECONDS), (False, STOCK_SECONDS))
+    jobs = [soak.Job(OPTIONS, [], text, selected, str(folder), time) for selected, time in runs]
+    with ThreadPoolExecutor() as pool:
+        running = [pool.submit(in_child, soak.run, job) for job in jobs]
+        model = models.load(str(folder), torch.float32)
+        stock, ours = (
+            verdict.figures(Run(x.samples, [0.0]), models.score(model, x.samples))
+            for x in (each.result() for each in reversed(running))
+        )
+    result = running[0].result()
+    early, last = result.memory[WARM_UP_ROUNDS], result.memory[-1]
+    print(dict(result.seen), early, last, stock, ours, sep="\n")
+
+    assert all(result.seen[event] >= least for event, least in EVENTS.items())
+    assert all(last[kind] - early[kind] <= most for kind, most in MOST_GROWTH.items())
+    for figure in ("mean_error", "p99.9_error", "max_error"):
+        assert ours[figure] <= verdict.LIMITS[figure] * stock[figure], figure

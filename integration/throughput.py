@@ -1,0 +1,111 @@
+"""Starts `vllm serve` on a released shape with random weights, and loads it with `bench serve`."""
+
+import json
+import os
+import re
+import time
+from typing import NamedTuple
+from unittest import mock
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from ebbtide.cli.bench.engine import model_shapes, records, tuning
+from ebbtide.cli.bench.engine.records import Contender, Scenario
+from servers import serving
+
+
+class Load(NamedTuple):
+    input_tokens: int  # on average; each request's lengths are within half of these
+    output_tokens: int
+    concurrencies: tuple[int, ...]
+    waves: int  # requests in all, for each one that is in flight
+
+
+LOADS = {
+    "chat": Load(256, 128, (1, 16, 64, 256), waves=2),
+    "long context": Load(4096, 128, (1, 16, 256), waves=1),
+}
+WARM_UP = Load(64, 8, (1, 256), waves=1)
+LEAST_REQUESTS, MOST_RUNNING, LONGEST = 4, 256, 8192
+FIGURES = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms")
+FLAGS = {
+    Contender.EBBTIDE: ["--attention-backend=ebbtide"],
+    Contender.VLLM: [],
+    Contender.REPLAYSSM: ["--use-replayssm"],
+}
+MTP = {
+    "method": "mtp",
+    "num_speculative_tokens": records.DRAFTS,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_length": records.SYNTHETIC_ACCEPTANCE,
+}
+
+
+def write_model(shape, folder):
+    """With a word for every token, so that the server tokenises and detokenises."""
+    model_shapes.write_config(shape, folder)
+    words = {f"w{n}": n for n in range(model_shapes.SHAPES[shape]["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return folder
+
+
+def measure(model, scenario, contender, log, extra=()):
+    options = [*FLAGS[contender], "--load-format=dummy", "--language-model-only"]
+    options += [f"--max-num-seqs={MOST_RUNNING}", f"--max-model-len={LONGEST}", *extra]
+    if scenario is Scenario.MTP:
+        options.append(f"--speculative-config={json.dumps(MTP)}")
+    full_batch = records.Workload(requests=MOST_RUNNING)
+    job = tuning.tuned(records.Job(str(model), None, full_batch, 0, [], scenario, contender))
+    tuned = {"VLLM_TUNED_CONFIG_FOLDER": job.tuned_settings} if job.tuned_settings else {}
+
+    began = time.perf_counter()
+    with (
+        mock.patch.dict(os.environ, tuned),
+        serving(log, "vllm.entrypoints.cli.main", "serve", model, *options) as server,
+    ):
+        start_seconds = time.perf_counter() - began
+        drive(server.port, model, WARM_UP, first_seed=0)
+        points = {
+            name: drive(server.port, model, load, first_seed=100 * n)
+            for n, (name, load) in enumerate(LOADS.items(), 1)
+        }
+    cache = re.search(r"KV cache size: ([\d,]+) tokens", log.read_text())
+    return {
+        "start_seconds": round(start_seconds, 1),
+        "cache_tokens": int(cache[1].replace(",", "")),
+        "loads": points,
+    }
+
+
+def drive(port, model, load, first_seed):
+    """The figures at each concurrency. Each has its own seed, so no prompt is cached."""
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser, points = FlexibleArgumentParser(), []
+    serve.add_cli_args(parser)
+    for seed, concurrency in enumerate(load.concurrencies, first_seed):
+        requests = max(load.waves * concurrency, LEAST_REQUESTS)
+        options = {
+            "base-url": f"http://127.0.0.1:{port}",
+            "model": model,
+            "dataset-name": "random",
+            "random-input-len": load.input_tokens,
+            "random-output-len": load.output_tokens,
+            "random-range-ratio": 0.5,
+            "num-prompts": requests,
+            "max-concurrency": concurrency,
+            "temperature": 0,
+            "seed": seed,
+        }
+        given = [f"--{name}={value}" for name, value in options.items()]
+        with mock.patch.dict(os.environ, no_proxy="127.0.0.1"):
+            result = serve.main(parser.parse_args([*given, "--ignore-eos", "--disable-tqdm"]))
+        assert result["completed"] == requests, result
+        work = {"concurrency": concurrency, "requests": requests}
+        work |= {name: result[name] for name in ("total_input_tokens", "total_output_tokens")}
+        points.append(work | {name: round(float(result[name]), 3) for name in FIGURES})
+    return points
