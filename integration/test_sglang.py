@@ -39,7 +39,8 @@ OPTIONS = {
     "mtp-undeferred": MTP,
     "tree": TREE,
 }
-NGRAM = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=4"]
+# More than one n-gram draft can be a tree at any breadth, which SGLang would verify as a chain.
+NGRAM = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=2"]
 NGRAM += ["--speculative-ngram-min-bfs-breadth=1", "--speculative-ngram-max-bfs-breadth=1"]
 STOCK_DELTA_KERNELS = "gated_delta|sigmoid_gating|kda_packed|chunk_kda|flashinfergdn"
 
