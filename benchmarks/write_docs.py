@@ -237,8 +237,13 @@ def plot(reports: dict[str, Row]) -> Figure:
     return figure
 
 
+def save(figure: Figure, file: Path) -> None:
+    """The same bytes each time."""
+    with matplotlib.rc_context({"svg.hashsalt": "ebbtide", "svg.fonttype": "none"}):
+        figure.savefig(file, metadata={"Date": None})
+
+
 if __name__ == "__main__":
     results = load()
     (DOCS / "performance.md").write_text(page(results))
-    with matplotlib.rc_context({"svg.hashsalt": "ebbtide", "svg.fonttype": "none"}):
-        plot(results).savefig(DOCS / "performance.svg", metadata={"Date": None})
+    save(plot(results), DOCS / "performance.svg")
