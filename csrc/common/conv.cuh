@@ -14,8 +14,7 @@ struct ConvInput {
 
 struct ConvStep {
   DType input_dtype;
-  bool verifying;    // some of the tokens may be rejected
-  int log_row = -1;  // of a deferred step, which alone may have a scratch
+  bool verifying;  // some of the tokens may be rejected
 };
 
 enum class ConvResults { kBoth, kOutputs, kHistory };
@@ -43,7 +42,11 @@ class ConvChannel {
       if (i >= unused) taps_[i].fetch(first_tap + i * conv.weight.stride[1], conv.weight.dtype);
     }
     if (conv.bias) bias_.fetch(conv.bias.at(channel), conv.bias.dtype);
-    if (step.log_row >= 0 && conv.scratch) history_ = conv.scratch.at(step.log_row, channel);
+  }
+
+  // After fetch(), in a deferred step: the new history goes to the scratch, if there is one.
+  __device__ void use_scratch(const View<2>& scratch, int log_row, int channel) {
+    if (scratch) history_ = scratch.at(log_row, channel);
   }
 
   // Writes silu(conv) of token t to staged[t * staged_stride].

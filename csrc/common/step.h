@@ -22,12 +22,12 @@ struct Routing {
   int null_slot;
 };
 
+// Keep it within 128 bytes: past that, nvcc compiles the steps' convs to slower code.
 struct Conv {
   View<3> state;   // [slot, channel, column]
   View<2> weight;  // [channel, tap]
   View<1> bias;
   int width;
-  View<2> scratch;  // [log row, channel], with state's columns; takes the new history in its place
 };
 
 // Of a 16-bit state: stochastic with a seed, and to nearest without.

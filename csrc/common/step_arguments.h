@@ -90,33 +90,6 @@ inline Conv conv_of(const RoutingTensors& in, const Routing& routing, int64_t ch
   return conv;
 }
 
-// Whether a deferred step is a verify. Its conv then keeps the history as if a slot table had one
-// slot in every column, in `state` or else in `scratch`.
-inline bool route_deferred_verify(const RoutingTensors& in, Routing& routing, Conv& conv,
-                                  const Tensor& state, const OptionalTensor& scratch,
-                                  int64_t log_rows) {
-  const auto tokens_of = [&](const Tensor& history) -> int {
-    return std::clamp<int64_t>(history.size(2) - (conv.width - 2), 0, INT_MAX);
-  };
-  if (scratch) {
-    require(!in.num_accepted, "pass either conv_scratch or num_accepted");
-    const View<3> view = in("conv_scratch", *scratch)
-                             .typed(state.scalar_type(), "of conv_state's dtype")
-                             .shaped({log_rows, state.size(1), Shape::kAny})
-                             .writable()
-                             .view<3>();
-    if (state.size(2) == 1) conv.state.stride[2] = view.stride[2];
-    require(scratch->size(2) == 1 || view.stride[2] == conv.state.stride[2],
-            "conv_scratch must have conv_state's stride between columns");
-    conv.scratch = {view.data, {view.stride[0], view.stride[1]}, view.dtype};
-    limit_length(routing, tokens_of(*scratch), "conv_scratch");
-  } else if (in.num_accepted) {
-    routing.slot_columns = tokens_of(state);
-    limit_length(routing, routing.slot_columns, "conv_state");
-  }
-  return scratch || in.num_accepted;
-}
-
 inline Rounding rounding_of(const OptionalTensor& rand_seed, int64_t rounds, const Tensor& state) {
   constexpr int kMaxRounds = 64;
   if (!rand_seed) return {};

@@ -122,12 +122,11 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
       conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
   const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
   int64_t sequences = p.routing.sequences;
-  const log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
+  log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
       layer, log::rows_of(cursors, log_rows, sequences, state),
       {p.key_heads, p.group, p.key_dim, p.value_dim}, p.gates.per_channel, state);
   limit_length(p.routing, entries.capacity, "log");
-  if (route_deferred_verify(in.routing(), p.routing, conv, conv_state, conv_scratch,
-                            entries.rows.count)) {
+  if (log::route_verify(in.routing(), p.routing, conv, conv_state, conv_scratch, entries)) {
     p.store = Store::kSlotPerToken;
   }
 

@@ -7,8 +7,8 @@
 
 namespace ebbtide::delta {
 
-__device__ inline ConvStep conv_step(const Params& p, int log_row = -1) {
-  return {p.q.dtype, p.store == Store::kSlotPerToken, log_row};
+__device__ inline ConvStep conv_step(const Params& p) {
+  return {p.q.dtype, p.store == Store::kSlotPerToken};
 }
 
 // `key` counts through the head's q and then its k.

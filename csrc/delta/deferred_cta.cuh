@@ -116,11 +116,13 @@ struct DeferredCta {
     for (int i = 0, index = threadIdx.x; i < kConvChannels; ++i, index += kThreads) {
       if (index >= conv_count) break;
       const int member = first_member + head_of(index - keys);
-      channels[i].fetch(
-          conv_step(p, row), conv, sequence,
+      const ConvInput input =
           index < keys
               ? key_input(p, p.key_dim, sequence, key_head(), first_key() + index)
-              : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys)));
+              : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys));
+      channels[i].fetch(conv_step(p), conv, sequence, input);
+      if constexpr (Shape.conv_scratch)
+        channels[i].use_scratch(log.conv_scratch, row, input.channel);
     }
     if constexpr (Shape.buffered()) {
       tile_of(0).copy_to(shared.tiles[warp], 0);

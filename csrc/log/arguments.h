@@ -3,7 +3,7 @@
 
 #include <climits>
 
-#include "common/binding.h"
+#include "common/step_arguments.h"
 #include "log/log.h"
 
 namespace ebbtide::log {
@@ -36,6 +36,32 @@ inline void require_head_sizes(const char* name, const Heads& heads, bool per_ch
   require(fits(heads.value_dim, kMaxValueDim) && fits(heads.key_dim, most_channels),
           "the head sizes of ", name, " must be multiples of 16 up to ", kMaxValueDim, " and ",
           most_channels, ", got ", heads.value_dim, " and ", heads.key_dim);
+}
+
+// Whether a deferred step is a verify. Its conv then keeps the history as if a slot table had one
+// slot in every column, in `state` or else in `scratch`.
+inline bool route_verify(const RoutingTensors& in, Routing& routing, Conv& conv,
+                         const Tensor& state, const OptionalTensor& scratch, Log& log) {
+  const auto tokens_of = [&](const Tensor& history) -> int {
+    return std::clamp<int64_t>(history.size(2) - (conv.width - 2), 0, INT_MAX);
+  };
+  if (scratch) {
+    require(!in.num_accepted, "pass either conv_scratch or num_accepted");
+    const View<3> view = in("conv_scratch", *scratch)
+                             .typed(state.scalar_type(), "of conv_state's dtype")
+                             .shaped({log.rows.count, state.size(1), Shape::kAny})
+                             .writable()
+                             .view<3>();
+    if (state.size(2) == 1) conv.state.stride[2] = view.stride[2];
+    require(scratch->size(2) == 1 || view.stride[2] == conv.state.stride[2],
+            "conv_scratch must have conv_state's stride between columns");
+    log.conv_scratch = {view.data, {view.stride[0], view.stride[1]}, view.dtype};
+    limit_length(routing, tokens_of(*scratch), "conv_scratch");
+  } else if (in.num_accepted) {
+    routing.slot_columns = tokens_of(state);
+    limit_length(routing, routing.slot_columns, "conv_state");
+  }
+  return scratch || in.num_accepted;
 }
 
 // A log of all layers, as the ops receive it.

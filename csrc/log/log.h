@@ -55,6 +55,7 @@ struct Log {
   float* scales;      // [row, value head, entry]
   float* decays;      // [row, value head, entry, 1 or key channel]
   int capacity;
+  View<2> conv_scratch;  // [row, channel], with the conv state's columns; takes a step's history
 };
 
 struct Heads {

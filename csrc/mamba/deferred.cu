@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     const unsigned others = plan.parts - 1;
     unsigned earlier = 0;
     if (others > 0 && threadIdx.x == 0) {
-      earlier = conv.scratch && logged == 0
+      earlier = log.conv_scratch && logged == 0
                     ? blockIdx.x
                     : atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
     }

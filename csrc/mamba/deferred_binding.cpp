@@ -45,11 +45,10 @@ void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a
   Conv conv =
       conv_of(in, p.routing, heads * dim + 2 * groups * dstate, conv_state, conv_weight, conv_bias);
   int64_t sequences = p.routing.sequences;
-  const log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
+  log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
       layer, log::rows_of(cursors, log_rows, sequences, state), log_heads, false, state);
   limit_length(p.routing, entries.capacity, "log");
-  p.verifying =
-      route_deferred_verify(in, p.routing, conv, conv_state, conv_scratch, entries.rows.count);
+  p.verifying = log::route_verify(in, p.routing, conv, conv_state, conv_scratch, entries);
   const Argument counts = in("arrivals", arrivals);
   p.arrivals = counts.int32().shaped({kAny}).dense().data<unsigned>();
   require(counts.size(0) >= sequences * groups, "arrivals needs ", sequences * groups,

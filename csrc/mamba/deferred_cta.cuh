@@ -66,7 +66,7 @@ struct DeferredCta {
     return group() * p.sizes.group_heads + first_member + own;
   }
   __device__ int rows() const { return heads * p.sizes.dim; }
-  __device__ ConvStep conv_step() const { return {p.x.dtype, p.verifying, row}; }
+  __device__ ConvStep conv_step() const { return {p.x.dtype, p.verifying}; }
 
   __device__ log::HeadLog log_of(int own) const {
     const auto& [groups, group_heads, dim, dstate] = p.sizes;
@@ -141,7 +141,7 @@ struct DeferredCta {
       ConvChannel channels[kConvBatch];
 #pragma unroll
       for (int i = 0, index = first; i < kConvBatch; ++i, index += kThreads) {
-        if (index < conv_count) channels[i].fetch(conv_step(), conv, sequence, conv_input(index));
+        if (index < conv_count) fetch_conv(channels[i], index);
       }
       if constexpr (Shape.buffered()) {
         if (warp * kTileRows < rows())
@@ -162,6 +162,12 @@ struct DeferredCta {
       if (lane() == 0) head.d = d.value(p.d.dtype);
     }
     ptx::wait_for_copies();
+  }
+
+  __device__ void fetch_conv(ConvChannel& channel, int index) const {
+    const ConvInput input = conv_input(index);
+    channel.fetch(conv_step(), conv, sequence, input);
+    channel.use_scratch(log.conv_scratch, row, input.channel);
   }
 
   // The history of B and C stays as it is while the group's other CTAs may read it.
@@ -235,7 +241,7 @@ struct DeferredCta {
 #pragma unroll 1
     for (int index = threadIdx.x; index < key_channels(); index += kThreads) {
       ConvChannel channel;
-      channel.fetch(conv_step(), conv, sequence, conv_input(index));
+      fetch_conv(channel, index);
       channel.run<ConvResults::kHistory>(conv_step(), conv, sequence.length, nullptr, 0);
     }
 #pragma unroll 1
