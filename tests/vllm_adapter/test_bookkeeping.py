@@ -441,6 +441,17 @@ def test_tensor_parallel_ranks_each_log_a_lone_mamba_group(monkeypatch):
     cross_a_boundary_and_return(engine, 11, 2, 3)
 
 
+@pytest.mark.parametrize("scenario", ["verify", "verify-async", "verify-uncached"])
+def test_a_prompt_of_one_token_joins_verifies(model, scenario):
+    engine = Engine(small_config(model, **SCENARIOS[scenario]))
+    engine.add(engine.worker.random_text(5), 12)
+    engine.step(), engine.step()
+    engine.add(engine.worker.random_text(1), 6)
+    engine.finish()
+    assert [request.num_output_tokens for request in engine.requests] == [12, 6]
+    assert engine.scheduler.dynamic_sd_lookup is None
+
+
 FAULTS = {
     "no boundary state": (model_state, "export_states", lambda *a, **k: None),
     "no flush": (model_state, "flush_log", lambda *a, **k: None),

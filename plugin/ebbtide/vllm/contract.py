@@ -123,9 +123,10 @@ DEFERRAL_NAMES = {
 }
 # It adds only specialized decode to the hybrids' model state.
 KIMI_MODEL_STATE = "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState"
+SCHEDULER_NAMES = {"vllm.v1.core.sched.scheduler:Scheduler": "add_request schedule"}
 ALL_NAMES = (
     *(HOOK_NAMES, GDN_NAMES, KDA_NAMES, MAMBA_NAMES, ATTENTION_NAMES),
-    *(ROUNDING_NAMES, PLANNING_NAMES, DEFERRAL_NAMES),
+    *(ROUNDING_NAMES, PLANNING_NAMES, DEFERRAL_NAMES, SCHEDULER_NAMES),
 )
 # Set by the layers' constructors.
 ATTENTION_ATTRIBUTES = (

@@ -1,4 +1,4 @@
-"""Attaches to vLLM at five points, each of which does nothing unless the flag was given."""
+"""Attaches to vLLM at a few points, each of which does nothing unless the flag was given."""
 
 from typing import Any
 
@@ -21,6 +21,10 @@ def install() -> None:
     precede(VllmConfig, "__post_init__", selection.translate_flag)
     precede(WorkerWrapperBase, "init_device", lambda w: startup.choose_layers(w.vllm_config))
     precede(WorkerWrapperBase, "initialize_from_config", startup.finish)
+    if not contract.VLLM.why_missing(contract.SCHEDULER_NAMES):
+        from ebbtide.vllm import short_prompts
+
+        precede(short_prompts.Scheduler, "add_request", short_prompts.note)
     if contract.VLLM.why_missing(contract.PLANNING_NAMES):
         return
     from vllm.v1.engine.core import EngineCore
