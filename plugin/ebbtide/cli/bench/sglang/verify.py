@@ -21,7 +21,7 @@ from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.contenders import Call
 from ebbtide.cli.bench.mamba_deferred.layers import channels_of, update_arguments
 from ebbtide.cli.bench.sglang.decode import gdn_norm, kda_norm, packed
-from ebbtide.sglang.verify_log import LoggedCache, committing, overlapping
+from ebbtide.sglang.verify_log import LoggedCache, overlapping
 
 
 class Model:
@@ -91,8 +91,8 @@ def ours(model: Model) -> Call:
         partial(op, **a | cache.step(n, model.slots, len(a["out"]), model.tokens)[1])
         for n, a in enumerate(model.layers)
     ]
-    stock_commit = scatter.scatter_mamba_states_after_mtp_verify
-    return _in_turn(steps, partial(committing, stock_commit, cache, *model.commit))
+    commit_histories = partial(scatter.scatter_conv_windows_after_mtp_verify, cache, *model.commit)
+    return _in_turn(steps, partial(cache.commit, *model.commit), commit_histories)
 
 
 def stock(model: Model) -> Call:
