@@ -12,9 +12,9 @@ from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli.bench import timing
+from ebbtide.cli.bench.timing import Call
 
 FACTOR, MOST_GROWTH = 10, 11
-Call = Callable[[], object]
 
 
 def gdn(batch: int, tokens: int = 1) -> DeltaCase:

@@ -37,9 +37,8 @@ def run(job, announce):
         answered = [sample for sample in driver.record.samples if sample.tokens]
         assert all(math.isfinite(x) for sample in answered for x in sample.logprobs)
         result.seen.update(requests=len(answered), tokens=sum(len(x.tokens) for x in answered))
-        if (
-            not job.selected
-        ):  # stock gives a prompt of one token a wrong state, which is no baseline
+        # Stock gives a prompt of one token a wrong state, which is no baseline.
+        if not job.selected:
             answered = [sample for sample in answered if len(sample.prompt) > 1]
         result.samples += driver.rng.sample(
             answered, min(len(answered), SAMPLED_REQUESTS // ROUNDS)

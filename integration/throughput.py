@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ebbtide.cli.bench.engine import model_shapes, records, tuning
 from ebbtide.cli.bench.engine.records import Contender, Scenario
-from servers import serving
+from servers import FLAG, serving
 
 
 class Load(NamedTuple):
@@ -29,7 +29,7 @@ WARM_UP = Load(64, 8, (1, 256), waves=1)
 LEAST_REQUESTS, MOST_RUNNING, LONGEST = 4, 256, 8192
 FIGURES = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms")
 FLAGS = {
-    Contender.EBBTIDE: ["--attention-backend=ebbtide"],
+    Contender.EBBTIDE: [FLAG],
     Contender.VLLM: [],
     Contender.REPLAYSSM: ["--use-replayssm"],
 }
@@ -52,9 +52,9 @@ def write_model(shape, folder):
     return folder
 
 
-def measure(model, scenario, contender, log, extra=()):
+def measure(model, scenario, contender, log):
     options = [*FLAGS[contender], "--load-format=dummy", "--language-model-only"]
-    options += [f"--max-num-seqs={MOST_RUNNING}", f"--max-model-len={LONGEST}", *extra]
+    options += [f"--max-num-seqs={MOST_RUNNING}", f"--max-model-len={LONGEST}"]
     if scenario is Scenario.MTP:
         options.append(f"--speculative-config={json.dumps(MTP)}")
     full_batch = records.Workload(requests=MOST_RUNNING)

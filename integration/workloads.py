@@ -5,13 +5,12 @@ import json
 import random
 from collections import Counter
 from dataclasses import dataclass, field
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 from checkpoints import QWEN
-from ebbtide.cli import child, probe, vllm_engine
+from ebbtide.cli import child, inputs, probe, vllm_engine
 from ebbtide.cli.parity import models
 from ebbtide.cli.parity.records import Sample
 from ebbtide.vllm import startup
@@ -39,7 +38,7 @@ def speculation(method, drafts=3, **options):
 
 
 def text_for(folder):
-    return models.tokenise(str(folder), "\n".join(topics.values()))
+    return models.tokenise(str(folder), inputs.read_text(None))
 
 
 def in_child(work, job):

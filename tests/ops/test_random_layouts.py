@@ -24,6 +24,9 @@ MAMBA = st.builds(MambaCase, LENGTHS, dim=SIZES, dstate=SIZES, **COMMON, **TYPES
 OPS = [(kind, DELTA) for kind in ("recurrent", "step", "deferred")]
 OPS += [(kind, MAMBA) for kind in ("update", "deferred")]
 OUTSIDE = [-(2**31), -2, 2**31 - 1, 2**24]
+each_op = pytest.mark.parametrize(
+    ("kind", "cases"), OPS, ids=lambda x: x if isinstance(x, str) else ""
+)
 
 
 def seeded(device):
@@ -49,7 +52,7 @@ def restride(arguments, rng, dense_axes):
     return arguments
 
 
-@pytest.mark.parametrize(("kind", "cases"), OPS, ids=lambda x: x if isinstance(x, str) else "")
+@each_op
 def test_steps(kind, cases, device):
     @seeded(device)
     @given(cases, st.randoms(use_true_random=True))
@@ -60,7 +63,7 @@ def test_steps(kind, cases, device):
     check()
 
 
-@pytest.mark.parametrize(("kind", "cases"), OPS, ids=lambda x: x if isinstance(x, str) else "")
+@each_op
 def test_slots_outside_the_pool_touch_none_of_it(kind, cases, device):
     """The pool is the middle of a larger one, so the slots next to it can be watched too."""
 
