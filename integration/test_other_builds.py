@@ -19,6 +19,13 @@ from servers import FLAG, SMALL, assert_likely, complete, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 ROOT = Path(__file__).parents[1]
+ATTENTION_TESTS = (
+    "head_sizes_and_queries",
+    "pages",
+    "options",
+    "lengths_and_pages_out_of_range",
+    "pages_further_apart_than_32_bits",
+)
 
 
 def build(architectures, folder):
@@ -48,7 +55,11 @@ def test_the_portable_kernels_run_from_ptx(minor, tmp_path):
     code, checks = doctor(environment)
     assert checks["ebbtide"]["detail"].endswith(f"sm_8{minor}, compute_8{minor}")
     assert code == 0, checks
-    tests = ["test_random_layouts.py", "test_delta.py::test_head_sizes", "test_conv_scratch.py"]
+    tests = ["test_random_layouts.py", "test_conv_scratch.py"]
+    tests += [f"test_delta.py::test_{name}" for name in ("head_sizes", "head_ratios")]
+    tests += ["test_delta.py::test_only_the_recurrence_takes_olmos_head_sizes"]
+    if minor == 9:  # attention needs FP8
+        tests += [f"test_attention.py::test_{name}" for name in ATTENTION_TESTS]
     command = [sys.executable, "-m", "pytest", "-q", "-m=gpu", *tests]
     subprocess.run(command, cwd=ROOT / "tests/ops", env=environment, check=True)
 
