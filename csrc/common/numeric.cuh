@@ -78,7 +78,10 @@ __device__ inline float fast_sigmoid(float x) {
   return ptx::reciprocal(1.f + ptx::exp2(-kLog2e * x));
 }
 
-__device__ inline float silu(float x) { return x * sigmoid(x); }
+template <float Sigmoid(float) = sigmoid>
+__device__ inline float silu(float x) {
+  return x * Sigmoid(x);
+}
 
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 

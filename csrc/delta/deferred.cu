@@ -14,7 +14,6 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
     const auto attempt = [&]<DeferredShape Shape>() {
       const DeferredPlan plan = deferred_plan(problem, Shape.heads, device);
       const bool fits = problem.max_length <= Shape.tokens &&
-                        (Shape.conv_scratch || !log.conv_scratch) &&
                         (!Shape.buffered() || arch_for(device.compute).bulk_copies) &&
                         (!Shape.pinned || (common_case && plan.heads == Shape.heads)) &&
                         sizeof(DeferredShared<State, PerChannel, Shape>) <= device.shared_bytes;
@@ -29,13 +28,10 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
   constexpr DeferredShape kThree{3, kShortStep, true}, kTwo{2, kShortStep, true};
   constexpr DeferredShape kOne{1, kShortStep, true}, kLong{1, log::kMaxEntries, true};
   constexpr DeferredShape kGeneral{1, log::kMaxEntries, false};
-  // Small batches, where the scratch's addresses would hold up the conv's loads.
-  constexpr DeferredShape kOneInPlace{1, kShortStep, true, false};
   return with_float_type(p.state.dtype, [&]<typename State>() {
     return p.gates.per_channel
-               ? first_of.template operator()<State, true, kOneInPlace, kOne, kGeneral>()
-               : first_of.template
-                 operator()<State, false, kThree, kTwo, kOneInPlace, kOne, kLong, kGeneral>();
+               ? first_of.template operator()<State, true, kOne, kGeneral>()
+               : first_of.template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
   });
 }
 

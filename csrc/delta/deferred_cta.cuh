@@ -121,8 +121,7 @@ struct DeferredCta {
               ? key_input(p, p.key_dim, sequence, key_head(), first_key() + index)
               : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys));
       channels[i].fetch(conv_step(p), conv, sequence, input);
-      if constexpr (Shape.conv_scratch)
-        channels[i].use_scratch(log.conv_scratch, row, input.channel);
+      channels[i].use_scratch(log.conv_scratch, row, input.channel);
     }
     if constexpr (Shape.buffered()) {
       tile_of(0).copy_to(shared.tiles[warp], 0);

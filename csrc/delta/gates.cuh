@@ -40,6 +40,12 @@ class GateInputs {
   Scalar g_, beta_, a_log_, bias_;
 };
 
+// The output norm's gate.
+template <float Sigmoid(float) = sigmoid>
+__device__ inline float gate_of(const Norm& norm, float z) {
+  return norm.sigmoid_gate ? Sigmoid(z) : silu<Sigmoid>(z);
+}
+
 // What q and k are multiplied by, given their sums of squares.
 __device__ inline float q_scale_of(const Params& p, float squares) {
   return p.l2_norm ? p.scale * rsqrtf(squares + kL2Epsilon) : p.scale;

@@ -137,7 +137,6 @@ struct DeferredShape {
   int heads;
   int tokens;
   bool pinned;
-  bool conv_scratch = true;  // may be given
 
   // Few tokens leave room in shared memory for the state to wait in.
   EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }

@@ -77,7 +77,7 @@ struct ConvBlock {
         float sum = first[c];
 #pragma unroll
         for (int i = 0; i < kMaxConvWidth; ++i) sum = fmaf(weights[i][c], x[t + i][c], sum);
-        results[c] = sum * fast_sigmoid(sum);
+        results[c] = silu<fast_sigmoid>(sum);
       }
       output(t, Quad<T>::rounded(results));
     }

@@ -3,6 +3,7 @@
 // Grid: a few value heads, for each run of a sequence's tokens in turn. A warp takes one head.
 #include "common/launch.cuh"
 #include "common/quad.cuh"
+#include "delta/gates.cuh"
 #include "delta/geometry.h"
 #include "delta/kernels.h"
 #include "delta/sequence.cuh"
@@ -78,7 +79,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       outputs[row][t].widen(values), gates[row][t].widen(z);
 #pragma unroll
       for (int c = 0; c < kQuadChannels; ++c)
-        values[c] *= factor * weights[row][c].value(norm.weight.dtype) * gate_of(norm, z[c]);
+        values[c] *=
+            factor * weights[row][c].value(norm.weight.dtype) * gate_of<fast_sigmoid>(norm, z[c]);
       store_quad<T>(first_of(p.out, row) + t * p.out.stride[0], p.out, values);
     }
   }

@@ -32,10 +32,6 @@ __device__ inline Checkpoint checkpoint_of(const Params& p, const Prefill& prefi
   return {wanted ? offset : 0, slot};
 }
 
-__device__ inline float gate_of(const Norm& norm, float z) {
-  return norm.sigmoid_gate ? fast_sigmoid(z) : z * fast_sigmoid(z);
-}
-
 // Output of a sequence that is not run: zeros for padding, NaN for one that is too long.
 __device__ inline void fill_skipped(const Params& p, const Sequence& sequence, int key_head,
                                     int member, int first_column, int columns) {

@@ -34,8 +34,7 @@ class OutGate {
     const float scale = __fdividef(1.f, out_scale_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float z = z_[i].value(p.q.dtype);
-      const float gate = norm.sigmoid_gate ? sigmoid(z) : silu(z);
+      const float gate = gate_of(norm, z_[i].value(p.q.dtype));
       gates[i] = scale * weight_[i].value(norm.weight.dtype) * gate;
     }
     return {gates[0], gates[1], gates[2], gates[3]};

@@ -6,6 +6,7 @@
 
 #include "delta/chunk/shared.cuh"
 #include "delta/chunk/work.cuh"
+#include "delta/gates.cuh"
 
 namespace ebbtide::delta::chunk {
 
@@ -114,7 +115,8 @@ class Normaliser {
     Values z;
     widen<Bf16>(z, z_words);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) values[i] *= factor * weights[i] * gate_of(norm_, z[i]);
+    for (int i = 0; i < kChannels; ++i)
+      values[i] *= factor * weights[i] * gate_of<fast_sigmoid>(norm_, z[i]);
   }
 
   __device__ void write(char* out, const Values& x, bool wanted) const {
