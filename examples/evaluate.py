@@ -4,6 +4,7 @@ Takes a Hugging Face ID or a folder, or else uses the bundled small Qwen. A seco
 the engine's options, as in `max_model_len=4096,attention_backend=None` for stock vLLM.
 """
 
+import os
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -51,6 +52,8 @@ def evaluate(engine: str, **options: object) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    # The harness never stops the engine, and Python would wait at exit for its process.
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     model, extra = (*sys.argv[1:], "")[:2] if sys.argv[1:] else (str(BUNDLED), "")
     options = {"pretrained": model, "attention_backend": "ebbtide", "max_model_len": 1024}
     print(make_table(evaluate("vllm", **options | simple_parse_args_string(extra))))

@@ -29,7 +29,9 @@ def test_the_local_tasks_tell_a_trained_model():
 def test_the_harness_scores_alike_with_the_flag():
     def evaluate(options):
         command = [sys.executable, EVALUATE, QWEN, options]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+        )
         assert done.returncode == 0, done.stdout[-5000:]
         return done.stdout
 
