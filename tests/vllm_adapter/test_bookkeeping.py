@@ -147,7 +147,7 @@ class Engine:
         self.seen["copies"] += len(work.kv_cache_block_copies or ())
         self.in_flight.append((work, self.worker.run(work, accepts, pad)))
         now = self.worker.log.lengths
-        self.seen["steps far from a boundary"] += not self.worker.state._near_boundary
+        self.seen["steps far from a boundary"] += not self.worker.state._vllm_copies
         self.seen["write-backs"] += int(((now < lengths) & (now > 0)).sum())
         self.settle(self.config.max_concurrent_batches - 1)
         if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
@@ -268,6 +268,18 @@ def test_the_host_sees_every_boundary_coming(model, depth):
         engine.finish()
     assert engine.seen["hits"] == 8
     assert engine.seen["steps far from a boundary"] > 8
+
+
+@pytest.mark.parametrize("scenario", ["decode", "verify"])
+def test_a_prompt_that_passes_a_boundary_writes_out_no_other_state(model, scenario, monkeypatch):
+    engine, writes = Engine(small_config(model, 32, **SCENARIOS[scenario])), []
+    for name in ("export_states", "flush_log"):
+        monkeypatch.setattr(model_state, name, lambda *a, name=name, **k: writes.append(name))
+    engine.add(engine.worker.random_text(3), 12)
+    engine.step(), engine.step()
+    engine.add(engine.worker.random_text(42), 2)
+    engine.finish()
+    assert not writes
 
 
 @pytest.mark.parametrize("scenario", ["decode-partial-hits", "verify-partial-hits"])

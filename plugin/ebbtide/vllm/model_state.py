@@ -64,7 +64,7 @@ class DeferringModelState(MambaHybridModelState):
         for index, layer in enumerate(self._layers):
             layer.log = LayerLog(self._log, index, self._device_rows[1], arrivals)
         self._batch: Any = None
-        self._near_boundary = False
+        self._vllm_copies = False
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -81,10 +81,12 @@ class DeferringModelState(MambaHybridModelState):
     def preprocess_state(
         self, input_batch: Any, block_tables: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """Dummy batches don't come here. Away from boundaries vLLM's copies have nothing to do."""
+        """Dummy batches don't come here. Only prompts and boundaries need vLLM's copies."""
         self._batch, self._batch_tables = input_batch, block_tables
-        self._near_boundary = self.prefix_caching and self._may_meet_a_boundary()
-        if self._near_boundary:
+        if self.prefix_caching:
+            self._near_boundary = self._may_meet_a_boundary()
+            self._vllm_copies = bool((self._near_boundary | input_batch.is_prefilling_np).any())
+        if self._vllm_copies:
             super().preprocess_state(input_batch, block_tables, *args, **kwargs)
 
     def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -107,27 +109,28 @@ class DeferringModelState(MambaHybridModelState):
     def postprocess_state(
         self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor
     ) -> None:
-        counts = num_computed_tokens if self._near_boundary else None
+        counts = num_computed_tokens if self._vllm_copies else None
         super().postprocess_state(idx_mapping, num_sampled, counts)
-        if not self._may_have_entries[self._batch_rows].any():
+        logged = self._may_have_entries[self._batch_rows]
+        if not logged.any():
             return
         rows, accepted = self._device_rows[0, : len(idx_mapping)], num_sampled.int()
         commit_log(self._log, log_rows=rows, num_accepted=accepted)
-        if self._near_boundary:
+        if not self._vllm_copies:
+            return
+        if (logged & self._near_boundary).any():
             self._write_boundaries(rows, idx_mapping, accepted, num_computed_tokens[idx_mapping])
-            # A prompt's last tokens may run as a step, and vLLM can cache its state mid-block.
-            self._flush(self._batch.is_prefilling_np)
+        # A prompt's last tokens may run as a step, and vLLM can cache its state mid-block.
+        self._flush(self._batch.is_prefilling_np)
 
-    def _may_meet_a_boundary(self) -> bool:
-        """Whether any request can end a block in this step, or have another live block than in its
+    def _may_meet_a_boundary(self) -> Mask:
+        """Which requests can end a block in this step, or have another live block than in their
         last. The host's counts include the drafts of steps in flight, which may yet be rejected."""
         batch, config, block = self._batch, self.vllm_config, self._mamba_ctx.block_size
-        if batch.is_prefilling_np.any():
-            return True
         drafts, computed = config.num_speculative_tokens, batch.num_computed_tokens_np
         earliest = computed - drafts * config.max_concurrent_batches - 1
         latest = computed + np.maximum(batch.num_scheduled_tokens, drafts)
-        return bool((latest // block > np.maximum(earliest, 0) // block).any())
+        return latest // block > np.maximum(earliest, 0) // block
 
     def _write_boundaries(
         self, rows: Tensor, requests: Tensor, accepted: Tensor, computed: Tensor
