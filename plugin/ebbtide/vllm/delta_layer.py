@@ -24,6 +24,7 @@ from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
 from ebbtide.vllm.served_layer import ServedLayer
 
 Rows = TypeVar("Rows", Steps, Prefills)
+Arguments = dict[str, Any]
 Projections = Sequence[Tensor]  # each with a row for every token
 
 
@@ -94,11 +95,18 @@ class DeltaLayer(ServedLayer):
 
     def _serve(self, inputs: Projections, out: Tensor) -> None:
         batch = self._batch()
-        steps, prefills = split_batch(batch) if batch else (None, Prefills(slice(None), None))
+        if not batch:  # a profile run
+            if self.why_stock_prefill:
+                self._stock_prefill(inputs, out, Prefills(slice(None), None))
+            else:
+                out.zero_()
+            return
+        steps, prefills = split_batch(batch)
+        own = self._own_arguments(out)
         if steps:
-            run_on(steps, self._step, inputs, out)
+            run_on(steps, partial(self._step, own), inputs, out)
         if prefills:
-            run = self._stock_prefill if self.why_stock_prefill else self._prefill
+            run = self._stock_prefill if self.why_stock_prefill else partial(self._prefill, own)
             run_on(prefills, run, inputs, out)
 
     def _batch(self) -> Any:
@@ -115,56 +123,46 @@ class DeltaLayer(ServedLayer):
         finally:
             context.attn_metadata = whole_batch
 
+    def _own_arguments(self, out: Tensor) -> Arguments:
+        """The layer's weights and pools. vLLM may replace either between two batches."""
+        (history, state, *_), conv, norm = self.kv_cache, self.conv1d, self._norm()
+        return {
+            "state": state,
+            "conv_state": history if is_conv_state_dim_first() else history.mT,
+            "conv_weight": conv.weight.squeeze(1),
+            "conv_bias": conv.bias,
+            "norm_weight": norm.weight,
+            "norm_eps": norm.eps,
+            "gate": "sigmoid" if norm.gate == "sigmoid" else "silu",
+            "out_scale": self._out_scale(out),
+            "null_slot": NULL_BLOCK_ID,
+            **self._gates(),
+        }
+
     def _call(
-        self, op: Callable[..., Tensor], inputs: Projections, out: Tensor, **routing: Any
+        self, op: Callable[..., Tensor], inputs: Projections, out: Tensor, arguments: Arguments
     ) -> None:
         """The conv, the recurrence and the norm, from and into the pools."""
         q, k, v, g, beta, z = self._unpack(inputs)
-        history, state = self.kv_cache[:2]
-        norm = self._norm()
-        op(
-            *(q, k, v, g, beta, state),
-            conv_state=history if is_conv_state_dim_first() else history.mT,
-            conv_weight=self.conv1d.weight.squeeze(1),
-            conv_bias=self.conv1d.bias,
-            z=z,
-            norm_weight=norm.weight,
-            norm_eps=norm.eps,
-            gate="sigmoid" if norm.gate == "sigmoid" else "silu",
-            out_scale=self._out_scale(out),
-            out=out.view(v.shape),
-            null_slot=NULL_BLOCK_ID,
-            **self._gates(),
-            **routing,
-        )
+        op(q, k, v, g, beta, z=z, out=out if out.ndim == v.ndim else out.view_as(v), **arguments)
 
-    def _step(self, inputs: Projections, out: Tensor, rows: Steps) -> None:
-        step: Callable[..., Tensor] = fused_delta_step
-        slots = rows.slots
-        if self.log:
-            log, layer, log_rows, _ = self.log
-            slots = slots[:, 0] if slots.ndim == 2 else slots
-            step = partial(
-                deferred_delta_step, log=log, layer=layer, log_rows=log_rows[: len(slots)]
-            )
-        self._call(
-            *(step, inputs, out),
-            slots=slots,
-            cu_seqlens=rows.cu_seqlens,
-            num_accepted=rows.num_accepted,
-        )
-
-    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
-        batch: Any = rows.metadata
-        if batch is None:  # a profile run
-            out.zero_()
+    def _step(self, own: Arguments, inputs: Projections, out: Tensor, rows: Steps) -> None:
+        arguments = own | {"cu_seqlens": rows.cu_seqlens, "num_accepted": rows.num_accepted}
+        if not self.log:
+            self._call(fused_delta_step, inputs, out, arguments | {"slots": rows.slots})
             return
-        checkpoint = batch.checkpoint
-        self._call(
-            *(prefill_delta_rule, inputs, out),
-            slots=batch.non_spec_state_indices_tensor,
-            cu_seqlens=batch.non_spec_query_start_loc,
-            has_initial_state=batch.has_initial_state,
-            checkpoint_offsets=checkpoint and checkpoint.checkpoint_offsets,
-            checkpoint_slots=checkpoint and checkpoint.state_indices,
-        )
+        log, layer, log_rows, _ = self.log
+        slots = rows.live_slots
+        arguments.update(slots=slots, log=log, layer=layer, log_rows=log_rows[: slots.shape[0]])
+        self._call(deferred_delta_step, inputs, out, arguments)
+
+    def _prefill(self, own: Arguments, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+        batch = rows.metadata
+        routing = {
+            "slots": batch.non_spec_state_indices_tensor,
+            "cu_seqlens": batch.non_spec_query_start_loc,
+            "has_initial_state": batch.has_initial_state,
+            "checkpoint_offsets": batch.checkpoint and batch.checkpoint.checkpoint_offsets,
+            "checkpoint_slots": batch.checkpoint and batch.checkpoint.state_indices,
+        }
+        self._call(prefill_delta_rule, inputs, out, own | routing)

@@ -25,6 +25,11 @@ class Steps:
     cu_seqlens: Tensor | None = None
     num_accepted: Tensor | None = None
 
+    @cached_property
+    def live_slots(self) -> Tensor:
+        """Without the columns that are for drafts."""
+        return self.slots[:, 0] if self.slots.ndim == 2 else self.slots
+
 
 @dataclass(frozen=True)
 class Prefills:
