@@ -4,12 +4,14 @@ import json
 import os
 import re
 import time
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ebbtide.cli.bench.engine import model_shapes, records, tuning
+from ebbtide.cli.bench.engine.in_vllm import PIPELINED_HOST
 from ebbtide.cli.bench.engine.records import Contender, Scenario
 from servers import FLAG, serving
 
@@ -25,7 +27,7 @@ LOADS = {
     "chat": Load(256, 128, (1, 16, 64, 256), waves=2),
     "long context": Load(4096, 128, (1, 16, 256), waves=1),
 }
-WARM_UP = Load(64, 8, (1, 256), waves=1)
+WARM_UPS = [Load(64, 8, (1, 256), waves=1), Load(4096, 8, (1, 4), waves=1)]
 LEAST_REQUESTS, MOST_RUNNING, LONGEST = 4, 256, 8192
 FIGURES = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms")
 FLAGS = {
@@ -33,11 +35,9 @@ FLAGS = {
     Contender.VLLM: [],
     Contender.REPLAYSSM: ["--use-replayssm"],
 }
-MTP = {
-    "method": "mtp",
-    "num_speculative_tokens": records.DRAFTS,
-    "rejection_sample_method": "synthetic",
-    "synthetic_acceptance_length": records.SYNTHETIC_ACCEPTANCE,
+SCENARIO_FLAGS = {
+    Scenario.PLAIN: [f"--{name.replace('_', '-')}={x}" for name, x in PIPELINED_HOST.items()],
+    Scenario.MTP: [f"--speculative-config={json.dumps(records.SYNTHETIC_MTP)}"],
 }
 
 
@@ -53,12 +53,11 @@ def write_model(shape, folder):
 
 
 def measure(model, scenario, contender, log):
-    options = [*FLAGS[contender], "--load-format=dummy", "--language-model-only"]
+    options = [*FLAGS[contender], *SCENARIO_FLAGS[scenario]]
+    options += ["--load-format=dummy", "--language-model-only"]
     options += [f"--max-num-seqs={MOST_RUNNING}", f"--max-model-len={LONGEST}"]
-    if scenario is Scenario.MTP:
-        options.append(f"--speculative-config={json.dumps(MTP)}")
-    full_batch = records.Workload(requests=MOST_RUNNING)
-    job = tuning.tuned(records.Job(str(model), None, full_batch, 0, [], scenario, contender))
+    job = records.Job(str(model), None, records.Workload(MOST_RUNNING), 0, [], scenario, contender)
+    job = tuning.tuned(replace(job, tuned_batches=LOADS["chat"].concurrencies))
     tuned = {"VLLM_TUNED_CONFIG_FOLDER": job.tuned_settings} if job.tuned_settings else {}
 
     began = time.perf_counter()
@@ -67,15 +66,16 @@ def measure(model, scenario, contender, log):
         serving(log, "vllm.entrypoints.cli.main", "serve", model, *options) as server,
     ):
         start_seconds = time.perf_counter() - began
-        drive(server.port, model, WARM_UP, first_seed=0)
+        for n, load in enumerate(WARM_UPS):
+            drive(server.port, model, load, first_seed=10 * n)
         points = {
             name: drive(server.port, model, load, first_seed=100 * n)
             for n, (name, load) in enumerate(LOADS.items(), 1)
         }
-    cache = re.search(r"KV cache size: ([\d,]+) tokens", log.read_text())
+    cache = re.findall(r"KV cache size: ([\d,]+) tokens", log.read_text())[-1]
     return {
         "start_seconds": round(start_seconds, 1),
-        "cache_tokens": int(cache[1].replace(",", "")),
+        "cache_tokens": int(cache.replace(",", "")),
         "loads": points,
     }
 
@@ -100,6 +100,7 @@ def drive(port, model, load, first_seed):
             "max-concurrency": concurrency,
             "temperature": 0,
             "seed": seed,
+            "extra-body": json.dumps({"seed": seed}),  # so that all servers accept the same drafts
         }
         given = [f"--{name}={value}" for name, value in options.items()]
         with mock.patch.dict(os.environ, no_proxy="127.0.0.1"):

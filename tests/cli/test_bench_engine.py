@@ -119,17 +119,18 @@ def test_vllm_reads_the_tuned_settings(monkeypatch, tmp_path):
         tuning.measure, "draw", lambda shape, seed: drawn.append(shape) or {"state": None}
     )
     monkeypatch.setattr(tuning.vllm_kernel, "is_tuned", lambda state: False)
-    monkeypatch.setattr(tuning.vllm_kernel, "fastest_launch", lambda step: (16, 2))
+    launches = iter([(4, 8), (16, 2)])
+    monkeypatch.setattr(tuning.vllm_kernel, "fastest_launch", lambda step: next(launches))
     monkeypatch.setattr(mamba_ssm, "get_ssm_device_name", lambda: "a_gpu")
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", folder)
     model = str(model_shapes.write_config("nemotron-3-nano-4b", tmp_path))
     tuning.write_settings(
-        Job(model, None, Workload(), 1, [], Scenario.MTP, Contender.VLLM, folder), print
+        Job(model, None, Workload(), 1, [], Scenario.MTP, Contender.VLLM, folder, (1, 128)), print
     )
-    assert drawn == [Shape(4, 128, "float32", 96, 80, 128)]
+    assert drawn == [Shape(4, batch, "float32", 96, 80, 128) for batch in (1, 128)]
     monkeypatch.setattr(mamba_ssm, "get_ssm_configs", mamba_ssm.get_ssm_configs.__wrapped__)
     choose = mamba_ssm._try_get_optimal_ssm_config_cached.__wrapped__
-    assert choose(80, 128, 100, 96, "float32", False) == (16, 2)
+    assert [choose(80, 128, batch, 96, "float32", False) for batch in (2, 100)] == [(4, 8), (16, 2)]
 
 
 def test_a_nemotron_checkpoint_meets_replayssm_with_mtp(engines, monkeypatch, tmp_path):

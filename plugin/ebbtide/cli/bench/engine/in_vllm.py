@@ -12,7 +12,8 @@ from ebbtide.cli import probe, vllm_engine
 from ebbtide.cli.bench.engine.records import (
     CAPACITY_TOKENS,
     DRAFTS,
-    SYNTHETIC_ACCEPTANCE,
+    MTP,
+    SYNTHETIC_MTP,
     Contender,
     Job,
     Run,
@@ -89,12 +90,7 @@ def engine_arguments(job: Job) -> Any:
 
     arguments.use_replayssm = job.contender is Contender.REPLAYSSM
     if job.scenario is Scenario.MTP:
-        arguments.speculative_config = {"method": "mtp", "num_speculative_tokens": DRAFTS}
-        if job.random_weights:
-            arguments.speculative_config |= {
-                "rejection_sample_method": "synthetic",
-                "synthetic_acceptance_length": SYNTHETIC_ACCEPTANCE,
-            }
+        arguments.speculative_config = dict(SYNTHETIC_MTP if job.random_weights else MTP)
     return arguments
 
 

@@ -9,6 +9,11 @@ DRAFTS = 3
 SYNTHETIC_ACCEPTANCE = 2.8  # tokens a step; random weights would have every draft rejected
 CAPACITY_TOKENS = 1000  # the length of the requests in which a cache is measured
 UNTIMED_STAGES = 3  # start-up, warm-up and the profiled repeat
+MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS}
+SYNTHETIC_MTP = MTP | {
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_length": SYNTHETIC_ACCEPTANCE,
+}
 
 
 class Scenario(StrEnum):
@@ -56,6 +61,7 @@ class Job:
     scenario: Scenario
     contender: Contender
     tuned_settings: str | None = None  # a folder of launch settings for vLLM's kernels
+    tuned_batches: tuple[int, ...] = ()  # that they cover, beside the workload's
 
     @property
     def random_weights(self) -> bool:

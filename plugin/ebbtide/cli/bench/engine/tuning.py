@@ -23,24 +23,26 @@ def tuned(job: Job) -> Job:
 
 
 def write_settings(job: Job, announce: child.Announce) -> None:
-    """Times a full batch's step. This runs in a child process."""
+    """Times a step at each batch size. This runs in a child process."""
     from vllm.model_executor.layers.mamba.ops import mamba_ssm
 
-    config, batch = _config(job), job.workload.requests
+    config, settings = _config(job), {}
     heads, dim, dstate = (
         config[n] for n in ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
     )
     tokens = 1 + DRAFTS if job.scenario is Scenario.MTP else 1
-    step = measure.draw(Shape(tokens, batch, "float32", heads, dim, dstate), 0)
-    if vllm_kernel.is_tuned(step["state"]):
-        return
-    rows, warps = vllm_kernel.fastest_launch(step)
+    for batch in sorted({*job.tuned_batches, job.workload.requests}):
+        step = measure.draw(Shape(tokens, batch, "float32", heads, dim, dstate), 0)
+        if vllm_kernel.is_tuned(step["state"]):
+            return
+        rows, warps = vllm_kernel.fastest_launch(step)
+        settings[batch * heads] = {"BLOCK_SIZE_M": rows, "num_warps": warps}
     name = mamba_ssm.get_ssm_config_file_name(
         dim, dstate, "float32", mamba_ssm.get_ssm_device_name()
     )
     file = Path(str(job.tuned_settings), name)
     file.parent.mkdir()
-    file.write_text(json.dumps({batch * heads: {"BLOCK_SIZE_M": rows, "num_warps": warps}}))
+    file.write_text(json.dumps(settings))
 
 
 def _config(job: Job) -> dict[str, Any]:
