@@ -3,7 +3,7 @@
 import torch
 
 from ebbtide.ops import mamba
-from ebbtide.ops.attention import MAX_DECODE_TOKENS, max_decode_tokens
+from ebbtide.ops.attention import HEAD_SIZES, MAX_DECODE_TOKENS, max_decode_tokens
 from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, HEAD_DIMS, MAX_STEP_TOKENS
 from ebbtide.ops.library import has_warpgroup_mma, why_no_kernels
 
@@ -49,6 +49,12 @@ def why_no_chunks(dtype: torch.dtype, key_dim: int, value_dim: int) -> str | Non
         return "needs --dtype bfloat16"
     if torch.cuda.is_available() and not has_warpgroup_mma(torch.cuda.current_device()):
         return NEEDS_HOPPER
+    return None
+
+
+def why_no_attention_heads(key_size: int, value_size: int) -> str | None:
+    if key_size not in HEAD_SIZES or value_size != key_size:
+        return f"the head size isn't {', '.join(map(str, HEAD_SIZES[:-1]))} or {HEAD_SIZES[-1]}"
     return None
 
 

@@ -8,10 +8,13 @@ from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBac
 from sglang.srt.runtime_context import get_exec, get_parallel
 from torch import Tensor
 
-from ebbtide.adapters.rules import is_short_prefill, why_no_attention_on_this_gpu
+from ebbtide.adapters.rules import (
+    is_short_prefill,
+    why_no_attention_heads,
+    why_no_attention_on_this_gpu,
+)
 from ebbtide.adapters.table import SHORT_PREFILLS
 from ebbtide.ops.attention import (
-    HEAD_SIZES,
     PREFILL_PAGE_MULTIPLE,
     max_decode_tokens,
     paged_attention,
@@ -66,9 +69,7 @@ def _why_stock(backend: Any, settings: Settings) -> str | None:
 def _why_unfit(layer: Any) -> str | None:
     if layer.attn_type.value != "decoder" or layer.is_cross_attention or layer.use_irope:
         return "the layer isn't a decoder's plain self-attention"
-    if layer.head_dim not in HEAD_SIZES or layer.v_head_dim != layer.head_dim:
-        return "the head size isn't 64, 128 or 256"
-    return None
+    return why_no_attention_heads(layer.head_dim, layer.v_head_dim)
 
 
 class EbbtideAttentionBackend(FlashAttentionBackend):

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ebbtide.adapters.rules import why_no_attention_on_this_gpu
-from ebbtide.ops.attention import HEAD_SIZES
+from ebbtide.adapters.rules import why_no_attention_heads, why_no_attention_on_this_gpu
 from ebbtide.settings import Settings
 from ebbtide.vllm import contract
 from ebbtide.vllm.families import why_off
@@ -50,8 +49,8 @@ def _why_stock(layer: Any, config: Any) -> str | None:
         return "needs --kv-cache-dtype fp8"
     if layer.attn_type != "decoder":
         return "the layer isn't a decoder's self-attention"
-    if layer.head_size not in HEAD_SIZES or layer.head_size_v != layer.head_size:
-        return "the head size isn't 64, 128 or 256"
+    if problem := why_no_attention_heads(layer.head_size, layer.head_size_v):
+        return problem
     if config.attention_config.backend or config.attention_config.backend_per_kind:
         return "another attention backend was named"
     if problem := why_no_attention_on_this_gpu():

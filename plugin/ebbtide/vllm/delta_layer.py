@@ -1,8 +1,7 @@
 """What the GDN and KDA layers share, which is all but their projections and gates."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +10,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
@@ -47,8 +44,6 @@ def run_on(
 
 class DeltaLayer(ServedLayer):
     # From vLLM's layer.
-    prefix: str
-    kv_cache: tuple[Tensor, ...]
     conv1d: Any
     cache_config: Any
     get_state_dtype: Callable[[], tuple[torch.dtype, ...]]
@@ -109,26 +104,12 @@ class DeltaLayer(ServedLayer):
             run = self._stock_prefill if self.why_stock_prefill else partial(self._prefill, own)
             run_on(prefills, run, inputs, out)
 
-    def _batch(self) -> Any:
-        by_layer = get_forward_context().attn_metadata
-        return by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
-
-    @contextmanager
-    def _as_the_batch(self, rows: Prefills) -> Iterator[None]:
-        """Shows vLLM's own code only these rows."""
-        context = get_forward_context()
-        whole_batch, context.attn_metadata = context.attn_metadata, {self.prefix: rows.scheduled}
-        try:
-            yield
-        finally:
-            context.attn_metadata = whole_batch
-
     def _own_arguments(self, out: Tensor) -> Arguments:
         """The layer's weights and pools. vLLM may replace either between two batches."""
-        (history, state, *_), conv, norm = self.kv_cache, self.conv1d, self._norm()
+        conv, norm = self.conv1d, self._norm()
         return {
-            "state": state,
-            "conv_state": history if is_conv_state_dim_first() else history.mT,
+            "state": self.kv_cache[1],
+            "conv_state": self._conv_state(),
             "conv_weight": conv.weight.squeeze(1),
             "conv_bias": conv.bias,
             "norm_weight": norm.weight,

@@ -131,7 +131,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
             qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
             b, a = self.split_ba(ba)
         core = qkvz.new_empty(out.shape) if out.dtype == FP8 else out
-        with self._as_the_batch(rows):  # without metadata, it compiles its kernels
+        with self._as_the_batch(rows.scheduled):  # without metadata, it compiles its kernels
             self._forward_core(qkv, b, a, core)
         if rows.metadata is None:  # a profile run, in which nothing has written `core`
             core.zero_()

@@ -55,5 +55,5 @@ class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
 
     def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         qkv, g, beta, z = inputs
-        with self._as_the_batch(rows):
+        with self._as_the_batch(rows.scheduled):
             super()._forward(qkv, g[None], z, beta[None], out[None])

@@ -8,9 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
@@ -81,9 +79,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         return DeferredBackend if deferred else super().get_attn_backend()
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
-        context = get_forward_context()
-        by_layer = context.attn_metadata
-        batch: Any = by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
+        batch = self._batch()
         if (accepted := getattr(batch, "num_accepted_p", None)) is not None:
             self._drop_rejected_inputs(batch.state_indices_tensor_p, accepted)
         if batch is None or self.why_stock or not batch.num_decodes:
@@ -98,15 +94,8 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         else:
             self._step(projected, out, steps)
         if prefills:
-            context.attn_metadata = {self.prefix: prefills}
-            try:
+            with self._as_the_batch(prefills):
                 super().conv_ssm_forward(projected_states[steps.tokens :], output[steps.tokens :])
-            finally:
-                context.attn_metadata = by_layer
-
-    def _conv_state(self) -> Tensor:
-        history: Tensor = self.kv_cache[0]
-        return history if is_conv_state_dim_first() else history.mT
 
     def _deferred_step(self, projected: Tensor, out: Tensor, rows: Steps, own: LayerLog) -> None:
         _, channels, dt = self.heads.mamba(projected)

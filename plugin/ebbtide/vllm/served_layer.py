@@ -1,12 +1,16 @@
 """What our layers share, and what the runner's side of deferred writes asks of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from ebbtide.adapters.projections import Heads
 from ebbtide.ops.log import StateLog
@@ -20,6 +24,10 @@ class LayerLog(NamedTuple):
 
 
 class ServedLayer(ABC):
+    # From vLLM's layer.
+    prefix: str
+    kv_cache: tuple[Tensor, ...]
+
     has_channel_gate = False
     why_stock: str | None  # why vLLM's kernels run it after all
     why_stock_prefill: str | None  # the same for its prefill, in a family that has ours
@@ -42,3 +50,22 @@ class ServedLayer(ABC):
     def rounding(self) -> dict[str, Any]:
         """Arguments for one call of an op that writes states. By default, it rounds to nearest."""
         return {}
+
+    def _batch(self) -> Any:
+        """The layer's metadata, or None in a profile run."""
+        by_layer = get_forward_context().attn_metadata
+        return by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
+
+    @contextmanager
+    def _as_the_batch(self, metadata: Any) -> Iterator[None]:
+        """Shows vLLM's own code only a part of the batch."""
+        context = get_forward_context()
+        whole_batch, context.attn_metadata = context.attn_metadata, {self.prefix: metadata}
+        try:
+            yield
+        finally:
+            context.attn_metadata = whole_batch
+
+    def _conv_state(self) -> Tensor:
+        history = self.kv_cache[0]
+        return history if is_conv_state_dim_first() else history.mT
