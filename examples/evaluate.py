@@ -1,7 +1,8 @@
 """Runs lm-evaluation-harness through vLLM with ebbtide, on two tasks that need no download.
 
-Takes a Hugging Face ID or a folder, or else uses the bundled small Qwen. A second argument adds to
-the engine's options, as in `max_model_len=4096,attention_backend=None` for stock vLLM.
+Needs `pip install lm-eval`. Takes a Hugging Face ID or a folder, or else uses the bundled small
+Qwen. A second argument adds to the engine's options, as in
+`max_model_len=4096,attention_backend=None` for stock vLLM.
 """
 
 import os

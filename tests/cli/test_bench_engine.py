@@ -201,7 +201,7 @@ def test_ebbtide_is_not_compared_with_itself(engines):
         (["qwen3.5-27b"], "write --shape qwen3.5-27b"),
         (["--shape=qwen9"], "choose from qwen3.5-0.8b, qwen3.5-9b, qwen3.5-27b"),
         (["--shape=qwen3.5-9b", "--model", QWEN], "not both"),
-        (["--model=./no/such/model"], "is not a folder, and can't be fetched"),
+        (["--model=./no/such/model"], "there is no folder ./no/such/model"),
         (["--attention-backend", "ebbtide"], "selects ebbtide itself"),
         (["--worker-extension-cls=a.B"], "sets --worker-extension-cls itself"),
     ],

@@ -21,7 +21,7 @@ GIB_NEEDED = 20
 FORCED = "ebbtide "  # and an algorithm, names our op with that one
 
 AnyShape = TypeVar("AnyShape")
-MustsOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a must.")]
+MustsOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
 
 
 def bench(

@@ -1,5 +1,6 @@
 """`ebbtide parity`: does a model give the same tokens with ebbtide as without?"""
 
+import sys
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -77,6 +78,8 @@ def _compare(
 
         def announce(stage: str, name: str = name) -> None:
             progress.update(task, description=f"{name}: {stage}", advance=1)
+            if progress.disable:
+                print(f"{name}: {stage}", file=sys.stderr)
 
         runs.append(runner.run(replace(job, selected=selected), announce))
     progress.update(task, description="rescoring in fp32", completed=2 * STAGES + 1)

@@ -72,10 +72,20 @@ def _score(model: Any, samples: list[Sample]) -> Tensor:
     return torch.cat(scores)
 
 
+def _refuse_a_wrong_path(model: str) -> None:
+    """transformers would take it for a name on the Hub."""
+    path = Path(model)
+    if path.is_file():
+        raise CommandError(f"{model} is a file; give the folder of the checkpoint")
+    if not path.is_dir() and (model.startswith((".", "/", "~")) or len(path.parts) > 2):
+        raise CommandError(f"there is no folder {model}")
+
+
 @contextmanager
 def _loading(model: str) -> Iterator[Any]:
     if not installed_version("transformers"):
         raise CommandError("parity needs transformers, which the `vllm` extra brings")
+    _refuse_a_wrong_path(model)
     # transformers would use these packages' kernels, which work below fp32 precision.
     sys.modules.update(dict.fromkeys(ACCELERATORS, cast(ModuleType, None)))
     torch.backends.cudnn.allow_tf32 = False
@@ -87,7 +97,8 @@ def _loading(model: str) -> Iterator[Any]:
     try:
         yield transformers
     except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
+        lines = str(error).strip().splitlines()
+        cause = " ".join(map(str.strip, lines)) if lines[0].rstrip().endswith(":") else lines[0]
         if Path(model).is_dir():
             raise CommandError(f"can't load the model in {model}: {cause}") from None
         raise CommandError(

@@ -15,7 +15,7 @@ GDN = measure.Family(DeltaReference, contenders.installed)
 
 
 def deferred(
-    quick: Annotated[bool, typer.Option("--quick", help="Time only shapes with a goal.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Time only the main shapes.")] = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
