@@ -60,6 +60,7 @@ sanitize: install
 
 docs: install
 	python benchmarks/write_docs.py
+	python benchmarks/serving.py
 
 sweep:
 	mkdir -p build

@@ -1,6 +1,7 @@
 """Tables and plots the reports of integration/test_throughput.py.
 
-python benchmarks/serving.py serving.svg serving-*.json
+python benchmarks/serving.py serving.svg serving-*.json   # prints the tables
+python benchmarks/serving.py                              # writes docs/serving.md and its plot
 """
 
 import json
@@ -10,48 +11,83 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from write_docs import markdown_table, save
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+from write_docs import DOCS, HERE, markdown_table, save
 
 Report = dict[str, Any]
 OURS = "ebbtide"
 SPEED, TAIL = "output_throughput", "p99_tpot_ms"
-TIMES = ("median_ttft_ms", "median_tpot_ms", TAIL)
+TIMES = {"median_ttft_ms": ",.0f", "median_tpot_ms": ".1f", TAIL: ".2f"}
 MOST_BEHIND = 0.01  # the goal for tokens/s; the 99th percentile's is to be no worse
+PUBLISHED = [
+    HERE / f"serving-{shape}-{scenario}.json"
+    for shape in ("qwen3.5-9b", "nemotron-3-nano-4b")
+    for scenario in ("plain", "mtp")
+]
+
+
+def load(files: list[Path]) -> list[Report]:
+    return [json.loads(file.read_text()) for file in files]
 
 
 def title(report: Report) -> str:
     return f"{report['shape']}, {'MTP' if report['scenario'] == 'mtp' else 'plain decode'}"
 
 
+def beside(ours: float, theirs: float) -> str:
+    return f"{theirs:,.0f} (**{ours / theirs:.2f}x**)"
+
+
+def goals_missed(ours: Report, peers: dict[str, Report]) -> Iterator[str]:
+    for name, theirs in peers.items():
+        if ours[SPEED] < (1 - MOST_BEHIND) * theirs[SPEED]:
+            yield f"tokens/s, to {name}"
+        if ours[TAIL] > theirs[TAIL]:
+            yield f"p99, to {name}"
+
+
 def rows(report: Report) -> Iterator[list[str]]:
-    """Each point, beside the peer that serves the most tokens there."""
-    peers = {name: run["loads"] for name, run in report["runs"].items()}
-    for load, points in peers.pop(OURS).items():
+    others = {name: run["loads"] for name, run in report["runs"].items()}
+    for load, points in others.pop(OURS).items():
         for n, ours in enumerate(points):
-            at_this_point = [(name, loads[load][n]) for name, loads in peers.items()]
-            best, theirs = max(at_this_point, key=lambda peer: peer[1][SPEED])
-            ratio = ours[SPEED] / theirs[SPEED]
+            peers = {name: loads[load][n] for name, loads in others.items()}
+            everyone = ours, *peers.values()
             yield [
-                *(load, str(ours["concurrency"]), best),
-                f"{ours[SPEED]:,.0f} / {theirs[SPEED]:,.0f} (**{ratio:.2f}x**)",
-                *(f"{ours[name]:,.1f} / {theirs[name]:,.1f}" for name in TIMES),
-                "met" if ratio >= 1 - MOST_BEHIND and ours[TAIL] <= theirs[TAIL] else "missed",
+                *(load, str(ours["concurrency"]), f"{ours[SPEED]:,.0f}"),
+                *(beside(ours[SPEED], theirs[SPEED]) for theirs in peers.values()),
+                *(" / ".join(format(x[name], TIMES[name]) for x in everyone) for name in TIMES),
+                "; ".join(goals_missed(ours, peers)),
             ]
 
 
 def tables(report: Report) -> str:
-    speeds = ["Load", "Requests", "Peer", "Tokens/s", "First token, ms", "Token, ms", "p99", "Goal"]
+    runs = {OURS: report["runs"][OURS]} | report["runs"]
+    speeds = ["Load", "Requests", *runs, "First token, ms", "Token, ms", "p99, ms", "Goal missed"]
+    cache = runs[OURS]["cache_tokens"]
     starts = (
-        [name, f"{run['cache_tokens']:,}", f"{run['start_seconds']:.0f}"]
-        for name, run in report["runs"].items()
+        [
+            name,
+            f"{cache:,}" if name == OURS else beside(cache, run["cache_tokens"]),
+            f"{run['start_seconds']:.0f}",
+        ]
+        for name, run in runs.items()
     )
     return "\n\n".join(
         [
-            f"### {title(report)}\n\nOn an {report['gpu']}, as ebbtide / peer.",
+            f"### {title(report)}",
             markdown_table(speeds, rows(report)),
             markdown_table(["Server", "Cache, tokens", "Start, s"], starts),
         ]
     )
+
+
+def page(reports: list[Report]) -> str:
+    machines = dict.fromkeys(
+        f"{report['gpu']}, with {', '.join(map(' '.join, report['versions'].items()))}"
+        for report in reports
+    )
+    template = (HERE / "serving.template.md").read_text()
+    return template.format(machine="; ".join(machines), tables="\n\n".join(map(tables, reports)))
 
 
 def plot(reports: list[Report]) -> Figure:
@@ -62,8 +98,12 @@ def plot(reports: list[Report]) -> Figure:
         for report, panel in zip(reports, row, strict=True):
             for name, run in report["runs"].items():
                 x, y = ([p[key] for p in run["loads"][load]] for key in ("median_tpot_ms", SPEED))
-                panel.plot(x, y, "o-", label=name)
+                panel.plot(x, y, "o-", label=name, zorder=3 if name == OURS else 2)
             panel.set(title=f"{title(report)}\n{load}", xscale="log")
+            panel.title.set_fontsize(10)
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.xaxis.set_major_formatter(ScalarFormatter())
+            panel.xaxis.set_minor_formatter(NullFormatter())
             panel.legend(frameon=False)
     figure.supxlabel("Median time per token, ms")
     figure.supylabel("Output tokens/s")
@@ -71,7 +111,10 @@ def plot(reports: list[Report]) -> Figure:
 
 
 if __name__ == "__main__":
-    picture, *files = map(Path, sys.argv[1:])
-    results = [json.loads(file.read_text()) for file in files]
-    print(*map(tables, results), sep="\n\n")
+    picture, *files = list(map(Path, sys.argv[1:])) or [DOCS / "serving.svg"]
+    results = load(files or PUBLISHED)
+    if sys.argv[1:]:
+        print(*map(tables, results), sep="\n\n")
+    else:
+        (DOCS / "serving.md").write_text(page(results))
     save(plot(results), picture)
