@@ -26,7 +26,7 @@ PUBLISHED = [
 ]
 
 
-def load(files: list[Path]) -> list[Report]:
+def read(files: list[Path]) -> list[Report]:
     return [json.loads(file.read_text()) for file in files]
 
 
@@ -111,10 +111,11 @@ def plot(reports: list[Report]) -> Figure:
 
 
 if __name__ == "__main__":
-    picture, *files = list(map(Path, sys.argv[1:])) or [DOCS / "serving.svg"]
-    results = load(files or PUBLISHED)
     if sys.argv[1:]:
+        picture, *files = map(Path, sys.argv[1:])
+        results = read(files)
         print(*map(tables, results), sep="\n\n")
     else:
+        picture, results = DOCS / "serving.svg", read(PUBLISHED)
         (DOCS / "serving.md").write_text(page(results))
     save(plot(results), picture)

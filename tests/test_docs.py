@@ -17,7 +17,7 @@ def test_the_performance_page_is_generated_from_the_committed_results():
 def test_the_serving_page_is_generated_from_the_committed_results(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     script = runpy.run_path(str(ROOT / "benchmarks/serving.py"))
-    page = script["page"](script["load"](script["PUBLISHED"]))
+    page = script["page"](script["read"](script["PUBLISHED"]))
     assert (ROOT / "docs/serving.md").read_text() == page, "run `make docs`"
 
 
@@ -39,9 +39,9 @@ def test_serving_points_are_judged_against_every_peer(tmp_path):
         return {"cache_tokens": 1000, "start_seconds": 30, "loads": {"chat": chat}}
 
     runs = {
-        "ebbtide": run((100, 2), (100, 2), (100, 3)),
-        "vLLM": run((100.5, 2), (90, 2), (50, 2)),
-        "ReplaySSM": run((80, 2), (102, 2), (40, 9)),
+        "ebbtide": run((100, 2), (100, 2), (100, 2), (100, 3)),
+        "vLLM": run((100.5, 2), (100.5, 2), (90, 2), (50, 2)),
+        "ReplaySSM": run((80, 1), (80, 2), (102, 2), (40, 9)),
     }
     report = {"shape": "9b", "scenario": "mtp", "gpu": "H100", "loads": {"chat": {}}, "runs": runs}
     (tmp_path / "report").write_text(json.dumps(report))
@@ -49,6 +49,7 @@ def test_serving_points_are_judged_against_every_peer(tmp_path):
     page = subprocess.check_output(command, cwd=tmp_path, text=True)
     verdicts = re.findall(r"chat .*?\*\*(.*?)x.*\(\*\*(.*)x.*\| (.*) \|", page)
     assert verdicts == [
+        ("1.00", "1.25", "p99, to ReplaySSM"),
         ("1.00", "1.25", ""),
         ("1.11", "0.98", "tokens/s, to ReplaySSM"),
         ("2.00", "2.50", "p99, to vLLM"),
