@@ -65,6 +65,9 @@ class DeferringModelState(MambaHybridModelState):
             layer.log = LayerLog(self._log, index, self._device_rows[1], arrivals)
         self._batch: Any = None
         self._vllm_copies = False
+        # CUDA loads a kernel at its first launch. Those for boundaries are slow to load, and do
+        # nothing elsewhere, so they also run at the first commit, which is in vLLM's warm-up.
+        self._needs_warm_up = self.prefix_caching
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -83,9 +86,9 @@ class DeferringModelState(MambaHybridModelState):
     ) -> None:
         """Dummy batches don't come here. Only prompts and boundaries need vLLM's copies."""
         self._batch, self._batch_tables = input_batch, block_tables
-        if self.prefix_caching:
-            self._near_boundary = self._may_meet_a_boundary()
-            self._vllm_copies = bool((self._near_boundary | input_batch.is_prefilling_np).any())
+        self._vllm_copies = self.prefix_caching and bool(
+            (self._may_meet_a_boundary() | input_batch.is_prefilling_np).any()
+        )
         if self._vllm_copies:
             super().preprocess_state(input_batch, block_tables, *args, **kwargs)
 
@@ -116,12 +119,14 @@ class DeferringModelState(MambaHybridModelState):
             return
         rows, accepted = self._device_rows[0, : len(idx_mapping)], num_sampled.int()
         commit_log(self._log, log_rows=rows, num_accepted=accepted)
-        if not self._vllm_copies:
-            return
-        if (logged & self._near_boundary).any():
+        if self._needs_warm_up or (
+            self._vllm_copies and (logged & self._may_meet_a_boundary()).any()
+        ):
             self._write_boundaries(rows, idx_mapping, accepted, num_computed_tokens[idx_mapping])
-        # A prompt's last tokens may run as a step, and vLLM can cache its state mid-block.
-        self._flush(self._batch.is_prefilling_np)
+            self._needs_warm_up = False
+        if self._vllm_copies:
+            # A prompt's last tokens may run as a step, and vLLM can cache its state mid-block.
+            self._flush(self._batch.is_prefilling_np)
 
     def _may_meet_a_boundary(self) -> Mask:
         """Which requests can end a block in this step, or have another live block than in their
