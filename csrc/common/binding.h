@@ -6,12 +6,13 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <sstream>
 #include <stdexcept>
-#include <vector>
 
 #include "common/device.h"
+#include "common/shape.h"
 #include "common/view.h"
 
 namespace ebbtide {
@@ -19,25 +20,6 @@ namespace ebbtide {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
-
-struct Shape : std::vector<int64_t> {
-  using vector::vector;
-  static constexpr int64_t kAny = -1;
-
-  Shape followed_by(int64_t size) const {
-    Shape longer = *this;
-    longer.push_back(size);
-    return longer;
-  }
-
-  friend std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
-    stream << "[";
-    for (size_t i = 0; i < shape.size(); ++i) {
-      stream << (i ? ", " : "") << (shape[i] == kAny ? "*" : std::to_string(shape[i]));
-    }
-    return stream << "]";
-  }
-};
 
 template <typename... Parts>
 void require(bool condition, const Parts&... message) {
@@ -51,22 +33,64 @@ inline void require_success(cudaError_t status) {
   if (status != cudaSuccess) require(false, "CUDA error: ", cudaGetErrorString(status));
 }
 
+// A tensor, or a part of one. It doesn't keep the memory alive.
 class Argument {
  public:
   Argument(const char* name, const Tensor& tensor, const Tensor& anchor,
            const char* anchor_name = "state")
-      : name_(name), tensor_(tensor), sizes_(tensor.sizes()), strides_(tensor.strides()) {
+      : name_(name), type_(tensor.scalar_type()), element_size_(tensor.element_size()) {
     require(tensor.device() == anchor.device(), name, " must be on the same device as ",
             anchor_name);
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    require(sizes.size() <= Shape::kMaxRank, name, " can have at most ", Shape::kMaxRank,
+            " dimensions, got ", sizes.size());
+    data_ = static_cast<char*>(tensor.data_ptr());
+    sizes_ = Shape(std::span(sizes.data(), sizes.size()));
+    strides_ = Shape(std::span(strides.data(), strides.size()));
   }
 
   int rank() const { return sizes_.size(); }
   int64_t size(int axis) const { return sizes_[axis]; }
+  ScalarType type() const { return type_; }
+
+  // These four are torch's views, for an argument whose shape has been checked. This one is
+  // [first : first + count], and like it stops at the end.
+  Argument rows(int64_t first, int64_t count) const {
+    Argument part = *this;
+    first = std::min(first, sizes_[0]);
+    part.data_ += first * byte_stride(0);
+    part.sizes_[0] = std::min(count, sizes_[0] - first);
+    return part;
+  }
+
+  // A run of an axis from `first` on, as axes of `shape`.
+  Argument unflattened(int axis, int64_t first, const Shape& shape) const {
+    Shape strides = shape;
+    int64_t stride = strides_[axis];
+    for (int i = shape.size() - 1; i >= 0; stride *= shape[i--]) strides[i] = stride;
+    Argument part = *this;
+    part.data_ += first * byte_stride(axis);
+    part.sizes_ = sizes_.replacing(axis, shape), part.strides_ = strides_.replacing(axis, strides);
+    return part;
+  }
+
+  Argument squeezed(int axis) const {
+    Argument shorter = *this;
+    shorter.sizes_ = sizes_.replacing(axis, {}), shorter.strides_ = strides_.replacing(axis, {});
+    return shorter;
+  }
+
+  Argument transposed(int axis, int other) const {
+    Argument swapped = *this;
+    std::swap(swapped.sizes_[axis], swapped.sizes_[other]);
+    std::swap(swapped.strides_[axis], swapped.strides_[other]);
+    return swapped;
+  }
 
   const Argument& shaped(const Shape& expected) const {
     const auto fits = [](int64_t want, int64_t got) { return want == Shape::kAny || want == got; };
     if (!std::ranges::equal(expected, sizes_, fits)) {
-      require(false, name_, " must have shape ", expected, ", got ", shape());
+      require(false, name_, " must have shape ", expected, ", got ", sizes_);
     }
     return *this;
   }
@@ -91,11 +115,13 @@ class Argument {
 
   // Each axis must step over all those with smaller strides.
   const Argument& writable() const {
-    std::vector<std::pair<int64_t, int64_t>> axes;
+    std::array<std::pair<int64_t, int64_t>, Shape::kMaxRank> places;
+    size_t count = 0;
     for (int axis = 0; axis < rank(); ++axis) {
       if (sizes_[axis] == 0) return *this;
-      if (sizes_[axis] > 1) axes.emplace_back(strides_[axis], sizes_[axis]);
+      if (sizes_[axis] > 1) places[count++] = {strides_[axis], sizes_[axis]};
     }
+    const std::span axes(places.data(), count);
     std::ranges::sort(axes);
     int64_t extent = 1;
     for (const auto& [stride, size] : axes) {
@@ -120,35 +146,38 @@ class Argument {
   }
 
   const Argument& dense() const {
-    require(tensor_.is_contiguous() && reinterpret_cast<uintptr_t>(tensor_.data_ptr()) % 16 == 0,
-            name_, " must be contiguous and aligned to 16 bytes");
+    bool contiguous = true;
+    int64_t elements = 1;
+    for (int axis = rank() - 1; axis >= 0; elements *= sizes_[axis--]) {
+      contiguous &= sizes_[axis] == 1 || strides_[axis] == elements;
+    }
+    require((contiguous || elements == 0) && reinterpret_cast<uintptr_t>(data_) % 16 == 0, name_,
+            " must be contiguous and aligned to 16 bytes");
     return *this;
   }
 
   template <typename T>
   T* data() const {
-    return static_cast<T*>(tensor_.data_ptr());
+    return reinterpret_cast<T*>(data_);
   }
 
   // Axes that the tensor lacks get stride 0, and those beyond Rank are left out.
   template <int Rank>
   View<Rank> view() const {
-    View<Rank> view{static_cast<char*>(tensor_.data_ptr()), {}, dtype()};
+    View<Rank> view{data_, {}, dtype()};
     for (int axis = 0; axis < std::min(Rank, rank()); ++axis) view.stride[axis] = byte_stride(axis);
     return view;
   }
 
  private:
   const Argument& aligned(int axes) const {
-    uint64_t offsets = reinterpret_cast<uintptr_t>(tensor_.data_ptr());
+    uint64_t offsets = reinterpret_cast<uintptr_t>(data_);
     for (int axis = 0; axis < axes; ++axis) offsets |= sizes_[axis] > 1 ? byte_stride(axis) : 0;
     require(offsets % 16 == 0, name_, " must have its address and strides aligned to 16 bytes");
     return *this;
   }
 
-  Shape shape() const { return Shape(sizes_.begin(), sizes_.end()); }
-  ScalarType type() const { return tensor_.scalar_type(); }
-  int64_t byte_stride(int axis) const { return strides_[axis] * tensor_.element_size(); }
+  int64_t byte_stride(int axis) const { return strides_[axis] * element_size_; }
 
   DType dtype() const {
     switch (type()) {
@@ -170,9 +199,18 @@ class Argument {
   }
 
   const char* name_;
-  const Tensor& tensor_;
-  torch::headeronly::IntHeaderOnlyArrayRef sizes_, strides_;
+  ScalarType type_;
+  int64_t element_size_;
+  char* data_;
+  Shape sizes_, strides_;
 };
+
+using OptionalArgument = std::optional<Argument>;
+
+inline OptionalArgument optional_argument(const char* name, const OptionalTensor& tensor,
+                                          const Tensor& anchor) {
+  return tensor ? OptionalArgument({name, *tensor, anchor}) : std::nullopt;
+}
 
 // Each op has a `_check_` twin that stops before the launch. The CPU implementation calls it, so
 // both devices refuse the same inputs in the same words.

@@ -73,17 +73,14 @@ inline void limit_length(Routing& routing, int64_t limit, const char* source) {
 }
 
 inline Conv conv_of(const RoutingTensors& in, const Routing& routing, int64_t channels,
-                    const Tensor& state, const Tensor& weight, const OptionalTensor& bias) {
+                    const Argument& state, const Argument& weight, const OptionalTensor& bias) {
   Conv conv{};
-  conv.weight = in("conv_weight", weight).floating().shaped({channels, Shape::kAny}).view<2>();
+  conv.weight = weight.floating().shaped({channels, Shape::kAny}).view<2>();
   require(weight.size(1) >= 2 && weight.size(1) <= kMaxConvWidth, "conv_weight must have 2 to ",
           kMaxConvWidth, " taps, got ", weight.size(1));
   conv.width = weight.size(1);
-  conv.state = in("conv_state", state)
-                   .floating()
-                   .shaped({in.state.size(0), channels, Shape::kAny})
-                   .writable()
-                   .view<3>();
+  conv.state =
+      state.floating().shaped({in.state.size(0), channels, Shape::kAny}).writable().view<3>();
   const int64_t columns = int64_t{conv.width} - 2 + routing.slot_columns;
   require(state.size(2) >= columns, "conv_state needs ", columns, " columns, got ", state.size(2));
   if (bias) conv.bias = in("conv_bias", *bias).floating().shaped({channels}).view<1>();

@@ -13,9 +13,19 @@ namespace ebbtide::delta {
 
 constexpr int64_t kAny = Shape::kAny;
 
-// In schema order.
-struct Common {
-  const Tensor &out, &state, &q, &k, &v, &g, &beta;
+// What every op has a row of for each token.
+struct Operands {
+  Argument out, q, k, v, g, beta;
+};
+
+inline Operands operands_of(const Tensor& out, const Tensor& state, const Tensor& q,
+                            const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta) {
+  return {{"out", out, state}, {"q", q, state}, {"k", k, state},
+          {"v", v, state},     {"g", g, state}, {"beta", beta, state}};
+}
+
+struct Common : Operands {
+  const Tensor& state;
   const OptionalTensor &slots, &cu_seqlens, &num_accepted, &a_log, &dt_bias;
   std::optional<double> lower_bound;
   double beta_scale, scale;
@@ -64,11 +74,11 @@ inline void require_head_dim(const char* name, int64_t size, Kernels kernels, in
 inline Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_heads,
                       int64_t key_dim) {
   Gates gates{};
-  const Argument g = in("g", in.g);
+  const Argument& g = in.g;
   gates.per_channel = g.rank() > static_cast<int>(heads.leading.size());
   gates.g = heads.view<4>(
       g.floating().shaped(gates.per_channel ? heads.leading.followed_by(key_dim) : heads.leading));
-  gates.beta = heads.view<3>(in("beta", in.beta).floating().shaped(heads.leading));
+  gates.beta = heads.view<3>(in.beta.floating().shaped(heads.leading));
   if (in.a_log) gates.a_log = in("A_log", *in.a_log).floating().shaped({value_heads}).view<1>();
   if (in.dt_bias) {
     require(in.a_log.has_value(), "dt_bias needs A_log");
@@ -88,12 +98,12 @@ inline Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_h
 
 // Fills in all but the output, whose type depends on the op.
 inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels) {
-  const Argument q = in("q", in.q), k = in("k", in.k), v = in("v", in.v);
+  const Argument &q = in.q, &k = in.k, &v = in.v;
   q.floating().shaped({kAny, kAny, kAny});
   const int64_t tokens = q.size(0), key_heads = q.size(1), key_dim = q.size(2);
-  k.typed(in.q.scalar_type(), "of q's dtype").shaped({tokens, key_heads, key_dim});
+  k.typed(in.q.type(), "of q's dtype").shaped({tokens, key_heads, key_dim});
   const bool grouped = v.rank() == 4;
-  v.typed(in.q.scalar_type(), "of q's dtype")
+  v.typed(in.q.type(), "of q's dtype")
       .shaped(grouped ? Shape{tokens, key_heads, kAny, kAny} : Shape{tokens, kAny, kAny});
   const int64_t value_heads = v.size(1) * (grouped ? v.size(2) : 1),
                 value_dim = v.size(v.rank() - 1);
@@ -119,8 +129,8 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels
   p.routing = routing_of(in.routing(), "q", tokens, kernels == Kernels::kDeferredStep);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
   // Several CTAs read a head's q and k, at any time.
-  const void* out = in.out.data_ptr();
-  require(tokens == 0 || (out != in.q.data_ptr() && out != in.k.data_ptr()), "out can't be q or k");
+  const char* out = in.out.data<char>();
+  require(tokens == 0 || (out != q.data<char>() && out != k.data<char>()), "out can't be q or k");
   p.q = q.view<3>();
   p.k = k.view<3>();
   p.v = heads.view<4>(v);
@@ -132,29 +142,45 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels
 
 // An output of q's dtype, shaped as v.
 inline View<4> output_of(const Common& in, const Params& p, const HeadLayout& heads) {
-  const Argument out = in("out", in.out);
-  return heads.columns(out.typed(in.q.scalar_type(), "of q's dtype").writable(), p.value_dim);
+  return heads.columns(in.out.typed(in.q.type(), "of q's dtype").writable(), p.value_dim);
 }
 
+struct ConvArguments {
+  Argument state, weight;
+  const OptionalTensor& bias;
+};
+
+inline Conv conv_of(const Common& in, const Params& p, const ConvArguments& conv) {
+  return conv_of(in.routing(), p.routing, conv_channels(p), conv.state, conv.weight, conv.bias);
+}
+
+struct NormArguments {
+  Argument z;
+  const Tensor& weight;
+  double eps;
+  bool sigmoid_gate;
+  const OptionalTensor& out_scale;
+};
+
 // The norm, and the output that it leads to.
-inline Norm norm_of(const Common& in, Params& p, const HeadLayout& heads, const Tensor& z,
-                    const Tensor& weight, double eps, bool sigmoid_gate,
-                    const OptionalTensor& out_scale) {
+inline Norm norm_of(const Common& in, Params& p, const HeadLayout& heads,
+                    const NormArguments& given) {
+  const auto& [z, weight, eps, sigmoid_gate, out_scale] = given;
   Norm norm{};
-  norm.z = heads.columns(in("z", z).typed(in.q.scalar_type(), "of q's dtype"), p.value_dim);
+  norm.z = heads.columns(z.typed(in.q.type(), "of q's dtype"), p.value_dim);
   norm.weight = in("norm_weight", weight).floating().shaped({p.value_dim}).view<1>();
   require(eps > 0, "norm_eps must be positive, got ", eps);
   norm.eps = eps;
   norm.sigmoid_gate = sigmoid_gate;
 
-  const Argument output = in("out", in.out);
+  const Argument& output = in.out;
   if (out_scale) {
     in("out_scale", *out_scale).typed(ScalarType::Float, "float32");
     require(out_scale->numel() == 1, "out_scale must have one element, got ", out_scale->numel());
     norm.out_scale = static_cast<const float*>(out_scale->data_ptr());
     output.typed(ScalarType::Float8_e4m3fn, "float8_e4m3fn when out_scale is given");
   } else {
-    output.typed(in.q.scalar_type(), "of q's dtype");
+    output.typed(in.q.type(), "of q's dtype");
   }
   p.out = heads.columns(output.writable(), p.value_dim);
   return norm;

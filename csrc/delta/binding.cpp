@@ -1,9 +1,7 @@
 // Checks the arguments of the recurrence and the steps, and registers them.
 #include <climits>
 
-#include "delta/arguments.h"
-#include "delta/kernels.h"
-#include "log/arguments.h"
+#include "delta/step_call.h"
 
 namespace ebbtide::delta {
 namespace {
@@ -22,8 +20,17 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
                           OptionalTensor scratch_states, OptionalTensor scratch_rows,
                           OptionalTensor scratch_updates, OptionalTensor scratch_keys,
                           OptionalTensor scratch_log_decays) {
-  const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
-                  cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
+  const Common in{operands_of(out, state, q, k, v, g, beta),
+                  state,
+                  slots,
+                  cu_seqlens,
+                  num_accepted,
+                  a_log,
+                  dt_bias,
+                  lower_bound,
+                  beta_scale,
+                  scale,
+                  l2_norm,
                   null_slot};
   auto [p, heads] = params_of(in, Kernels::kRecurrent);
   p.out = output_of(in, p, heads);
@@ -88,20 +95,21 @@ void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Te
                       bool l2_norm, int64_t null_slot, Tensor conv_state, Tensor conv_weight,
                       OptionalTensor conv_bias, Tensor z, Tensor norm_weight, double norm_eps,
                       bool sigmoid_gate, OptionalTensor out_scale) {
-  const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
-                  cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
+  const Common in{operands_of(out, state, q, k, v, g, beta),
+                  state,
+                  slots,
+                  cu_seqlens,
+                  num_accepted,
+                  a_log,
+                  dt_bias,
+                  lower_bound,
+                  beta_scale,
+                  scale,
+                  l2_norm,
                   null_slot};
-  auto [p, heads] = params_of(in, Kernels::kFusedStep);
-  limit_length(p.routing, kStagedTokens, "the fused step");
-  if (p.store == Store::kSlotPerToken) limit_length(p.routing, p.routing.slot_columns, "slots");
-  const Conv conv =
-      conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
-  const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
-
-  if (!Launch || !has_work(p)) return;
-  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
-    return run_step(p, conv, norm, device, stream);
-  });
+  const StepCall step(in, {in("conv_state", conv_state), in("conv_weight", conv_weight), conv_bias},
+                      {in("z", z), norm_weight, norm_eps, sigmoid_gate, out_scale}, std::nullopt);
+  if (Launch && step.has_work()) run_on_device_of(state, step);
 }
 
 template <bool Launch>
@@ -114,26 +122,26 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
                          bool sigmoid_gate, OptionalTensor out_scale, Tensor keys, Tensor updates,
                          Tensor scales, Tensor decays, Tensor cursors, OptionalTensor log_rows,
                          int64_t layer, OptionalTensor conv_scratch) {
-  const Common in{out,        state,        q,     k,       v,           g,          beta,  slots,
-                  cu_seqlens, num_accepted, a_log, dt_bias, lower_bound, beta_scale, scale, l2_norm,
+  const Common in{operands_of(out, state, q, k, v, g, beta),
+                  state,
+                  slots,
+                  cu_seqlens,
+                  num_accepted,
+                  a_log,
+                  dt_bias,
+                  lower_bound,
+                  beta_scale,
+                  scale,
+                  l2_norm,
                   null_slot};
-  auto [p, heads] = params_of(in, Kernels::kDeferredStep);
-  Conv conv =
-      conv_of(in.routing(), p.routing, conv_channels(p), conv_state, conv_weight, conv_bias);
-  const Norm norm = norm_of(in, p, heads, z, norm_weight, norm_eps, sigmoid_gate, out_scale);
-  int64_t sequences = p.routing.sequences;
-  log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
-      layer, log::rows_of(cursors, log_rows, sequences, state),
-      {p.key_heads, p.group, p.key_dim, p.value_dim}, p.gates.per_channel, state);
-  limit_length(p.routing, entries.capacity, "log");
-  if (log::route_verify(in.routing(), p.routing, conv, conv_state, conv_scratch, entries)) {
-    p.store = Store::kSlotPerToken;
-  }
-
-  if (!Launch || !has_work(p)) return;
-  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
-    return run_deferred(p, conv, norm, entries, device, stream);
-  });
+  const LogArguments log{{keys, updates, scales, decays},
+                         cursors,
+                         optional_argument("log_rows", log_rows, state),
+                         layer,
+                         conv_scratch};
+  const StepCall step(in, {in("conv_state", conv_state), in("conv_weight", conv_weight), conv_bias},
+                      {in("z", z), norm_weight, norm_eps, sigmoid_gate, out_scale}, log);
+  if (Launch && step.has_work()) run_on_device_of(state, step);
 }
 
 }  // namespace

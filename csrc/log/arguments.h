@@ -9,15 +9,14 @@
 namespace ebbtide::log {
 
 // `sequences` may be Shape::kAny, and is then set.
-inline Rows rows_of(const Tensor& cursors, const OptionalTensor& log_rows, int64_t& sequences,
+inline Rows rows_of(const Tensor& cursors, const OptionalArgument& log_rows, int64_t& sequences,
                     const Tensor& anchor) {
   const Argument all("log.cursors", cursors, anchor);
   all.int32().shaped({Shape::kAny, sizeof(Cursor) / sizeof(int)}).dense();
   Rows rows{all.data<Cursor>(), {}, static_cast<int>(std::min<int64_t>(all.size(0), INT_MAX))};
   if (log_rows) {
-    const Argument own("log_rows", *log_rows, anchor);
-    rows.of_sequence = own.int32().shaped({sequences}).view<1>();
-    sequences = own.size(0);
+    rows.of_sequence = log_rows->int32().shaped({sequences}).view<1>();
+    sequences = log_rows->size(0);
   } else {
     require(sequences == Shape::kAny || sequences == rows.count, "without log_rows, log must have ",
             sequences, " rows, one for each sequence, got ", rows.count);
@@ -41,14 +40,14 @@ inline void require_head_sizes(const char* name, const Heads& heads, bool per_ch
 // Whether a deferred step is a verify. Its conv then keeps the history as if a slot table had one
 // slot in every column, in `state` or else in `scratch`.
 inline bool route_verify(const RoutingTensors& in, Routing& routing, Conv& conv,
-                         const Tensor& state, const OptionalTensor& scratch, Log& log) {
-  const auto tokens_of = [&](const Tensor& history) -> int {
+                         const Argument& state, const OptionalTensor& scratch, Log& log) {
+  const auto tokens_of = [&](const auto& history) -> int {
     return std::clamp<int64_t>(history.size(2) - (conv.width - 2), 0, INT_MAX);
   };
   if (scratch) {
     require(!in.num_accepted, "pass either conv_scratch or num_accepted");
     const View<3> view = in("conv_scratch", *scratch)
-                             .typed(state.scalar_type(), "of conv_state's dtype")
+                             .typed(state.type(), "of conv_state's dtype")
                              .shaped({log.rows.count, state.size(1), Shape::kAny})
                              .writable()
                              .view<3>();

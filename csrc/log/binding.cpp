@@ -11,7 +11,8 @@ constexpr int64_t kAny = Shape::kAny;
 template <bool Launch>
 void commit_log(Tensor cursors, OptionalTensor log_rows, OptionalTensor num_accepted) {
   int64_t sequences = kAny;
-  const Rows rows = rows_of(cursors, log_rows, sequences, cursors);
+  const Rows rows =
+      rows_of(cursors, optional_argument("log_rows", log_rows, cursors), sequences, cursors);
   View<1> accepted;
   if (num_accepted) {
     accepted =
@@ -98,7 +99,9 @@ void write_log_states(std::vector<Tensor> states, Tensor keys, Tensor updates, T
   const Tensor& anchor = states[0];
   work.rounding = rounding_of(rand_seed, philox_rounds, anchor);
   int64_t sequences = slots ? kAny : anchor.size(0);
-  work.log = layers.layer(0, rows_of(cursors, log_rows, sequences, anchor), anchor);
+  const Rows rows =
+      rows_of(cursors, optional_argument("log_rows", log_rows, anchor), sequences, anchor);
+  work.log = layers.layer(0, rows, anchor);
   work.sequences = sequences;
   if (slots) work.slots = slots_of({"slots", *slots, anchor}, states.size(), sequences);
   if (destinations) {

@@ -42,13 +42,16 @@ void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a
   p.softplus = softplus;
 
   p.routing = routing_of(in, "x", tokens, true);
-  Conv conv =
-      conv_of(in, p.routing, heads * dim + 2 * groups * dstate, conv_state, conv_weight, conv_bias);
+  const Argument history = in("conv_state", conv_state);
+  Conv conv = conv_of(in, p.routing, heads * dim + 2 * groups * dstate, history,
+                      in("conv_weight", conv_weight), conv_bias);
   int64_t sequences = p.routing.sequences;
-  log::Log entries = log::Tensors{keys, updates, scales, decays}.layer(
-      layer, log::rows_of(cursors, log_rows, sequences, state), log_heads, false, state);
+  const log::Rows own_rows =
+      log::rows_of(cursors, optional_argument("log_rows", log_rows, state), sequences, state);
+  log::Log entries =
+      log::Tensors{keys, updates, scales, decays}.layer(layer, own_rows, log_heads, false, state);
   limit_length(p.routing, entries.capacity, "log");
-  p.verifying = log::route_verify(in, p.routing, conv, conv_state, conv_scratch, entries);
+  p.verifying = log::route_verify(in, p.routing, conv, history, conv_scratch, entries);
   const Argument counts = in("arrivals", arrivals);
   p.arrivals = counts.int32().shaped({kAny}).dense().data<unsigned>();
   require(counts.size(0) >= sequences * groups, "arrivals needs ", sequences * groups,

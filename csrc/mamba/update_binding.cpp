@@ -54,7 +54,7 @@ UpdateRouting routing_of(const IndexTensors& in, const TokenLayout& layout, cons
   // Rows past the last sequence are ignored.
   const auto rows_of = [&](const char* name, const Tensor& tensor, int rank) {
     const Argument rows(name, tensor, state);
-    rows.integer().shaped(Shape(rank, kAny));
+    rows.integer().shaped(Shape::any(rank));
     require(rows.size(0) >= sequences, name, " needs ", sequences,
             " rows, one for each sequence, got ", rows.size(0));
     require(rank == 1 || rows.size(1) > 0, name, " must have at least one column");
@@ -133,8 +133,8 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
   const Algorithm algorithm = algorithm_named(name);
   const bool dense_tokens = x.dim() == 4;
   require(!dense_tokens || !cu_seqlens, "with cu_seqlens, x must be [tokens, heads, dim]");
-  in("x", x).shaped(Shape(dense_tokens ? 4 : 3, kAny));
-  in("B", b).shaped(Shape(x.dim(), kAny));
+  in("x", x).shaped(Shape::any(dense_tokens ? 4 : 3));
+  in("B", b).shaped(Shape::any(x.dim()));
   const TokenLayout layout{dense_tokens ? Shape{x.size(0), x.size(1)} : Shape{x.size(0)},
                            cu_seqlens.has_value()};
 

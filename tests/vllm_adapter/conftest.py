@@ -77,7 +77,7 @@ def triton_conv(with_gpu_kernels):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The number of tokens in each call of a GDN or KDA layer's ops, by the op's name.
+    """The number of tokens in each call of a GDN or KDA layer, for its steps and its prompts.
 
     Where there is no GPU, vLLM's norm has a stand-in.
     """
@@ -85,27 +85,29 @@ def calls(monkeypatch):
 
     from ebbtide.vllm import delta_layer, gdn_layer
 
-    def count(name):
-        op, tokens = getattr(delta_layer, name), []
-        monkeypatch.setattr(
-            delta_layer, name, lambda q, *a, **k: (tokens.append(len(q)), op(q, *a, **k))
-        )
-        return tokens
+    op, tokens = delta_layer.delta_batch, {"steps": [], "prompts": []}
 
+    def count(out, inputs, pools, weights, steps, prompts, *log):
+        for name, rows in (("steps", steps), ("prompts", prompts)):
+            if rows.slots is not None:
+                tokens[name].append(rows.tokens)
+        op(out, inputs, pools, weights, steps, prompts, *log)
+
+    monkeypatch.setattr(delta_layer, "delta_batch", count)
     if not torch.cuda.is_available():
         monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
-    return {name: count(name) for name in ("fused_delta_step", "prefill_delta_rule")}
+    return tokens
 
 
 @pytest.fixture
 def only_chunks(monkeypatch):
     """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
-    from ebbtide.vllm import delta_layer
+    from ebbtide.vllm import gdn_batch
 
     if why_not := prefill_choice.why_no_chunks(torch.bfloat16, 128, 128):
         pytest.skip(why_not)
-    op = functools.partial(delta_layer.prefill_delta_rule, algorithm="chunked")
-    monkeypatch.setattr(delta_layer, "prefill_delta_rule", op)
+    rows = functools.partial(gdn_batch.PromptRows, algorithm="chunked")
+    monkeypatch.setattr(gdn_batch, "PromptRows", rows)
 
 
 @pytest.fixture

@@ -28,7 +28,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import mamba_utils
 
-from ebbtide import StateLog, deferred_mamba_step, prefill_delta_rule
+from ebbtide import StateLog, deferred_mamba_step
+from ebbtide.ops.delta_batch import delta_batch
 from ebbtide.vllm import delta_layer, log_plan, mamba_layer, model_state
 from ebbtide.vllm.log_rows import LogRows
 
@@ -270,13 +271,43 @@ def test_the_host_sees_every_boundary_coming(model, depth):
     assert engine.seen["steps far from a boundary"] > 8
 
 
+@pytest.fixture
+def writes(monkeypatch):
+    """The calls that can write states out. None of them may change a page."""
+    names = []
+
+    def watch(name):
+        op = getattr(model_state, name)
+
+        def checked(log, states, **arguments):
+            before = [pool.clone().view(torch.int8) for pool in states]
+            op(log, states, **arguments)
+            assert all(map(torch.equal, before, (pool.view(torch.int8) for pool in states)))
+            names.append(name)
+
+        monkeypatch.setattr(model_state, name, checked)
+
+    watch("export_states"), watch("flush_log")
+    return names
+
+
+@pytest.mark.parametrize("scenario", ["decode", "verify", "verify-uncached"])
+def test_the_first_commit_warms_up_the_writes_at_boundaries(model, scenario, writes):
+    engine = Engine(small_config(model, 32, **SCENARIOS[scenario]))
+    expected = [] if "uncached" in scenario else ["export_states", "flush_log"]
+    engine.add(engine.worker.random_text(6), 12)
+    engine.step(), engine.step()
+    assert writes == expected
+    engine.finish()
+    assert writes == expected
+
+
 @pytest.mark.parametrize("scenario", ["decode", "verify"])
-def test_a_prompt_that_passes_a_boundary_writes_out_no_other_state(model, scenario, monkeypatch):
-    engine, writes = Engine(small_config(model, 32, **SCENARIOS[scenario])), []
-    for name in ("export_states", "flush_log"):
-        monkeypatch.setattr(model_state, name, lambda *a, name=name, **k: writes.append(name))
+def test_a_prompt_that_passes_a_boundary_writes_out_no_other_state(model, scenario, writes):
+    engine = Engine(small_config(model, 32, **SCENARIOS[scenario]))
     engine.add(engine.worker.random_text(3), 12)
     engine.step(), engine.step()
+    writes.clear()
     engine.add(engine.worker.random_text(42), 2)
     engine.finish()
     assert not writes
@@ -317,15 +348,14 @@ def test_a_prompt_leaves_a_checkpoint(delta_model, scenario):
 
 @pytest.mark.parametrize("lost", ["conv_state", "state"])
 def test_half_a_checkpoint_is_caught(delta_model, lost, monkeypatch):
-    def faulty(q, k, v, g, beta, state, **a):
-        if a["checkpoint_slots"] is None:
-            return prefill_delta_rule(q, k, v, g, beta, state, **a)
-        pool, slots = (a | {"state": state})[lost], a["checkpoint_slots"]
-        before = pool[slots]
-        prefill_delta_rule(q, k, v, g, beta, state, **a)
-        pool[slots] = before
+    def faulty(out, inputs, pools, weights, steps, prompts, *log):
+        pool, slots = getattr(pools, lost), prompts.checkpoint_slots
+        before = None if slots is None else pool[slots]
+        delta_batch(out, inputs, pools, weights, steps, prompts, *log)
+        if before is not None:
+            pool[slots] = before
 
-    monkeypatch.setattr(delta_layer, "prefill_delta_rule", faulty)
+    monkeypatch.setattr(delta_layer, "delta_batch", faulty)
     with pytest.raises(AssertionError, match="a wrong state"):
         share_a_checkpoint(Engine(small_config(delta_model)))
 

@@ -71,7 +71,7 @@ def test_outputs_match_transformers(
     engine, model = build(interleaved, drafts)
     for rows, padding in batches:
         engine.run(rows, padding)
-    assert calls == {"fused_delta_step": steps, "prefill_delta_rule": prompts}
+    assert calls == {"steps": steps, "prompts": prompts}
     assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
@@ -81,7 +81,7 @@ def test_requests_resume_from_checkpoints(interleaved, drafts, calls, our_prefil
     engine, model = build(interleaved, drafts)
     for rows, padding in forking(drafts):
         engine.run(rows, padding)
-    assert calls["prefill_delta_rule"] == [20, 75, 9]
+    assert calls["prompts"] == [20, 75, 9]
     assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
@@ -102,8 +102,8 @@ def test_prefill_can_be_left_to_vllm(interleaved, drafts, batches, calls, monkey
     engine, model = build(interleaved, drafts, settings={"gdn_prefill": False})
     for rows, padding in batches:
         engine.run(rows, padding)
-    assert calls["fused_delta_step"]
-    assert not calls["prefill_delta_rule"]
+    assert calls["steps"]
+    assert not calls["prompts"]
     assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
@@ -142,7 +142,7 @@ def test_flashinfer_is_neither_warmed_up_nor_called(
     assert not any(calls.values())
     for rows, padding in forking(drafts=3):
         engine.run(rows, padding)
-    assert calls["prefill_delta_rule"]
+    assert calls["prompts"]
 
 
 @LAYOUTS

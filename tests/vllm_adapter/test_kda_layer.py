@@ -54,7 +54,7 @@ def test_outputs_match_transformers(drafts, batches, steps, prompts, calls, any_
     engine, model = build(drafts=drafts)
     for rows, padding in batches:
         engine.run(rows, padding)
-    assert calls == {"fused_delta_step": steps, "prefill_delta_rule": prompts}
+    assert calls == {"steps": steps, "prompts": prompts}
     assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
@@ -63,7 +63,7 @@ def test_requests_resume_from_checkpoints(drafts, calls, any_prefill):
     engine, model = build(drafts=drafts)
     for rows, padding in forking(drafts):
         engine.run(rows, padding)
-    assert calls["prefill_delta_rule"] == [20, 75, 9]
+    assert calls["prompts"] == [20, 75, 9]
     assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
@@ -100,8 +100,8 @@ def test_prefill_can_be_left_to_vllm(drafts, batches, calls, triton_conv, monkey
         monkeypatch.setattr(stock, "causal_conv1d_fn", triton_conv)
     for rows, padding in batches:
         engine.run(rows, padding)
-    assert calls["fused_delta_step"]
-    assert not calls["prefill_delta_rule"]
+    assert calls["steps"]
+    assert not calls["prompts"]
     assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 

@@ -37,8 +37,13 @@ def load(layer, whole):
             loader(weight, (-value).log() if name == "A" else value)
 
 
-@pytest.mark.parametrize("model", TOYS, ids=lambda folder: folder.rpartition("/")[2])
-def test_two_ranks_make_the_whole_layer(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "whole_gates"),
+    [(QWEN, False), (QWEN, True), (KIMI, False), (NEMOTRON, False)],
+    ids=["gdn", "gdn-with-every-ranks-gates", "kda", "mamba"],
+)
+def test_two_ranks_make_the_whole_layer(model, whole_gates, monkeypatch):
+    monkeypatch.setattr(toy_gdn.EbbtideGatedDeltaNet, "maybe_disable_tp", lambda *_: whole_gates)
     toy, config = TOYS[model], make_config(model, dtype="float32", speculative_config=ngram())
     whole = toy.make_layer(config, "whole.0")
     config.parallel_config.tensor_parallel_size = 2

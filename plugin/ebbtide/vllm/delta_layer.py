@@ -2,35 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from ebbtide.adapters.rules import why_no_steps
 from ebbtide.adapters.self_check import why_not_on
-from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
+from ebbtide.ops.delta_batch import NO_PROMPTS, NO_STEPS, Packed, Pools, Weights, delta_batch
 from ebbtide.vllm import logger, prefill_choice
 from ebbtide.vllm.gdn_batch import Prefills, Steps, split_batch, stepped_rows
 from ebbtide.vllm.served_layer import ServedLayer
 
 Rows = TypeVar("Rows", Steps, Prefills)
-Arguments = dict[str, Any]
 Projections = Sequence[Tensor]  # each with a row for every token
-
-
-class Norm(NamedTuple):
-    """The gated RMS norm after the recurrence."""
-
-    weight: Tensor
-    eps: float
-    gate: str
 
 
 def run_on(
@@ -44,7 +35,6 @@ def run_on(
 
 class DeltaLayer(ServedLayer):
     # From vLLM's layer.
-    conv1d: Any
     cache_config: Any
     get_state_dtype: Callable[[], tuple[torch.dtype, ...]]
 
@@ -53,23 +43,14 @@ class DeltaLayer(ServedLayer):
         """Why vLLM's kernels must run the layer, among the reasons that its family has."""
 
     @abstractmethod
-    def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
-        """Views of q, k and v before the conv, the raw g and beta, and z."""
+    def _packed(self, inputs: Projections) -> Packed: ...
 
     @abstractmethod
-    def _gates(self) -> dict[str, Any]:
-        """The ops' arguments for finishing g and beta."""
-
-    @abstractmethod
-    def _norm(self) -> Norm: ...
+    def _weights(self, out: Tensor) -> Weights: ...
 
     @abstractmethod
     def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         """Includes the norm. A profile run comes here too, with no metadata."""
-
-    def _out_scale(self, out: Tensor) -> Tensor | None:
-        """For an output that is to be quantised."""
-        return None
 
     def stepped_rows(self, batch: Any, rows: int) -> npt.NDArray[np.bool_]:
         return stepped_rows(batch, rows)
@@ -97,53 +78,30 @@ class DeltaLayer(ServedLayer):
                 out.zero_()
             return
         steps, prefills = split_batch(batch)
-        own = self._own_arguments(out)
-        if steps:
-            run_on(steps, partial(self._step, own), inputs, out)
-        if prefills:
-            run = self._stock_prefill if self.why_stock_prefill else partial(self._prefill, own)
-            run_on(prefills, run, inputs, out)
-
-    def _own_arguments(self, out: Tensor) -> Arguments:
-        """The layer's weights and pools. vLLM may replace either between two batches."""
-        conv, norm = self.conv1d, self._norm()
-        return {
-            "state": self.kv_cache[1],
-            "conv_state": self._conv_state(),
-            "conv_weight": conv.weight.squeeze(1),
-            "conv_bias": conv.bias,
-            "norm_weight": norm.weight,
-            "norm_eps": norm.eps,
-            "gate": "sigmoid" if norm.gate == "sigmoid" else "silu",
-            "out_scale": self._out_scale(out),
-            "null_slot": NULL_BLOCK_ID,
-            **self._gates(),
-        }
-
-    def _call(
-        self, op: Callable[..., Tensor], inputs: Projections, out: Tensor, arguments: Arguments
-    ) -> None:
-        """The conv, the recurrence and the norm, from and into the pools."""
-        q, k, v, g, beta, z = self._unpack(inputs)
-        op(q, k, v, g, beta, z=z, out=out if out.ndim == v.ndim else out.view_as(v), **arguments)
-
-    def _step(self, own: Arguments, inputs: Projections, out: Tensor, rows: Steps) -> None:
-        arguments = own | {"cu_seqlens": rows.cu_seqlens, "num_accepted": rows.num_accepted}
-        if not self.log:
-            self._call(fused_delta_step, inputs, out, arguments | {"slots": rows.slots})
+        if not prefills or not (self.why_stock_prefill or prefills.are_scattered):
+            self._launch(inputs, out, steps, prefills)
             return
-        log, layer, log_rows, _ = self.log
-        slots = rows.live_slots
-        arguments.update(slots=slots, log=log, layer=layer, log_rows=log_rows[: slots.shape[0]])
-        self._call(deferred_delta_step, inputs, out, arguments)
+        if steps:
+            run_on(steps, self._launch, inputs, out)
+        run_on(
+            prefills, self._stock_prefill if self.why_stock_prefill else self._prefill, inputs, out
+        )
 
-    def _prefill(self, own: Arguments, inputs: Projections, out: Tensor, rows: Prefills) -> None:
-        batch = rows.metadata
-        routing = {
-            "slots": batch.non_spec_state_indices_tensor,
-            "cu_seqlens": batch.non_spec_query_start_loc,
-            "has_initial_state": batch.has_initial_state,
-            "checkpoint_offsets": batch.checkpoint and batch.checkpoint.checkpoint_offsets,
-            "checkpoint_slots": batch.checkpoint and batch.checkpoint.state_indices,
-        }
-        self._call(prefill_delta_rule, inputs, out, own | routing)
+    def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
+        self._launch(inputs, out, None, rows)
+
+    def _launch(
+        self,
+        inputs: Projections,
+        out: Tensor,
+        steps: Steps | None,
+        prefills: Prefills | None = None,
+    ) -> None:
+        """It looks up the weights and pools, which vLLM may replace between two batches."""
+        conv_state, state = self.kv_cache[:2]
+        pools = Pools(state, conv_state, not is_conv_state_dim_first(), NULL_BLOCK_ID)
+        log, layer, log_rows, _ = self.log or (None, 0, None, None)
+        stepped = NO_STEPS if not steps else steps.logged_rows if log else steps.rows
+        prompts = prefills.rows if prefills else NO_PROMPTS
+        packed, weights = self._packed(inputs), self._weights(out)
+        delta_batch(out, packed, pools, weights, stepped, prompts, log, layer, log_rows)

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
+from ebbtide.ops.delta_batch import PromptRows, StepRows
 from ebbtide.vllm import contract
 
 # A run of tokens, or their indices where the two kinds of row are interleaved.
@@ -21,14 +22,17 @@ Tokens = slice | Tensor
 @dataclass(frozen=True)
 class Steps:
     tokens: Tokens
-    slots: Tensor
-    cu_seqlens: Tensor | None = None
-    num_accepted: Tensor | None = None
+    rows: StepRows
 
     @cached_property
-    def live_slots(self) -> Tensor:
-        """Without the columns that are for drafts."""
-        return self.slots[:, 0] if self.slots.ndim == 2 else self.slots
+    def logged_rows(self) -> StepRows:
+        """Without the columns of slots that are for drafts."""
+        slots = self.rows.slots
+        return (
+            self.rows._replace(slots=slots[:, 0])
+            if slots is not None and slots.ndim == 2
+            else self.rows
+        )
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,23 @@ class Prefills:
     tokens: Tokens
     metadata: GDNAttentionMetadata  # of these rows as a batch of their own; None in a profile run
     decodes: int = 0  # rows before them, which the metadata's schedule for the conv still covers
+
+    @property
+    def are_scattered(self) -> bool:
+        """Among the steps, where otherwise they follow them."""
+        return isinstance(self.tokens, Tensor)
+
+    @cached_property
+    def rows(self) -> PromptRows:
+        batch, checkpoint = self.metadata, self.metadata.checkpoint
+        return PromptRows(
+            batch.num_actual_tokens,
+            slots=batch.non_spec_state_indices_tensor,
+            cu_seqlens=batch.non_spec_query_start_loc,
+            has_initial_state=batch.has_initial_state,
+            checkpoint_offsets=checkpoint and checkpoint.checkpoint_offsets,
+            checkpoint_slots=checkpoint and checkpoint.state_indices,
+        )
 
     @cached_property
     def scheduled(self) -> GDNAttentionMetadata:
@@ -46,14 +67,12 @@ class Prefills:
 
 
 def split_batch(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills | None]:
-    """No branch here reads device memory, and a batch without prefills launches nothing."""
-    if batch.num_prefills == 0:
-        return _steps(batch, slice(batch.num_actual_tokens)), None
-    if batch.num_decodes + batch.num_spec_decodes == 0:
-        return None, Prefills(slice(batch.num_actual_tokens), batch)
-    # Mixed metadata is built anew for each step, and shared by the layers of a cache group.
+    """No branch here reads device memory, and a batch without prefills launches nothing.
+
+    Metadata is built anew for each step, and shared by the layers of a cache group.
+    """
     if not hasattr(batch, "_ebbtide_split"):
-        batch._ebbtide_split = (_split_verify if batch.num_spec_decodes else _split_decode)(batch)
+        batch._ebbtide_split = _split(batch)
     return batch._ebbtide_split
 
 
@@ -64,14 +83,24 @@ def stepped_rows(batch: GDNAttentionMetadata, rows: int) -> npt.NDArray[np.bool_
     return np.arange(rows) < batch.num_decodes
 
 
+def _split(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills | None]:
+    if batch.num_prefills == 0:
+        return _steps(batch, slice(batch.num_actual_tokens)), None
+    if batch.num_decodes + batch.num_spec_decodes == 0:
+        # A copy, since a cycle would keep the tensors until Python's next collection.
+        return None, Prefills(slice(batch.num_actual_tokens), replace(batch))
+    return (_split_verify if batch.num_spec_decodes else _split_decode)(batch)
+
+
 def _steps(batch: GDNAttentionMetadata, tokens: Tokens) -> Steps | None:
     if batch.num_spec_decodes:
+        count = len(tokens) if isinstance(tokens, Tensor) else tokens.stop
         slots, accepted = batch.spec_state_indices_tensor, batch.num_accepted_tokens
-        return Steps(tokens, slots, batch.spec_query_start_loc, accepted.int())
+        return Steps(tokens, StepRows(count, slots, batch.spec_query_start_loc, accepted.int()))
     if batch.num_decodes:
         # A graph pads tokens and rows separately.
         slots = batch.non_spec_state_indices_tensor[tokens]
-        return Steps(slice(len(slots)), slots)
+        return Steps(slice(len(slots)), StepRows(len(slots), slots))
     return None
 
 

@@ -20,8 +20,9 @@ from vllm.utils.torch_utils import _encode_layer_name
 
 from ebbtide.adapters.projections import Heads
 from ebbtide.adapters.rules import why_not_fused
+from ebbtide.ops.delta_batch import Packed, Weights
 from ebbtide.vllm import contract
-from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections, run_on
+from ebbtide.vllm.delta_layer import DeltaLayer, Projections, run_on
 from ebbtide.vllm.gdn_batch import Prefills
 
 FP8 = torch.float8_e4m3fn
@@ -105,19 +106,28 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         else:
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
 
-    def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
+    def _packed(self, inputs: Projections) -> Packed:
         qkvz, ba = inputs
-        if self.gqa_interleaved_layout:
-            return self.heads.interleaved(qkvz, ba)
-        *qkv, z = self.heads.qkvz(qkvz)
-        b, a = self.split_ba(ba)
-        return *qkv, a, b, z
+        if ba.shape[1] == 2 * self.heads.value_heads:
+            return Packed(qkvz, ba, interleaved=self.gqa_interleaved_layout)
+        b, a = self.split_ba(ba)  # it has every rank's heads
+        return Packed(qkvz, a, b)
 
-    def _gates(self) -> dict[str, Any]:
-        return {"A_log": self.A_log, "dt_bias": self.dt_bias, "beta_scale": self.beta_scale}
-
-    def _norm(self) -> Norm:
-        return Norm(self.norm.weight, self.norm.eps, self.norm.activation)
+    def _weights(self, out: Tensor) -> Weights:
+        conv, norm = self.conv1d, self.norm
+        return Weights(
+            key_heads=self.heads.key_heads,
+            conv_weight=conv.weight,
+            conv_bias=conv.bias,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            lower_bound=None,
+            beta_scale=self.beta_scale,
+            norm_weight=norm.weight,
+            norm_eps=norm.eps,
+            sigmoid_gate=norm.activation == "sigmoid",
+            out_scale=self._out_scale(out),
+        )
 
     def _out_scale(self, out: Tensor) -> Tensor | None:
         return self.out_proj.input_scale if out.dtype == FP8 else None
@@ -125,7 +135,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         qkvz, ba = inputs
         if self.gqa_interleaved_layout:
-            *parts, a, b, z = (x.flatten(1) for x in self._unpack(inputs))
+            *parts, a, b, z = (x.flatten(1) for x in self.heads.interleaved(qkvz, ba))
             qkv = torch.cat(parts, 1)
         else:
             qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
@@ -142,10 +152,10 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         self._stock_norm(core, z, out)
 
     def _stock_norm(self, core: Tensor, z: Tensor, out: Tensor) -> None:
-        norm = self._norm()
+        norm = self.norm
         fused_gdn_gated_rms_norm(
             *(core.flatten(1), z, norm.weight, out.flatten(1), norm.eps, *out.shape[1:]),
             norm_before_gate=True,
-            activation=norm.gate,
+            activation=norm.activation,
             scale=self._out_scale(out),
         )

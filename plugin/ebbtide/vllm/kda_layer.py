@@ -9,8 +9,9 @@ from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedD
 
 from ebbtide.adapters.projections import Heads
 from ebbtide.adapters.rules import why_not_fused
+from ebbtide.ops.delta_batch import Packed, Weights
 from ebbtide.vllm import contract
-from ebbtide.vllm.delta_layer import DeltaLayer, Norm, Projections
+from ebbtide.vllm.delta_layer import DeltaLayer, Projections
 from ebbtide.vllm.gdn_batch import Prefills
 
 
@@ -42,16 +43,25 @@ class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
         else:
             self._serve((mixed_qkv, g1[0], beta[0], g2), core_attn_out[0])
 
-    def _unpack(self, inputs: Projections) -> tuple[Tensor, ...]:
-        qkv, *gates = inputs
-        return (*qkv.view(len(qkv), 3, -1, self.head_dim).unbind(1), *gates)
+    def _packed(self, inputs: Projections) -> Packed:
+        qkv, g, beta, z = inputs
+        return Packed(qkv, g, beta, z)
 
-    def _gates(self) -> dict[str, Any]:
-        dt_bias = self.dt_bias.view(-1, self.head_dim)
-        return {"A_log": self.A_log, "dt_bias": dt_bias, "lower_bound": self.gate_lower_bound}
-
-    def _norm(self) -> Norm:
-        return Norm(self.o_norm.weight, self.o_norm.eps, self.o_norm.activation)
+    def _weights(self, out: Tensor) -> Weights:
+        conv, norm = self.conv1d, self.o_norm
+        return Weights(
+            key_heads=self.local_num_heads,
+            conv_weight=conv.weight,
+            conv_bias=conv.bias,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias.view(-1, self.head_dim),
+            lower_bound=self.gate_lower_bound,
+            beta_scale=1.0,
+            norm_weight=norm.weight,
+            norm_eps=norm.eps,
+            sigmoid_gate=norm.activation == "sigmoid",
+            out_scale=None,
+        )
 
     def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         qkv, g, beta, z = inputs
