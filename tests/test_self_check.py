@@ -45,6 +45,15 @@ def test_a_failure_is_named_in_a_warning(fault, tmp_path, monkeypatch, caplog):
     assert [(x.levelname, problem in x.message) for x in caplog.records] == [("WARNING", True)]
 
 
+@pytest.mark.parametrize(
+    ("op", "name"), [("export_states", "commit and flush"), ("fold_step", "verify and fold")]
+)
+@pytest.mark.parametrize("family", ["", "KDA ", "Mamba-2 "])
+def test_a_write_that_does_nothing_fails(family, op, name, monkeypatch):
+    monkeypatch.setattr(kernels, op, lambda *a, **k: None)
+    assert kernels.error(family + name, torch.device("cpu")) > 1
+
+
 def test_a_hang_is_a_failure(monkeypatch):
     monkeypatch.setattr(self_check, "SECONDS", 0.01)
     assert "no result in" in self_check.why_wrong("cpu", "delta", LOGGER)

@@ -14,6 +14,7 @@ from ebbtide import (
     commit_log,
     deferred_delta_step,
     deferred_mamba_step,
+    export_states,
     flush_log,
     fused_delta_step,
     recurrent_delta_rule,
@@ -22,8 +23,9 @@ from ebbtide import (
 from ebbtide.checks import attention_oracle, oracle, prefill_oracle
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
-from ebbtide.checks.draw import Arguments
+from ebbtide.checks.draw import NULL_SLOT, Arguments
 from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.ops.log import fold_step
 from ebbtide.reference import log as reference_log
 
 _DECODE = DeltaCase(lengths=(1,), key_heads=16)
@@ -70,11 +72,17 @@ _FLUSHES: dict[str, Callable[[torch.device], Arguments]] = {
     "KDA commit and flush": _KDA_VERIFY.deferred,
     "Mamba-2 commit and flush": _MAMBA_VERIFY.deferred,
 }
-NAMES = (*_STEPS, *_FLUSHES, *_PREFILLS, *ATTENTION)
+_FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
+    "verify and fold": _VERIFY.deferred,
+    "KDA verify and fold": _KDA_VERIFY.deferred,
+    "Mamba-2 verify and fold": _MAMBA_VERIFY.deferred,
+}
+_PORTABLE = (*_STEPS, *_FLUSHES, *_FOLDS)
+NAMES = (*_PORTABLE, *_PREFILLS, *ATTENTION)
 # What the engines run on a GPU that isn't Hopper.
 FAMILIES = {
-    "delta": [name for name in (*_STEPS, *_FLUSHES) if not name.startswith("Mamba-2")],
-    "mamba": [name for name in (*_STEPS, *_FLUSHES) if name.startswith("Mamba-2")],
+    "delta": [name for name in _PORTABLE if not name.startswith("Mamba-2")],
+    "mamba": [name for name in _PORTABLE if name.startswith("Mamba-2")],
 }
 
 
@@ -86,21 +94,46 @@ def error(name: str, device: torch.device) -> float:
         return prefill_oracle.error(_PREFILLS[name](device))
     if name in _FLUSHES:
         return _flush_error(_FLUSHES[name](device))
+    if name in _FOLDS:
+        return _fold_error(_FOLDS[name](device))
     op, draw = _STEPS[name]
     return max(oracle.errors(op, draw(device)).values())
 
 
+def _deferred_op(a: Arguments) -> Callable[..., torch.Tensor]:
+    return deferred_delta_step if "q" in a else deferred_mamba_step
+
+
 def _flush_error(a: Arguments) -> float:
+    """The first sequence is exported to the slot that marks padding elsewhere."""
     log, rows, slots, accepted = (a[x] for x in ("log", "log_rows", "slots", "num_accepted"))
-    (deferred_delta_step if "q" in a else deferred_mamba_step)(**a)
+    spare, rewind = slots.new_full((1,), NULL_SLOT), slots.new_ones(1)
+    _deferred_op(a)(**a)
     state, cursors = a["state"].double(), log.cursors.clone()
     keys, updates, scales, decays = (x.double() for x in log[:-1])
     exact = keys, updates, scales, decays, cursors
     reference_log.commit_log(cursors, rows, accepted)
+    reference_log.write_log_states([state], *exact, rows[:1], slots[:1], spare, rewind, -1)
     reference_log.write_log_states([state], *exact, rows, slots, None, None, -1)
     commit_log(log, log_rows=rows, num_accepted=accepted)
+    export_states(log, [a["state"]], spare, rewind=rewind, log_rows=rows[:1], slots=slots[:1])
     flush_log(log, [a["state"]], log_rows=rows, slots=slots)
     return max(map(oracle.error_in_tolerances, (a["state"], log.cursors), (state, cursors)))
+
+
+def _fold_error(a: Arguments) -> float:
+    """SGLang's verify: the conv's history goes to a scratch, and the step is folded at once."""
+    log, slots, last = a["log"], a["slots"], a["cu_seqlens"].diff() - 1
+    log.cursors.zero_()
+    scratch = a["conv_state"].mT.new_zeros(len(log.cursors), *a["conv_state"].mT.shape[1:]).mT
+    rows = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
+    step = a | {"num_accepted": None, "conv_scratch": scratch, "log_rows": rows}
+    errors = list(oracle.errors(_deferred_op(a), step).values())
+    state = a["state"].double()
+    keys, updates, scales, decays = (x.double() for x in log[:-1])
+    reference_log.fold_step([state], keys, updates, scales, decays, slots, last, None, None, -1)
+    fold_step(log, [a["state"]], slots, last)
+    return max(oracle.error_in_tolerances(a["state"], state), *errors)
 
 
 def _main(family: str, device: str) -> None:
