@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,6 +31,11 @@ def invoke(*arguments):
 def failed_checks(result):
     checks = json.loads(result.stdout)["checks"]
     return {check["name"] for check in checks if check["status"] == "failed"}
+
+
+def test_the_version_is_the_packages():
+    result = invoke("--version")
+    assert (result.exit_code, result.stdout) == (0, f"ebbtide {metadata.version('ebbtide')}\n")
 
 
 def test_doctor_passes_on_a_sound_install():

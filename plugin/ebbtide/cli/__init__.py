@@ -1,7 +1,10 @@
 """The `ebbtide` command."""
 
+from typing import Annotated
+
 import typer
 
+from ebbtide import __version__
 from ebbtide.cli.bench import bench
 from ebbtide.cli.bench.attention import attention
 from ebbtide.cli.bench.deferred import deferred
@@ -21,6 +24,24 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ebbtide {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(doctor)
 app.command(context_settings=_TAKES_ENGINE_OPTIONS)(parity)
 
