@@ -27,7 +27,7 @@ LOADS = {
     "chat": Load(256, 128, (1, 16, 64, 256), waves=2),
     "long context": Load(4096, 128, (1, 16, 256), waves=1),
 }
-WARM_UPS = [Load(64, 8, (1, 256), waves=1), Load(4096, 8, (1, 4), waves=1)]
+WARM_UPS = [Load(64, 8, (1, 256), waves=1), Load(4096, 8, (1, 16), waves=1)]
 LEAST_REQUESTS, MOST_RUNNING, LONGEST = 4, 256, 8192
 FIGURES = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms")
 FLAGS = {

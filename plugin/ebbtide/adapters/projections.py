@@ -21,8 +21,13 @@ class Heads(NamedTuple):
 
     def qkvz(self, packed: Tensor) -> tuple[Tensor, ...]:
         """Of Qwen3.5's `[tokens, q | k | v | z]`."""
+        tokens, channels = packed.shape
+        if self.key_dim == self.value_dim:  # two calls to torch, where the general case takes six
+            heads = packed.view(tokens, channels // self.key_dim, self.key_dim)
+            counts = self.key_heads, self.key_heads, self.value_heads, self.value_heads
+            return heads.split_with_sizes(counts, 1)
         qkv, z = packed.tensor_split((-self.value_heads * self.value_dim,), 1)
-        return *self.qkv(qkv), z.view(len(packed), self.value_heads, self.value_dim)
+        return *self.qkv(qkv), z.view(tokens, self.value_heads, self.value_dim)
 
     def interleaved(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
         """Qwen3-Next's q, k, v, a, b and z. They are packed by key head, and keep that axis."""
