@@ -10,6 +10,7 @@
 
 namespace ebbtide {
 
+// Callers keep within kMaxRank: a tensor's rank is checked before a shape is made from it.
 class Shape {
  public:
   static constexpr int64_t kAny = -1;

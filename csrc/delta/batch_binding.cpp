@@ -19,50 +19,63 @@ struct Rows {
   }
 };
 
-struct Projections {
-  Argument qkv, gates;
-  OptionalArgument beta, z;
-  bool interleaved;
+// Where a layer's heads lie in a row of its projections: in one pack, or one for each key head.
+class Packing {
+ public:
+  Packing(const Argument& out, const Argument& state, int64_t key_heads, bool interleaved)
+      : interleaved_(interleaved), key_heads_(key_heads) {
+    value_heads_ = state.shaped(Shape::any(4)).size(1);
+    value_dim_ = state.size(2), key_dim_ = state.size(3);
+    require(key_heads > 0 && value_heads_ % key_heads == 0, "state's ", value_heads_,
+            " heads must be a multiple of key_heads, which is ", key_heads);
+    tokens_ = out.shaped({kAny, value_heads_, value_dim_}).size(0);
+  }
+
+  Argument output(const Argument& out) const {
+    return interleaved_ ? out.unflattened(1, 0, {packs(), members()}) : out;
+  }
+
+  std::array<Argument, 4> qkvz(const Argument& rows, const OptionalArgument& z) const {
+    const int64_t keys = key_heads_ / packs() * key_dim_, values = members() * value_dim_;
+    const Shape key = interleaved_ ? Shape{key_dim_} : Shape{key_heads_, key_dim_};
+    const Shape value{members(), value_dim_};
+    const Argument all = in_packs(rows, 2 * keys + (z ? 1 : 2) * values);
+    return {
+        part(all, 0, key), part(all, keys, key), part(all, 2 * keys, value),
+        z ? alone(*z, {tokens_, value_heads_, value_dim_}) : part(all, 2 * keys + values, value)};
+  }
+
+  std::array<Argument, 2> g_and_beta(const Argument& rows, const OptionalArgument& beta) const {
+    if (beta) {
+      const Shape heads{tokens_, value_heads_};
+      return {alone(rows, rows.rank() == 3 ? heads.followed_by(key_dim_) : heads),
+              alone(*beta, heads)};
+    }
+    const Argument all = in_packs(rows, 2 * members());
+    return {part(all, members(), {members()}), part(all, 0, {members()})};
+  }
+
+ private:
+  int64_t packs() const { return interleaved_ ? key_heads_ : 1; }
+  int64_t members() const { return value_heads_ / packs(); }
+
+  Argument in_packs(const Argument& rows, int64_t width) const {
+    rows.shaped({tokens_, packs() * width});
+    return interleaved_ ? rows.unflattened(1, 0, {packs(), width}) : rows;
+  }
+
+  static Argument part(const Argument& all, int64_t first, const Shape& shape) {
+    return all.unflattened(all.rank() - 1, first, shape);
+  }
+
+  Argument alone(const Argument& rows, const Shape& shape) const {
+    require(!interleaved_, "interleaved projections hold their beta and z");
+    return rows.shaped(shape);
+  }
+
+  const bool interleaved_;
+  int64_t key_heads_, value_heads_, key_dim_, value_dim_, tokens_;
 };
-
-Rows unpack(const Projections& given, const Argument& out, const Argument& state,
-            int64_t key_heads) {
-  const bool interleaved = given.interleaved;
-  const int64_t value_heads = state.shaped(Shape::any(4)).size(1);
-  const int64_t value_dim = state.size(2), key_dim = state.size(3);
-  require(key_heads > 0 && value_heads % key_heads == 0, "state's ", value_heads,
-          " heads must be a multiple of key_heads, which is ", key_heads);
-  require(!interleaved || !(given.beta || given.z),
-          "interleaved projections hold their beta and z");
-  const int64_t tokens = out.shaped({kAny, value_heads, value_dim}).size(0);
-
-  // A row is one pack, or one for each key head.
-  const int64_t packs = interleaved ? key_heads : 1, members = value_heads / packs;
-  const int64_t keys = key_heads / packs * key_dim, values = members * value_dim;
-  const auto in_packs = [&](const Argument& rows, int64_t width) {
-    rows.shaped({tokens, packs * width});
-    return interleaved ? rows.unflattened(1, 0, {packs, width}) : rows;
-  };
-  const int last = interleaved ? 2 : 1;
-  const Shape key = interleaved ? Shape{key_dim} : Shape{key_heads, key_dim};
-  const Shape value{members, value_dim}, gate{members};
-
-  const Argument qkv = in_packs(given.qkv, 2 * keys + (given.z ? 1 : 2) * values);
-  const Argument z = given.z ? given.z->shaped({tokens, value_heads, value_dim})
-                             : qkv.unflattened(last, 2 * keys + values, value);
-  const Argument gates =
-      given.beta ? given.gates.shaped(given.gates.rank() == 3 ? Shape{tokens, value_heads, key_dim}
-                                                              : Shape{tokens, value_heads})
-                 : in_packs(given.gates, 2 * members);
-  return {{.out = interleaved ? out.unflattened(1, 0, {packs, members}) : out,
-           .q = qkv.unflattened(last, 0, key),
-           .k = qkv.unflattened(last, keys, key),
-           .v = qkv.unflattened(last, 2 * keys, value),
-           .g = given.beta ? gates : gates.unflattened(last, members, gate),
-           .beta = given.beta ? given.beta->shaped({tokens, value_heads})
-                              : gates.unflattened(last, 0, gate)},
-          z};
-}
 
 template <bool Launch>
 void delta_batch(Tensor out, Tensor qkv, Tensor gates, OptionalTensor beta, OptionalTensor z,
@@ -80,10 +93,12 @@ void delta_batch(Tensor out, Tensor qkv, Tensor gates, OptionalTensor beta, Opti
   const auto in = [&](const char* name, const Tensor& tensor) {
     return Argument(name, tensor, state);
   };
-  const Projections projections{in("qkv", qkv), in("gates", gates),
-                                optional_argument("beta", beta, state),
-                                optional_argument("z", z, state), interleaved};
-  const Rows all = unpack(projections, in("out", out), in("state", state), key_heads);
+  const Argument output = in("out", out);
+  const Packing packing(output, in("state", state), key_heads, interleaved);
+  const auto [q, k, v, out_gate] = packing.qkvz(in("qkv", qkv), optional_argument("z", z, state));
+  const auto [g, own_beta] =
+      packing.g_and_beta(in("gates", gates), optional_argument("beta", beta, state));
+  const Rows all{{packing.output(output), q, k, v, g, own_beta}, out_gate};
   require(step_tokens >= 0 && prompt_tokens >= 0, "counts of tokens can't be negative, got ",
           step_tokens, " and ", prompt_tokens);
   const Argument history = in("conv_state", conv_state).shaped(Shape::any(3));

@@ -78,14 +78,13 @@ class DeltaLayer(ServedLayer):
                 out.zero_()
             return
         steps, prefills = split_batch(batch)
-        if not prefills or not (self.why_stock_prefill or prefills.are_scattered):
+        if prefills and (self.why_stock_prefill or prefills.are_scattered):
+            if steps:
+                run_on(steps, self._launch, inputs, out)
+            run = self._stock_prefill if self.why_stock_prefill else self._prefill
+            run_on(prefills, run, inputs, out)
+        else:
             self._launch(inputs, out, steps, prefills)
-            return
-        if steps:
-            run_on(steps, self._launch, inputs, out)
-        run_on(
-            prefills, self._stock_prefill if self.why_stock_prefill else self._prefill, inputs, out
-        )
 
     def _prefill(self, inputs: Projections, out: Tensor, rows: Prefills) -> None:
         self._launch(inputs, out, None, rows)

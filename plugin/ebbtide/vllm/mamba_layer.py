@@ -9,6 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
@@ -146,6 +147,10 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
             out=out,
             **self.rounding(),
         )
+
+    def _conv_state(self) -> Tensor:
+        history = self.kv_cache[0]
+        return history if is_conv_state_dim_first() else history.mT
 
     def _drop_rejected_inputs(self, slots: Tensor, accepted: Tensor) -> None:
         """Moves the conv history that verify left to the first columns, where prefill reads it."""

@@ -65,8 +65,8 @@ class DeferringModelState(MambaHybridModelState):
             layer.log = LayerLog(self._log, index, self._device_rows[1], arrivals)
         self._batch: Any = None
         self._vllm_copies = False
-        # CUDA loads a kernel at its first launch. Those for boundaries are slow to load, and do
-        # nothing elsewhere, so they also run at the first commit, which is in vLLM's warm-up.
+        # CUDA loads a kernel at its first launch. Those for boundaries write nothing unless a
+        # block has just ended, so they also run at the first commit, which is in vLLM's warm-up.
         self._needs_warm_up = self.prefix_caching
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:

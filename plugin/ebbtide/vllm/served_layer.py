@@ -10,7 +10,6 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from ebbtide.adapters.projections import Heads
 from ebbtide.ops.log import StateLog
@@ -65,7 +64,3 @@ class ServedLayer(ABC):
             yield
         finally:
             context.attn_metadata = whole_batch
-
-    def _conv_state(self) -> Tensor:
-        history = self.kv_cache[0]
-        return history if is_conv_state_dim_first() else history.mT
