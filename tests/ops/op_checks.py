@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ebbtide import (
     deferred_delta_step,
@@ -22,6 +23,11 @@ MAMBA_OPS = {"update": selective_state_update, "deferred": deferred_mamba_step}
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 # An entry is the product of two values that were each rounded to fp16.
 LOG_ROUNDING = torch.finfo(torch.float16).eps
+
+
+class RecordOp(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.call = func, args, kwargs
 
 
 def draw(kind, case, device):

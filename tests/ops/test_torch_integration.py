@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_checks import DELTA_OPS, MAMBA_OPS, assert_same_bytes, draw, restore, snapshot
-from torch.utils._python_dispatch import TorchDispatchMode
+from op_checks import DELTA_OPS, MAMBA_OPS, RecordOp, assert_same_bytes, draw, restore, snapshot
 
 from ebbtide import StateLog
 from ebbtide.checks import oracle
@@ -31,11 +30,6 @@ def separate(arguments):
         return value.nan_to_num().contiguous() if isinstance(value, torch.Tensor) else value
 
     return {name: clean(value) for name, value in arguments.items()}
-
-
-class RecordOp(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.call = func, args, kwargs
 
 
 @pytest.mark.parametrize("decode", [True, False])
