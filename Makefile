@@ -10,7 +10,7 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 DEV_ARCH := $(or $(TORCH_CUDA_ARCH_LIST),$(patsubst 9.0,9.0a,$(or $(GPU),9.0)))
 CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: demo test install lint format test-sglang test-wheel sanitize docs sweep
+.PHONY: demo test install lint format test-previous-vllm test-sglang test-wheel sanitize docs sweep
 .NOTPARALLEL:
 
 demo: install
@@ -18,7 +18,7 @@ demo: install
 
 test: install lint
 	pytest
-	$(MAKE) test-sglang test-wheel
+	$(MAKE) test-previous-vllm test-sglang test-wheel
 
 install: .venv/dependencies
 	TORCH_CUDA_ARCH_LIST="$(DEV_ARCH)" $(UV) pip install --no-build-isolation --no-deps -e .
@@ -28,7 +28,7 @@ $(UV):
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/dependencies: pyproject.toml | $(UV)
-	$(UV) pip install --quiet -r pyproject.toml --extra vllm --extra dev
+	$(UV) pip install --quiet -r pyproject.toml --upgrade-package vllm --extra vllm --extra dev
 	touch $@
 
 lint: .venv/dependencies
@@ -41,6 +41,14 @@ format: .venv/dependencies
 	ruff check --fix-only
 	ruff format
 	clang-format -i $(CXX_SOURCES)
+
+# The older of the two supported releases, with what it needs that the newer one doesn't bring.
+.venv/vllm-previous: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --no-deps --upgrade --target $@ "vllm==0.35.*" "transformers<5.26" orjson
+	touch $@
+
+test-previous-vllm: install .venv/vllm-previous
+	PYTHONPATH=$(CURDIR)/.venv/vllm-previous pytest tests/vllm_adapter
 
 # SGLang pins another torch, so these tests get its Python alone, in a folder of its own.
 .venv/sglang: pyproject.toml | $(UV)

@@ -17,6 +17,10 @@ settings.load_profile("untimed")
 # Keeps transformers, the tests' reference for models, on plain PyTorch.
 sys.modules.update(dict.fromkeys(ACCELERATORS))
 
+# A developer's own selection would make every stock engine ours.
+for variable in ("EBBTIDE", "EBBTIDE_SETTINGS"):
+    os.environ.pop(variable, None)
+
 if not HAS_GPU:
     # Lets vLLM build configs, layers and metadata, and copy states. Its engine needs a GPU.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")

@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from ebbtide.cli.bench import algorithms_of, describe, prefill
 from ebbtide.cli.bench.attention import rate
 from ebbtide.cli.bench.attention.contenders import PEERS
-from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Contender, Scenario
-from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED
+from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Contender, Scenario
+from ebbtide.cli.bench.engine.records import Figure as EngineFigure
+from ebbtide.cli.bench.engine.tables import FIGURES
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
@@ -34,7 +35,6 @@ COMMANDS = {  # by the name of the report
 # A part of the template that the page has only if the named report exists.
 OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
 SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP", Scenario.PROMPT: "Prompt"}
-FIGURES = {SPEED: "Tokens/s", CAPACITY: "Requests that fit"}
 
 
 def load(folder: Path = HERE) -> dict[str, Row]:
@@ -96,7 +96,7 @@ def algorithms_table(rows: list[Row]) -> str:
     return markdown_table(headings, map(line, rows))
 
 
-def engine_cells(report: Row, scenario: Scenario, figure: str) -> list[str]:
+def engine_cells(report: Row, scenario: Scenario, figure: EngineFigure) -> list[str]:
     runs = report["runs"][scenario]
     rows = [r for r in report["ratios"] if (r["scenario"], r["figure"]) == (scenario, figure)]
 
@@ -105,15 +105,20 @@ def engine_cells(report: Row, scenario: Scenario, figure: str) -> list[str]:
 
     peers = {r["peer"]: f"{count(r['peer'])} (**{r['ratio']:.2f}x**)" for r in rows if r["ratio"]}
     return [
-        *(SCENARIOS[scenario], FIGURES[figure], count(Contender.EBBTIDE)),
+        *(SCENARIOS[scenario], FIGURES[figure].capitalize(), count(Contender.EBBTIDE)),
         *(peers.get(peer, "") for peer in (Contender.VLLM, Contender.REPLAYSSM)),
         must_and_goal([row | row["target"] for row in rows if row["target"]]),
-        repeats(runs) if figure == SPEED else "",
+        repeats(runs) if figure is EngineFigure.SPEED else "",
     ]
 
 
 def engine_table(report: Row) -> str:
-    rows = (engine_cells(report, name, figure) for figure in FIGURES for name in report["runs"])
+    rows = (
+        engine_cells(report, scenario, figure)
+        for figure in FIGURES
+        for scenario, runs in report["runs"].items()
+        if figure in runs[Contender.EBBTIDE]
+    )
     return markdown_table(["Scenario", "Figure", *Contender, "Must / goal", "Repeats"], rows)
 
 
@@ -211,7 +216,7 @@ def page(reports: dict[str, Row]) -> str:
         tables |= optional(reports)
     template = (HERE / "performance.template.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
-    numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS}
+    numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS, "prompts": PROMPTS}
     return template.format(**reports | tables | numbers)
 
 

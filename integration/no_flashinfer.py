@@ -4,7 +4,7 @@ import sys
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from ebbtide.vllm.selection import settings_of
+from ebbtide.engines.vllm.selection import settings_of
 
 
 class StrictWorker(Worker):

@@ -13,7 +13,7 @@ def faulty_commit(log, *, log_rows, num_accepted):
 
 class FaultyWorker(Worker):
     def load_model(self, *args, **kwargs):
-        from ebbtide.vllm import model_state
+        from ebbtide.engines.vllm.state_log import model_state
 
         model_state.commit_log = faulty_commit
         return super().load_model(*args, **kwargs)

@@ -9,7 +9,8 @@ import workloads
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.bench.engine import model_shapes
 from ebbtide.cli.parity import models
-from ebbtide.vllm.startup import DEFERRAL_PART, GDN_PART, MAMBA_PART
+from ebbtide.engines.common.table import DEFERRAL_PART
+from ebbtide.engines.vllm.layers.families import GDN, MAMBA
 from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -111,8 +112,8 @@ def test_stochastic_rounding():
 
 # The part, the namespace of its kernels, and the one that writes every state.
 STEPS = {
-    QWEN: (GDN_PART, "ebbtide::delta::", "step_kernel"),
-    NEMOTRON: (MAMBA_PART, "ebbtide::mamba::", "direct_kernel"),
+    QWEN: (GDN.step_part, "ebbtide::delta::", "step_kernel"),
+    NEMOTRON: (MAMBA.step_part, "ebbtide::mamba::", "direct_kernel"),
 }
 FALLBACKS = {
     "KV connector": ["--kv-offloading-size=1"],
@@ -130,7 +131,7 @@ def test_what_cannot_defer_starts_and_says_why(folder, reason):
     part, namespace, undeferred = STEPS[Path(folder)]
     job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text_for(folder), model=folder)
     parts, launches, _ = in_child(workloads.run_briefly, job)
-    served = part == GDN_PART or speculation("mtp") in FALLBACKS[reason]
+    served = part == GDN.step_part or speculation("mtp") in FALLBACKS[reason]
     assert parts[part].served_by == ("ebbtide" if served else "vLLM")
     assert reason in parts[DEFERRAL_PART if served else part].why_not_ours
     assert f"{namespace}deferred_kernel" not in launches

@@ -29,11 +29,14 @@ UNCACHED = ["--no-enable-prefix-caching"]
 UNDEFERRED = ["--additional-config", '{"ebbtide": {"deferred_state": false}}']
 FP8 = ["--kv-cache-dtype=fp8"]
 FULL_GRAPHS = "-cc.cudagraph_mode=FULL"
+FLASH_ATTENTION_3 = "--attention-config.flash_attn_version=3"
+FLASH_ATTENTION = "cutlass::device_kernel|flash_fwd"  # versions 3 and 4
 ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent|sigmoid_gating|gdn_decode"
 STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|scatter_states"
 CHUNK_KERNEL = "ebbtide::delta::chunk::"
 STRICT = "--worker-cls=no_flashinfer.StrictWorker"
+EAGER_ATTENTION = "--worker-cls=low_thresholds.EagerWorker"
 FAULTY = "--worker-cls=planted_fault.FaultyWorker"
 
 SCENARIOS = {
@@ -62,11 +65,11 @@ MAMBA_SCENARIOS = {
 }
 
 ATTENTION_SCENARIOS = {
-    "qwen3_5": (lambda folder: QWEN, []),
+    "qwen3_5": (lambda folder: QWEN, [EAGER_ATTENTION]),
     "qwen3_5-mtp": (lambda folder: QWEN, MTP + ALL_OURS),
     "nemotron_h": (lambda folder: NEMOTRON, ALL_OURS),
-    "nemotron_h-mtp": (lambda folder: NEMOTRON, MTP),
-    "llama-full-graphs": (untrained.llama, [FULL_GRAPHS]),
+    "nemotron_h-mtp": (lambda folder: NEMOTRON, [*MTP, EAGER_ATTENTION]),
+    "llama-full-graphs": (untrained.llama, [FULL_GRAPHS, FLASH_ATTENTION_3]),
     "gemma2": (untrained.gemma2, ALL_OURS),  # a window, and a softcap
 }
 
@@ -174,9 +177,9 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
     stock, ours = report["stock"], report["ebbtide"]
     assert report["passed"], report["checks"]
     assert kernels(ours, "ebbtide::attention::decode_kernel")
-    if ALL_OURS[1] in options or FULL_GRAPHS in options:
-        assert kernels(stock, "cutlass::device_kernel")  # FlashAttention-3
-        assert not kernels(ours, "cutlass::device_kernel")
+    assert kernels(stock, FLASH_ATTENTION)
+    serves_all = ALL_OURS[1] in options or FULL_GRAPHS in options
+    assert bool(kernels(ours, FLASH_ATTENTION)) != serves_all
 
 
 @pytest.mark.gpu

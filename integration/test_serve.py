@@ -2,22 +2,25 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.parity import models
-from servers import FLAG, SMALL, assert_likely, complete, serving
+from servers import FLAG, SMALL, assert_likely, complete, free_port, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 ROUNDING = ["--enable-mamba-cache-stochastic-rounding", "--mamba-ssm-cache-dtype=float16"]
+REQUIRE = '{"require": ["deferred_state"]}'
 # The model, its options, its recurrent layers, what the table says of their steps, and the kernel.
 SERVERS = {
-    "qwen3_5": (QWEN, [], 3, "GDN decode and verify +3 +ebbtide", "delta::deferred_kernel"),
+    "qwen3_5": (QWEN, [FLAG], 3, "GDN decode and verify +3 +ebbtide", "delta::deferred_kernel"),
     "nemotron_h-rounding": (
         NEMOTRON,
-        ROUNDING,
+        [*ROUNDING, "--attention-backend=TRITON_ATTN"],  # with EBBTIDE=1
         4,
         "Mamba-2 decode and verify +4 +ebbtide +stochastic rounding",
         "mamba::deferred_kernel",
@@ -26,12 +29,14 @@ SERVERS = {
 
 
 @pytest.mark.parametrize("server", SERVERS)
-def test_the_flag_reaches_spawned_workers(server, tmp_path):
+def test_the_selection_reaches_spawned_workers(server, tmp_path, monkeypatch):
     model, options, layers, served, kernel = SERVERS[server]
+    monkeypatch.setenv("EBBTIDE", "" if FLAG in options else "1")
+    monkeypatch.setenv("EBBTIDE_SETTINGS", REQUIRE)
     log, traces = tmp_path / "log", tmp_path / "traces"
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces)}
     profiler |= {"torch_profiler_use_gzip": False, "torch_profiler_with_stack": False}
-    options = [*options, FLAG, "--distributed-executor-backend=mp"]
+    options = [*options, "--distributed-executor-backend=mp"]
     prompt = models.tokenise(str(model), "The return statement")
 
     options += [*SMALL, f"--profiler-config={json.dumps(profiler)}"]
@@ -44,3 +49,15 @@ def test_the_flag_reaches_spawned_workers(server, tmp_path):
     assert re.search(f"deferred state writes +{layers} +ebbtide", log.read_text())
     assert any(f"ebbtide::{kernel}" in path.read_text() for path in traces.rglob("*.json"))
     assert_likely(model, prompt, *answer)
+
+
+def test_a_required_part_that_is_lost_stops_the_server(monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", REQUIRE)
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", QWEN, FLAG, *SMALL]
+    command += ["--host=127.0.0.1", f"--port={free_port()}", "--kv-offloading-size=1"]
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+    )
+    assert done.returncode
+    assert re.search("WARNING.*deferred state writes are off", done.stdout)
+    assert "deferred_state is required, but isn't ebbtide's: a KV connector" in done.stdout

@@ -101,21 +101,44 @@ def test_sglang_kda_with_drafts(parity, tmp_path):
     check_delta_kernels(*run(parity, model, "plain", "--attention-backend=triton", *NGRAM), "mtp")
 
 
-def test_the_server_takes_the_flag_and_logs_its_table(tmp_path):
-    log, prompt = tmp_path / "log", models.tokenise(str(QWEN), "The return statement")
-    options = [f"--model-path={QWEN}", "--attention-backend=ebbtide", *SMALL, *MTP, *FP8]
-    options += ["--max-running-requests=4", "--context-length=1024", "--page-size=64"]
-    request = {"input_ids": prompt, "return_logprob": True}
-    request["sampling_params"] = {"max_new_tokens": 64, "ignore_eos": True}
-    with serving(log, "sglang.launch_server", *options) as call:
-        answer = json.load(call("/generate", request))["meta_info"]
+@pytest.mark.parametrize(
+    ("model", "option"),
+    [(QWEN, "--linear-attn-decode-backend"), (NEMOTRON, "--mamba-backend")],
+    ids=["qwen3_5", "nemotron_h"],
+)
+def test_the_variable_selects_beside_named_kernels(model, option, tmp_path, monkeypatch):
+    pytest.importorskip("flashinfer")
+    monkeypatch.setenv("EBBTIDE", "1")
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"require": ["deferred_state"]}')
+    log = serve_one_request(model, tmp_path, "--attention-backend=triton", option, "flashinfer")
+    assert re.search(f"verify +. +ebbtide +replaces {option} flashinfer", log), log
 
+
+def test_the_server_takes_the_flag_and_logs_its_table(tmp_path):
+    log = serve_one_request(QWEN, tmp_path, "--attention-backend=ebbtide", *FP8, "--page-size=64")
     parts = [
         "GDN decode +3",
         "GDN verify +3",
         "deferred state writes +3",
         *["GDN prefill +3", "attention +1"] * on_hopper(),
     ]
-    assert all(re.search(f"{part} +ebbtide", log.read_text()) for part in parts), log.read_text()
+    assert all(re.search(f"{part} +ebbtide", log) for part in parts), log
+
+
+def serve_one_request(model, folder, *options):
+    """With MTP. Checks the answer, and gives the server's log."""
+    log, prompt = folder / "log", models.tokenise(str(model), "The return statement")
+    common = [
+        f"--model-path={model}",
+        *SMALL,
+        *MTP,
+        "--max-running-requests=4",
+        "--context-length=1024",
+    ]
+    request = {"input_ids": prompt, "return_logprob": True}
+    request["sampling_params"] = {"max_new_tokens": 64, "ignore_eos": True}
+    with serving(log, "sglang.launch_server", *common, *options) as call:
+        answer = json.load(call("/generate", request))["meta_info"]
     logprobs, tokens, _ = map(list, zip(*answer["output_token_logprobs"], strict=True))
-    assert_likely(QWEN, prompt, tokens, logprobs)
+    assert_likely(model, prompt, tokens, logprobs)
+    return log.read_text()

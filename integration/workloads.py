@@ -13,7 +13,8 @@ from checkpoints import QWEN
 from ebbtide.cli import child, inputs, probe, vllm_engine
 from ebbtide.cli.parity import models
 from ebbtide.cli.parity.records import Sample
-from ebbtide.vllm import startup
+from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.layers.families import recurrent_layers
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Driver:
         self.client, self.text = llm.llm_engine.engine_core, text
         self.core = self.client.engine_core
         self.scheduler, self.config = self.core.scheduler, self.core.vllm_config
-        self.layers = startup.recurrent_layers(self.config)
+        self.layers = recurrent_layers(self.config)
         self.log = getattr(getattr(next(iter(self.layers.values())), "log", None), "log", None)
         self.block = self.config.cache_config.block_size
         self.rng, self.names = random.Random(0), map(str, itertools.count())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ebbtide.adapters.projections import Heads
+from ebbtide.engines.common.projections import Heads
 
 
 @pytest.mark.parametrize("value_dim", [16, 32])

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from ebbtide.adapters import self_check
 from ebbtide.checks import kernels
+from ebbtide.engines.common import self_check
 
 LOGGER = logging.getLogger("engine")
 # Each runs in the checking process, in place of the flush.

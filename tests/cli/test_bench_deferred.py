@@ -97,8 +97,8 @@ def test_replayssm_keeps_its_rings_in_the_pages():
     assert all(pool.count_nonzero() == pool.numel() for pool in pools.values())
     views = {name: layer[name] for name in layout}
     assert {name: (view.shape, view.dtype) for name, view in views.items()} == {
-        "d_cache": ((4, 2, 16, 32), torch.float16),
-        "k_cache": ((4, 1, 16, 32), torch.float16),
+        "d_cache": ((4, 2, 16, 32), torch.float32),
+        "k_cache": ((4, 1, 16, 32), torch.float32),
         "g_cache": ((4, 2, 16), torch.float32),
     }
     for view in views.values():

@@ -1,6 +1,7 @@
 """`ebbtide bench engine`'s report, errors and exit codes, with each engine's run given."""
 
 import json
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 
 from ebbtide.cli import app, child, output
 from ebbtide.cli.bench.engine import model_shapes, tuning
-from ebbtide.cli.bench.engine.records import Contender, Job, Run, Scenario, Workload
+from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Run, Scenario, Workload
 from ebbtide.cli.bench.mamba.shapes import Shape
 from ebbtide.cli.probe import Profile
 
@@ -22,14 +23,16 @@ def invoke(*arguments):
     return CliRunner().invoke(app, ["bench", "engine", *arguments], catch_exceptions=False)
 
 
-def a_run(seconds=1.0, fit=100.0, kernel="theirs"):
+def a_run(seconds=1.0, fit=100.0, kernel="theirs", alone=0.4, prompts=0.3, host=900.0):
     microseconds = {f"gemm{n}": float(n) for n in range(12)} | {kernel: 100.0}
     profile = Profile(dict.fromkeys(microseconds, 3), microseconds)
-    return Run(30.0, [seconds / 2, 9.0, seconds], fit, 900, 528, profile, [])
+    timed = {Figure.SPEED: [seconds / 2, 9.0, seconds]}
+    timed |= {Figure.ONE_REQUEST: [alone], Figure.PROMPTS: [prompts]}
+    return Run(30.0, timed, host, fit, 900, 528, profile, [])
 
 
-def ours(seconds=0.5, fit=300.0):
-    return a_run(seconds, fit, "ebbtide::step")
+def ours(seconds=0.5, fit=300.0, **others):
+    return a_run(seconds, fit, "ebbtide::step", **others)
 
 
 @pytest.fixture
@@ -46,7 +49,7 @@ def engines(monkeypatch):
         outcome = given.get(f"{job.scenario} {job.contender}", a_run())
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        return replace(outcome, seconds={x: outcome.seconds[x] for x in job.workloads})
 
     monkeypatch.setattr(child, "run", run)
     monkeypatch.setattr(command, "require_gpu", lambda: given.get("gpu", "NVIDIA H100 80GB HBM3"))
@@ -64,23 +67,29 @@ def test_the_report(engines):
     assert (result.exit_code, report["targets_held"]) == (0, True)
     assert {scenario: list(runs) for scenario, runs in report["runs"].items()} == {
         "plain": ["ebbtide", "vLLM", "ReplaySSM"],
-        "mtp": ["ebbtide", "vLLM"],
+        "mtp": ["ebbtide", "vLLM", "ReplaySSM"],
     }
     run = report["runs"]["mtp"]["ebbtide"]
     assert run["tokens_per_second"] == 128 * 64 / 0.5
     assert run["kernel_microseconds"] == 166
     assert len(run["top_kernels"]) == 10
     assert run["top_kernels"][0] == {"name": "ebbtide::step", "launches": 3, "microseconds": 100}
-    assert [row["ratio"] for row in report["ratios"]] == [2, 2, 3, 3, 2, 3]
+    assert run["one_request_tokens_per_second"] == 64 / 0.4
+    assert run["prompt_tokens_per_second"] == 16 * 960 / 0.3
+    assert [row["ratio"] for row in report["ratios"]] == [2, 2, *[1] * 6, 3, 3] * 2
     assert "16,384" in invoke().stdout
 
 
 @pytest.mark.parametrize(
     ("name", "missing", "meeting", "target"),
     [
-        ("plain vLLM", a_run(0.569), a_run(0.571), "plain tokens_per_second vLLM"),
-        ("plain ReplaySSM", a_run(0.499), a_run(0.5), "plain tokens_per_second ReplaySSM"),
-        ("mtp vLLM", a_run(0.599), a_run(0.601), "mtp tokens_per_second vLLM"),
+        ("plain vLLM", a_run(0.574), a_run(0.576), "plain tokens_per_second vLLM"),
+        ("plain ReplaySSM", a_run(0.514), a_run(0.516), "plain tokens_per_second ReplaySSM"),
+        ("mtp vLLM", a_run(0.609), a_run(0.611), "mtp tokens_per_second vLLM"),
+        ("mtp ReplaySSM", a_run(0.534), a_run(0.536), "mtp tokens_per_second ReplaySSM"),
+        ("mtp ebbtide", ours(alone=0.405), ours(alone=0.404), f"mtp {Figure.ONE_REQUEST} vLLM"),
+        ("plain ebbtide", ours(prompts=0.304), ours(prompts=0.303), f"plain {Figure.PROMPTS} vLLM"),
+        ("plain ebbtide", ours(host=901), ours(host=899), "plain host_microseconds vLLM"),
         ("mtp ebbtide", ours(fit=159), ours(fit=160), "mtp requests_that_fit vLLM"),
     ],
 )
@@ -95,7 +104,7 @@ def test_each_must(name, missing, meeting, target, engines):
 
 @pytest.mark.parametrize(
     ("vllm", "replayssm", "missed"),
-    [(0.701, 0.561, []), (0.699, 0.561, ["vLLM"]), (0.701, 0.559, ["ReplaySSM"])],
+    [(0.701, 0.576, []), (0.699, 0.576, ["vLLM"]), (0.701, 0.574, ["ReplaySSM"])],
 )
 def test_nemotron_has_its_own_musts(vllm, replayssm, missed, engines):
     engines |= {"mtp vLLM": a_run(vllm), "mtp ReplaySSM": a_run(replayssm)}
@@ -125,7 +134,7 @@ def test_vllm_reads_the_tuned_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", folder)
     model = str(model_shapes.write_config("nemotron-3-nano-4b", tmp_path))
     tuning.write_settings(
-        Job(model, None, Workload(), 1, [], Scenario.MTP, Contender.VLLM, folder, (1, 128)), print
+        Job(model, None, Workload(), 1, [], Scenario.MTP, Contender.VLLM, folder), print
     )
     assert drawn == [Shape(4, batch, "float32", 96, 80, 128) for batch in (1, 128)]
     monkeypatch.setattr(mamba_ssm, "get_ssm_configs", mamba_ssm.get_ssm_configs.__wrapped__)
@@ -133,17 +142,27 @@ def test_vllm_reads_the_tuned_settings(monkeypatch, tmp_path):
     assert [choose(80, 128, batch, 96, "float32", False) for batch in (2, 100)] == [(4, 8), (16, 2)]
 
 
-def test_a_nemotron_checkpoint_meets_replayssm_with_mtp(engines, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "shape", "has_peer"),
+    [
+        ("0.35.0", "nemotron-3-nano-4b", True),
+        ("0.35.0", "qwen3.5-9b", False),
+        ("0.36.0", "qwen3.5-9b", True),
+    ],
+)
+def test_mtp_meets_replayssm_where_that_verifies(
+    version, shape, has_peer, engines, monkeypatch, tmp_path
+):
     monkeypatch.setattr(command, "_text", lambda model, workload: [0])
-    folder = model_shapes.write_config("nemotron-3-nano-4b", tmp_path)
-    invoke("--model", str(folder), "--scenario=mtp")
-    assert [job.contender for job in engines["jobs"]] == ["ebbtide", "vLLM", "ReplaySSM"]
+    monkeypatch.setattr("vllm.__version__", version)
+    invoke("--model", str(model_shapes.write_config(shape, tmp_path)), "--scenario=mtp")
+    assert ("ReplaySSM" in [job.contender for job in engines["jobs"]]) == has_peer
 
 
 @pytest.mark.parametrize(
     ("gpu", "options"),
     [
-        ("H200", []),
+        ("A100", []),
         ("H100", ["--shape=Qwen3.5-27B"]),
         ("H100", ["--model", QWEN]),
         ("H100", ["--requests=64"]),
@@ -161,29 +180,28 @@ def test_targets_are_held_only_for_the_standard_run(gpu, options, engines):
 def test_options_reach_every_run(engines):
     workload = ["--requests=4", "--input-tokens=5", "--output-tokens=6"]
     invoke("--scenario=mtp", "-tp", "2", *workload, "--kv-cache-dtype=fp8")
-    assert [job.contender for job in engines["jobs"]] == ["ebbtide", "vLLM"]
+    assert [job.contender for job in engines["jobs"]] == ["ebbtide", "vLLM", "ReplaySSM"]
     for job in engines["jobs"]:
         assert (job.scenario, job.workload) == ("mtp", Workload(4, 5, 6))
         assert job.engine_options == ["-tp", "2", "--kv-cache-dtype=fp8"]
 
 
-@pytest.mark.parametrize(("gpu", "exit_code"), [("H100", 1), ("H200", 0)])
+@pytest.mark.parametrize(("gpu", "exit_code"), [("H100", 1), ("H200", 1), ("A100", 0)])
 def test_a_peer_that_fails_leaves_its_ratios_unmeasured(gpu, exit_code, engines):
     engines |= {"gpu": gpu, "plain ReplaySSM": child.Failure("ValueError: [/no] room", "log\n")}
     result = invoke("--json")
     assert result.exit_code == exit_code
     assert not_ok(json.loads(result.stdout)) == {
-        "plain tokens_per_second ReplaySSM": "unmeasured",
-        "plain requests_that_fit ReplaySSM": "unmeasured",
+        f"plain {x} ReplaySSM": "unmeasured" for x in Figure
     }
     table = invoke().stdout
     assert "ReplaySSM left out of plain: ValueError: [/no] room" in table
-    assert table.count("unmeasured") == 2
+    assert table.count("unmeasured") == len(Figure)
 
 
 @pytest.mark.parametrize("outcome", [a_run(0.1), child.Failure("no room")])
 def test_ebbtide_has_to_serve(outcome, engines):
-    engines |= {"gpu": "H200", "mtp ebbtide": outcome}
+    engines |= {"gpu": "A100", "mtp ebbtide": outcome}
     result = invoke("--scenario=mtp", "--json")
     assert result.exit_code == 1
     assert set(not_ok(json.loads(result.stdout)).values()) == {"unmeasured"}
@@ -231,7 +249,7 @@ def test_the_kernels_options_are_not_silently_dropped(engines):
     assert (result.exit_code, engines["jobs"]) == (2, [])
 
 
-@pytest.mark.parametrize(("seconds", "code"), [(0.9, 0), (0.96, 1)])
+@pytest.mark.parametrize(("seconds", "code"), [(1.0, 0), (1.02, 1)])
 def test_the_prompt_scenario_counts_input_tokens(seconds, code, engines):
     engines["prompt ebbtide"] = ours(seconds)
     result = invoke("--scenario=prompt", "--json")

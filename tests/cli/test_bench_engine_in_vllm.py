@@ -1,5 +1,6 @@
 """The shapes and each contender's run, against vLLM's real configs and cache arithmetic."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,12 +18,12 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, ManagerConfi
 
 from ebbtide.cli import probe, vllm_engine
 from ebbtide.cli.bench.engine import in_vllm, model_shapes
-from ebbtide.cli.bench.engine.records import Contender, Job, Scenario, Workload, contenders
+from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Scenario, Workload, contenders
 from ebbtide.cli.output import CommandError
-from ebbtide.vllm.selection import settings_of
+from ebbtide.engines.vllm.selection import settings_of
 
 QWEN = str(Path(__file__).parents[2] / "integration/models/qwen3_5")
-REAL = Job(QWEN, list(range(500)), Workload(), 3, [], Scenario.MTP, Contender.VLLM)
+REAL = Job(QWEN, list(range(2000)), Workload(), 3, [], Scenario.MTP, Contender.VLLM)
 MODEL_TYPES = {shape: config["model_type"] for shape, config in model_shapes.SHAPES.items()}
 RUNS = [
     (shape, scenario, contender)
@@ -134,6 +135,22 @@ def test_capacity_is_vllms_figure_at_1000_tokens(changes, max_model_len, blocks)
     assert get_kv_cache_capacity(config, a_cache())[1] == 900 / blocks
 
 
+class Runner:
+    """A step takes 3 ms on the bench's clock, and its GPU work 50."""
+
+    now = 0.0
+
+    def execute_model(self):
+        Runner.now += 0.002
+
+    def sample_tokens(self):
+        Runner.now += 0.001
+
+    @staticmethod
+    def synchronize():
+        Runner.now += 0.05
+
+
 class Engine:
     """Answers as an `LLM` with its core in the process does."""
 
@@ -144,13 +161,14 @@ class Engine:
         self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(engine_core=core))
         self.model_config, self.missing, self.cached = config.model_config, missing, cached
         self.worker, self.requests = probe.Probe(), []
-        self.worker.vllm_config = config
+        self.worker.vllm_config, self.worker.model_runner = config, Runner()
 
     def collective_rpc(self, method):
         return [getattr(self.worker, method)()]
 
     def generate(self, prompts, params, use_tqdm):
         answers = []
+        self.worker.model_runner.execute_model(), self.worker.model_runner.sample_tokens()
         for prompt, own in zip(prompts, params, strict=True):
             assert (own.temperature, own.ignore_eos) == (0, True)
             ids = prompt["prompt_token_ids"]
@@ -173,7 +191,8 @@ def run(monkeypatch):
     ]
     profiler = SimpleNamespace(start=list, stop=list, key_averages=lambda: events)
     monkeypatch.setattr(torch.profiler, "profile", lambda activities: profiler)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", Runner.synchronize)
+    monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: Runner.now))
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
     def run(job, **faults):
@@ -190,8 +209,10 @@ def test_contenders_get_the_same_requests_and_none_twice(random_weights, run, tm
     result, requests = run(job)
     assert requests == run(replace(job, contender=Contender.EBBTIDE))[1]
     prompts = {prompt for prompt, seed in requests}
-    assert (len(prompts), set(map(len, prompts))) == (128 * (1 + 3 + 1), {16})
-    assert (len(result.seconds), result.cache_blocks, result.requests_that_fit) == (3, 900, 112.5)
+    assert Counter(map(len, prompts)) == {16: 128 * (1 + 3 + 2) + (1 + 3), 960: 16 * (1 + 3)}
+    assert [len(seconds) for seconds in result.seconds.values()] == [3, 3, 3]
+    assert (result.cache_blocks, result.requests_that_fit) == (900, 112.5)
+    assert result.host_microseconds == pytest.approx(3000)
     assert result.profile == ({"ebbtide::step": 4}, {"ebbtide::step": 12})
 
 
@@ -202,3 +223,8 @@ def test_contenders_get_the_same_requests_and_none_twice(random_weights, run, tm
 def test_a_batch_that_did_less_work_is_not_timed(fault, message, run):
     with pytest.raises(RuntimeError, match=message):
         run(REAL, **{fault: 1})
+
+
+def test_prompts_that_the_engine_is_too_short_for_are_left_out(run):
+    result, _ = run(replace(REAL, engine_options=["--max-model-len=200"]))
+    assert list(result.seconds) == [Figure.SPEED, Figure.ONE_REQUEST]

@@ -51,3 +51,12 @@ def test_a_failure_has_its_cause_and_log(job, cause):
 def test_bad_input_stops_the_command():
     with pytest.raises(CommandError, match="no such option"):
         child.run(work, CommandError("no such option"), print)
+
+
+def read_switch(job, announce):
+    return os.environ["EBBTIDE"]
+
+
+def test_the_users_variable_does_not_select_ebbtide_for_a_stock_run(monkeypatch):
+    monkeypatch.setenv("EBBTIDE", "1")
+    assert child.run(read_switch, None, print) == "0"

@@ -16,8 +16,8 @@ from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import verdict
 from ebbtide.cli.parity.in_vllm import _engine_arguments
 from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.reference import delta
-from ebbtide.vllm.selection import settings_of
 
 ROOT = Path(__file__).parents[2]
 QWEN = str(ROOT / "integration/models/qwen3_5")

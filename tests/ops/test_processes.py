@@ -24,7 +24,7 @@ def test_launch_plans(name, tmp_path):
 
 
 def test_importing_starts_neither_cuda_nor_an_engine():
-    script = "import sys, torch, ebbtide.vllm, ebbtide.cli\n"
+    script = "import sys, torch, ebbtide.engines.vllm.patches, ebbtide.cli\n"
     script += "assert not torch.cuda.is_initialized() and 'vllm' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -3,6 +3,7 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import logging
 import sys
 from unittest import mock
 
@@ -44,3 +45,13 @@ def _as_on_an_h100(monkeypatch):
     with override_platform(**facts, device_capability=(9, 0)):
         yield
     reset_context()
+
+
+@pytest.fixture
+def log(caplog):
+    """Our records. SGLang replaces the root logger's handlers, and caplog's with them."""
+    logger = logging.getLogger("sglang.ebbtide")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level("INFO", logger.name):
+        yield caplog
+    logger.removeHandler(caplog.handler)

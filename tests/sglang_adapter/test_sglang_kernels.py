@@ -23,9 +23,9 @@ from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.cli.bench.sglang import decode, measure, verify
 from ebbtide.cli.bench.sglang.shapes import Shape
-from ebbtide.settings import Settings
-from ebbtide.sglang import attention, mamba
-from ebbtide.sglang.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel
+from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.sglang import attention, mamba
+from ebbtide.engines.sglang.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel
 
 FLOAT8 = torch.float8_e4m3fn
 

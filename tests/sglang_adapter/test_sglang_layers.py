@@ -1,6 +1,9 @@
 """SGLang's recurrent layers on our backends, and the rules that leave them to its own."""
 
+import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +13,13 @@ from sglang.srt.layers.attention.linear import gdn_backend, kda_backend
 from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
 from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.runtime_context import override_platform
 from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_layer
 
-from ebbtide.sglang import delta_choice, startup
-from ebbtide.sglang.delta_backend import DeltaBackend
-from ebbtide.sglang.selection import current_settings
-from ebbtide.sglang.verify_log import LoggedCache
+from ebbtide.engines.sglang import delta_choice, startup
+from ebbtide.engines.sglang.delta_backend import DeltaBackend
+from ebbtide.engines.sglang.selection import current_settings
+from ebbtide.engines.sglang.verify_log import LoggedCache
 
 each_kind = pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi"])
 LOG_ROUNDING = torch.finfo(torch.float16).eps
@@ -27,7 +31,8 @@ def build(monkeypatch, tmp_path):
         """On an H100, prefill defaults to FlashInfer's, which can't be built here."""
         launch = LinearAttnLaunch.from_published()
         ours = current_settings() and not launch.prefill_backend and current_settings().gdn_prefill
-        names = (launch.decode_backend or "triton", "flashinfer" if ours else "triton", "triton")
+        decode = launch.decode_backend or "triton"
+        names = (decode, "flashinfer" if ours else "triton", launch.verify_backend or decode)
         return LinearAttnBackends(*map(LinearAttnKernelBackend, names))
 
     def run(kind, *options, flag=FLAG, as_on_an_h100=False):
@@ -47,10 +52,13 @@ def build(monkeypatch, tmp_path):
     distributed.destroy_distributed_environment()
 
 
-def table(runner):
+def parts_of(runner):
     backend = getattr(runner, "whole", SimpleNamespace(linear_attn_backend=runner.backend))
-    parts = startup.parts(runner.stand_in, backend, current_settings())
-    return {part.name: part.why_not_ours or part.served_by for part in parts}
+    return startup.parts(runner.stand_in, backend, current_settings())
+
+
+def table(runner):
+    return {part.name: part.why_not_ours or part.served_by for part in parts_of(runner)}
 
 
 def assert_close(actual, exact, error=1e-4):
@@ -194,6 +202,48 @@ def test_what_stays_with_sglang_says_why(options, settings, parts, reason, build
     assert all(reason in rows[name] for name in parts.split())
     assert isinstance(runner.backend, DeltaBackend) == ("forward" in vars(runner.layer))
     assert isinstance(runner.backend, DeltaBackend) == ("decode" not in parts)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "kimi"])
+def test_a_named_kernel_is_replaced_and_the_table_says_so(kind, build, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
+    runner = build(kind, *MTP, "--linear-attn-decode-backend=flashinfer", as_on_an_h100=True)
+    steps = [(x.served_by, x.detail) for x in parts_of(runner) if x.switch.endswith("_decode")]
+    assert steps == [("ebbtide", "replaces --linear-attn-decode-backend flashinfer")] * 2
+    assert type(runner.backend.kernel_dispatcher.verify_kernel).__module__.startswith("ebbtide")
+    assert table(runner)["deferred state writes"] == "ebbtide"
+
+
+def test_a_named_mamba_kernel_is_replaced_and_the_table_says_so(build, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer.mamba", mock.Mock())
+    with override_platform(has_flashinfer=True):
+        runner = build("mamba", *MTP, "--mamba-backend=flashinfer")
+    steps, log, _ = parts_of(runner)
+    assert (steps.served_by, log.served_by) == ("ebbtide", "ebbtide")
+    assert steps.detail.startswith("replaces --mamba-backend flashinfer;")
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "level"),
+    [(MTP, "", "INFO"), ([], "", "WARNING"), ([], '{"deferred_state": false}', "INFO")],
+)
+def test_the_table_warns_of_a_log_that_is_lost(options, settings, level, build, monkeypatch, log):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", settings)
+    parts = parts_of(build("qwen3_5", *options))
+    startup.report(parts, current_settings())
+    assert log.records[-1].levelname == level
+
+
+@pytest.mark.parametrize(
+    ("required", "reason"),
+    [("gdn_decode", None), ("deferred_state", "only verify"), ("kda_decode", "no layer has")],
+)
+def test_a_required_part_stops_the_scheduler(required, reason, build, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", f'{{"require": ["{required}"]}}')
+    parts = parts_of(build("qwen3_5"))
+    refused = pytest.raises(RuntimeError, match=f"{required} is required.*{reason}")
+    with refused if reason else nullcontext():
+        startup.report(parts, current_settings())
 
 
 def test_a_layer_of_another_class_stays_with_sglang(build):

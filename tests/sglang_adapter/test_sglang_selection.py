@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,14 +20,17 @@ from ebbtide.cli import app, inputs
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import in_sglang
 from ebbtide.cli.parity.records import Job
-from ebbtide.settings import Settings
-from ebbtide.sglang import contract, hooks, selection, startup
+from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.common.source import Source
+from ebbtide.engines.sglang import contract, hooks, selection, startup
 
 
 def test_the_plugin_is_discovered_and_has_every_name():
     assert "ebbtide" in metadata.entry_points(group="sglang.srt.plugins").names
-    assert contract.SGLANG.why_untested() is None
-    assert contract.SGLANG.why_missing(contract.NAMES) is None
+    assert contract.SGLANG.why_unusable() is None
+    source = Source(Path(sglang.__path__[0]).parent)
+    assert all(map(source.find, contract.SGLANG.behaviours))
+    assert len(contract.SGLANG.behaviours) == len(startup.HOOKS) + 1
 
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
@@ -100,10 +104,33 @@ def test_an_untested_version_needs_consent(monkeypatch):
     assert selection.settings_of(resolve(*FLAG))
 
 
-def test_a_missing_name_stops_the_scheduler(monkeypatch):
-    monkeypatch.delattr("sglang.srt.speculative.ragged_verify.ragged_verify_compact_enabled")
-    with pytest.raises(RuntimeError, match=r"has no .*\.ragged_verify_compact_enabled"):
-        start_scheduler(*FLAG)
+def test_a_missing_name_is_refused_whatever_is_allowed(monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "1.0.3")
+    monkeypatch.setattr(contract, "NAMES", [*contract.NAMES, "sglang.srt.runtime_context:gone"])
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"allow_untested_engine": true}')
+    with pytest.raises(ValueError, match=r"lacks .*:gone.*pip install sglang==1.0.1.*ebbtide$"):
+        resolve(*FLAG)
+
+
+@pytest.mark.parametrize("backend", [[], ["--attention-backend=triton"]], ids=str)
+def test_the_variable_selects_and_leaves_the_backend_to_the_user(backend, monkeypatch):
+    options = [*backend, *MTP, "--random-seed=0"]
+    stock = resolve(*options)
+    monkeypatch.setenv("EBBTIDE", "True")
+    ours = resolve(*options)
+    assert (selection.settings_of(stock), selection.settings_of(ours)) == (None, Settings())
+    assert ours.resolved_dict() == stock.resolved_dict()
+
+
+def test_settings_without_a_selection_are_never_ignored(monkeypatch, log):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"gdn_prefill": false}')
+    resolve()
+    assert "ebbtide has settings but is off" in log.text
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"require": ["gdn_decode"]}')
+    with pytest.raises(ValueError, match="but it is off"):
+        resolve()
+    monkeypatch.setenv("EBBTIDE", "0")
+    assert selection.settings_of(resolve()) is None
 
 
 def test_a_hook_that_does_not_apply_stops_the_scheduler(monkeypatch):

@@ -34,7 +34,7 @@ from sglang.srt.runtime_context import get_spec
 
 from checkpoints import QWEN
 from ebbtide import recurrent_delta_rule
-from ebbtide.sglang import startup
+from ebbtide.engines.sglang import startup
 
 HIDDEN, SLOTS, ROWS, DRAFTS = 128, 8, 4, 4
 FLOAT32 = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)

@@ -1,10 +1,12 @@
 import functools
+import logging
 
 import pytest
 import torch
 
-from ebbtide.vllm import prefill_choice
-from ebbtide.vllm.families import FAMILIES
+from ebbtide.engines.common.rules import why_no_chunks
+from ebbtide.engines.vllm import logger
+from ebbtide.engines.vllm.layers.families import FAMILIES
 
 pytest.importorskip("vllm")
 
@@ -41,7 +43,7 @@ def mamba_kernels(triton_conv_update, monkeypatch):
     from toy_mamba import scan_on_cpu
     from vllm.model_executor.layers.mamba import mamba_mixer2
 
-    from ebbtide.vllm import mamba_layer
+    from ebbtide.engines.vllm.layers import mamba as mamba_layer
 
     if not torch.cuda.is_available():
         monkeypatch.setattr(mamba_layer, "causal_conv1d_update", triton_conv_update)
@@ -51,7 +53,7 @@ def mamba_kernels(triton_conv_update, monkeypatch):
 @pytest.fixture
 def any_prefill(monkeypatch):
     """Gives the op the prompts that it runs token by token too, such as those in fp32."""
-    monkeypatch.setattr(prefill_choice, "why_no_chunks", lambda *layer: None)
+    monkeypatch.setattr("ebbtide.engines.vllm.layers.delta.why_no_chunks", lambda *layer: None)
 
 
 class KeepsItsArguments:
@@ -83,7 +85,8 @@ def calls(monkeypatch):
     """
     from toy_gdn import norm_on_cpu
 
-    from ebbtide.vllm import delta_layer, gdn_layer
+    from ebbtide.engines.vllm.layers import delta as delta_layer
+    from ebbtide.engines.vllm.layers import gdn as gdn_layer
 
     op, tokens = delta_layer.delta_batch, {"steps": [], "prompts": []}
 
@@ -102,12 +105,12 @@ def calls(monkeypatch):
 @pytest.fixture
 def only_chunks(monkeypatch):
     """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
-    from ebbtide.vllm import gdn_batch
+    from ebbtide.engines.vllm.layers import delta_batch
 
-    if why_not := prefill_choice.why_no_chunks(torch.bfloat16, 128, 128):
+    if why_not := why_no_chunks(torch.bfloat16, 128, 128):
         pytest.skip(why_not)
-    rows = functools.partial(gdn_batch.PromptRows, algorithm="chunked")
-    monkeypatch.setattr(gdn_batch, "PromptRows", rows)
+    rows = functools.partial(delta_batch.PromptRows, algorithm="chunked")
+    monkeypatch.setattr(delta_batch, "PromptRows", rows)
 
 
 @pytest.fixture
@@ -132,3 +135,26 @@ def as_on_a_gpu(monkeypatch):
     yield call
     for family in FAMILIES:
         op_registry_oot.pop(family.stock_class, None)
+
+
+class Messages(list):
+    """Also keeps the level of the last."""
+
+    level = None
+
+
+@pytest.fixture
+def log():
+    """Our messages. vLLM's logger doesn't propagate to caplog."""
+    from engine_configs import make_config
+
+    def keep(record):
+        messages.append(record.getMessage())
+        messages.level = record.levelname
+
+    make_config()  # a process's first one removes the logger's handlers
+    messages, handler = Messages(), logging.Handler()
+    handler.emit = keep
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)

@@ -1,5 +1,6 @@
 """Which of vLLM's attention layers we serve, and what they pass to the op."""
 
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +10,15 @@ from vllm.config import AttentionConfig, CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
-from ebbtide.adapters.rules import is_short_prefill
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
-from ebbtide.vllm import attention_choice, startup
+from ebbtide.engines.common.rules import is_short_prefill
+from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.attention import choice as attention_choice
 
 CASE = AttentionCase(((1, 70), (4, 33), (20, 50)))
 ALL_OURS = {"short_prefill_attention": True}
@@ -24,16 +27,27 @@ ALL_OURS = {"short_prefill_attention": True}
 @pytest.fixture
 def build(as_on_a_gpu, single_rank, monkeypatch):
     """Builds a layer as on Hopper, and gives it with its row of the start-up table."""
-    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
     for feature in ("kv_cache_dtype", "quant_query_input", "sinks"):
         name = f"flash_attn_supports_{feature}"
         monkeypatch.setattr(flash_attn, name, lambda *_, **__: True, raising=False)
     monkeypatch.setattr(attention_choice, "why_no_attention_on_this_gpu", lambda: None)
 
-    def run(settings=(), flag=None, cache="fp8", head_size=128, graphs="NONE", **options):
+    def run(
+        settings=(),
+        flag=None,
+        cache="fp8",
+        head_size=128,
+        graphs="NONE",
+        beside=3,
+        model=(),
+        **options,
+    ):
+        monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: beside)
         flag = {"attention_backend": "ebbtide"} if flag is None else flag
         config = make_config(additional_config={"ebbtide": dict(settings)}, **flag)
         config.cache_config.cache_dtype = cache
+        for name, value in dict(model).items():
+            monkeypatch.setattr(type(config.model_config), name, value)
         config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
         as_on_a_gpu(startup.choose_layers, config)
         options = {"num_kv_heads": 2, "attn_backend": FlashAttentionBackend} | options
@@ -43,6 +57,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
                 return Attention(8, head_size, 0.1, cache_config=config.cache_config, **options)
 
         layer = as_on_a_gpu(construct)
+        layer.config = config
         return layer, next(iter(as_on_a_gpu(startup.parts, config)), None)
 
     return run
@@ -64,7 +79,6 @@ def test_a_layer_with_the_fp8_cache_is_ours(build):
     layer, part = build()
     assert (part.name, part.served_by) == ("attention", "ebbtide")
     assert type(layer.impl) is layer.get_attn_backend().get_impl_cls() is not FlashAttentionImpl
-    assert layer.get_attn_backend().get_builder_cls() is FlashAttentionBackend.get_builder_cls()
     assert layer.query_quant is None
     assert not layer.get_attn_backend().supports_batch_invariance()
 
@@ -88,9 +102,14 @@ NAMED = AttentionConfig(backend="FLASH_ATTN", backend_per_kind={"mamba": "ebbtid
         ({"head_size": 96}, "the head size isn't"),
         ({"head_size_v": 64}, "the head size isn't"),
         ({"alibi_slopes": [0.5] * 8}, "ALiBi"),
+        ({"model": {"is_mm_prefix_lm": True}}, "mask of its own"),
+        ({"model": {"rswa_window": 128}}, "mask of its own"),
+        ({"beside": 2}, "chose FlashAttention-2"),
+        ({"beside": 4, "head_size": 64}, "FlashAttention-4 is faster at head size 64"),
+        ({"beside": 4, "per_layer_sliding_window": 9}, "a window or sinks"),
         ({"attn_type": "encoder_only"}, "isn't a decoder's"),
         ({"flag": {"attention_config": NAMED}}, "another attention backend was named"),
-        ({"attn_backend": type("Theirs", (FlashAttentionBackend,), {})}, "plain FlashAttention-3"),
+        ({"attn_backend": type("Theirs", (FlashAttentionBackend,), {})}, "plain FlashAttention"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -166,3 +185,67 @@ def test_flash_attention_stays_out_of_graphs_for_mixed_batches(graphs, build):
 )
 def test_what_is_a_short_prefill(head_size, group, longest, tokens, keys, short):
     assert is_short_prefill(longest, tokens * keys, head_size, group) == short
+
+
+def built_metadata(layer, rows):
+    """By the layer's own builder, for rows of new tokens and keys."""
+    queries, keys = (torch.tensor(column, dtype=torch.int32) for column in zip(*rows, strict=True))
+    starts = torch.tensor([0, *accumulate(queries.tolist())], dtype=torch.int32)
+    common = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=keys,
+        seq_lens_cpu_upper_bound=keys,
+        num_reqs=len(rows),
+        num_actual_tokens=int(starts[-1]),
+        max_query_len=int(queries.max()),
+        max_seq_len=int(keys.max()),
+        block_table_tensor=None,
+        slot_mapping=None,
+    )
+    with set_current_vllm_config(layer.config):
+        spec = layer.get_kv_cache_config(layer.config).spec
+        kind = layer.get_attn_backend().get_builder_cls()
+        builder = kind(spec, [layer.layer_name], layer.config, torch.device("cpu"))
+    return builder.update_block_table(builder.build(0, common), None, None)
+
+
+@pytest.mark.parametrize("graphs", ["NONE", "FULL"])
+@pytest.mark.parametrize(
+    ("rows", "is_ours"),
+    [
+        ([(1, 8192)] * 64, False),
+        ([(4, 8192)] * 64, False),
+        ([(512, 512)], False),
+        ([(1024, 1024)], False),
+        ([(8192, 8192)], True),
+        ([(16_384, 200_000)], True),
+        ([*[(4, 2048)] * 8, (2048, 32_768)], True),
+        ([*[(4, 100_000)] * 128, (2048, 8192)], False),
+    ],
+)
+def test_beside_flash_attention_4_only_long_prefills_are_ours(rows, is_ours, graphs, build):
+    layer, part = build(beside=4, head_size=256, graphs=graphs)
+    assert (part.served_by, part.detail.partition(";")[0]) == ("ebbtide", "long prefills")
+    assert layer.impl._serves(built_metadata(layer, rows)) == is_ours
+
+
+def test_flash_attention_4_gets_its_batches_as_without_us(build, monkeypatch):
+    layer, calls = build(beside=4)[0], []
+    assert layer.query_quant is not None
+    monkeypatch.setattr(FlashAttentionImpl, "forward", lambda *args: calls.append(args))
+    a = CASE.draw("cpu")
+    a["q"] = a["q"].to(FLOAT8)
+    forward(layer, a, metadata(a))
+    assert calls[0][2] is a["q"]
+
+
+def test_the_setting_serves_every_batch_beside_flash_attention_4(build):
+    layer, part = build(ALL_OURS, beside=4, head_size=64)
+    assert (part.served_by, part.detail, layer.query_quant) == ("ebbtide", "", None)
+    assert layer.impl._serves(built_metadata(layer, [(1, 5)]))
+
+
+def test_who_quantises_the_queries_is_part_of_the_compile_cache_key(build):
+    keys = [build(beside=version)[0].config.compile_factors() for version in (3, 3, 4)]
+    assert keys[0] == keys[1] != keys[2]

@@ -29,9 +29,12 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker import mamba_utils
 
 from ebbtide import StateLog, deferred_mamba_step
+from ebbtide.engines.vllm.layers import delta as delta_layer
+from ebbtide.engines.vllm.layers import mamba as mamba_layer
+from ebbtide.engines.vllm.state_log import model_state
+from ebbtide.engines.vllm.state_log import plan as log_plan
+from ebbtide.engines.vllm.state_log.rows import LogRows
 from ebbtide.ops.delta_batch import delta_batch
-from ebbtide.vllm import delta_layer, log_plan, mamba_layer, model_state
-from ebbtide.vllm.log_rows import LogRows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("single_rank", "stand_ins")]
 BLOCK, LONGEST, CAPACITY = 8, 96, 6
@@ -340,8 +343,8 @@ def share_a_checkpoint(engine):
 
 
 @pytest.mark.parametrize("scenario", ["decode", "decode-async", "verify", "verify-async"])
-def test_a_prompt_leaves_a_checkpoint(delta_model, scenario):
-    engine = Engine(small_config(delta_model, **SCENARIOS[scenario]))
+def test_a_prompt_leaves_a_checkpoint(model, scenario):
+    engine = Engine(small_config(model, **SCENARIOS[scenario]))
     share_a_checkpoint(engine)
     assert engine.seen["hits"] == 1
 

@@ -1,23 +1,28 @@
 """Whether an engine defers its state writes, and what the log may take from its cache."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
 from engine_configs import make_config, make_gdn, mtp
+from releases import plan_caches
 from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.v1.core import kv_cache_planning
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.engine import core
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ebbtide.cli.bench.engine import model_shapes
-from ebbtide.vllm import deferral, startup
-from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
-from ebbtide.vllm.log_plan import LogPlan
-from ebbtide.vllm.model_state import DeferringModelState
+from ebbtide.engines.common.table import DEFERRAL_PART
+from ebbtide.engines.vllm import startup, versions
+from ebbtide.engines.vllm.layers.families import recurrent_layers
+from ebbtide.engines.vllm.layers.gdn import EbbtideGatedDeltaNet
+from ebbtide.engines.vllm.state_log import deferral
+from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
+from ebbtide.engines.vllm.state_log.plan import LogPlan
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 GIB = 2**30
@@ -42,7 +47,7 @@ class Planner:
         self.report = deferral.entry_bytes_or_why_not(self.worker)
 
         # An attention block is the fewest tokens that fill a state's page.
-        cache, gdn = config.cache_config, startup.recurrent_layers(config)
+        cache, gdn = config.cache_config, recurrent_layers(config)
         cache.mamba_page_size_padded, cache.kv_cache_layout = None, "LBHNC"
         with set_current_vllm_config(config):
             token = 2 * 4 * 256 * 2
@@ -57,12 +62,21 @@ class Planner:
 
     def stock(self, *memory):
         arguments = (self.config, [self.layers] * len(memory), list(memory), self.groups)
-        return kv_cache_planning.get_kv_cache_configs(*arguments)
+        return plan_caches(*arguments)
 
     def ours(self, *memory, reports=None):
-        arguments = (self.config, [self.layers] * len(memory), list(memory), self.groups)
-        reports = reports or [self.report] * len(memory)
-        return deferral.plan_cache(kv_cache_planning.get_kv_cache_configs, *arguments, reports)
+        layers, reports = [self.layers] * len(memory), reports or [self.report] * len(memory)
+        decision, *rest = deferral.decide(self.config, layers, list(memory), self.groups, reports)
+        return plan_caches(self.config, layers, *rest), decision
+
+    @contextmanager
+    def planning(self):
+        """Calls the planner as the engine core does, with our one worker."""
+        executor = SimpleNamespace(collective_rpc=lambda f, args=(): [f(self.worker, *args)])
+        with deferral.planning(SimpleNamespace(model_executor=executor)):
+            plan = getattr(core, versions.installed().planner)
+            plan(self.config, [self.layers], [9 * GIB], self.groups)
+            yield
 
     def starts(self, plan, memory):
         try:
@@ -144,7 +158,7 @@ def test_an_instance_without_a_cache_starts(tmp_path):
 def test_ranks_decide_together(tmp_path):
     planner = Planner("qwen3.5-9b", tmp_path, speculative_config=mtp())
     caches, log = planner.ours(40 * GIB, 20 * GIB)
-    assert [getattr(cache, startup.DECISION) for cache in caches] == [log, log]
+    assert [draft_blocks(cache) for cache in caches] == [0, 0]
     assert all(cache_bytes(cache) + log.nbytes <= 20 * GIB for cache in caches)
 
     caches, why_not = planner.ours(40 * GIB, 20 * GIB, reports=[planner.report, "one rank can't"])
@@ -154,37 +168,28 @@ def test_ranks_decide_together(tmp_path):
 
 def test_the_plan_travels_from_the_engine_core_to_the_table(tmp_path):
     planner = Planner("qwen3.5-9b", tmp_path)
-    executor = SimpleNamespace(collective_rpc=lambda method: [method(planner.worker)])
-    stock = core.get_kv_cache_configs
-    with deferral.planning(SimpleNamespace(model_executor=executor), planner.config):
-        caches = core.get_kv_cache_configs(
-            planner.config, [planner.layers], [GIB * 9], planner.groups
-        )
-    assert core.get_kv_cache_configs is stock
-    assert core.EngineCore._initialize_kv_caches.__code__.co_name == "hooked"
-
-    wrapper = WorkerWrapperBase()
-    wrapper.vllm_config, wrapper.worker = planner.config, planner.worker
-    planner.worker.initialize_from_config = str
-    wrapper.initialize_from_config(caches)
-    assert type(planner.worker.model_runner.model_state) is DeferringModelState
-    (part,) = (part for part in startup.parts(planner.config) if part.name == startup.DEFERRAL_PART)
+    with planner.planning():
+        assert type(planner.worker.model_runner.model_state) is DeferringModelState
+    (part,) = (part for part in startup.parts(planner.config) if part.name == DEFERRAL_PART)
     assert (part.served_by, part.detail) == ("ebbtide", "16 tokens for each of 16 requests, 74 MiB")
 
 
 def test_a_late_refusal_names_the_log(tmp_path):
     planner = Planner("qwen3.5-9b", tmp_path)
-    engine = SimpleNamespace(
-        model_executor=SimpleNamespace(collective_rpc=lambda _: [planner.report])
-    )
+    with pytest.raises(ValueError, match=r"state log takes 0\.07 GiB"), planner.planning():
+        raise ValueError("too little memory after warm-up")
 
-    def start():
-        with deferral.planning(engine, planner.config):
-            core.get_kv_cache_configs(planner.config, [planner.layers], [9 * GIB], planner.groups)
-            raise ValueError("too little memory after warm-up")
 
-    with pytest.raises(ValueError, match=r"ebbtide's state log takes 0\.07 GiB"):
-        start()
+def test_a_required_log_that_cannot_be_had_stops_the_engine_core(tmp_path):
+    extra = {"ebbtide": {"require": ["deferred_state", "gdn_decode"]}}
+    planner = Planner("qwen3.5-9b", tmp_path, additional_config=extra)
+    planner.config.kv_transfer_config = KVTransferConfig()
+    refusal = "^ebbtide: deferred_state is required, but isn't ebbtide's: a KV connector [^.]*$"
+    with pytest.raises(RuntimeError, match=refusal), planner.planning():
+        pass
+    planner.config.kv_transfer_config = None
+    with planner.planning():
+        assert type(planner.worker.model_runner.model_state) is DeferringModelState
 
 
 def on(part, **fields):
@@ -197,8 +202,15 @@ def on(part, **fields):
     return change
 
 
-def with_layer(layer):
-    return lambda w: w.vllm_config.compilation_config.static_forward_context.update(other=layer)
+def with_short_conv(worker):
+    layer = object.__new__(ShortConv)
+    worker.vllm_config.compilation_config.static_forward_context["other"] = layer
+
+
+def with_other_heads(worker):
+    with torch.device("meta"):
+        make_gdn(EbbtideGatedDeltaNet, worker.vllm_config, "layers.9.gdn").num_v_heads *= 2
+    del worker.vllm_config.compilation_config.static_forward_context["layers.9.gdn"].heads
 
 
 class SpecialState(MambaHybridModelState):
@@ -217,12 +229,8 @@ REFUSED = {
     "elastic EP": on("parallel_config", enable_elastic_ep=True),
     "fault recovery": on("parallel_config", enable_fault_tolerance=True),
     "specialized decode": on("kernel_config", monokernel=True),
-    "SimpleNamespace runs on vLLM's kernels": with_layer(SimpleNamespace(mamba_type="short conv")),
-    "differ in shape": with_layer(
-        SimpleNamespace(
-            mamba_type="gdn", why_stock=None, heads=(1, 1, 16, 16), get_state_dtype=tuple
-        )
-    ),
+    "ShortConv runs on vLLM's kernels": with_short_conv,
+    "differ in shape": with_other_heads,
     "keeps its state in SpecialState": lambda w: setattr(
         w.model_runner.model_state, "__class__", SpecialState
     ),

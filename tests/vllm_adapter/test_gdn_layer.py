@@ -18,7 +18,8 @@ from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMe
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
 from vllm.v1.attention.backends.gdn_attn import GDNFlashInferCheckpointPlan
 
-from ebbtide.vllm import gdn_batch, gdn_layer
+from ebbtide.engines.vllm.layers import delta_batch
+from ebbtide.engines.vllm.layers import gdn as gdn_layer
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", "qwen3_next"])
@@ -27,7 +28,7 @@ LAYOUTS = pytest.mark.parametrize("interleaved", [False, True], ids=["qwen3_5", 
 @pytest.fixture
 def our_prefill(any_prefill, monkeypatch):
     monkeypatch.delattr(gdn_layer.QwenGatedDeltaNetAttention, "_forward_core")
-    monkeypatch.delattr(gdn_batch, "_conv_schedule")
+    monkeypatch.delattr(delta_batch, "_rescheduled")
 
 
 def build(interleaved=False, drafts=0, dtype=DTYPE, settings=None, **layer_options):
@@ -191,7 +192,7 @@ def test_prefix_cache_checkpoints_follow_their_rows(calls, any_prefill):
         checkpoint=checkpoint,
         flashinfer_checkpoint_plan=GDNFlashInferCheckpointPlan(64, 1, None, torch.arange(4), None),
     )
-    prefills = gdn_batch.split_batch(batch)[1].metadata
+    prefills = delta_batch.split_batch(batch)[1].metadata
     assert prefills.non_spec_query_start_loc.tolist() == [0, 70, 79]
     assert prefills.checkpoint.checkpoint_offsets.tolist() == prefills.checkpoint.offsets == [64, 0]
     assert prefills.checkpoint.state_indices.tolist() == [9, 0]

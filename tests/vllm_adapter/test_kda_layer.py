@@ -13,7 +13,7 @@ from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDelta
 from vllm.compilation import breakable_cudagraph as graphs
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn as stock
 
-from ebbtide.vllm.kda_layer import EbbtideKimiDeltaAttention
+from ebbtide.engines.vllm.layers.kda import EbbtideKimiDeltaAttention
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 

@@ -17,8 +17,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 import untrained
 from ebbtide import commit_log
 from ebbtide.cli.parity import verdict
-from ebbtide.vllm import startup
-from ebbtide.vllm.served_layer import LayerLog
+from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.layers.served import LayerLog
 from planted_fault import faulty_commit
 
 pytestmark = [
@@ -35,7 +35,7 @@ class Stepped(torch.nn.Module):
     def __init__(self, config, layer, commit):
         super().__init__()
         self.engine, self.commit = ToyEngine(config, layer, SEQUENCES), commit
-        self.log = layer.allocate_log(rows=SEQUENCES, capacity=16, device=DEVICE)
+        self.log = layer.allocate_log(layers=1, rows=SEQUENCES, capacity=16, device=DEVICE)
         self.rows = torch.arange(SEQUENCES, dtype=torch.int32)
         layer.log = LayerLog(self.log, 0, self.rows, None)
 
@@ -53,7 +53,7 @@ class Stepped(torch.nn.Module):
         return self.engine.run(rows, hidden=hidden.flatten(0, 1)).view_as(hidden)
 
 
-def plain_attention(layer, positions, q, latent, shared_key, out):
+def plain_attention(layer, positions, q, latent, shared_key, out, *layer_name):
     """Stands in for the MLA layer's kernels."""
     expanded = layer.kv_b_proj(latent)[0].unflatten(1, (layer.num_heads, -1))
     k, v = expanded.tensor_split([layer.qk_nope_head_dim], 2)

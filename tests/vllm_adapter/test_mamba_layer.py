@@ -3,12 +3,15 @@
 import pytest
 import torch
 from engine_configs import NEMOTRON, make_config, make_mamba, mtp
+from releases import since_0_36
 from toy_engine import DECODE, DEVICE, ON_CPU, Row, ToyEngine
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
 
-from ebbtide.vllm import mamba_layer
+from ebbtide import commit_log
+from ebbtide.engines.vllm.layers import mamba as mamba_layer
+from ebbtide.engines.vllm.layers.served import LayerLog
 
 pytestmark = pytest.mark.usefixtures("single_rank", "mamba_kernels")
 SIZES = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 32, "chunk_size": 32}
@@ -35,7 +38,7 @@ def stepped(monkeypatch):
     return calls
 
 
-def build(drafts=0):
+def build(drafts=0, groups=None):
     """An engine around our layer, and transformers' layer with the same weights."""
     config = make_config(
         NEMOTRON,
@@ -55,8 +58,13 @@ def build(drafts=0):
 
     with DEVICE:
         layer = make_mamba(mamba_layer.EbbtideMambaMixer2, config)
+    if groups:
+        sizes = [model.intermediate_size] * 2 + [model.n_groups * model.ssm_state_size] * 2
+        parts = weights.pop("in_proj.weight").split([*sizes, model.num_heads])
+        rows = dict(zip(("z", "x", "B", "C", "dt"), parts, strict=True))
+        weights |= {f"{'_'.join(x)}_proj.weight": torch.cat([rows[n] for n in x]) for x in groups}
     layer.load_state_dict(weights)
-    for linear in (layer.in_proj, layer.out_proj):
+    for linear in (module for name, module in layer.named_children() if name.endswith("_proj")):
         linear.quant_method.process_weights_after_loading(linear)
     assert layer.why_stock is None
     return ToyEngine(config, layer), model
@@ -75,6 +83,27 @@ def test_outputs_match_transformers(layout, drafts, batches, our_tokens, stepped
         engine.run(rows, padding)
     assert stepped == our_tokens
     assert engine.worst_error(model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+
+
+@since_0_36
+@pytest.mark.parametrize(
+    "groups", [[("z",), ("x", "B", "C", "dt")], [("z", "x"), ("B", "C"), ("dt",)]], ids=len
+)
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_mixed_quantisation_projects_z_apart(groups, is_deferred, monkeypatch):
+    """vLLM gives each weight format its own projection, and then the layer's core gets no z."""
+    monkeypatch.setattr(mamba_mixer2, "_in_proj_groups", lambda *_: groups)
+    engine, model = build(groups=groups)
+    engine.run([Row(0, 20), Row(1, 3)])
+    if is_deferred:
+        rows = torch.arange(2, dtype=torch.int32, device=DEVICE)
+        log = engine.layer.allocate_log(1, 2, 16, DEVICE)
+        engine.layer.log = LayerLog(log, 0, rows, rows.new_zeros(2 * engine.layer.heads.key_heads))
+    for _ in range(3):
+        engine.run([Row(0, 1), Row(1, 1)])
+        if is_deferred:
+            commit_log(log, log_rows=rows, num_accepted=torch.ones_like(rows))
+    assert engine.worst_error(model) < (2e-3 if ON_CPU else 0.04)  # the log's fp16; all bf16
 
 
 def test_a_profile_run_warms_up_vllms_prefill(stepped):

@@ -14,8 +14,9 @@ from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import EngineCore
 
-from ebbtide.vllm import mamba_layer, rounding
-from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
+from ebbtide.engines.vllm import rounding
+from ebbtide.engines.vllm.layers import mamba as mamba_layer
+from ebbtide.engines.vllm.layers.gdn import EbbtideGatedDeltaNet
 
 pytestmark = pytest.mark.usefixtures("single_rank", "half_states")
 ROUNDING = {"enable_mamba_cache_stochastic_rounding": True, "mamba_ssm_cache_dtype": "float16"}

@@ -9,7 +9,7 @@ from toy_engine import DEVICE
 from vllm.forward_context import get_forward_context
 
 from ebbtide import recurrent_delta_rule
-from ebbtide.vllm.gdn_layer import EbbtideGatedDeltaNet
+from ebbtide.engines.vllm.layers.gdn import EbbtideGatedDeltaNet
 
 
 def make_layer(config, prefix):

@@ -6,7 +6,7 @@ from engine_configs import make_gdn
 from toy_engine import DEVICE
 
 from ebbtide import recurrent_delta_rule
-from ebbtide.vllm.kda_layer import EbbtideKimiDeltaAttention
+from ebbtide.engines.vllm.layers.kda import EbbtideKimiDeltaAttention
 
 
 def ready(model):

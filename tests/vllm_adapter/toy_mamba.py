@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from engine_configs import make_mamba
 from toy_engine import DEVICE
 
-from ebbtide.vllm.mamba_layer import EbbtideMambaMixer2
+from ebbtide.engines.vllm.layers.mamba import EbbtideMambaMixer2
 
 
 def make_layer(config, prefix):

@@ -14,6 +14,7 @@ import toy_gdn
 import toy_kda
 import toy_mamba
 from engine_configs import KIMI, NEMOTRON, QWEN
+from releases import checkpoint_fields, plan_caches
 from toy_engine import DEVICE, forward
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -21,7 +22,6 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
     get_conv_copy_spec,
     get_temporal_copy_spec,
 )
-from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
 from vllm.v1.outputs import ModelRunnerOutput
@@ -29,8 +29,9 @@ from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.utils import AttentionGroup
 
-from ebbtide.vllm import deferral, startup
-from ebbtide.vllm.model_state import DeferringModelState
+from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.state_log import deferral
+from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
 
 FAMILIES = {QWEN: toy_gdn, KIMI: toy_kda, NEMOTRON: toy_mamba}
 VOCABULARY = 64
@@ -72,18 +73,17 @@ class ToyWorker:
             layers["attention"] = FullAttentionManager.layer_config(spec)
         groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
         reports = [deferral.entry_bytes_or_why_not(self)]
-        (self.cache,), self.plan = deferral.plan_cache(
-            get_kv_cache_configs, config, [layers], [blocks * self.page], groups, reports
-        )
+        self.plan, *rest = deferral.decide(config, [layers], [blocks * self.page], groups, reports)
+        (self.cache,) = plan_caches(config, [layers], *rest)
 
     def allocate_cache(self):
         config, groups = self.vllm_config, self.cache.kv_cache_groups
         shape = (self.cache.num_blocks, 1, 1, self.page)
         self.pages = torch.full(shape, -1, dtype=torch.int8, device=DEVICE)
         self.attention_groups = [[] for _ in groups]
+        startup.tell_layers(config, self.plan)
         for n, layer in enumerate(self.layers):
             layer.bind_kv_cache(self.pages)
-            setattr(layer, startup.DECISION, self.plan)
             spec = groups[n].kv_cache_specs[layer.prefix]
             group = AttentionGroup(layer.get_attn_backend(), [layer.prefix], spec, n)
             group.create_metadata_builders(config, DEVICE)
@@ -164,6 +164,7 @@ class ToyWorker:
             is_prefilling_np=prefilling,
             prefill_runs_as_decode_np=prefilling & (lengths - drafts == 1) & (computed > 0),
             **dict.fromkeys(["max_query_len", "dcp_local_seq_lens", "positions", "prompt_lens"]),
+            mamba_prefill_checkpoints=None,
         )
 
     def prepare(self, batch, dummy=False, for_capture=False):
@@ -211,6 +212,7 @@ class ToyWorker:
         batch = self.batch(
             requests, lengths, drafts, int(pad and uniform and bool(self.free_slots))
         )
+        vars(batch).update(checkpoint_fields(work, names))
 
         rows, starts = [], self.computed[batch.idx_mapping].tolist()
         for request, start, length, count in zip(requests, starts, lengths, drafts, strict=True):

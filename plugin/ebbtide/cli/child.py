@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from ebbtide.cli.output import CommandError
+from ebbtide.engines.common.settings import SWITCH_VARIABLE
 
 # Called with the name of each stage of an engine's run as it begins.
 Announce = Callable[[str], None]
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 
 STAGE_MARK = "ebbtide stage: "
 LOG_LINES = 40
+UNSELECTED = {SWITCH_VARIABLE: "0"}  # a job selects ebbtide by the flag, so a stock run stays stock
 
 
 class Failure(Exception):
@@ -40,7 +42,7 @@ def run(work: Callable[[Job, Announce], Result], job: Job, announce: Announce) -
         program = f"from {__name__} import serve; serve()"
         with subprocess.Popen(
             [sys.executable, "-u", "-c", program, job_file, result_file],
-            env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | os.environ,
+            env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | os.environ | UNSELECTED,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -1,7 +1,7 @@
 """`ebbtide doctor`: is the install sound on this machine?"""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Literal, NamedTuple
 
@@ -10,15 +10,13 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Table
 
-from ebbtide import (
-    __version__,
-)
-from ebbtide.adapters.engine import Engine
+from ebbtide import __version__
 from ebbtide.checks import kernels
 from ebbtide.cli import output
+from ebbtide.engines.common.engine import Engine
+from ebbtide.engines.sglang.contract import SGLANG
+from ebbtide.engines.vllm.versions import VLLM
 from ebbtide.ops.library import ARCHITECTURES, has_float8, why_no_kernels
-from ebbtide.sglang import contract as sglang_contract
-from ebbtide.vllm import contract
 
 
 class Check(NamedTuple):
@@ -42,8 +40,8 @@ def _examine(progress: Progress) -> output.Report:
     if not devices:
         checks.append(Check("GPU", "note", "none found, so the CPU implementation is checked"))
     task = progress.add_task("engines", total=len(kernels.NAMES) + 1)
-    checks += _vllm()
-    checks += _sglang()
+    checks += _engine(VLLM, "vllm.general_plugins", "VLLM_PLUGINS")
+    checks += _engine(SGLANG, "sglang.srt.plugins", "SGLANG_PLUGINS")
     usable = [device for device in devices if not why_no_kernels(device)]
     if usable or not devices:
         for name in kernels.NAMES:
@@ -61,24 +59,12 @@ def _gpu(device: torch.device) -> Check:
     return Check(f"GPU {device.index}", "ok", name)
 
 
-def _vllm() -> Iterator[Check]:
-    yield from _engine(contract.VLLM, contract.ALL_NAMES, "vllm.general_plugins", "VLLM_PLUGINS")
-
-
-def _sglang() -> Iterator[Check]:
-    names = [sglang_contract.NAMES]
-    yield from _engine(sglang_contract.SGLANG, names, "sglang.srt.plugins", "SGLANG_PLUGINS")
-
-
-def _engine(
-    engine: Engine, names: Iterable[Mapping[str, str]], group: str, allow_list: str
-) -> Iterator[Check]:
+def _engine(engine: Engine, group: str, allow_list: str) -> Iterator[Check]:
     label, plugin = engine.label, f"{engine.label} plugin"
     if not output.installed_version(engine.package):
         yield Check(label, "note", f"not installed; the `{engine.package}` extra brings it")
         return
-    problem = next(filter(None, map(engine.why_missing, names)), None)
-    if problem := problem or engine.why_untested():
+    if problem := engine.why_unusable():
         yield Check(label, "failed", problem)
     else:
         yield Check(label, "ok", f"{engine.version()}, with every name that we rely on")
@@ -88,7 +74,7 @@ def _engine(
     elif "ebbtide" not in os.environ.get(allow_list, "ebbtide").split(","):
         yield Check(plugin, "failed", f"{allow_list} is set and leaves ebbtide out")
     else:
-        yield Check(plugin, "ok", "discovered; select it with --attention-backend ebbtide")
+        yield Check(plugin, "ok", "discovered; select it with the flag, or with EBBTIDE=1")
 
 
 def _kernel(name: str, device: torch.device) -> Check:

@@ -1,12 +1,15 @@
 """Looks inside vLLM's workers: what runs on the GPU, and what ebbtide left to the engine."""
 
+import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide.vllm import startup
+from ebbtide.engines.vllm import startup
 
 
 class Profile(NamedTuple):
@@ -25,6 +28,7 @@ class Probe:
     """A vLLM worker extension."""
 
     vllm_config: Any
+    model_runner: Any
 
     def ebbtide_start_profile(self) -> None:
         torch.cuda.synchronize()
@@ -45,6 +49,27 @@ class Probe:
                 microseconds[name] = microseconds.get(name, 0) + event.device_time_total
         return dict(launches), microseconds
 
+    def ebbtide_start_timing_host(self) -> None:
+        """Each step then begins on an idle GPU, so that none of its time is spent waiting."""
+        runner, steps = self.model_runner, list[float]()
+        execute, sample = runner.execute_model, runner.sample_tokens
+
+        def timed(method: Callable[..., object], *args: object, **kwargs: object) -> object:
+            if method is execute:
+                torch.cuda.synchronize()
+                steps.append(0.0)
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            steps[-1] += time.perf_counter() - began
+            return result
+
+        runner.execute_model, runner.sample_tokens = partial(timed, execute), partial(timed, sample)
+        self._ebbtide_steps = steps
+
+    def ebbtide_stop_timing_host(self) -> float:
+        del self.model_runner.execute_model, self.model_runner.sample_tokens
+        return statistics.median(self._ebbtide_steps) * 1e6
+
     def ebbtide_notes(self) -> list[str]:
         parts = startup.parts(self.vllm_config)
         return [f"{part.name}: {part.why_not_ours}" for part in parts if part.why_not_ours]
@@ -55,6 +80,13 @@ def profile(llm: Any, work: Callable[[], object]) -> Profile:
     llm.collective_rpc("ebbtide_start_profile")
     work()
     return Profile(*llm.collective_rpc("ebbtide_stop_profile")[0])
+
+
+def host_microseconds(llm: Any, work: Callable[[], object]) -> float:
+    """How long the median step of `work` keeps the first worker's CPU."""
+    llm.collective_rpc("ebbtide_start_timing_host")
+    work()
+    return llm.collective_rpc("ebbtide_stop_timing_host")[0]
 
 
 def notes(llm: Any) -> list[str]:

@@ -4,6 +4,7 @@ The call updates `state` in place and returns the output. Whatever an engine cou
 all layers is done outside it.
 """
 
+import inspect
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -75,13 +76,14 @@ def _vllm_recurrence(a: Arguments) -> Call:
 def vllm_layer(
     a: Arguments, recurrence: Recurrence = _vllm_core, keep_input: bool = False
 ) -> Callable[..., Tensor]:
-    """The kernels that vLLM 0.35 picks for this layout and type.
+    """The kernels that vLLM picks for this layout and type.
 
     Its conv overwrites q, k and v, unless `keep_input`. The call may be given a `num_accepted`.
     """
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
     from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+    from vllm.platforms import current_platform
 
     a = a | {"slots": a["slots"].contiguous()}
     slots, scale, out = a["slots"], a.get("out_scale"), a["out"].flatten(1)
@@ -93,21 +95,30 @@ def vllm_layer(
     convolved = packed.new_empty_strided(packed.shape, packed.stride()) if keep_input else None
     verify, drawn = slots.ndim == 2, a.get("num_accepted")
     routing = {"conv_state_indices": slots[:, 0] if verify else slots}
+    is_fused = verify and core.dtype == torch.bfloat16 and a["v"].ndim == 3
+    # Where vLLM has dependent launch, its fused verify and the conv before it both use it.
+    has_pdl = "enable_pdl" in inspect.signature(ops.fused_gdn_decode_post_conv_mtp).parameters
+    early = (
+        {"enable_pdl": True}
+        if is_fused and has_pdl and current_platform.is_arch_support_pdl()
+        else {}
+    )
     if verify:
         routing |= {"query_start_loc": a["cu_seqlens"], "max_query_len": slots.shape[1]}
 
     def call(num_accepted: Tensor | None = drawn) -> Tensor:
         qkv = causal_conv1d_update(
             *(packed, a["conv_state"], a["conv_weight"], None, "silu"),
-            **routing,
+            **routing | early,
             num_accepted_tokens=num_accepted,
             out=convolved,
         )
-        if verify and core.dtype == torch.bfloat16 and a["v"].ndim == 3:
+        if is_fused:
             ops.fused_gdn_decode_post_conv_mtp(
                 *(qkv, a["g"], a["beta"], a["A_log"], a["dt_bias"], slots, a["cu_seqlens"]),
                 *(num_accepted, a["state"], a["z"], a["norm_weight"], core),
                 norm_eps=1e-6,
+                **early,
             )
             return core if scale is None else ops.scaled_fp8_quant(core.flatten(1), scale)[0]
         x = recurrence(a | {"num_accepted": num_accepted}, qkv, core).flatten(1)

@@ -16,7 +16,7 @@ def installed(shape: StackShape[DeltaCase]) -> dict[str, Builder[DeltaCase]]:
     builders: dict[str, Builder[DeltaCase]] = {"ebbtide": _ebbtide}
     if find_spec("vllm"):
         builders["vLLM"] = _vllm
-        if shape.tokens == 1:  # vLLM refuses ReplaySSM with speculation for GDN
+        if shape.tokens == 1:  # `bench engine` times its verify, in a whole model
             builders["ReplaySSM"] = replayssm.stack
     return builders
 

@@ -43,7 +43,7 @@ def _rings(case: DeltaCase, length: int) -> rings.Rings:
         replayssm_buffer_len=length,
     )
     dtypes = mamba_utils.MambaStateDtypeCalculator.gated_delta_net_state_dtype(
-        case.dtype, "auto", use_replayssm=True
+        case.dtype, "auto", str(case.state_dtype).removeprefix("torch."), use_replayssm=True
     )
     names = ("d_cache", "k_cache", "g_cache")  # after the conv and recurrent states
-    return dict(zip(names, zip(shapes[2:], dtypes[2:], strict=True), strict=True))
+    return dict(zip(names, zip(shapes[2:5], dtypes[2:5], strict=True), strict=True))

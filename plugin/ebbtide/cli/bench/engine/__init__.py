@@ -16,12 +16,12 @@ from ebbtide.cli.bench.engine.records import (
     SYNTHETIC_ACCEPTANCE,
     UNTIMED_STAGES,
     Contender,
+    Figure,
     Job,
     Scenario,
     Workload,
     contenders,
 )
-from ebbtide.cli.bench.shapes import TARGET_GPU
 from ebbtide.cli.parity import models
 
 SHAPE_NAMES = ", ".join(model_shapes.SHAPES)
@@ -99,7 +99,9 @@ def _compare(plan: _Plan, scenarios: list[Scenario], progress: Progress) -> outp
         ]
         runs = _run_all(jobs, progress)
     usual = plan.workload == Workload.standard(scenarios[0])
-    standard = TARGET_GPU in gpu and usual and not plan.engine_options
+    standard = (
+        any(name in gpu for name in verdict.TARGET_GPUS) and usual and not plan.engine_options
+    )
     targets = verdict.TARGETS.get(plan.shape, {}) if plan.shape and standard else {}
     return verdict.judge(runs, targets) | {
         "gpu": gpu,
@@ -153,6 +155,6 @@ def _run_all(jobs: list[Job], progress: Progress) -> dict[Scenario, dict[Contend
             print(failure.log, end="", file=sys.stderr)
         runs.setdefault(job.scenario, {})[job.contender] = run
         progress.update(task, completed=stages * done)
-        outcome = run["problem"] or f"{run[verdict.SPEED]:,.0f} tokens/s"
+        outcome = run["problem"] or f"{run[Figure.SPEED]:,.0f} tokens/s"
         print(f"{name}: {outcome}", file=sys.stderr)
     return runs

@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Any
 
 from ebbtide.cli import probe, vllm_engine
@@ -15,6 +15,7 @@ from ebbtide.cli.bench.engine.records import (
     MTP,
     SYNTHETIC_MTP,
     Contender,
+    Figure,
     Job,
     Run,
     Scenario,
@@ -30,8 +31,6 @@ GPU_MEMORY_UTILIZATION = 0.9
 PIPELINED_HOST = {"distributed_executor_backend": "mp", "async_scheduling_depth": 3}
 SET_BY_THE_RUN = ("use_replayssm", "speculative_config", "spec_method", "spec_model", "spec_tokens")
 
-Requests = Iterator[tuple[list[int], int]]  # a prompt and a seed
-
 
 def run(job: Job, announce: Announce) -> Run:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the cache is read from the scheduler
@@ -45,27 +44,37 @@ def run(job: Job, announce: Announce) -> Run:
     config, cache = core.vllm_config, core.scheduler.kv_cache_config
     fit = requests_that_fit(config, cache)
 
-    requests = _requests(job, llm.model_config.get_vocab_size())
+    requests = _Requests(job.text, llm.model_config.get_vocab_size())
+    longest = config.model_config.max_model_len
+    loads = {figure: load for figure, load in job.workloads.items() if load.length <= longest}
+    seconds: dict[Figure, list[float]] = {figure: [] for figure in loads}
+
+    def run_batch() -> None:
+        _time_batch(llm, job.workload, requests)
+
     announce("warming up")
-    _time_batch(llm, job.workload, requests)
-    seconds = []
+    for load in loads.values():
+        _time_batch(llm, load, requests)
     for repeat in range(job.repeats):
         announce(f"repeat {repeat + 1} of {job.repeats}")
-        seconds.append(_time_batch(llm, job.workload, requests))
+        for figure, load in loads.items():
+            seconds[figure].append(_time_batch(llm, load, requests))
     announce("profiling")
+    host = None if job.scenario is Scenario.PROMPT else probe.host_microseconds(llm, run_batch)
     return Run(
         startup_seconds=startup_seconds,
         seconds=seconds,
+        host_microseconds=host,
         requests_that_fit=fit,
         cache_blocks=cache.num_blocks,
         block_tokens=config.cache_config.block_size,
-        profile=probe.profile(llm, lambda: _time_batch(llm, job.workload, requests)),
+        profile=probe.profile(llm, run_batch),
         notes=probe.notes(llm),
     )
 
 
 def engine_arguments(job: Job) -> Any:
-    length = job.workload.input_tokens + job.workload.output_tokens
+    length = job.workload.length
     defaults: dict[str, object] = {
         "max_num_seqs": job.workload.requests,
         "max_model_len": max(CAPACITY_TOKENS, length + DRAFTS + 1),
@@ -104,22 +113,29 @@ def requests_that_fit(config: Any, cache: Any) -> float:
     return get_max_concurrency_for_kv_cache_config(config, cache)
 
 
-def _requests(job: Job, vocabulary: int) -> Requests:
+class _Requests:
     """The same for every contender. First tokens differ, so that no prefix is shared."""
-    rng, rest = random.Random(0), job.workload.input_tokens - 1
-    for first in cycle(rng.sample(range(vocabulary), vocabulary)):
-        if job.text is None:
-            tokens = rng.choices(range(vocabulary), k=rest)
+
+    def __init__(self, text: list[int] | None, vocabulary: int) -> None:
+        self._text, self._vocabulary, self._rng = text, range(vocabulary), random.Random(0)
+        self._firsts: Iterator[int] = cycle(self._rng.sample(self._vocabulary, vocabulary))
+
+    def draw(self, length: int) -> tuple[list[int], int]:
+        """A prompt and a seed."""
+        rng, rest = self._rng, length - 1
+        if self._text is None:
+            tokens = rng.choices(self._vocabulary, k=rest)
         else:  # real acceptance needs real text
-            start = rng.randint(0, len(job.text) - rest)
-            tokens = job.text[start : start + rest]
-        yield [first, *tokens], rng.getrandbits(31)
+            start = rng.randint(0, len(self._text) - rest)
+            tokens = self._text[start : start + rest]
+        return [next(self._firsts), *tokens], rng.getrandbits(31)
 
 
-def _time_batch(llm: Any, workload: Workload, requests: Requests) -> float:
+def _time_batch(llm: Any, workload: Workload, requests: _Requests) -> float:
     from vllm import SamplingParams
 
-    batch, wanted = list(islice(requests, workload.requests)), workload.output_tokens
+    batch = [requests.draw(workload.input_tokens) for _ in range(workload.requests)]
+    wanted = workload.output_tokens
     prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch]
     # Synthetic acceptance draws from a request's seed, so contenders accept the same drafts.
     greedy = {"temperature": 0, "max_tokens": wanted, "ignore_eos": True, "detokenize": False}

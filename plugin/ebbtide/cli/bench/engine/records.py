@@ -1,9 +1,10 @@
 """What each engine is asked to do, and what it hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from ebbtide.cli.probe import Profile
+from ebbtide.engines.vllm import versions
 
 DRAFTS = 3
 SYNTHETIC_ACCEPTANCE = 2.8  # tokens a step; random weights would have every draft rejected
@@ -29,9 +30,8 @@ class Contender(StrEnum):
 
 
 def contenders(scenario: Scenario, model_type: str) -> list[Contender]:
-    """vLLM's ReplaySSM takes speculation for Nemotron-H's Mamba-2 layers, but not for GDN."""
-    refused = scenario is Scenario.MTP and not model_type.startswith("nemotron_h")
-    if refused or scenario is Scenario.PROMPT:
+    verifies = model_type.startswith("nemotron_h") or versions.installed().replayssm_verifies_gdn
+    if (scenario is Scenario.MTP and not verifies) or scenario is Scenario.PROMPT:
         return [Contender.EBBTIDE, Contender.VLLM]
     return list(Contender)
 
@@ -46,9 +46,22 @@ class Workload:
     def standard(cls, scenario: Scenario | None) -> "Workload":
         return cls(1, 32_000, 1) if scenario is Scenario.PROMPT else cls()
 
-    def counted_tokens(self, scenario: Scenario) -> int:
-        each = self.input_tokens if scenario is Scenario.PROMPT else self.output_tokens
-        return self.requests * each
+    @property
+    def length(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class Figure(StrEnum):
+    """By its key in a run's report."""
+
+    SPEED = "tokens_per_second"
+    ONE_REQUEST = "one_request_tokens_per_second"
+    PROMPTS = "prompt_tokens_per_second"
+    HOST = "host_microseconds"  # for a step
+    CAPACITY = "requests_that_fit"
+
+
+PROMPTS = Workload(requests=16, input_tokens=960, output_tokens=1)  # they fit CAPACITY_TOKENS
 
 
 @dataclass(frozen=True)
@@ -67,11 +80,25 @@ class Job:
     def random_weights(self) -> bool:
         return self.text is None
 
+    @property
+    def workloads(self) -> dict[Figure, Workload]:
+        """All that the engine is timed on. Where we can gain little, we must lose nothing."""
+        if self.scenario is Scenario.PROMPT:
+            return {Figure.SPEED: self.workload}
+        alone = replace(self.workload, requests=1)
+        return {Figure.SPEED: self.workload, Figure.ONE_REQUEST: alone, Figure.PROMPTS: PROMPTS}
+
+    def counted_tokens(self, figure: Figure) -> int:
+        load = self.workloads[figure]
+        counts_input = self.scenario is Scenario.PROMPT or figure is Figure.PROMPTS
+        return load.requests * (load.input_tokens if counts_input else load.output_tokens)
+
 
 @dataclass(frozen=True)
 class Run:
     startup_seconds: float
-    seconds: list[float]  # of each timed repeat
+    seconds: dict[Figure, list[float]]  # of each timed repeat
+    host_microseconds: float | None
     requests_that_fit: float
     cache_blocks: int
     block_tokens: int

@@ -7,11 +7,16 @@ from rich.markup import escape
 from rich.table import Table
 
 from ebbtide.cli import output
-from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, Scenario
-from ebbtide.cli.bench.engine.verdict import CAPACITY, SPEED, TARGETS
-from ebbtide.cli.bench.shapes import TARGET_GPU
+from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Figure, Scenario
+from ebbtide.cli.bench.engine.verdict import TARGET_GPUS, TARGETS
 
-FIGURES = {SPEED: "tokens/s", CAPACITY: "requests that fit"}
+FIGURES = {
+    Figure.SPEED: "tokens/s",
+    Figure.ONE_REQUEST: "tokens/s, one request",
+    Figure.PROMPTS: "tokens/s, prompts",
+    Figure.HOST: "host µs a step",
+    Figure.CAPACITY: "requests that fit",
+}
 
 
 def render(report: output.Report) -> Group:
@@ -27,8 +32,8 @@ def _runs(report: output.Report) -> Table:
         for contender, run in runs.items():
             cells = [output.verdict(False)]
             if not run["problem"]:
-                counts = run[SPEED], int(run[CAPACITY]), run["cache_blocks"], run["startup_seconds"]
-                cells = [f"{count:,.0f}" for count in counts]
+                columns = *FIGURES, "cache_blocks", "startup_seconds"
+                cells = [f"{int(run[name]):,}" if name in run else "" for name in columns]
             table.add_row(scenario, contender, *cells)
     return table
 
@@ -41,7 +46,7 @@ def _ratios(report: output.Report) -> Table:
         table.add_row(
             *(row["scenario"], FIGURES[row["figure"]], row["peer"]),
             f"{row['ratio']:.3f}x" if measured else "-",
-            *(f"{target[name]}x" if target else "" for name in targets),
+            *(f"{target[name]}x" if target and target[name] else "" for name in targets),
             output.shown(row["status"]) if target or not measured else "",
         )
     return table
@@ -49,6 +54,8 @@ def _ratios(report: output.Report) -> Table:
 
 def _remarks(report: output.Report) -> Iterator[str]:
     yield f"The requests that fit in the cache have {CAPACITY_TOKENS:,} tokens each."
+    if set(report["runs"]) != {Scenario.PROMPT}:
+        yield f"The prompts are {PROMPTS.requests} of {PROMPTS.input_tokens} tokens."
     if Scenario.MTP in report["runs"]:
         synthetic = report["synthetic_acceptance"]
         acceptance = f"a synthetic acceptance of {synthetic}" if synthetic else "real acceptance"
@@ -57,8 +64,8 @@ def _remarks(report: output.Report) -> Iterator[str]:
         yield "The prompt scenario has the FP8 cache, and counts input tokens."
     if not report["targets_held"]:
         yield (
-            f"Targets are held only on an {TARGET_GPU}, for {' and '.join(TARGETS)} with the "
-            "default workload and no engine options."
+            f"Targets are held only on an {' or '.join(TARGET_GPUS)}, for {' and '.join(TARGETS)} "
+            "with the default workload and no engine options."
         )
     for scenario, runs in report["runs"].items():
         for contender, run in runs.items():

@@ -31,7 +31,7 @@ def write_settings(job: Job, announce: child.Announce) -> None:
         config[n] for n in ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
     )
     tokens = 1 + DRAFTS if job.scenario is Scenario.MTP else 1
-    for batch in sorted({*job.tuned_batches, job.workload.requests}):
+    for batch in sorted({*job.tuned_batches, 1, job.workload.requests}):
         step = measure.draw(Shape(tokens, batch, "float32", heads, dim, dstate), 0)
         if vllm_kernel.is_tuned(step["state"]):
             return

@@ -1,27 +1,38 @@
-"""Turns runs into figures, and holds their ratios to the targets for an H100."""
+"""Turns runs into figures, and holds their ratios to the targets for Hopper."""
 
 import statistics
 from collections.abc import Iterator
 
-from ebbtide.cli.bench.engine.records import Contender, Job, Run, Scenario
+from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Run, Scenario
 from ebbtide.cli.output import Report, status_of
 from ebbtide.cli.probe import our_launches
 
 TOP_KERNELS = 10
-SPEED, CAPACITY = "tokens_per_second", "requests_that_fit"
-# ebbtide's figure as a multiple of the peer's: what must be reached, and the goal.
-Targets = dict[tuple[Scenario, str, Contender], tuple[float, float]]
+TARGET_GPUS = ("H100", "H200")
+# ebbtide's gain over the peer: what must be reached, and the goal.
+Targets = dict[tuple[Scenario, Figure, Contender], tuple[float, float | None]]
+
+
+def _never_slower(scenario: Scenario) -> Targets:
+    musts = {Figure.ONE_REQUEST: 0.99, Figure.PROMPTS: 0.99, Figure.HOST: 1.0}
+    return {(scenario, figure, Contender.VLLM): (must, None) for figure, must in musts.items()}
+
+
 TARGETS: dict[str, Targets] = {
     "qwen3.5-9b": {
-        (Scenario.PLAIN, SPEED, Contender.VLLM): (1.14, 1.2),
-        (Scenario.PLAIN, SPEED, Contender.REPLAYSSM): (1.0, 1.06),
-        (Scenario.MTP, SPEED, Contender.VLLM): (1.2, 1.35),
-        (Scenario.MTP, CAPACITY, Contender.VLLM): (1.6, 2.5),
-        (Scenario.PROMPT, SPEED, Contender.VLLM): (1.06, 1.12),
+        (Scenario.PLAIN, Figure.SPEED, Contender.VLLM): (1.15, 1.25),
+        (Scenario.PLAIN, Figure.SPEED, Contender.REPLAYSSM): (1.03, 1.08),
+        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.22, 1.35),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.07, 1.15),
+        (Scenario.MTP, Figure.CAPACITY, Contender.VLLM): (1.6, 2.5),
+        (Scenario.PROMPT, Figure.SPEED, Contender.VLLM): (0.99, None),
+        **_never_slower(Scenario.PLAIN),
+        **_never_slower(Scenario.MTP),
     },
     "nemotron-3-nano-4b": {
-        (Scenario.MTP, SPEED, Contender.VLLM): (1.4, 1.7),
-        (Scenario.MTP, SPEED, Contender.REPLAYSSM): (1.12, 1.35),
+        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.4, 1.8),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.15, 1.4),
+        **_never_slower(Scenario.MTP),
     },
 }
 
@@ -29,7 +40,7 @@ TARGETS: dict[str, Targets] = {
 def figures(job: Job, run: Run) -> Report:
     """A run with a `problem` has no part in any ratio."""
     launches, microseconds = run.profile
-    tokens, ours = job.workload.counted_tokens(job.scenario), our_launches(launches)
+    ours = our_launches(launches)
     problem = None
     if job.contender is Contender.EBBTIDE and not ours:
         problem = "ebbtide's kernels never ran"
@@ -38,9 +49,13 @@ def figures(job: Job, run: Run) -> Report:
     slowest = sorted(microseconds, key=lambda name: -microseconds[name])[:TOP_KERNELS]
     return {
         "problem": problem,
-        SPEED: round(tokens / statistics.median(run.seconds), 2),
-        "seconds": [round(seconds, 5) for seconds in run.seconds],
-        CAPACITY: round(run.requests_that_fit, 2),
+        **{
+            figure: round(job.counted_tokens(figure) / statistics.median(seconds), 2)
+            for figure, seconds in run.seconds.items()
+        },
+        **({Figure.HOST: round(run.host_microseconds, 1)} if run.host_microseconds else {}),
+        Figure.CAPACITY: round(run.requests_that_fit, 2),
+        "seconds": [round(seconds, 5) for seconds in run.seconds[Figure.SPEED]],
         "cache_blocks": run.cache_blocks,
         "block_tokens": run.block_tokens,
         "startup_seconds": round(run.startup_seconds, 1),
@@ -66,10 +81,11 @@ def _ratios(
     scenario: Scenario, runs: dict[Contender, Report], targets: Targets
 ) -> Iterator[Report]:
     peers = [contender for contender in runs if contender is not Contender.EBBTIDE]
-    for figure in (SPEED, CAPACITY):
+    for figure in (
+        x for x in Figure if any(x in run for run in runs.values()) or x is Figure.SPEED
+    ):
         for peer in peers:
-            ours, theirs = runs[Contender.EBBTIDE], runs[peer]
-            ratio = None if ours["problem"] or theirs["problem"] else ours[figure] / theirs[figure]
+            ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
             target = targets.get((scenario, figure, peer))
             yield {
                 "scenario": scenario,
@@ -79,3 +95,10 @@ def _ratios(
                 "target": target and {"must": target[0], "goal": target[1]},
                 "status": status_of(ratio, target[0] if target else 0),
             }
+
+
+def _gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
+    if ours["problem"] or theirs["problem"]:
+        return None
+    ratio: float = ours[figure] / theirs[figure]
+    return 1 / ratio if figure is Figure.HOST else ratio

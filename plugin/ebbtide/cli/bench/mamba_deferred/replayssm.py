@@ -13,7 +13,8 @@ from ebbtide.cli.bench.deferred.workload import Stack, Workload
 from ebbtide.cli.bench.mamba_deferred.layers import with_one_slot
 from ebbtide.cli.bench.mamba_deferred.vllm_layer import vllm_layer
 
-RINGS = ("x_cache", "dt_cache", "B_cache")  # in a page, after the conv and recurrent states
+RINGS = ("x_cache", "B_cache", "dt_cache")  # in a page, after the conv and recurrent states
+TRACKERS = "trackers"  # after the rings: where each starts, and its committed length
 OF_THE_UPDATE = ("state", "x", "dt", "A", "B", "C", "D", "dt_bias", "dt_softplus", "out")
 
 
@@ -56,8 +57,8 @@ def verify(work: Workload[MambaCase]) -> Stack:
         kernel(
             **{name: update[name] for name in (*OF_THE_UPDATE, "cu_seqlens")},
             **{name: layer[name] for name in RINGS},
-            ring_start=trackers.starts,
-            prev_num_accepted_tokens=trackers.lengths,
+            ring_start=layer[TRACKERS][:, 0],
+            prev_num_accepted_tokens=layer[TRACKERS][:, 1],
             max_seqlen=work.shape.tokens,
             state_batch_indices=layer["slots"],
         )
@@ -79,15 +80,13 @@ class _Trackers:
         from vllm.v1.worker.replayssm_utils import ReplaySSMModelContext
 
         slots, length = layers[0]["slots"], rings.buffer_length()
-        self.lengths = rings.staggered(layers[0], length)
-        self.starts = torch.zeros_like(self.lengths)
+        for layer in layers:
+            layer[TRACKERS][:, 1] = rings.staggered(layer, length)
         mixers = [
             SimpleNamespace(
-                kv_cache=[layer[name] for name in ("conv_state", "state", *RINGS)],
-                A=layer["A"],
+                kv_cache=[layer[name] for name in ("conv_state", "state", *RINGS, TRACKERS)],
                 replayssm_buffer_len=length,
-                _replayssm_ring_start=self.starts,
-                _replayssm_prev_num_accepted=self.lengths,
+                make_replayssm_materializer=lambda layers, plan: None,  # only for prefix caching
             )
             for layer in layers
         ]
@@ -124,5 +123,7 @@ def _draw(work: Workload[MambaCase]) -> list[Arguments]:
         num_speculative_tokens=work.shape.tokens - 1,
     )
     dtypes = mamba_utils.MambaStateDtypeCalculator.append_replayssm_ring((), case.dtype)
-    layout = dict(zip(RINGS, zip(shapes[2:], dtypes, strict=True), strict=True))
+    if len(dtypes) == len(RINGS):
+        raise RuntimeError("the bench lays its pages out as vLLM 0.36 does")
+    layout = dict(zip((*RINGS, TRACKERS), zip(shapes[2:], dtypes, strict=True), strict=True))
     return rings.draw(work, with_one_slot, layout)

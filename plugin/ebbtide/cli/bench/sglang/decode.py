@@ -13,7 +13,7 @@ from torch import Tensor
 from ebbtide import fused_delta_step
 from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.contenders import Builder, Call
-from ebbtide.sglang import mamba
+from ebbtide.engines.sglang import mamba
 
 PEER = "SGLang"
 NORM_EPS = 1e-6

@@ -16,7 +16,7 @@ from ebbtide.cli.bench.sglang.decode import PEER
 from ebbtide.cli.bench.sglang.shapes import VERIFIED_TOKENS, Shape
 from ebbtide.cli.bench.shapes import state_bytes
 from ebbtide.cli.output import Report
-from ebbtide.sglang import mamba
+from ebbtide.engines.sglang import mamba
 
 DEVICE = "cuda"
 LAYERS, LAYERS_OF_A_LARGE_BATCH, LARGE_BATCH = 24, 6, 64

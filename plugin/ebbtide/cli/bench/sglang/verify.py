@@ -16,12 +16,12 @@ from sglang.srt.mem_cache.memory_pool import MambaPool
 from torch import Tensor
 
 from ebbtide import deferred_delta_step, deferred_mamba_step
-from ebbtide.adapters.projections import Heads
 from ebbtide.checks.draw import Arguments
 from ebbtide.cli.bench.contenders import Call
 from ebbtide.cli.bench.mamba_deferred.layers import channels_of, update_arguments
 from ebbtide.cli.bench.sglang.decode import gdn_norm, kda_norm, packed
-from ebbtide.sglang.verify_log import LoggedCache, overlapping
+from ebbtide.engines.common.projections import Heads
+from ebbtide.engines.sglang.verify_log import LoggedCache, overlapping
 
 
 class Model:

@@ -1,0 +1,1 @@
+"""The adapters: an engine's metadata in, an op call out."""

@@ -1,0 +1,5 @@
+"""The vLLM adapter: engine metadata in, op call out. `patches.py` is where it starts."""
+
+import logging
+
+logger = logging.getLogger("vllm.ebbtide")

@@ -1,0 +1,769 @@
+"""All that the adapter uses of vLLM, down to each attribute. `versions.py` has what differs.
+
+These are declarations: at run time each name is vLLM's own object, imported on first use. The
+adapter gets its types from here alone, so mypy rejects a name that isn't listed. Start-up checks
+that the installed vLLM has every one, and `tools/engine_changes.py` compares their source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import ClassVar, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from ebbtide.engines.common.declarations import Registered, defined_in, import_lazily, value_in
+
+T = TypeVar("T")
+Counts = npt.NDArray[np.int32]
+
+_LAYERS = "vllm.model_executor.layers"
+_MAMBA = f"{_LAYERS}.mamba"
+_QWEN = f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
+_BACKENDS = "vllm.v1.attention.backends"
+_GPU = "vllm.v1.worker.gpu"
+
+# Code that the adapter never names, but whose behaviour it depends on. A class stands for all of
+# its members, which shows new fields too.
+BEHAVIOURS = (
+    # Where a state lives, and when its page is copied, cached or freed.
+    "vllm.v1.core.single_type_kv_cache_manager:MambaManager",
+    "vllm.v1.worker.mamba_utils:_copy_mamba_state_block",
+    "vllm.v1.worker.mamba_utils:postprocess_mamba_fused_kernel",
+    "vllm.v1.worker.mamba_utils:precopy_mamba_align_fused_kernel",
+    "vllm.v1.worker.mamba_utils:preprocess_mamba_align_fused_kernel",
+    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.run_fused_postprocess_align",
+    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.run_fused_precopy",
+    f"{_MAMBA}.abstract:MambaBase",
+    f"{_MAMBA}.abstract:get_mamba_num_speculative_blocks",
+    f"{_MAMBA}.checkpoint:MambaPrefillCheckpointBuilder",
+    # The order of a step's calls to the model state, and of a batch's rows.
+    *(
+        f"{_GPU}.model_runner:GPUModelRunner.{method}"
+        for method in ("add_requests", "execute_model", "postprocess_sampled", "sample_tokens")
+    ),
+    f"{_GPU}.model_runner:sort_batch_req_ids",
+    f"{_GPU}.attn_utils:build_attn_metadata",
+    # The metadata that we split, and how it is made.
+    f"{_BACKENDS}.gdn_attn:GDNAttentionMetadata",
+    f"{_BACKENDS}.gdn_attn:GDNAttentionMetadataBuilder",
+    f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadata",
+    f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadataBuilder",
+    f"{_BACKENDS}.flash_attn:FlashAttentionMetadata",
+    f"{_MAMBA}.checkpoint:MambaPrefillCheckpointMetadata",
+    # What our layers are handed, and the claims that they inherit.
+    f"{_QWEN}:QwenGatedDeltaNetAttention.get_attn_backend",
+    f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention.forward",
+    f"{_MAMBA}.mamba_mixer2:MambaMixer2.forward",
+    f"{_LAYERS}.attention.attention:Attention.forward",
+    f"{_BACKENDS}.fa_utils:get_flash_attn_version",
+    # The compile cache's key.
+    "vllm.compilation.caching:aot_compile_hash_factors",
+    "vllm.compilation.caching:compute_env_and_config_hashes",
+)
+
+
+# Configuration
+
+
+@defined_in("vllm.config.vllm")
+class VllmConfig:
+    additional_config: object
+    attention_config: AttentionConfig
+    cache_config: CacheConfig
+    compilation_config: CompilationConfig
+    kernel_config: KernelConfig
+    kv_transfer_config: object
+    mamba_config: MambaConfig
+    max_concurrent_batches: int
+    model_config: ModelConfig
+    parallel_config: ParallelConfig
+    scheduler_config: SchedulerConfig
+    speculative_config: SpeculativeConfig | None
+
+    def __post_init__(self) -> None: ...
+    def compile_factors(self) -> dict[str, object]: ...
+
+
+@defined_in("vllm.config.vllm")
+def get_current_vllm_config() -> VllmConfig: ...
+
+
+@defined_in("vllm.config.attention")
+class AttentionConfig:
+    backend: Enum | None
+    backend_per_kind: dict[str, Enum]
+
+
+@defined_in("vllm.config.cache")
+class CacheConfig:
+    enable_extensible_kv_cache: bool
+    num_gpu_blocks_override: int | None
+    use_replayssm: bool
+
+
+@defined_in("vllm.config.compilation")
+class CompilationConfig:
+    cudagraph_mode: CUDAGraphMode
+    static_forward_context: dict[str, object]
+
+
+@defined_in("vllm.config.compilation")
+class CUDAGraphMode:
+    FULL: ClassVar[CUDAGraphMode]
+
+    def mixed_mode(self) -> CUDAGraphMode: ...
+
+
+@defined_in("vllm.config.kernel")
+class KernelConfig:
+    monokernel: bool
+
+
+@defined_in("vllm.config.mamba")
+class MambaConfig:
+    backend: Enum
+    enable_stochastic_rounding: bool
+    stochastic_rounding_philox_rounds: int
+
+    def __post_init__(self) -> None: ...
+
+
+@defined_in("vllm.config.model")
+class ModelConfig:
+    dtype: torch.dtype
+    is_mm_prefix_lm: bool
+    rswa_window: int | None
+    runner_type: str
+
+
+@defined_in("vllm.config.parallel")
+class ParallelConfig:
+    enable_elastic_ep: bool
+    enable_fault_tolerance: bool
+    pipeline_parallel_size: int
+    prefill_context_parallel_size: int
+    use_ubatching: bool
+
+
+@defined_in("vllm.config.scheduler")
+class SchedulerConfig:
+    max_num_seqs: int
+
+
+@defined_in("vllm.config.speculative")
+class SpeculativeConfig:
+    attention_backend: Enum | None
+
+
+@defined_in("vllm.engine.arg_utils")
+class EngineArgs:
+    additional_config: object
+    attention_backend: Enum | str | None
+    attention_config: AttentionConfig
+    speculative_config: dict[str, object] | None
+
+    def create_engine_config(self) -> VllmConfig: ...
+
+
+@defined_in("vllm")
+class envs:
+    VLLM_BATCH_INVARIANT: ClassVar[bool]
+    VLLM_GDN_DECODE_KERNEL: ClassVar[str]
+
+
+@defined_in("vllm.platforms.interface")
+class Platform:
+    device_type: str
+
+    def is_cuda(self) -> bool: ...
+
+
+current_platform: Platform = value_in("vllm.platforms")
+AttentionBackendEnum: type[Enum] = value_in(f"{_BACKENDS}.registry")
+
+
+@defined_in(f"{_BACKENDS}.registry")
+def register_backend(backend: str, class_path: str) -> object: ...
+
+
+@defined_in("vllm.plugins")
+def load_general_plugins() -> None: ...
+
+
+# The engine core, its scheduler and its plan for the cache
+
+
+@defined_in("vllm.v1.engine.core")
+class EngineCore:
+    model_executor: Executor
+
+    def _initialize_kv_caches(self, vllm_config: VllmConfig) -> object: ...
+
+
+@defined_in("vllm.v1.executor.abstract")
+class Executor:
+    def collective_rpc(
+        self, method: Callable[..., T], *, args: tuple[object, ...] = ()
+    ) -> list[T]: ...
+
+
+@defined_in("vllm.v1.core.sched.scheduler")
+class Scheduler:
+    dynamic_sd_lookup: list[int] | None
+    num_spec_tokens: int
+    requests: dict[str, Request]
+    vllm_config: VllmConfig
+
+    def add_request(self, request: Request) -> None: ...
+    def schedule(self) -> object: ...
+
+
+@defined_in("vllm.v1.request")
+class Request:
+    num_tokens: int
+
+    def is_finished(self) -> bool: ...
+
+
+@defined_in("vllm.v1.kv_cache_interface")
+class KVCacheConfig:
+    kv_cache_groups: list[KVCacheGroup]
+
+
+@defined_in("vllm.v1.kv_cache_interface")
+@dataclass
+class KVCacheGroup:
+    layer_names: Sequence[str]
+    manager_cls: type
+    manager_config: ManagerConfig
+
+    def max_allocated_blocks_per_request(self, vllm_config: VllmConfig) -> int: ...
+
+
+@defined_in("vllm.v1.kv_cache_interface")
+class KVCacheLayerConfig:
+    is_draft: bool
+
+
+@defined_in("vllm.v1.kv_cache_interface")
+class ManagerConfig:
+    def replace_params(self, *, num_speculative_blocks: int) -> ManagerConfig: ...
+
+
+@defined_in("vllm.v1.core.single_type_kv_cache_manager")
+class FullAttentionManager: ...
+
+
+@defined_in("vllm.v1.core.kv_cache_planning")
+def _pool_bytes_per_block(vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup]) -> int: ...
+
+
+@defined_in("vllm.v1.core.kv_cache_utils")
+def is_mamba_group(group: KVCacheGroup) -> bool: ...
+
+
+# A worker, and its runner's state
+
+
+@defined_in("vllm.v1.worker.worker_base")
+class WorkerWrapperBase:
+    vllm_config: VllmConfig
+
+    def init_device(self) -> None: ...
+
+
+@defined_in("vllm.v1.worker.gpu_worker")
+class Worker:
+    model_runner: GPUModelRunner
+    vllm_config: VllmConfig
+
+
+@defined_in(f"{_GPU}.model_runner")
+class GPUModelRunner:
+    model_state: object
+
+
+@defined_in(f"{_GPU}.model_states.mamba_hybrid")
+class MambaHybridModelState:
+    _mamba_ctx: MambaSpecDecodeGPUContext
+    device: torch.device
+    max_num_reqs: int
+    prefix_caching: bool
+    vllm_config: VllmConfig
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None: ...
+    def remove_request(self, req_id: str) -> None: ...
+    def initialize_kv_cache(
+        self, kv_cache_config: KVCacheConfig, block_tables: BlockTables
+    ) -> None: ...
+    def preprocess_state(
+        self,
+        input_batch: InputBatch,
+        block_tables: Sequence[Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> None: ...
+    def prepare_attn(
+        self, input_batch: InputBatch, *args: object, **kwargs: object
+    ) -> dict[str, object]: ...
+    def postprocess_state(
+        self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor | None
+    ) -> None: ...
+
+
+@defined_in("vllm.models.kimi_k3.nvidia.model_state")
+class KimiK3ModelState(MambaHybridModelState):
+    language_model: KimiLinearForCausalLM
+
+
+@defined_in("vllm.models.kimi_k3.nvidia.model")
+class KimiLinearForCausalLM:
+    specialized_decode: object
+
+
+@defined_in("vllm.v1.worker.mamba_utils")
+class MambaSpecDecodeGPUContext:
+    block_size: int
+    replayssm: object
+
+    def compute_aligned_state_indices(self, seq_lens: Tensor, num_reqs: int) -> Tensor: ...
+
+
+@defined_in("vllm.v1.worker.replayssm_utils")
+class ReplaySSMModelContext:
+    def reset_new_slots(self, **arguments: object) -> None: ...
+
+
+@defined_in(f"{_GPU}.input_batch")
+class InputBatch:
+    idx_mapping_np: Counts
+    is_prefilling_np: npt.NDArray[np.bool_]
+    num_computed_tokens_np: Counts
+    num_scheduled_tokens: Counts
+    seq_lens: Tensor
+
+
+@defined_in("vllm.v1.core.sched.output")
+class NewRequestData:
+    req_id: str
+
+
+@defined_in(f"{_GPU}.block_table")
+class BlockTables:
+    block_tables: list[StagedWriteTensor]
+
+
+@defined_in(f"{_GPU}.buffer_utils")
+class StagedWriteTensor:
+    gpu: Tensor
+
+
+@defined_in("vllm.utils.torch_utils")
+def async_tensor_h2d(
+    data: Counts,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+
+
+# What all layers share
+
+
+@defined_in("vllm.forward_context")
+class ForwardContext:
+    attn_metadata: object
+
+
+@defined_in("vllm.forward_context")
+def get_forward_context() -> ForwardContext: ...
+
+
+@defined_in("vllm.model_executor.custom_op")
+class PluggableLayer:
+    @classmethod
+    def register_oot(cls, layer: type, /, *, name: str) -> object: ...
+
+
+op_registry_oot: dict[str, type] = value_in("vllm.model_executor.custom_op")
+NULL_BLOCK_ID: int = value_in(f"{_BACKENDS}.utils")
+
+
+@defined_in("vllm.v1.attention.backend")
+class AttentionBackend:
+    @staticmethod
+    def get_name() -> str: ...
+
+
+@defined_in(f"{_LAYERS}.attention_layer_base")
+class AttentionLayerBase:
+    def get_attn_backend(self) -> type[AttentionBackend]: ...
+
+
+@defined_in(f"{_MAMBA}.abstract")
+class MambaBase(AttentionLayerBase):
+    kv_cache: tuple[Tensor, ...]
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]: ...
+    def get_state_shape(self) -> tuple[tuple[int, ...], ...]: ...
+
+
+@defined_in(f"{_MAMBA}.mamba_utils")
+def is_conv_state_dim_first() -> bool: ...
+
+
+@defined_in(f"{_LAYERS}.linear")
+class LinearBase:
+    bias: Registered
+    input_scale: Registered
+    weight: Registered
+
+    def __call__(self, x: Tensor | QuantizedActivation) -> tuple[Tensor, object]: ...
+
+
+@defined_in(f"{_MAMBA}.checkpoint")
+@dataclass
+class MambaPrefillCheckpointMetadata:
+    checkpoint_offsets: Tensor
+    offsets: list[int] | None
+    query_lens: list[int] | None
+    state_indices: Tensor
+
+
+# GDN and KDA
+
+
+@defined_in(f"{_MAMBA}.gdn.base")
+class GatedDeltaNetAttention(MambaBase):
+    activation: str
+    cache_config: CacheConfig
+    num_spec: int
+    prefix: str
+    tp_size: int
+
+
+@defined_in(_QWEN)
+class QwenGatedDeltaNetAttention(GatedDeltaNetAttention):
+    A_log: Tensor
+    _ba_events: Sequence[object]
+    _ba_stream: object
+    _fused_gdn_gated_rms_norm: object
+    beta_scale: float
+    conv1d: LinearBase
+    conv_kernel_size: int
+    dt_bias: Tensor
+    gqa_interleaved_layout: bool
+    head_k_dim: int
+    head_v_dim: int
+    in_proj_ba: LinearBase
+    in_proj_qkvz: LinearBase
+    norm: RMSNormGated
+    num_k_heads: int
+    num_v_heads: int
+    out_proj: LinearBase
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def forward_cuda(
+        self, hidden_states: Tensor, qkvz_input: QuantizedActivation | None = None
+    ) -> Tensor: ...
+    def split_ba(self, ba: Tensor) -> tuple[Tensor, Tensor]: ...
+    def _forward_core(
+        self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
+    ) -> None: ...
+    def _forward_core_fused_norm_packed(
+        self, mixed_qkvz: Tensor, ba: Tensor, core_attn_out: Tensor
+    ) -> None: ...
+
+
+_BA_PROJ_OVERLAP_MAX_TOKENS: int = value_in(_QWEN)
+qwen_gdn_attention_core_fused_norm_packed: object = value_in(_QWEN)  # called as a torch op
+
+
+@defined_in(f"{_LAYERS}.layernorm")
+class RMSNormGated:
+    activation: str
+    eps: float
+    weight: Tensor
+
+
+@defined_in("vllm.models.qwen3_5.common.fused_gdn_gated_norm")
+def fused_gdn_gated_rms_norm(
+    *args: object, norm_before_gate: bool, activation: str, scale: Tensor | None
+) -> object: ...
+
+
+@defined_in(f"{_LAYERS}.fusion.quant_activation")
+@dataclass
+class QuantizedActivation:
+    data: Tensor
+    scale: Tensor
+    orig_dtype: torch.dtype
+    orig_shape: torch.Size
+    quant_key: object
+
+
+@defined_in(f"{_LAYERS}.fusion.quant_activation")
+def get_input_quant_key(layer: LinearBase) -> object: ...
+
+
+kFp8StaticTensorSym: object = value_in(f"{_LAYERS}.quantization.utils.quant_utils")
+
+
+@defined_in("vllm.utils.multi_stream_utils")
+def execute_in_parallel(
+    default_fn: Callable[[], T], aux_fns: list[Callable[[], T]], *events: object, enable: bool
+) -> tuple[T, list[T]]: ...
+
+
+@defined_in("vllm.utils.torch_utils")
+def _encode_layer_name(layer_name: str) -> object: ...
+
+
+@defined_in(f"{_MAMBA}.gdn.kimi_gdn_linear_attn")
+class KimiGatedDeltaNetAttention(GatedDeltaNetAttention):
+    A_log: Tensor
+    conv1d: LinearBase
+    conv_size: int
+    dt_bias: Tensor
+    gate_lower_bound: float | None
+    head_dim: int
+    local_num_heads: int
+    o_norm: FusedRMSNormGated
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def _forward(
+        self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
+    ) -> None: ...
+
+
+@defined_in("vllm.third_party.flash_linear_attention.ops.kda")
+class FusedRMSNormGated:
+    activation: str
+    eps: float
+    weight: Tensor
+
+
+@defined_in("vllm.compilation.breakable_cudagraph")
+def eager_break_during_capture(fn: T) -> T: ...
+
+
+@defined_in(f"{_BACKENDS}.gdn_attn")
+@dataclass
+class GDNAttentionMetadata:
+    """An optional field has its plain type where we read it only in batches that have it."""
+
+    batch_ptr: Tensor
+    checkpoint: MambaPrefillCheckpointMetadata | None
+    flashinfer_checkpoint_plan: GDNFlashInferCheckpointPlan | None
+    has_initial_state: Tensor
+    non_spec_query_start_loc: Tensor
+    non_spec_state_indices_tensor: Tensor
+    non_spec_token_indx: Tensor
+    num_accepted_tokens: Tensor
+    num_actual_tokens: int
+    num_decode_tokens: int
+    num_decodes: int
+    num_prefill_tokens: int
+    num_prefills: int
+    num_spec_decode_tokens: int
+    num_spec_decodes: int
+    nums_dict: dict[int, dict[str, Tensor]]
+    prefill_has_initial_state: Tensor
+    prefill_query_start_loc: Tensor
+    prefill_state_indices: Tensor
+    spec_query_start_loc: Tensor
+    spec_sequence_masks: Tensor | None
+    spec_sequence_masks_cpu: Tensor | None
+    spec_state_indices_tensor: Tensor
+    spec_token_indx: Tensor
+    token_chunk_offset_ptr: Tensor
+
+
+@defined_in(f"{_BACKENDS}.gdn_attn")
+@dataclass
+class GDNFlashInferCheckpointPlan:
+    rows: Tensor
+
+
+@defined_in(f"{_BACKENDS}.utils")
+def compute_causal_conv1d_metadata(
+    query_start_loc_p_cpu: Tensor, *, device: torch.device
+) -> tuple[dict[int, dict[str, Tensor]], Tensor, Tensor]: ...
+
+
+# Mamba-2
+
+
+@defined_in(f"{_MAMBA}.mamba_mixer2")
+class MambaMixer2(MambaBase):
+    A: Tensor
+    D: Tensor
+    activation: str
+    conv1d: LinearBase
+    conv_kernel_size: int
+    conv_weights: Registered
+    dt_bias: Tensor
+    head_dim: int
+    mamba_config: MambaConfig
+    n_groups: int
+    num_spec: int
+    prefix: str
+    ssm_state_size: int
+    tp_size: int
+    tped_dt_size: int
+    use_replayssm: bool
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None: ...
+
+
+@defined_in(f"{_MAMBA}.ops.causal_conv1d")
+def causal_conv1d_update(
+    *args: object,
+    conv_state_indices: Tensor,
+    num_accepted_tokens: Tensor | None,
+    query_start_loc: Tensor | None,
+    max_query_len: int,
+) -> Tensor: ...
+
+
+@defined_in(f"{_BACKENDS}.mamba2_attn")
+class Mamba2AttentionBackend(AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[Mamba2AttentionMetadataBuilder]: ...
+
+
+@defined_in(f"{_BACKENDS}.mamba2_attn")
+@dataclass
+class Mamba2AttentionMetadata:
+    num_accepted_tokens: Tensor | None
+    num_decode_tokens: int
+    num_decodes: int
+    num_prefills: int
+    query_start_loc_d: Tensor | None
+    state_indices_tensor_d: Tensor
+    state_indices_tensor_p: Tensor
+
+
+@defined_in(f"{_BACKENDS}.mamba2_attn")
+class Mamba2AttentionMetadataBuilder:
+    mamba_aligned_state_indices: Tensor | None
+    metadata_cls: type[Mamba2AttentionMetadata]
+    num_speculative_blocks: int
+    state_indices_tensor_d: Tensor
+    supports_update_block_table: bool
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def build(self, *args: object, **kwargs: Tensor | None) -> Mamba2AttentionMetadata: ...
+    def update_block_table(
+        self, metadata: Mamba2AttentionMetadata, *args: object
+    ) -> Mamba2AttentionMetadata: ...
+
+
+@defined_in("vllm.v1.worker.gpu.model_states.mamba_hybrid")
+class MambaHybridAttnMetadata:
+    """These reach a builder's `build` as keywords."""
+
+    num_accepted_tokens: Tensor | None
+    num_decode_draft_tokens_cpu: Tensor | None
+
+
+# Attention
+
+
+@defined_in(f"{_LAYERS}.attention.attention")
+class Attention(AttentionLayerBase):
+    _k_scale: Registered
+    _q_scale: Registered
+    _v_scale: Registered
+    attn_backend: type[AttentionBackend]
+    attn_type: str
+    head_size: int
+    head_size_v: int
+    impl: object
+    kv_cache_dtype: str
+    query_quant: QuantFP8 | None
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+
+
+@defined_in(f"{_LAYERS}.quantization.input_quant_fp8")
+class QuantFP8:
+    def forward_cuda(self, x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@defined_in("vllm.v1.attention.backend")
+class CommonAttentionMetadata:
+    max_query_len: int
+    query_start_loc_cpu: Tensor
+    seq_lens_cpu_upper_bound: Tensor | None
+
+
+@defined_in(f"{_BACKENDS}.flash_attn")
+class FlashAttentionBackend(AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[FlashAttentionMetadataBuilder]: ...
+    @staticmethod
+    def get_impl_cls() -> type[FlashAttentionImpl]: ...
+    @classmethod
+    def supports_batch_invariance(cls) -> bool: ...
+
+
+@defined_in(f"{_BACKENDS}.flash_attn")
+class FlashAttentionMetadata:
+    block_table: Tensor
+    causal: bool | Tensor
+    max_query_len: int
+    max_seq_len: int
+    num_actual_tokens: int
+    query_start_loc: Tensor
+    seq_lens: Tensor
+
+
+@defined_in(f"{_BACKENDS}.flash_attn")
+class FlashAttentionMetadataBuilder:
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> FlashAttentionMetadata: ...
+
+
+@defined_in(f"{_BACKENDS}.flash_attn")
+class FlashAttentionImpl:
+    alibi_slopes: Tensor | None
+    dcp_world_size: int
+    head_size: int
+    logits_soft_cap: float
+    num_heads: int
+    num_kv_heads: int
+    num_queries_per_kv: int
+    pcp_world_size: int
+    scale: float
+    sinks: Tensor | None
+    sliding_window: tuple[int, int]
+    vllm_flash_attn_version: int
+
+    def forward(
+        self,
+        layer: Attention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: FlashAttentionMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor: ...
+
+
+NAMES = import_lazily(globals(), "vllm")

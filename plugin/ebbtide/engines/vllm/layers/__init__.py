@@ -1,0 +1,1 @@
+"""Subclasses of vLLM's recurrent layers, which run our kernels."""

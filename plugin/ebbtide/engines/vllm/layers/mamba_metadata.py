@@ -1,0 +1,56 @@
+"""vLLM's Mamba-2 metadata, for requests that have no state block for each draft."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ebbtide.engines.vllm.api import (
+    Mamba2AttentionBackend,
+    Mamba2AttentionMetadata,
+    Mamba2AttentionMetadataBuilder,
+)
+
+
+@dataclass
+class DeferredMetadata(Mamba2AttentionMetadata):
+    # What each prefill row's last step accepted. None where that can only be one token.
+    num_accepted_p: Tensor | None = None
+
+
+class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
+    metadata_cls = DeferredMetadata
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self.num_speculative_blocks = 0
+        # At the width of the runner's own slots, CUDA graphs read those and nothing is copied.
+        staged = self.state_indices_tensor_d
+        self.state_indices_tensor_d = staged.new_empty(len(staged), 1)
+        # Cache groups differ only in their slots, so one build serves all, as it does for GDN.
+        self.supports_update_block_table = True
+
+    def build(self, *args: object, **kwargs: Tensor | None) -> DeferredMetadata:
+        batch = super().build(*args, **kwargs)
+        assert isinstance(batch, DeferredMetadata)
+        # vLLM counts a decode row without drafts as a prefill if it sorts behind a short prompt.
+        drafts = kwargs.get("num_decode_draft_tokens_cpu")
+        if batch.num_prefills and drafts is not None and (drafts[batch.num_decodes :] >= 0).any():
+            accepted = kwargs["num_accepted_tokens"]
+            assert accepted is not None
+            batch.num_accepted_p = accepted[batch.num_decodes :]
+        return batch
+
+    def update_block_table(
+        self, batch: Mamba2AttentionMetadata, *args: object
+    ) -> Mamba2AttentionMetadata:
+        # With prefix caching, the runner has this group's slots where CUDA graphs read them.
+        slots = self.mamba_aligned_state_indices
+        if slots is not None and not batch.num_prefills:
+            return replace(batch, state_indices_tensor_d=slots)
+        return super().update_block_table(batch, *args)
+
+
+class DeferredBackend(Mamba2AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[DeferredMetadataBuilder]:
+        return DeferredMetadataBuilder

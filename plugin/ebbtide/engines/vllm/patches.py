@@ -1,0 +1,136 @@
+"""Every patch of vLLM, and the one gate that they are behind.
+
+Two patches watch for an engine that selects ebbtide. All the others are attached only once such an
+engine has passed the gate, in the process that made its config and in each that receives it.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ebbtide.engines.common.settings import Settings, environment_switch
+from ebbtide.engines.vllm import api, logger, rounding, selection, short_prompts, startup, versions
+from ebbtide.engines.vllm.attention import choice
+from ebbtide.engines.vllm.state_log import deferral
+
+
+class Patch(NamedTuple):
+    target: str  # "module:function" or "module:Class.method", among the declared names
+    hook: Callable[..., object]  # takes the target, and then the target's arguments
+    watches: bool = False  # for selection, and so is attached in every vLLM process
+
+
+def table(release: versions.Release) -> list[Patch]:
+    """A hook passes the call on unchanged for an engine that hasn't selected ebbtide."""
+    core, scheduler = "vllm.v1.engine.core", "vllm.v1.core.sched.scheduler:Scheduler"
+    return [
+        Patch(
+            "vllm.engine.arg_utils:EngineArgs.create_engine_config", _create_config, watches=True
+        ),
+        Patch("vllm.config.vllm:VllmConfig.__post_init__", _validate_config, watches=True),
+        Patch("vllm.config.vllm:VllmConfig.compile_factors", startup.add_compile_factors),
+        Patch("vllm.config.mamba:MambaConfig.__post_init__", rounding.validate_mamba_config),
+        Patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", startup.init_device),
+        Patch("vllm.model_executor.layers.attention.attention:Attention.__init__", choice.build),
+        Patch(f"{core}:EngineCore._initialize_kv_caches", _initialize_caches),
+        Patch(f"{core}:{release.planner}", deferral.plan_cache),
+        Patch(f"{scheduler}.add_request", short_prompts.add_request),
+        Patch(f"{scheduler}.schedule", short_prompts.schedule),
+    ]
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. It runs in every vLLM process, selected or not."""
+    try:
+        for patch in table(versions.installed()):
+            if patch.watches:
+                _attach(patch)
+        _offer_backend_name()
+    except (ImportError, AttributeError) as error:
+        problem = versions.VLLM.why_unusable() or error
+        if environment_switch():
+            raise RuntimeError(f"ebbtide: {problem}") from error
+        logger.warning("--attention-backend ebbtide is unavailable: %s", problem)
+
+
+def open_gate(settings: Settings) -> None:
+    if problem := versions.VLLM.why_unusable(settings.allow_untested_engine):
+        raise ValueError(f"ebbtide: {problem}")
+    _attach_all()
+
+
+class _Mark(str):
+    """Only a config that has passed the gate has one. Unpickling it patches that process too."""
+
+    def __reduce__(self) -> tuple[Callable[[str], _Mark], tuple[str]]:
+        return _receive_mark, (str(self),)
+
+
+def _receive_mark(text: str) -> _Mark:
+    _attach_all()
+    return _Mark(text)
+
+
+def _attach_all() -> None:
+    for patch in table(versions.installed()):
+        _attach(patch)
+
+
+@functools.cache  # so that a patch is attached once
+def _attach(patch: Patch) -> None:
+    module, _, path = patch.target.partition(":")
+    owner_name, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner_name}")
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def patched(*args: object, **kwargs: object) -> object:
+        return patch.hook(stock, *args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def _create_config(
+    stock: Callable[..., api.VllmConfig], arguments: api.EngineArgs, *args: object, **kwargs: object
+) -> api.VllmConfig:
+    """The gate comes first here, so that a refusal doesn't wait for a model's download."""
+    if not selection.is_asked_for(arguments):
+        selection.report_unselected(arguments)
+        return stock(arguments, *args, **kwargs)
+    open_gate(selection.read_settings(arguments.additional_config))
+    with rounding.check_postponed():
+        return stock(arguments, *args, **kwargs)
+
+
+def _validate_config(stock: Callable[..., None], config: api.VllmConfig) -> None:
+    if selection.needs_mark(config):
+        open_gate(selection.read_settings(config.additional_config))
+        selection.mark(config, _Mark(selection.BUILD))
+    stock(config)
+
+
+def _initialize_caches(
+    stock: Callable[..., object], engine: api.EngineCore, config: api.VllmConfig
+) -> object:
+    if not selection.is_selected(config):
+        return stock(engine, config)
+    rounding.check(engine, config)
+    with deferral.planning(engine):
+        return stock(engine, config)
+
+
+def _offer_backend_name() -> None:
+    backends = api.AttentionBackendEnum
+    if selection.BACKEND_NAME not in backends.__members__:
+        # No layer looks this path up, since the name is taken out of the config again.
+        api.register_backend(selection.BACKEND_NAME, f"{__name__}.NoAttentionBackend")
+        vars(backends[selection.BACKEND_NAME])["__reduce_ex__"] = lambda _: (_receive_backend, ())
+
+
+def _receive_backend() -> object:
+    """A spawned process unpickles its arguments before it loads plugins."""
+    api.load_general_plugins()
+    return api.AttentionBackendEnum[selection.BACKEND_NAME]

@@ -1,0 +1,59 @@
+"""vLLM's flags for stochastic rounding of Mamba-2 states.
+
+vLLM refuses them where its own kernel can't round. With ebbtide selected, that check waits until
+the model is built, and applies only if some recurrent layer doesn't round on our kernels.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from ebbtide.engines.vllm import api, selection
+from ebbtide.engines.vllm.layers import families
+
+_is_postponed = ContextVar("is_postponed", default=False)
+
+
+@contextmanager
+def check_postponed() -> Iterator[None]:
+    token = _is_postponed.set(True)
+    try:
+        yield
+    finally:
+        _is_postponed.reset(token)
+
+
+def validate_mamba_config(stock: Callable[..., None], mamba_config: api.MambaConfig) -> None:
+    if _is_postponed.get() and mamba_config.enable_stochastic_rounding:
+        mamba_config = copy.copy(mamba_config)
+        mamba_config.enable_stochastic_rounding = False
+    stock(mamba_config)
+
+
+def check(engine: api.EngineCore, config: api.VllmConfig) -> None:
+    """Runs in the engine core, before the model's first forward pass."""
+    if not config.mamba_config.enable_stochastic_rounding:
+        return
+    try:
+        config.mamba_config.__post_init__()
+    except ValueError as refusal:
+        reports = engine.model_executor.collective_rpc(why_not_ours)
+        if reason := next(filter(None, reports), None):
+            raise ValueError(
+                f"ebbtide can't round this model's states: {reason}. {refusal}"
+            ) from None
+
+
+def why_not_ours(worker: api.Worker) -> str | None:
+    """Runs in each worker."""
+    settings = selection.settings_of(worker.vllm_config)
+    assert settings
+    for layer in families.recurrent_layers(worker.vllm_config).values():
+        if families.family_of(layer) is not families.MAMBA:
+            return f"{type(layer).__name__} is not a Mamba-2 layer"
+        if reason := families.MAMBA.why_stock(layer, settings):
+            return reason
+    return None

@@ -1,0 +1,100 @@
+"""In a worker: swaps our layers in before the model is built, and says what serves each part."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.common.table import NO_KERNEL, Part, deferral_part, log_table
+from ebbtide.engines.vllm import api, logger
+from ebbtide.engines.vllm.attention import choice
+from ebbtide.engines.vllm.layers.families import FAMILIES, family_of, recurrent_layers
+from ebbtide.engines.vllm.layers.served import ServedLayer
+from ebbtide.engines.vllm.selection import is_selected, settings_of, why_off
+from ebbtide.engines.vllm.state_log.plan import LogPlan
+
+# The attribute of every recurrent layer, ours or not, that holds a LogPlan or why there is none.
+DECISION = "ebbtide_deferral"
+
+
+def init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> None:
+    choose_layers(worker.vllm_config)
+    stock(worker)
+
+
+def choose_layers(config: api.VllmConfig) -> None:
+    settings, replacements = settings_of(config), api.op_registry_oot
+    for family in FAMILIES:
+        name = family.stock_class
+        # One process can start several engines, each with its own choice.
+        if name in replacements and issubclass(replacements[name], ServedLayer):
+            del replacements[name]
+        if settings and not why_off(settings, family.switch) and name not in replacements:
+            api.PluggableLayer.register_oot(family.load(), name=name)
+
+
+def add_compile_factors(
+    stock: Callable[..., dict[str, object]], config: api.VllmConfig, *args: object, **kwargs: object
+) -> dict[str, object]:
+    """Adds the layers whose traced code is ours to the compile cache's key.
+
+    The config alone doesn't decide that: the GPU, the self-check and other plugins do too.
+    """
+    factors = stock(config, *args, **kwargs)
+    if not is_selected(config):
+        return factors
+    layers = config.compilation_config.static_forward_context
+    return factors | {"ebbtide_traced": [name for name in layers if _changes_trace(layers[name])]}
+
+
+def _changes_trace(layer: object) -> bool:
+    return layer.changes_trace if isinstance(layer, ServedLayer) else choice.changes_trace(layer)
+
+
+def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
+    """Runs once the cache is planned, before it is allocated. Gives the worker's table."""
+    if isinstance(decision, LogPlan):
+        from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
+
+        DeferringModelState.adopt(worker.model_runner.model_state, decision)
+    tell_layers(worker.vllm_config, decision)
+    table = parts(worker.vllm_config)
+    log_table(logger, table)
+    return table
+
+
+def tell_layers(config: api.VllmConfig, decision: LogPlan | str) -> None:
+    for layer in recurrent_layers(config).values():
+        setattr(layer, DECISION, decision)
+        if isinstance(layer, ServedLayer):
+            layer.follow_decision(decision if isinstance(decision, str) else None)
+
+
+def parts(config: api.VllmConfig) -> Counter[Part]:
+    """What serves each part of the built model, and in how many layers. Empty if unselected."""
+    settings = settings_of(config)
+    if settings is None:
+        return Counter()
+    layers = config.compilation_config.static_forward_context.values()
+    return Counter(part for layer in layers for part in _parts_of(layer, settings))
+
+
+def _parts_of(layer: object, settings: Settings) -> list[Part]:
+    if not isinstance(layer, api.AttentionLayerBase):
+        return []
+    if not isinstance(layer, api.MambaBase):
+        return [choice.describe(layer, settings)]
+    deferral = _deferral(getattr(layer, DECISION))
+    if family := family_of(layer):
+        steps, prefill = family.describe(layer, settings)
+        return [steps, deferral, prefill]
+    served_by = f"vLLM ({layer.get_attn_backend().get_name()})"
+    return [Part(type(layer).__name__, served_by, NO_KERNEL), deferral]
+
+
+def _deferral(decision: LogPlan | str) -> Part:
+    if isinstance(decision, str):
+        return deferral_part(decision)
+    size = f"{decision.capacity} tokens for each of {decision.rows} requests"
+    return deferral_part(None, f"{size}, {decision.nbytes / 2**20:,.0f} MiB")

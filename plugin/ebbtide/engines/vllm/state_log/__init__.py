@@ -1,0 +1,1 @@
+"""Deferred state writes: the log's size, and its commit after each step."""
