@@ -9,13 +9,16 @@ import pytest
 import torch
 from launches import FLAG, MTP, start_scheduler
 from sglang.srt import distributed
+from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.linear import gdn_backend, kda_backend
 from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
 from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 from sglang.srt.runtime_context import override_platform
 from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_layer
 
+from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import delta_choice, startup
 from ebbtide.engines.sglang.delta_backend import DeltaBackend
 from ebbtide.engines.sglang.selection import current_settings
@@ -212,6 +215,32 @@ def test_a_named_kernel_is_replaced_and_the_table_says_so(kind, build, monkeypat
     assert steps == [("ebbtide", "replaces --linear-attn-decode-backend flashinfer")] * 2
     assert type(runner.backend.kernel_dispatcher.verify_kernel).__module__.startswith("ebbtide")
     assert table(runner)["deferred state writes"] == "ebbtide"
+
+
+@pytest.mark.parametrize(
+    ("options", "replaced"),
+    [
+        (["--linear-attn-verify-backend=flashinfer"], ["verify"]),
+        (["--linear-attn-decode-backend=cutedsl"], ["decode"]),
+        (["--linear-attn-backend=flashinfer"], ["decode", "verify"]),
+        (["--linear-attn-backend=flashinfer", "--linear-attn-verify-backend=triton"], ["decode"]),
+        (["--linear-attn-backend=flashinfer", "--linear-attn-decode-backend=triton"], []),
+        (["--linear-attn-backend=flashkda"], []),
+    ],
+)
+def test_only_a_phase_whose_kernel_was_named_says_replaces(options, replaced, build, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
+    parts = parts_of(build("kimi", *MTP, *options))
+    assert [part.name[4:] for part in parts if part.detail.startswith("replaces")] == replaced
+
+
+def test_a_model_of_mamba_layers_alone_has_a_table_too(build, monkeypatch, log):
+    runner = build("mamba", *MTP).stand_in
+    runner.model_config.attention_arch = AttentionArch.SSM
+    monkeypatch.setattr(startup, "current_settings", lambda: Settings(require=("deferred_state",)))
+    with pytest.raises(RuntimeError, match=r"deferred_state is required.*no attention layers"):
+        attention_backend_setup.build_attention_backends(model_runner=runner)
+    assert log.records[-1].levelname == "WARNING"
 
 
 def test_a_named_mamba_kernel_is_replaced_and_the_table_says_so(build, monkeypatch):

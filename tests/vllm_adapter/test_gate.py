@@ -1,5 +1,6 @@
 """Which versions of vLLM start with ebbtide, and what the others are told."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -91,3 +92,10 @@ def test_a_vllm_that_cannot_be_watched_starts_only_without_ebbtide(pose_as, monk
     monkeypatch.setenv("EBBTIDE", "1")
     with pytest.raises(RuntimeError, match=REMEDY):
         patches.register()
+
+
+def test_a_copy_of_the_marks_text_opens_no_gate(pose_as, log):
+    copied = json.loads(json.dumps(make_config(**FLAG).additional_config))
+    pose_as("0.99.0")
+    assert settings_of(make_config(additional_config=copied)) is None
+    assert "ebbtide has settings but is off" in log[-1]

@@ -12,6 +12,10 @@ _DELTA_BACKEND = (
 
 # The functions that are hooked.
 PUBLISH = "sglang.srt.runtime_context.publish"
+BUILD_BACKENDS = (
+    "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
+    ".build_attention_backends"
+)
 WRAP_BACKENDS = f"{_ATTENTION}.attention_registry.attn_backend_wrapper"
 CREATE_LINEAR_BACKEND = f"{_ATTENTION}.attention_registry._create_linear_attention_backend"
 _SSU = "sglang.kernels.ops.mamba.triton_ops.ssu_dispatch"
@@ -60,8 +64,8 @@ NAMES = [
     for name in names.split()
 ]
 _HOOKED = (
-    *(PUBLISH, WRAP_BACKENDS, CREATE_LINEAR_BACKEND, RUN_MAMBA_LAYER, COMMIT_DRAFTS),
-    *(UPDATE_MAMBA_STATE, UPDATE_MAMBA_STATE_IN_FLASHINFER, CREATE_FLASH_BACKEND),
+    *(PUBLISH, BUILD_BACKENDS, WRAP_BACKENDS, CREATE_LINEAR_BACKEND, CREATE_FLASH_BACKEND),
+    *(RUN_MAMBA_LAYER, UPDATE_MAMBA_STATE, UPDATE_MAMBA_STATE_IN_FLASHINFER, COMMIT_DRAFTS),
 )
 
 SGLANG = Engine(

@@ -77,10 +77,9 @@ def _why_not_this_launch() -> str | None:
         return "deterministic inference is on"
     if options.mamba.enable_linear_replayssm or options.mamba.enable_linear_replayssm_spec:
         return "ReplaySSM has its own state layout"
-    if current_named_kernels():  # we replace those, and the table says so
-        return None
+    named = current_named_kernels()  # we replace those, and the table says so
     for phase in ("decode", "verify"):
-        if not getattr(chosen, phase).is_triton():
+        if phase not in named and not getattr(chosen, phase).is_triton():
             return f"SGLang chose {getattr(chosen, phase).value} for the linear attention's {phase}"
     return None
 

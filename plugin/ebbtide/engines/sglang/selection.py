@@ -28,21 +28,21 @@ NAME = "ebbtide"
 FIRST_STEP = "validate_removed_options"
 ATTENTION_STEP = "handle_attention_backend_compatibility"
 PHASE_FIELDS = ("prefill_attention_backend", "decode_attention_backend")
-LINEAR_FIELDS = ("linear_attn_backend", "linear_attn_decode_backend", "linear_attn_verify_backend")
+PREFILL_ONLY_KERNEL = "flashkda"
 MARK = "_ebbtide_selection"
 
 
 @dataclass(frozen=True)
 class Selection:
     settings: Settings
-    named_kernels: tuple[str, ...]  # the user's options for GDN's and KDA's steps, as written
+    named_kernels: dict[str, str]  # the user's options for GDN's and KDA's steps, by phase
 
     def __reduce__(self) -> tuple[Callable[..., "Selection"], tuple[object, ...]]:
         """So that a process that receives it is hooked, even if it loads no plugins."""
         return select, (self.settings, self.named_kernels)
 
 
-def select(settings: Settings, named_kernels: tuple[str, ...]) -> Selection:
+def select(settings: Settings, named_kernels: dict[str, str]) -> Selection:
     hooks.attach({contract.PUBLISH: _publishing})
     return Selection(settings, named_kernels)
 
@@ -77,12 +77,21 @@ def _take_the_flag(server_args: Any, first_step: Callable[[Any], None]) -> None:
     first_step(server_args)
 
 
-def _named_kernels(server_args: Any) -> tuple[str, ...]:
+def _named_kernels(server_args: Any) -> dict[str, str]:
     """Read before SGLang resolves them, after which its own choices look like the user's."""
-    named = {field: getattr(server_args, field) for field in LINEAR_FIELDS}
-    return tuple(
-        f"{_option(x)} {name}" for x, name in named.items() if name not in (None, "triton")
+    decode = (
+        "linear_attn_decode_backend"
+        if server_args.linear_attn_decode_backend
+        else "linear_attn_backend"
     )
+    fields = {"decode": decode, "verify": "linear_attn_verify_backend"}
+    if not server_args.linear_attn_verify_backend and getattr(server_args, decode) == "flashinfer":
+        fields["verify"] = decode
+    return {
+        phase: f"{_option(field)} {name}"
+        for phase, field in fields.items()
+        if (name := getattr(server_args, field)) not in (None, "triton", PREFILL_ONLY_KERNEL)
+    }
 
 
 def _option(field: str) -> str:
@@ -123,6 +132,6 @@ def current_settings() -> Settings | None:
     return settings_of(get_context().server_args)
 
 
-def current_named_kernels() -> tuple[str, ...]:
+def current_named_kernels() -> dict[str, str]:
     selection: Selection = getattr(get_context().server_args, MARK)
     return selection.named_kernels

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import Mamba2AttnBackend
 from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
@@ -53,13 +54,18 @@ def _parts_of(layer: Any, runner: Any, backend: Any, settings: Settings) -> Iter
             yield _part("linear attention", None, NO_KERNEL)
             yield _log_part("the linear attention runs on SGLang's kernels", settings)
             return
-        label, family, named = choice.label, choice.label.lower(), current_named_kernels()
-        replaced = REPLACES.format(" and ".join(named)) if named else ""
-        yield _part(f"{label} decode", f"{family}_decode", choice.why_stock, replaced)
+        label, family = choice.label, choice.label.lower()
+        yield _part(f"{label} decode", f"{family}_decode", choice.why_stock, _replaced("decode"))
         if get_spec().speculative_algorithm:
-            yield _part(f"{label} verify", f"{family}_decode", choice.why_stock_verify, replaced)
+            why_stock = choice.why_stock_verify
+            yield _part(f"{label} verify", f"{family}_decode", why_stock, _replaced("verify"))
         yield _log_part(choice.why_stock or choice.why_no_log, settings)
         yield _part(f"{label} prefill", f"{family}_prefill", choice.why_stock_prefill)
+
+
+def _replaced(phase: str) -> str:
+    option = current_named_kernels().get(phase)
+    return REPLACES.format(option) if option else ""
 
 
 def _part(name: str, switch: str | None, why_stock: str | None, detail: str = "") -> Part:
@@ -91,7 +97,18 @@ def _wrapping(wrap: Callable[..., Any], runner: Any, full_attention: Any) -> Any
     return backend
 
 
+def _building(build: Callable[..., Any], *, model_runner: Any) -> Any:
+    """A model of Mamba-2 layers alone has no attention backend to wrap."""
+    backends, settings = build(model_runner=model_runner), current_settings()
+    backend = backends.attn_backend
+    if settings and not model_runner.is_draft_worker and isinstance(backend, Mamba2AttnBackend):
+        setattr(backend, WHY_NO_LOG, "the model has no attention layers")
+        report(parts(model_runner, backend, settings), settings)
+    return backends
+
+
 HOOKS: dict[str, Callable[..., Any]] = {
+    contract.BUILD_BACKENDS: _building,
     contract.WRAP_BACKENDS: _wrapping,
     contract.CREATE_LINEAR_BACKEND: delta_choice.creating,
     contract.UPDATE_MAMBA_STATE: mamba.updating,

@@ -49,6 +49,11 @@ BEHAVIOURS = (
     ),
     f"{_GPU}.model_runner:sort_batch_req_ids",
     f"{_GPU}.attn_utils:build_attn_metadata",
+    # The steps that run before the cache is final, and the slots that they are given.
+    "vllm.v1.worker.gpu_worker:Worker._compile_or_warm_up_model",
+    f"{_GPU}.warmup:_warmup_kernels",
+    f"{_GPU}.warmup:run_kv_cache_sizing_warmup",
+    f"{_GPU}.warmup:run_mixed_prefill_decode_warmup",
     # The metadata that we split, and how it is made.
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadata",
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadataBuilder",

@@ -62,7 +62,7 @@ def open_gate(settings: Settings) -> None:
     _attach_all()
 
 
-class _Mark(str):
+class _Mark(selection.Mark):
     """Only a config that has passed the gate has one. Unpickling it patches that process too."""
 
     def __reduce__(self) -> tuple[Callable[[str], _Mark], tuple[str]]:

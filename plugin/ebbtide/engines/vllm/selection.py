@@ -29,6 +29,10 @@ BUILD = " ".join([__version__, *ARCHITECTURES])
 LEAST_LIKENESS = 0.8  # of a key to ours, for it to count as a misspelling
 
 
+class Mark(str):
+    """The same text in a config that was copied from a log, say, has passed no gate."""
+
+
 def is_asked_for(arguments: api.EngineArgs) -> bool:
     def named_backends() -> Iterator[object]:
         yield arguments.attention_backend
@@ -50,7 +54,7 @@ def needs_mark(config: api.VllmConfig) -> bool:
     return bool(known.environment_switch() and config.model_config) and not is_selected(config)
 
 
-def mark(config: api.VllmConfig, text: str) -> None:
+def mark(config: api.VllmConfig, text: Mark) -> None:
     """Runs before the config validates itself. Objects that the caller holds stay unchanged."""
     extra = _as_dict(config.additional_config)
     config.additional_config = extra | {SETTINGS_KEY: asdict(read_settings(extra)), MARK_KEY: text}
@@ -76,7 +80,7 @@ def read_settings(additional_config: object) -> Settings:
 def report_unselected(arguments: api.EngineArgs) -> None:
     with suppress(AttributeError):  # an unsupported vLLM must still start without us
         extra = arguments.additional_config if isinstance(arguments.additional_config, dict) else {}
-        if MARK_KEY not in extra:
+        if not _is_marked(extra):
             if problem := _why_misplaced(extra):
                 logger.warning("ebbtide is off, and %s", problem)
             given = extra.get(SETTINGS_KEY)
@@ -84,7 +88,7 @@ def report_unselected(arguments: api.EngineArgs) -> None:
 
 
 def is_selected(config: api.VllmConfig) -> bool:
-    return isinstance(config.additional_config, dict) and MARK_KEY in config.additional_config
+    return _is_marked(config.additional_config)
 
 
 def settings_of(config: api.VllmConfig) -> Settings | None:
@@ -102,6 +106,10 @@ def why_off(settings: Settings, switch: str) -> str | None:
         return "the kernels need an NVIDIA GPU"
     # Our kernels choose their launch by the batch, and so its results depend on it.
     return "VLLM_BATCH_INVARIANT is set" if api.envs.VLLM_BATCH_INVARIANT else None
+
+
+def _is_marked(extra: object) -> bool:
+    return isinstance(extra, dict) and isinstance(extra.get(MARK_KEY), Mark)
 
 
 def _why_misplaced(extra: dict[str, object]) -> str | None:

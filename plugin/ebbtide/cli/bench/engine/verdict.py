@@ -98,7 +98,7 @@ def _ratios(
 
 
 def _gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
-    if ours["problem"] or theirs["problem"]:
+    if any(run["problem"] or figure not in run for run in (ours, theirs)):
         return None
     ratio: float = ours[figure] / theirs[figure]
     return 1 / ratio if figure is Figure.HOST else ratio
