@@ -15,7 +15,7 @@ from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
 from ebbtide.cli.bench import timing
 from ebbtide.cli.bench.measure import PEER_FP8_ERROR
-from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, Work
+from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
 
 
 class Layer(NamedTuple):
@@ -52,8 +52,9 @@ def sequences_of(batch: Batch) -> tuple[tuple[int, int], ...]:
 
 
 def is_ours(layer: Layer, batch: Batch) -> bool:
-    rule, work = LONG_PREFILL_RULES.get(layer.head_size), Work.of(*np.array(sequences_of(batch)).T)
-    return rule is not None and rule.favours_us(work, layer.heads, layer.kv_heads)
+    queries, keys = np.array(sequences_of(batch)).T
+    rule = LONG_PREFILL_RULES[layer.head_size]
+    return rule.favours_us(queries, keys, layer.heads, layer.kv_heads)
 
 
 def microseconds(layer: Layer, batch: Batch) -> dict[str, float]:

@@ -7,7 +7,7 @@ from ebbtide.engines.vllm.attention import backend, batches
 
 class EagerWorker(Worker):
     def load_model(self, *args, **kwargs):
-        batches.LONG_QUERY = backend.LONG_QUERY = 64
+        backend.LONG_QUERY = 64
         for head_size in batches.LONG_PREFILL_RULES:
-            batches.LONG_PREFILL_RULES[head_size] = batches.Rule(fixed_cost=1, key_cost=0)
+            batches.LONG_PREFILL_RULES[head_size] = batches.Rule(64, fixed_cost=1, key_cost=0)
         return super().load_model(*args, **kwargs)

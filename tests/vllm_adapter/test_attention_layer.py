@@ -16,9 +16,10 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAt
 
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
-from ebbtide.engines.common.rules import is_short_prefill
+from ebbtide.engines.common.rules import is_short_prefill, why_no_attention_heads
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.attention import choice as attention_choice
+from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
 
 CASE = AttentionCase(((1, 70), (4, 33), (20, 50)))
 ALL_OURS = {"short_prefill_attention": True}
@@ -105,7 +106,6 @@ NAMED = AttentionConfig(backend="FLASH_ATTN", backend_per_kind={"mamba": "ebbtid
         ({"model": {"is_mm_prefix_lm": True}}, "mask of its own"),
         ({"model": {"rswa_window": 128}}, "mask of its own"),
         ({"beside": 2}, "chose FlashAttention-2"),
-        ({"beside": 4, "head_size": 64}, "FlashAttention-4 is faster at head size 64"),
         ({"beside": 4, "per_layer_sliding_window": 9}, "a window or sinks"),
         ({"attn_type": "encoder_only"}, "isn't a decoder's"),
         ({"flag": {"attention_config": NAMED}}, "another attention backend was named"),
@@ -217,7 +217,7 @@ def built_metadata(layer, rows):
         ([(1, 8192)] * 64, False),
         ([(4, 8192)] * 64, False),
         ([(512, 512)], False),
-        ([(1024, 1024)], False),
+        ([(1024, 1024)] * 16, False),
         ([(8192, 8192)], True),
         ([(16_384, 200_000)], True),
         ([*[(4, 2048)] * 8, (2048, 32_768)], True),
@@ -228,6 +228,11 @@ def test_beside_flash_attention_4_only_long_prefills_are_ours(rows, is_ours, gra
     layer, part = build(beside=4, head_size=256, graphs=graphs)
     assert (part.served_by, part.detail.partition(";")[0]) == ("ebbtide", "long prefills")
     assert layer.impl._serves(built_metadata(layer, rows)) == is_ours
+
+
+def test_every_head_size_that_we_serve_has_a_rule_beside_flash_attention_4():
+    sizes = {size for size in range(1, 1025) if not why_no_attention_heads(size, size)}
+    assert sizes == LONG_PREFILL_RULES.keys()
 
 
 def test_flash_attention_4_gets_its_batches_as_without_us(build, monkeypatch):

@@ -102,7 +102,7 @@ def small_config(model, block=BLOCK, async_scheduling=False, **options):
     )
     config.scheduler_config.async_scheduling = async_scheduling  # the CPU platform turns it off
     assert (config.max_concurrent_batches > 1) == async_scheduling
-    if model == NEMOTRON:  # its builder then stages the inputs of graphs
+    if model != KIMI:  # our builders then stage the inputs of graphs
         config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
         config.compilation_config.max_cudagraph_capture_size = 16
     cache = config.cache_config

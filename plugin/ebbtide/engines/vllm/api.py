@@ -57,6 +57,8 @@ BEHAVIOURS = (
     # The metadata that we split, and how it is made.
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadata",
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadataBuilder",
+    f"{_GPU}.block_table:BlockTables.gather_block_tables",
+    f"{_GPU}.model_runner:GPUModelRunner.prepare_inputs",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadata",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadataBuilder",
     f"{_BACKENDS}.flash_attn:FlashAttentionMetadata",
@@ -107,6 +109,7 @@ class AttentionConfig:
 
 @defined_in("vllm.config.cache")
 class CacheConfig:
+    enable_prefix_caching: bool
     enable_extensible_kv_cache: bool
     num_gpu_blocks_override: int | None
     use_replayssm: bool
@@ -560,6 +563,42 @@ def eager_break_during_capture(fn: T) -> T: ...
 
 
 @defined_in(f"{_BACKENDS}.gdn_attn")
+class GDNAttentionBackend(AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[GDNAttentionMetadataBuilder]: ...
+
+
+@defined_in(f"{_BACKENDS}.gdn_attn")
+class GDNAttentionMetadataBuilder:
+    mamba_aligned_state_indices: Tensor | None
+    non_spec_state_indices_tensor: Tensor
+    num_accepted_tokens: Tensor
+    spec_query_start_loc: Tensor
+    spec_state_indices_tensor: Tensor
+    supports_update_block_table: bool
+    use_spec_decode: bool
+    vllm_config: VllmConfig
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        num_accepted_tokens: Tensor | None = None,
+        num_decode_draft_tokens_cpu: Tensor | None = None,
+        fast_build: bool = False,
+    ) -> GDNAttentionMetadata: ...
+    def _stage_decode(self, num_prefills: int, num_decodes: int, num_spec_decodes: int) -> bool: ...
+    def _stage_spec_decode(
+        self,
+        num_prefills: int,
+        num_decodes: int,
+        num_spec_decodes: int,
+        num_spec_decode_tokens: int,
+    ) -> bool: ...
+
+
+@defined_in(f"{_BACKENDS}.gdn_attn")
 @dataclass
 class GDNAttentionMetadata:
     """An optional field has its plain type where we read it only in batches that have it."""
@@ -589,6 +628,8 @@ class GDNAttentionMetadata:
     spec_state_indices_tensor: Tensor
     spec_token_indx: Tensor
     token_chunk_offset_ptr: Tensor
+
+    def __init__(self, **counts: int) -> None: ...
 
 
 @defined_in(f"{_BACKENDS}.gdn_attn")
@@ -706,7 +747,12 @@ class QuantFP8:
 
 @defined_in("vllm.v1.attention.backend")
 class CommonAttentionMetadata:
+    block_table_tensor: Tensor
+    is_prefilling: Tensor | None
     max_query_len: int
+    num_actual_tokens: int
+    num_reqs: int
+    query_start_loc: Tensor
     query_start_loc_cpu: Tensor
     seq_lens_cpu_upper_bound: Tensor | None
 

@@ -19,10 +19,10 @@ from ebbtide.engines.vllm.api import (
     FlashAttentionMetadataBuilder,
     QuantFP8,
 )
-from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, LONG_QUERY, Batches, Work
+from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, LONG_QUERY, Batches
 
 FLOAT8 = torch.float8_e4m3fn
-WORK = "ebbtide_work"  # the attribute of a batch's metadata, if it has a long query
+LENGTHS = "ebbtide_lengths"  # the attribute of a batch's metadata, if it has a long query
 
 
 def adopt(layer: Attention, batches: Batches) -> None:
@@ -82,11 +82,11 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
         if isinstance(batch.causal, Tensor):
             return False
         if self.batches is Batches.LONG_PREFILLS:
-            work: Work | None = getattr(batch, WORK, None)
+            if not (batch.causal and hasattr(batch, LENGTHS)):
+                return False
+            queries, keys = getattr(batch, LENGTHS)
             rule = LONG_PREFILL_RULES[self.head_size]
-            return bool(
-                batch.causal and work and rule.favours_us(work, self.num_heads, self.num_kv_heads)
-            )
+            return rule.favours_us(queries, keys, self.num_heads, self.num_kv_heads)
         pairs = batch.num_actual_tokens * batch.max_seq_len
         return self.batches is Batches.ALL or not is_short_prefill(
             batch.max_query_len, pairs, self.head_size, self.num_queries_per_kv
@@ -94,7 +94,7 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
 
 
 class EbbtideMetadataBuilder(FlashAttentionMetadataBuilder):
-    """Counts a batch's work from the host's lengths, which vLLM's metadata doesn't keep."""
+    """Keeps the host's lengths of a batch, which vLLM's metadata doesn't."""
 
     def build(
         self,
@@ -107,7 +107,7 @@ class EbbtideMetadataBuilder(FlashAttentionMetadataBuilder):
         if common.max_query_len >= LONG_QUERY and common.seq_lens_cpu_upper_bound is not None:
             queries = np.diff(common.query_start_loc_cpu.numpy()).astype(np.int64)
             keys = common.seq_lens_cpu_upper_bound.numpy()[: len(queries)].astype(np.int64)
-            setattr(batch, WORK, Work.of(queries[: len(keys)], keys))
+            setattr(batch, LENGTHS, (queries[: len(keys)], keys))
         return batch
 
 

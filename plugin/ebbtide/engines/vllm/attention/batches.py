@@ -8,9 +8,6 @@ import numpy.typing as npt
 
 from ebbtide.engines.common.table import SHORT_PREFILLS
 
-# A sequence with fewer new tokens gains nothing from our prefill kernel.
-LONG_QUERY = 1024
-
 
 class Batches(Enum):
     """The values are what the start-up table says."""
@@ -25,31 +22,28 @@ class Batches(Enum):
         return self is not Batches.LONG_PREFILLS
 
 
-class Work(NamedTuple):
-    """Of one batch, for one head."""
-
-    long_pairs: int  # of a query and a key, in the sequences with long queries
-    other_keys: int  # in all the other sequences
-
-    @classmethod
-    def of(cls, queries: npt.NDArray[np.int64], keys: npt.NDArray[np.int64]) -> "Work":
-        """From each sequence's new tokens, and its keys with those included."""
-        is_long = queries >= LONG_QUERY
-        pairs = queries * (keys - queries // 2)
-        return cls(int(pairs[is_long].sum()), int(keys[~is_long].sum()))
+Lengths = npt.NDArray[np.int64]  # of each sequence in a batch
 
 
 class Rule(NamedTuple):
-    """What our gain on long prefills must pay for, in query-key pairs of one query head."""
+    """What our gain on long prefills must pay for. Costs are in query-key pairs of a query head."""
 
+    long_query: int  # a sequence with fewer new tokens may gain nothing from our prefill kernel
     fixed_cost: int  # our planning and staging launches
     key_cost: int  # our loss for each KV head's key in the other sequences
 
-    def favours_us(self, work: Work, heads: int, kv_heads: int) -> bool:
-        return (
-            work.long_pairs * heads >= self.fixed_cost + self.key_cost * work.other_keys * kv_heads
-        )
+    def favours_us(self, queries: Lengths, keys: Lengths, heads: int, kv_heads: int) -> bool:
+        """A sequence's keys include its new tokens."""
+        is_long = queries >= self.long_query
+        pairs = (queries * (keys - queries // 2))[is_long].sum()
+        cost = self.fixed_cost + self.key_cost * keys[~is_long].sum() * kv_heads
+        return bool(pairs * heads >= cost)
 
 
 # By head size. `benchmarks/attention_rule.py` holds them to FlashAttention-4's timings.
-LONG_PREFILL_RULES = {128: Rule(1 << 28, 512), 256: Rule(1 << 26, 256)}
+LONG_PREFILL_RULES = {
+    64: Rule(4096, 1 << 28, 512),
+    128: Rule(4096, 1 << 28, 512),
+    256: Rule(2048, 1 << 26, 256),
+}
+LONG_QUERY = min(rule.long_query for rule in LONG_PREFILL_RULES.values())

@@ -8,7 +8,7 @@ from ebbtide.engines.common.rules import why_no_attention_heads, why_no_attentio
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import NO_KERNEL, Part
 from ebbtide.engines.vllm import api
-from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, Batches
+from ebbtide.engines.vllm.attention.batches import Batches
 from ebbtide.engines.vllm.selection import settings_of, why_off
 
 PART, SWITCH = "attention", "fp8_attention"
@@ -76,8 +76,6 @@ def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) ->
     if settings.short_prefill_attention:
         return Batches.ALL
     if impl.vllm_flash_attn_version == 4:
-        if impl.head_size not in LONG_PREFILL_RULES:
-            return f"FlashAttention-4 is faster at head size {impl.head_size}"
         if impl.sliding_window[0] >= 0 or impl.sinks is not None:
             return "a window or sinks haven't been timed against FlashAttention-4"
         return Batches.LONG_PREFILLS

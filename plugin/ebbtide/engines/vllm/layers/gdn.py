@@ -11,6 +11,7 @@ from ebbtide.engines.common.rules import why_not_fused
 from ebbtide.engines.common.table import REPLACES
 from ebbtide.engines.vllm.api import (
     _BA_PROJ_OVERLAP_MAX_TOKENS,
+    AttentionBackend,
     QuantizedActivation,
     QwenGatedDeltaNetAttention,
     _encode_layer_name,
@@ -22,6 +23,7 @@ from ebbtide.engines.vllm.api import (
 )
 from ebbtide.engines.vllm.layers.delta import DeltaLayer, Projections
 from ebbtide.engines.vllm.layers.delta_batch import Prefills
+from ebbtide.engines.vllm.layers.gdn_metadata import StepBackend
 from ebbtide.ops.delta_batch import Packed, Weights
 
 FP8 = torch.float8_e4m3fn
@@ -45,6 +47,10 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         if "VLLM_GDN_DECODE_KERNEL" not in os.environ:
             return ""
         return REPLACES.format(f"VLLM_GDN_DECODE_KERNEL={envs.VLLM_GDN_DECODE_KERNEL}")
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        """The runner asks again once the cache is planned."""
+        return StepBackend if self.is_deferred else super().get_attn_backend()
 
     def _why_unfit(self) -> str | None:
         return why_not_fused(self.conv_kernel_size, self.activation, self.num_spec)

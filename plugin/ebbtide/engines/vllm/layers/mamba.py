@@ -37,8 +37,6 @@ STATE_ALIGNMENT = 16  # bytes
 class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
     """Runs inside vLLM's `mamba_mixer2` op, which is a graph split point."""
 
-    _is_deferred = False
-
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.why_stock = self._why_stock()
@@ -58,7 +56,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         return np.arange(rows) < batch.num_decodes
 
     def follow_decision(self, why_undeferred: str | None) -> None:
-        self._is_deferred = not why_undeferred
+        super().follow_decision(why_undeferred)
         if why_undeferred and self._needs_deferral and not self.why_stock:
             self.why_stock = (
                 f"only deferred writes would be faster, and they are off: {why_undeferred}"
@@ -99,7 +97,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def get_attn_backend(self) -> type[AttentionBackend]:
         """The runner asks again once the cache is planned."""
-        return DeferredBackend if self._is_deferred else super().get_attn_backend()
+        return DeferredBackend if self.is_deferred else super().get_attn_backend()
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         batch = self._batch()

@@ -40,6 +40,7 @@ class ServedLayer(ABC):
     why_stock: str | None  # why vLLM's kernels run it after all
     why_stock_prefill: str | None = None  # the same for its prefill, in a family that has ours
     why_not_deferred: str | None = None
+    is_deferred = False
     log: LayerLog | None = None  # set where state writes are deferred
 
     @cached_property
@@ -50,8 +51,9 @@ class ServedLayer(ABC):
     def stepped_rows(self, batch: object, rows: int) -> npt.NDArray[np.bool_]:
         """Which of the first `rows` rows of this metadata take a step."""
 
-    def follow_decision(self, why_undeferred: str | None) -> None:  # noqa: B027
+    def follow_decision(self, why_undeferred: str | None) -> None:
         """Called once the engine core has decided whether state writes are deferred."""
+        self.is_deferred = not why_undeferred
 
     def describe_steps(self) -> str:
         """For the start-up table."""
