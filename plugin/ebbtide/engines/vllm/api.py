@@ -57,12 +57,16 @@ BEHAVIOURS = (
     # The metadata that we split, and how it is made.
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadata",
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadataBuilder",
-    f"{_GPU}.block_table:BlockTables.gather_block_tables",
-    f"{_GPU}.model_runner:GPUModelRunner.prepare_inputs",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadata",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadataBuilder",
     f"{_BACKENDS}.flash_attn:FlashAttentionMetadata",
     f"{_MAMBA}.checkpoint:MambaPrefillCheckpointMetadata",
+    # How a batch's slots and starts are padded.
+    f"{_GPU}.block_table:BlockTables.gather_block_tables",
+    f"{_GPU}.block_table:BlockTables.get_dummy_block_tables",
+    f"{_GPU}.input_batch:InputBatch.make_dummy",
+    f"{_GPU}.model_runner:GPUModelRunner.prepare_inputs",
+    f"{_GPU}.spec_decode.adaptive_verification:AdaptiveVerificationManager.reallocate_drafts",
     # What our layers are handed, and the claims that they inherit.
     f"{_QWEN}:QwenGatedDeltaNetAttention.get_attn_backend",
     f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention.forward",
