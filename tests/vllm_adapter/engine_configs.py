@@ -15,6 +15,7 @@ QWEN = str(MODELS / "qwen3_5")
 NEMOTRON = str(MODELS / "nemotron_h")
 KIMI = str(MODELS / "kimi_linear")
 KDA_CONFIG = json.loads(Path(KIMI, "config.json").read_text())["linear_attn_config"]
+FLAG = {"attention_backend": "ebbtide"}
 
 
 def mtp(drafts=3, **options):

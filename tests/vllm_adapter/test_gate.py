@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import vllm
-from engine_configs import make_config
+from engine_configs import FLAG, make_config
 from vllm.config import AttentionConfig, VllmConfig
 
 from ebbtide.engines.common import engine
@@ -16,7 +16,6 @@ from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.engines.vllm.versions import VLLM
 
 ROOT = Path(__file__).parents[2]
-FLAG = {"attention_backend": "ebbtide"}
 ALLOWED = {"additional_config": {"ebbtide": {"allow_untested_engine": True}}}
 REMEDY = re.escape(f"Run `pip install vllm=={VLLM.tested[-1]}`, or start without ebbtide")
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import toy_gdn
-from engine_configs import make_config
+from engine_configs import make_config, mtp
 from toy_engine import DEVICE
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -16,7 +16,6 @@ from ebbtide.engines.vllm.layers.gdn_metadata import StepMetadataBuilder
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 
-MTP = {"method": "mtp", "num_speculative_tokens": 3}
 GRAPH_TOKENS = 16
 STAGED = "non_spec_state_indices_tensor spec_state_indices_tensor spec_query_start_loc"
 # Whether there are drafts; each row's tokens, negative for a prompt; and whether we build it.
@@ -39,7 +38,7 @@ BATCHES = [
 def make_builder(kind, drafts, caching):
     config = make_config(
         attention_backend="ebbtide",
-        speculative_config=MTP if drafts else None,
+        speculative_config=mtp() if drafts else None,
         enable_prefix_caching=caching,
     )
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engine_configs import NEMOTRON, QWEN, make_config, make_gdn, make_mamba, mtp
+from engine_configs import FLAG, NEMOTRON, QWEN, make_config, make_gdn, make_mamba, mtp
 from toy_engine import Row, ToyEngine
 from toy_mamba import make_layer
 from vllm.config import AttentionConfig, MambaConfig, replace
@@ -20,7 +20,6 @@ from ebbtide.engines.vllm.layers.gdn import EbbtideGatedDeltaNet
 
 pytestmark = pytest.mark.usefixtures("single_rank", "half_states")
 ROUNDING = {"enable_mamba_cache_stochastic_rounding": True, "mamba_ssm_cache_dtype": "float16"}
-FLAG = {"attention_backend": "ebbtide"}
 REFUSAL = "Stochastic rounding for Mamba cache (is only supported|with triton backend)"
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
-from engine_configs import NEMOTRON, QWEN, make_config, mtp, save_config
+from engine_configs import FLAG, NEMOTRON, QWEN, make_config, mtp, save_config
 from vllm.config import AttentionConfig, VllmConfig, replace, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.plugins import load_general_plugins
@@ -18,7 +18,6 @@ from vllm.v1.attention import selector
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.vllm.selection import settings_of
 
-FLAG = {"attention_backend": "ebbtide"}
 IDLE = "ebbtide has settings but is off; add --attention-backend ebbtide, or set EBBTIDE=1"
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from engine_configs import KDA_CONFIG, KIMI, QWEN, make_config, make_gdn, mtp, save_config
+from engine_configs import FLAG, KDA_CONFIG, KIMI, QWEN, make_config, make_gdn, mtp, save_config
 from releases import since_0_36
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import KVTransferConfig
@@ -24,8 +24,6 @@ from ebbtide.engines.vllm.layers import kda as kda_layer
 from ebbtide.engines.vllm.selection import is_selected
 from ebbtide.engines.vllm.state_log import deferral
 from ebbtide.engines.vllm.state_log.plan import LogPlan
-
-FLAG = {"attention_backend": "ebbtide"}
 
 
 @pytest.fixture

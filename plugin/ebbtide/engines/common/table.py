@@ -21,10 +21,17 @@ class Part(NamedTuple):
     switch: str | None = None  # its setting, which is also its name in `require`
 
 
+def part_of(
+    fallback: str, name: str, switch: str | None, why_not: str | None, detail: str = ""
+) -> Part:
+    """The row of a part that is ours, or with a reason is served by `fallback`."""
+    if why_not:
+        return Part(name, fallback, why_not, switch=switch)
+    return Part(name, "ebbtide", detail=detail, switch=switch)
+
+
 def deferral_part(why_off: str | None, detail: str = "") -> Part:
-    if why_off:
-        return Part(DEFERRAL_PART, "off", why_off, switch="deferred_state")
-    return Part(DEFERRAL_PART, "ebbtide", detail=detail, switch="deferred_state")
+    return part_of("off", DEFERRAL_PART, "deferred_state", why_off, detail)
 
 
 def log_table(logger: logging.Logger, layers: Mapping[Part, int]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import Mamba2AttnBackend
@@ -17,6 +18,7 @@ from ebbtide.engines.common.table import (
     Part,
     deferral_part,
     log_table,
+    part_of,
     require,
 )
 from ebbtide.engines.sglang import (
@@ -31,6 +33,7 @@ from ebbtide.engines.sglang import (
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
 
 WHY_NO_LOG = "ebbtide_why_no_log"  # the attribute of a backend with Mamba-2 layers
+_part = partial(part_of, "SGLang")
 
 
 def parts(runner: Any, backend: Any, settings: Settings) -> Counter[Part]:
@@ -66,12 +69,6 @@ def _parts_of(layer: Any, runner: Any, backend: Any, settings: Settings) -> Iter
 def _replaced(phase: str) -> str:
     option = current_named_kernels().get(phase)
     return REPLACES.format(option) if option else ""
-
-
-def _part(name: str, switch: str | None, why_stock: str | None, detail: str = "") -> Part:
-    if why_stock:
-        return Part(name, "SGLang", why_stock, switch=switch)
-    return Part(name, "ebbtide", detail=detail, switch=switch)
 
 
 def _log_part(why_off: str | None, settings: Settings) -> Part:

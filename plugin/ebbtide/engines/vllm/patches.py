@@ -107,8 +107,9 @@ def _create_config(
 
 def _validate_config(stock: Callable[..., None], config: api.VllmConfig) -> None:
     if selection.needs_mark(config):
-        open_gate(selection.read_settings(config.additional_config))
-        selection.mark(config, _Mark(selection.BUILD))
+        settings = selection.read_settings(config.additional_config)
+        open_gate(settings)
+        selection.mark(config, settings, _Mark(selection.BUILD))
     stock(config)
 
 

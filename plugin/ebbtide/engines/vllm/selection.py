@@ -54,10 +54,10 @@ def needs_mark(config: api.VllmConfig) -> bool:
     return bool(known.environment_switch() and config.model_config) and not is_selected(config)
 
 
-def mark(config: api.VllmConfig, text: Mark) -> None:
+def mark(config: api.VllmConfig, settings: Settings, text: Mark) -> None:
     """Runs before the config validates itself. Objects that the caller holds stay unchanged."""
     extra = _as_dict(config.additional_config)
-    config.additional_config = extra | {SETTINGS_KEY: asdict(read_settings(extra)), MARK_KEY: text}
+    config.additional_config = extra | {SETTINGS_KEY: asdict(settings), MARK_KEY: text}
     config.attention_config = attention = copy.copy(config.attention_config)
     if _is_ours(attention.backend):
         attention.backend = None

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from itertools import chain
 
 from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Run, Scenario
 from ebbtide.cli.output import Report, status_of
@@ -81,9 +82,8 @@ def _ratios(
     scenario: Scenario, runs: dict[Contender, Report], targets: Targets
 ) -> Iterator[Report]:
     peers = [contender for contender in runs if contender is not Contender.EBBTIDE]
-    for figure in (
-        x for x in Figure if any(x in run for run in runs.values()) or x is Figure.SPEED
-    ):
+    reported = {Figure.SPEED, *chain(*runs.values())}  # speed has a row even if every run failed
+    for figure in (x for x in Figure if x in reported):
         for peer in peers:
             ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
             target = targets.get((scenario, figure, peer))

@@ -6,7 +6,7 @@ import pkgutil
 from typing import NamedTuple
 
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.common.table import NO_KERNEL, Part
+from ebbtide.engines.common.table import NO_KERNEL, Part, part_of
 from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.selection import why_off
@@ -43,13 +43,9 @@ class Family(NamedTuple):
         if not self.prefill_switch:
             why_stock_prefill = NO_KERNEL
         return (
-            _part(self.step_part, self.switch, why_stock, detail),
-            _part(f"{self.label} prefill", self.prefill_switch, why_stock_prefill),
+            part_of("vLLM", self.step_part, self.switch, why_stock, detail),
+            part_of("vLLM", f"{self.label} prefill", self.prefill_switch, why_stock_prefill),
         )
-
-
-def _part(name: str, switch: str | None, why_stock: str | None, detail: str = "") -> Part:
-    return Part(name, "vLLM" if why_stock else "ebbtide", why_stock or "", detail, switch)
 
 
 GDN = Family(
