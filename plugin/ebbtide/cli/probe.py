@@ -82,10 +82,11 @@ def profile(llm: Any, work: Callable[[], object]) -> Profile:
     return Profile(*llm.collective_rpc("ebbtide_stop_profile")[0])
 
 
-def host_microseconds(llm: Any, work: Callable[[], object]) -> float:
+def host_microseconds(llm: Any, work: Callable[[], object], repeats: int) -> float:
     """How long the median step of `work` keeps the first worker's CPU."""
     llm.collective_rpc("ebbtide_start_timing_host")
-    work()
+    for _ in range(repeats):
+        work()
     return llm.collective_rpc("ebbtide_stop_timing_host")[0]
 
 

@@ -60,7 +60,9 @@ def run(job: Job, announce: Announce) -> Run:
         for figure, load in loads.items():
             seconds[figure].append(_time_batch(llm, load, requests))
     announce("profiling")
-    host = None if job.scenario is Scenario.PROMPT else probe.host_microseconds(llm, run_batch)
+    host = None
+    if job.scenario is not Scenario.PROMPT:
+        host = probe.host_microseconds(llm, run_batch, job.repeats)
     return Run(
         startup_seconds=startup_seconds,
         seconds=seconds,
