@@ -31,6 +31,7 @@ from vllm.v1.worker import mamba_utils
 from ebbtide import StateLog, deferred_mamba_step
 from ebbtide.engines.vllm.layers import delta as delta_layer
 from ebbtide.engines.vllm.layers import mamba as mamba_layer
+from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.state_log import model_state
 from ebbtide.engines.vllm.state_log import plan as log_plan
 from ebbtide.engines.vllm.state_log.rows import LogRows
@@ -84,8 +85,17 @@ def delta_model(request):
     return request.param
 
 
-def small_config(model, block=BLOCK, async_scheduling=False, **options):
+@pytest.fixture(params=[True, False], ids=["deferred", "undeferred"])
+def deferred(request, mamba_kernels, monkeypatch):
+    """Mamba-2 stays on our kernels either way, since vLLM's need a GPU."""
+    layer = mamba_layer.EbbtideMambaMixer2
+    monkeypatch.setattr(layer, "follow_decision", ServedLayer.follow_decision)
+    return request.param
+
+
+def small_config(model, block=BLOCK, async_scheduling=False, deferred=True, **options):
     defaults = {"enable_prefix_caching": True, "hf_overrides": SMALL_HEADS[model]}
+    defaults["additional_config"] = {"ebbtide": {"deferred_state": deferred}}
     if model == NEMOTRON and "prefix_match_unit" in options:
         options["prefix_match_unit"] = 4  # vLLM's prefill needs a unit to hold the conv's history
     if model == KIMI and "speculative_config" in options:
@@ -137,22 +147,23 @@ class Engine:
             self.hasher = kv_cache_utils.get_request_block_hasher(unit, digest)
         self.requests, self.in_flight = [], deque()
 
-    def add(self, prompt, tokens, name=None, **options):
-        sampling = SamplingParams(max_tokens=tokens, ignore_eos=True)
+    def add(self, prompt, tokens, name=None, stops=(), **options):
+        sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, stop_token_ids=list(stops))
         name = name or str(len(self.requests))
         request = Request(name, prompt, sampling, None, block_hasher=self.hasher, **options)
         self.requests.append(request)
         self.scheduler.add_request(request)
 
     def step(self, accepts=lambda drafts: drafts, drafts=3, pad=False):
-        work, lengths = self.scheduler.schedule(), self.worker.log.lengths.clone()
+        work, log = self.scheduler.schedule(), self.worker.log
+        lengths = log and log.lengths.clone()
         self.seen["preemptions"] += len(work.preempted_req_ids or ())
         self.seen["hits"] += sum(new.num_computed_tokens > 0 for new in work.scheduled_new_reqs)
         self.seen["copies"] += len(work.kv_cache_block_copies or ())
         self.in_flight.append((work, self.worker.run(work, accepts, pad)))
-        now = self.worker.log.lengths
-        self.seen["steps far from a boundary"] += not self.worker.state._vllm_copies
-        self.seen["write-backs"] += int(((now < lengths) & (now > 0)).sum())
+        if log:
+            self.seen["steps far from a boundary"] += not self.worker.state._vllm_copies
+            self.seen["write-backs"] += int(((log.lengths < lengths) & (log.lengths > 0)).sum())
         self.settle(self.config.max_concurrent_batches - 1)
         if self.config.speculative_config and not self.config.scheduler_config.async_scheduling:
             names = list(work.num_scheduled_tokens)
@@ -379,12 +390,66 @@ def stream(engine):
             engine.step()
 
 
-@pytest.mark.parametrize("scenario", ["decode", "decode-uncached"])
+@pytest.mark.parametrize("scenario", ["decode", "decode-async", "decode-uncached"])
 def test_streaming_input_resumes_on_its_log(model, scenario):
     engine = Engine(small_config(model, **SCENARIOS[scenario]))
     stream(engine)
     assert len(engine.worker.requests["session"].text) == 26
-    assert engine.seen["hits"] == 3
+    assert (engine.seen["hits"], engine.seen["preemptions"]) == (3, 0)
+
+
+STREAMING = {x: SCENARIOS[x] for x in ("decode-async", "verify-async", "verify-partial-hits")}
+STREAMING["deep-uncached"] = SCENARIOS["decode-uncached"] | {
+    "async_scheduling": True,
+    "async_scheduling_depth": 3,
+}
+
+
+@pytest.mark.parametrize("scenario", STREAMING)
+def test_streaming_input_resumes_after_its_last_kept_token(model, scenario, deferred):
+    """Answers end at stop tokens, with steps in flight or among accepted drafts. A piece of input
+    comes before that, just after it, or once the engine is idle."""
+    engine = Engine(small_config(model, deferred=deferred, **STREAMING[scenario]), blocks=64)
+    rng, scheduler = random.Random(0), engine.scheduler
+
+    def send(length):
+        engine.add(engine.worker.random_text(length), 7, "session", range(1, 20), resumable=True)
+
+    engine.add(engine.worker.random_text(3), 12)
+    for lengths, idles in [((5,), 0), ((1,), 3), ((4, 2), 0), ((9,), 3), ((1, 1), 0)]:
+        for length in lengths:
+            send(length)
+        while not scheduler.num_waiting_for_streaming_input:
+            engine.step(lambda n: rng.randint(0, n))
+        for _ in range(idles):
+            engine.step()
+    session = scheduler.requests["session"]
+    assert engine.worker.requests["session"].prompt == session.num_prompt_tokens > 23
+    assert engine.seen["preemptions"]
+    assert engine.seen["hits"] or "uncached" in scenario
+    scheduler.finish_requests("session", RequestStatus.FINISHED_ABORTED)
+    engine.finish()
+    assert engine.requests[0].num_output_tokens == 12
+    assert scheduler.get_request_counts() == (0, 0)
+    assert scheduler.kv_cache_manager.usage == 0
+
+
+@pytest.mark.parametrize("exemption", ["unselected", "no recurrent layer"])
+def test_other_engines_keep_their_blocks_and_their_order(exemption):
+    engine = Engine(small_config(QWEN, **SCENARIOS["verify"]))
+    if exemption == "unselected":
+        engine.config.additional_config = {}
+    else:
+        engine.scheduler.has_mamba_layers, engine.worker.model_runner.model_state = False, None
+    engine.add([1, 2, 3], 1, "session", resumable=True)
+    engine.step()
+    engine.add([4, 5, 6, 7], 1, "session", resumable=True)
+    engine.add([8, 9], 1)
+    assert engine.requests[0].num_computed_tokens == 3
+    work = engine.scheduler.schedule()
+    engine.worker.update(work)
+    work.num_scheduled_tokens["2"] = 1
+    assert engine.worker.order(work) == ["session", "2"]
 
 
 @pytest.mark.parametrize("scenario", ["decode", "decode-uncached"])
@@ -396,16 +461,15 @@ def test_a_model_without_attention(scenario):
 
 
 @pytest.mark.parametrize("scenario", ["verify", "verify-uncached"])
-def test_a_mamba_row_that_vllm_sends_to_prefill_drops_its_rejected_drafts(scenario):
-    """It has no drafts, so it sorts behind a new prompt that is as long as a verify row."""
-    engine = Engine(small_config(NEMOTRON, 32, **SCENARIOS[scenario]))
+def test_a_row_without_drafts_keeps_those_that_it_accepted(model, scenario, deferred):
+    """vLLM alone sorts it behind a new prompt that is as long as a verify row."""
+    engine = Engine(small_config(model, 32, deferred=deferred, **SCENARIOS[scenario]))
     engine.add(engine.worker.random_text(5), 12)
     engine.step(), engine.step(lambda n: 2, drafts=0)
-    assert engine.worker.log.lengths.any()
     engine.add(engine.worker.random_text(4), 3)
-    engine.step()
-    assert not engine.worker.log.lengths.any()
     engine.finish()
+    assert [request.num_output_tokens for request in engine.requests] == [12, 3]
+    assert engine.worker.model_runner.decode_query_len == 4
 
 
 @pytest.mark.parametrize("scenario", ["decode", "decode-uncached", "verify", "verify-uncached"])
@@ -487,8 +551,8 @@ def test_tensor_parallel_ranks_each_log_a_lone_mamba_group(monkeypatch):
 
 
 @pytest.mark.parametrize("scenario", ["verify", "verify-async", "verify-uncached"])
-def test_a_prompt_of_one_token_joins_verifies(model, scenario):
-    engine = Engine(small_config(model, **SCENARIOS[scenario]))
+def test_a_prompt_of_one_token_joins_verifies(model, scenario, deferred):
+    engine = Engine(small_config(model, deferred=deferred, **SCENARIOS[scenario]))
     engine.add(engine.worker.random_text(5), 12)
     engine.step(), engine.step()
     engine.add(engine.worker.random_text(1), 6)

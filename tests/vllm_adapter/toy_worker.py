@@ -6,6 +6,7 @@ plain recurrence over the request's whole text. Memory that holds no state is Na
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -25,9 +26,10 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.utils import AttentionGroup
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.state_log import deferral
@@ -54,7 +56,13 @@ class ToyWorker:
         copies = (get_conv_copy_spec, get_temporal_copy_spec)
         model.get_mamba_state_copy_funcs = lambda kinds: dict.fromkeys(kinds, copies)
         self.state = MambaHybridModelState(config, model, None, DEVICE)
-        self.model_runner = SimpleNamespace(model_state=self.state)
+        self.model_runner = SimpleNamespace(
+            vllm_config=config,
+            model_state=self.state,
+            decode_query_len=config.num_speculative_tokens + 1,
+            **dict.fromkeys(["adaptive_verification", "pcp_manager", "use_pp"]),
+        )
+        WorkerWrapperBase.init_device(mock.Mock(vllm_config=config, _worker_extension_cls=None))
         with set_current_vllm_config(config):
             self.plan_cache(blocks, attention)
             self.allocate_cache()
@@ -92,15 +100,17 @@ class ToyWorker:
             builder.supports_update_block_table |= self.family is not toy_mamba
             self.attention_groups[n].append(group)
         width = config.model_config.max_model_len // config.cache_config.block_size
+        width += config.num_speculative_tokens
         size = (2, len(groups), config.scheduler_config.max_num_seqs, width)
         self.tables, self.batch_tables = torch.zeros(size, dtype=torch.int32, device=DEVICE)
-        DeferringModelState.adopt(self.state, self.plan)
+        if is_deferred := not isinstance(self.plan, str):
+            DeferringModelState.adopt(self.state, self.plan)
         tables = [SimpleNamespace(gpu=table) for table in self.tables]
         self.state.initialize_kv_cache(
             self.cache, SimpleNamespace(block_tables=tables, input_block_tables=self.batch_tables)
         )
-        self.log = self.layers[0].log.log
-        for entries in self.log[:-1]:
+        self.log = self.layers[0].log.log if is_deferred else None
+        for entries in self.log[:-1] if is_deferred else ():
             entries.fill_(torch.nan)
 
     def remove(self, name):
@@ -138,6 +148,16 @@ class ToyWorker:
             self.append_blocks(self.requests[name], blocks)
         for source, destination in work.kv_cache_block_copies or ():
             self.pages[destination] = self.pages[source]
+
+    def order(self, work):
+        """The names of a batch's rows, from vLLM's runner."""
+        requests = self.requests.values()
+        self.model_runner.req_states = SimpleNamespace(
+            req_id_to_index={name: n for n, name in enumerate(self.requests)},
+            prefill_len=SimpleNamespace(np=np.array([x.prompt for x in requests])),
+            num_computed_prefill_tokens=np.array([x.host_computed for x in requests]),
+        )
+        return GPUModelRunner.gather_batch_req_state(self.model_runner, work, False)[0].req_ids
 
     def batch(self, requests, lengths, drafts, padding=0):
         """The fields of vLLM's InputBatch that the model state reads."""
@@ -203,9 +223,9 @@ class ToyWorker:
         """`accepts` gives, for a number of drafts, how many are accepted."""
         self.update(work)
         scheduled, proposed = work.num_scheduled_tokens, work.scheduled_spec_decode_tokens
-        names = sort_batch_req_ids(scheduled, proposed, self.vllm_config.num_speculative_tokens + 1)
-        if not names:
+        if not scheduled:
             return ModelRunnerOutput(req_ids=[])
+        names = self.order(work)
         requests, lengths = [self.requests[n] for n in names], [scheduled[n] for n in names]
         drafts = [len(proposed.get(name, ())) for name in names]
         uniform = len(set(lengths)) == 1 and all(r.host_computed >= r.prompt for r in requests)

@@ -42,6 +42,8 @@ BEHAVIOURS = (
     f"{_MAMBA}.abstract:MambaBase",
     f"{_MAMBA}.abstract:get_mamba_num_speculative_blocks",
     f"{_MAMBA}.checkpoint:MambaPrefillCheckpointBuilder",
+    # Where a request goes once its answer has ended.
+    "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
     # The order of a step's calls to the model state, and of a batch's rows.
     *(
         f"{_GPU}.model_runner:GPUModelRunner.{method}"
@@ -55,6 +57,7 @@ BEHAVIOURS = (
     f"{_GPU}.warmup:run_kv_cache_sizing_warmup",
     f"{_GPU}.warmup:run_mixed_prefill_decode_warmup",
     # The metadata that we split, and how it is made.
+    f"{_GPU}.model_states.mamba_hybrid:MambaHybridAttnMetadata",
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadata",
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadataBuilder",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadata",
@@ -228,19 +231,45 @@ class Executor:
 @defined_in("vllm.v1.core.sched.scheduler")
 class Scheduler:
     dynamic_sd_lookup: list[int] | None
+    has_mamba_layers: bool
     num_spec_tokens: int
     requests: dict[str, Request]
     vllm_config: VllmConfig
+    waiting: RequestQueue
 
     def add_request(self, request: Request) -> None: ...
     def schedule(self) -> object: ...
+    def _handle_stopped_request(self, request: Request) -> bool: ...
+    def _preempt_request(
+        self, request: Request, timestamp: float, drop_stale_output: bool
+    ) -> None: ...
+    def _update_request_as_session(self, session: Request, update: object) -> bool: ...
+
+
+@defined_in("vllm.v1.core.sched.request_queue")
+class RequestQueue:
+    def remove_request(self, request: Request) -> None: ...
+
+
+@defined_in("vllm.v1.core.sched.output")
+class SchedulerOutput:
+    num_scheduled_tokens: dict[str, int]
 
 
 @defined_in("vllm.v1.request")
 class Request:
+    num_computed_tokens: int
+    num_in_flight_tokens: int
     num_tokens: int
+    resumable: bool
+    status: RequestStatus
 
     def is_finished(self) -> bool: ...
+
+
+@defined_in("vllm.v1.request")
+class RequestStatus:
+    RUNNING: ClassVar[RequestStatus]
 
 
 @defined_in("vllm.v1.kv_cache_interface")
@@ -298,7 +327,13 @@ class Worker:
 
 @defined_in(f"{_GPU}.model_runner")
 class GPUModelRunner:
+    decode_query_len: int
     model_state: object
+    vllm_config: VllmConfig
+
+    def gather_batch_req_state(
+        self, scheduler_output: SchedulerOutput, dummy_run: bool
+    ) -> object: ...
 
 
 @defined_in(f"{_GPU}.model_states.mamba_hybrid")
@@ -699,30 +734,19 @@ class Mamba2AttentionMetadata:
     num_prefills: int
     query_start_loc_d: Tensor | None
     state_indices_tensor_d: Tensor
-    state_indices_tensor_p: Tensor
 
 
 @defined_in(f"{_BACKENDS}.mamba2_attn")
 class Mamba2AttentionMetadataBuilder:
     mamba_aligned_state_indices: Tensor | None
-    metadata_cls: type[Mamba2AttentionMetadata]
     num_speculative_blocks: int
     state_indices_tensor_d: Tensor
     supports_update_block_table: bool
 
     def __init__(self, *args: object, **kwargs: object) -> None: ...
-    def build(self, *args: object, **kwargs: Tensor | None) -> Mamba2AttentionMetadata: ...
     def update_block_table(
         self, metadata: Mamba2AttentionMetadata, *args: object
     ) -> Mamba2AttentionMetadata: ...
-
-
-@defined_in("vllm.v1.worker.gpu.model_states.mamba_hybrid")
-class MambaHybridAttnMetadata:
-    """These reach a builder's `build` as keywords."""
-
-    num_accepted_tokens: Tensor | None
-    num_decode_draft_tokens_cpu: Tensor | None
 
 
 # Attention

@@ -12,7 +12,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ebbtide.engines.common.settings import Settings, environment_switch
-from ebbtide.engines.vllm import api, logger, rounding, selection, short_prompts, startup, versions
+from ebbtide.engines.vllm import (
+    api,
+    logger,
+    rounding,
+    row_order,
+    selection,
+    short_prompts,
+    startup,
+    streaming,
+    versions,
+)
 from ebbtide.engines.vllm.attention import choice
 from ebbtide.engines.vllm.state_log import deferral
 
@@ -21,11 +31,13 @@ class Patch(NamedTuple):
     target: str  # "module:function" or "module:Class.method", among the declared names
     hook: Callable[..., object]  # takes the target, and then the target's arguments
     watches: bool = False  # for selection, and so is attached in every vLLM process
+    for_drafts: bool = False  # and so is attached only in a worker that verifies them
 
 
 def table(release: versions.Release) -> list[Patch]:
     """A hook passes the call on unchanged for an engine that hasn't selected ebbtide."""
     core, scheduler = "vllm.v1.engine.core", "vllm.v1.core.sched.scheduler:Scheduler"
+    runner = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
     return [
         Patch(
             "vllm.engine.arg_utils:EngineArgs.create_engine_config", _create_config, watches=True
@@ -33,12 +45,15 @@ def table(release: versions.Release) -> list[Patch]:
         Patch("vllm.config.vllm:VllmConfig.__post_init__", _validate_config, watches=True),
         Patch("vllm.config.vllm:VllmConfig.compile_factors", startup.add_compile_factors),
         Patch("vllm.config.mamba:MambaConfig.__post_init__", rounding.validate_mamba_config),
-        Patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", startup.init_device),
+        Patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", _init_device),
         Patch("vllm.model_executor.layers.attention.attention:Attention.__init__", choice.build),
         Patch(f"{core}:EngineCore._initialize_kv_caches", _initialize_caches),
         Patch(f"{core}:{release.planner}", deferral.plan_cache),
         Patch(f"{scheduler}.add_request", short_prompts.add_request),
         Patch(f"{scheduler}.schedule", short_prompts.schedule),
+        Patch(f"{scheduler}._handle_stopped_request", streaming.end_answer),
+        Patch(f"{scheduler}._update_request_as_session", streaming.take_input),
+        Patch(f"{runner}.gather_batch_req_state", row_order.gather_batch, for_drafts=True),
     ]
 
 
@@ -74,9 +89,10 @@ def _receive_mark(text: str) -> _Mark:
     return _Mark(text)
 
 
-def _attach_all() -> None:
+def _attach_all(for_drafts: bool = False) -> None:
     for patch in table(versions.installed()):
-        _attach(patch)
+        if patch.for_drafts == for_drafts:
+            _attach(patch)
 
 
 @functools.cache  # so that a patch is attached once
@@ -111,6 +127,14 @@ def _validate_config(stock: Callable[..., None], config: api.VllmConfig) -> None
         open_gate(settings)
         selection.mark(config, settings, _Mark(selection.BUILD))
     stock(config)
+
+
+def _init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> None:
+    config = worker.vllm_config
+    startup.choose_layers(config)
+    stock(worker)
+    if selection.is_selected(config) and versions.verified_drafts(config):
+        _attach_all(for_drafts=True)
 
 
 def _initialize_caches(

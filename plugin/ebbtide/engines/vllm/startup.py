@@ -18,11 +18,6 @@ from ebbtide.engines.vllm.state_log.plan import LogPlan
 DECISION = "ebbtide_deferral"
 
 
-def init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> None:
-    choose_layers(worker.vllm_config)
-    stock(worker)
-
-
 def choose_layers(config: api.VllmConfig) -> None:
     settings, replacements = settings_of(config), api.op_registry_oot
     for family in FAMILIES:

@@ -25,7 +25,7 @@ from ebbtide.engines.vllm.api import (
     is_conv_state_dim_first,
 )
 from ebbtide.engines.vllm.layers.mamba_batch import Steps, split_batch
-from ebbtide.engines.vllm.layers.mamba_metadata import DeferredBackend, DeferredMetadata
+from ebbtide.engines.vllm.layers.mamba_metadata import DeferredBackend
 from ebbtide.engines.vllm.layers.served import LayerLog, Rounding, ServedLayer
 from ebbtide.ops.delta import FLOAT_TYPES
 from ebbtide.ops.mamba import STATE_SIZES
@@ -101,8 +101,6 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         batch = self._batch()
-        if isinstance(batch, DeferredMetadata) and batch.num_accepted_p is not None:
-            self._drop_rejected_inputs(batch.state_indices_tensor_p, batch.num_accepted_p)
         if (
             self.why_stock
             or not isinstance(batch, Mamba2AttentionMetadata)
@@ -175,9 +173,3 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
     def _conv_state(self) -> Tensor:
         history = self.kv_cache[0]
         return history if is_conv_state_dim_first() else history.mT
-
-    def _drop_rejected_inputs(self, slots: Tensor, accepted: Tensor) -> None:
-        """Moves the conv history that verify left to the first columns, where prefill reads it."""
-        history, count = self._conv_state(), self.conv_kernel_size - 1
-        columns = accepted[:, None, None] - 1 + torch.arange(count, device=accepted.device)
-        history[slots, :, :count] = history[slots].take_along_dim(columns, 2)

@@ -1,8 +1,6 @@
 """vLLM's Mamba-2 metadata, for requests that have no state block for each draft."""
 
-from dataclasses import dataclass, replace
-
-from torch import Tensor
+from dataclasses import replace
 
 from ebbtide.engines.vllm.api import (
     Mamba2AttentionBackend,
@@ -11,15 +9,7 @@ from ebbtide.engines.vllm.api import (
 )
 
 
-@dataclass
-class DeferredMetadata(Mamba2AttentionMetadata):
-    # What each prefill row's last step accepted. None where that can only be one token.
-    num_accepted_p: Tensor | None = None
-
-
 class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
-    metadata_cls = DeferredMetadata
-
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.num_speculative_blocks = 0
@@ -28,17 +18,6 @@ class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
         self.state_indices_tensor_d = staged.new_empty(len(staged), 1)
         # Cache groups differ only in their slots, so one build serves all, as it does for GDN.
         self.supports_update_block_table = True
-
-    def build(self, *args: object, **kwargs: Tensor | None) -> DeferredMetadata:
-        batch = super().build(*args, **kwargs)
-        assert isinstance(batch, DeferredMetadata)
-        # vLLM counts a decode row without drafts as a prefill if it sorts behind a short prompt.
-        drafts = kwargs.get("num_decode_draft_tokens_cpu")
-        if batch.num_prefills and drafts is not None and (drafts[batch.num_decodes :] >= 0).any():
-            accepted = kwargs["num_accepted_tokens"]
-            assert accepted is not None
-            batch.num_accepted_p = accepted[batch.num_decodes :]
-        return batch
 
     def update_block_table(
         self, batch: Mamba2AttentionMetadata, *args: object
