@@ -82,6 +82,16 @@ def test_snapshots_in_a_padded_batch(kernel, decay):
     assert torch.equal(a["state"][1:], before[1:])
 
 
+def test_a_mamba_verify_of_no_request():
+    a = MambaCase((4,), dim=16, dstate=16).update("cpu")
+    del a["cu_seqlens"], a["pad_slot_id"]
+    a |= {name: a[name][:0] for name in ("x", "dt", "B", "C", "out", "state_batch_indices")}
+    snapshots, before = torch.full((3, 4, *a["state"].shape[1:]), torch.nan), a["state"].clone()
+    mamba.update(**a, disable_state_update=True, intermediate_states_buffer=snapshots)
+    assert snapshots.isnan().all()
+    assert torch.equal(a["state"][1:], before[1:])
+
+
 def test_a_kda_tree_goes_to_sglang():
     with mock.patch.object(EbbtideKDAKernel.__base__, "target_verify") as stock:
         assert EbbtideKDAKernel().target_verify(retrieve_parent_token=1) is stock.return_value
@@ -164,6 +174,20 @@ class Attention:
         q = torch.randn(tokens, self.HEADS * self.SIZE).bfloat16()
         return q, forward(q, None, None, self.layer, make_batch(mode, [1], [tokens]))
 
+    def idle(self, mode, tokens):
+        """A data-parallel rank with no request, whose tokens only pad."""
+        batch = make_batch(mode, [], [])
+        self.backend.forward_metadata = FlashAttentionMetadata(
+            cache_seqlens_int32=batch.seq_lens,
+            cu_seqlens_q=torch.zeros(1, dtype=torch.int32),
+            max_seq_len_q=1 if mode.is_decode() else 4,
+            max_seq_len_k=self.KEYS,
+            page_table=self.table[:0],
+        )
+        forward = self.backend.forward_decode if mode.is_decode() else self.backend.forward_extend
+        q = torch.randn(tokens, self.HEADS * self.SIZE).bfloat16()
+        return q, forward(q, None, None, self.layer, batch)
+
     def exact(self, q, reach):
         k, v = self.pools.float()[:, self.slots[: self.KEYS]].repeat_interleave(4, 2)
         logits = torch.einsum("thd,shd->hts", q.float().view(len(q), -1, self.SIZE), k) * 0.05
@@ -188,6 +212,16 @@ def test_attention(page_size, tokens, reach, selected):
     q, out = run(tokens)
     assert not run.stock.called
     assert oracle.relative_error(out, run.exact(q, reach % 100).double()) < 0.005
+
+
+@pytest.mark.parametrize("tokens", [0, 2])
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND", "TARGET_VERIFY", "DRAFT_EXTEND_V2"])
+def test_attention_on_an_idle_rank(mode, page_size, tokens, selected):
+    run = Attention(page_size)
+    q, out = run.idle(ForwardMode[mode], tokens)
+    assert not run.stock.called
+    assert torch.equal(out, torch.zeros_like(q))
 
 
 @pytest.mark.parametrize(("page_size", "short"), [(1, True), (16, False)])

@@ -1,5 +1,6 @@
 """SGLang's recurrent layers on our backends, and the rules that leave them to its own."""
 
+import json
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -130,6 +131,51 @@ def test_verify_keeps_the_accepted_drafts_and_tracks_states(kind, build):
     step([1, 3], [1, 4])
     step([4, 2], [2, 2])
     assert runner.cache.temporal[[0, 6, 7]].isnan().all()
+
+
+def pool_bytes(runner):
+    return torch.cat(
+        [x.flatten().view(torch.int8) for x in (*runner.cache.conv, runner.cache.temporal)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("slots", "tokens", "has_log"),
+    [([], 0, True), ([], 2, True), ([0], DRAFTS + 2, True), ([], 0, False)],
+)
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi", "mamba"])
+def test_an_idle_rank_verifies_and_commits_nothing(
+    kind, slots, tokens, has_log, build, monkeypatch
+):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", json.dumps({"deferred_state": has_log}))
+    runner = build(kind, *MTP)
+    before = pool_bytes(runner)
+    out = runner.verify(torch.randn(tokens, HIDDEN), slots, [])
+    assert torch.equal(out, torch.zeros(tokens, HIDDEN))
+    assert torch.equal(pool_bytes(runner), before)
+
+
+@each_kind
+def test_an_idle_rank_decodes_and_prefills_nothing(kind, build):
+    """Beside other ranks' prompts, SGLang makes one up for it, in the null slot."""
+    runner = build(kind)
+    before = pool_bytes(runner)
+    hidden = torch.randn(2, HIDDEN)
+    assert runner.decode(hidden[:0], []).shape == (0, HIDDEN)
+    for out in (runner.decode(hidden, []), *runner.prompts([hidden], [0], [0])):
+        assert torch.equal(out, torch.zeros_like(hidden))
+    assert torch.equal(pool_bytes(runner), before)
+
+
+@each_kind
+def test_a_prompt_of_one_token_joins_verifies(kind, build):
+    runner, (first, second) = build(kind, *MTP), torch.randn(2, 12, HIDDEN)
+    runner.prompts([first[:3]], [2], [0])
+    runner.verify(first[3:7], [2], [2])
+    runner.prompts([second[:1], first[5:6]], [5, 2], [0, 5], mode=ForwardMode.MIXED)
+    out = runner.verify(torch.cat([first[6:10], second[1:5]]), [2, 5], [4, 4])
+    assert_close(out[:DRAFTS], runner.exact(first[:10])[6:], LOG_ROUNDING)
+    assert_close(out[DRAFTS:], runner.exact(second[:5])[1:], LOG_ROUNDING)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "mamba"])

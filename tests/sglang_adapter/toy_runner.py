@@ -76,7 +76,7 @@ def make_layer(kind):
 
 
 def make_batch(mode, slots, lengths, **fields):
-    slots, lengths = torch.tensor(slots), torch.tensor(lengths, dtype=torch.int32)
+    slots, lengths = torch.tensor(slots).long(), torch.tensor(lengths, dtype=torch.int32)
     tokens = torch.zeros(int(lengths.sum()), dtype=torch.int64)
     return ForwardBatch(
         forward_mode=mode,
@@ -163,7 +163,8 @@ class Runner:
             self.backend,
             mock.Mock(),
         )
-        last, tracked = torch.tensor(accepted) - 1, tracked[: len(accepted)] if tracks else None
+        last = torch.tensor(accepted).long() - 1
+        tracked = tracked[: len(accepted)] if tracks else None
         with mock.patch.object(torch.Tensor, "is_xpu", True):  # lets it use Triton's interpreter
             whole.update_mamba_state_after_mtp_verify(
                 last, batch.mamba_track_indices, tracked, None

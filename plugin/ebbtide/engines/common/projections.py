@@ -32,7 +32,8 @@ class Heads(NamedTuple):
     def interleaved(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
         """Qwen3-Next's q, k, v, a, b and z. They are packed by key head, and keep that axis."""
         leading, group = (len(qkvz), self.key_heads), self.value_heads // self.key_heads
-        qk, vz = qkvz.view(*leading, -1).tensor_split((2 * self.key_dim,), 2)
+        width = qkvz.shape[1] // self.key_heads  # torch can't infer it where there are no tokens
+        qk, vz = qkvz.view(*leading, width).tensor_split((2 * self.key_dim,), 2)
         q, k = qk.view(*leading, 2, self.key_dim).unbind(2)
         v, z = vz.view(*leading, 2, group, self.value_dim).unbind(2)
         b, a = ba.view(*leading, 2, group).unbind(2)

@@ -128,6 +128,8 @@ class EbbtideAttentionBackend(FlashAttentionBackend):
     def flash_attn_with_kvcache(self, *args: Any, **call: Any) -> Any:
         if not self._serving:
             return super().flash_attn_with_kvcache(*args, **call)
+        if not call["cache_seqlens"].shape[0]:  # an idle rank, whose scales are empty too
+            return torch.zeros_like(call["q"]) if call.get("out") is None else call["out"].zero_()
         reach = call["window_size"][0]
         # The scales are one value, expanded to each request and head.
         k_scale, v_scale = (call.get(name) for name in ("k_descale", "v_descale"))

@@ -26,6 +26,7 @@ COMMIT_DRAFTS = (
     "sglang.kernels.ops.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify"
 )
 CREATE_FLASH_BACKEND = f"{_ATTENTION}.flashattention_backend.FlashAttentionBackend.__init__"
+START_NGRAM_WORKER = "sglang.srt.speculative.ngram_worker.NGRAMWorker.init_attention_backends"
 
 MAMBA_LAYER_ATTRIBUTES = (
     "A D activation conv1d dt_bias head_dim in_proj n_groups norm num_heads out_proj "
@@ -38,9 +39,15 @@ _NAMES = {
     "sglang.srt.runtime_context": "get_context get_exec get_parallel get_spec",
     "sglang.srt.model_executor.forward_context": "get_attn_backend",
     "sglang.srt.model_executor.forward_batch_info:ForwardBatch": (
-        "extend_prefix_lens logical_forward_mode mamba_track_aligned_lens mamba_track_mask"
+        "batch_size extend_prefix_lens logical_forward_mode mamba_track_aligned_lens "
+        "mamba_track_mask"
     ),
     "sglang.srt.mem_cache.memory_pool:MambaPool": "SpeculativeState",
+    "sglang.srt.configs.hybrid_arch": "mambaish_config",
+    "sglang.srt.speculative.cpp_ngram.ngram_corpus:NgramCorpus": "batch_get draft_token_num",
+    "sglang.srt.speculative.ngram_worker:NGRAMWorker": (
+        "draft_token_num model_runner ngram_corpus topk"
+    ),
     "sglang.srt.speculative.ragged_verify": "ragged_verify_compact_enabled",
     "sglang.srt.layers.radix_attention": "RadixAttention",
     "sglang.srt.layers.radix_linear_attention": "RadixLinearAttention",
@@ -66,6 +73,7 @@ NAMES = [
 _HOOKED = (
     *(PUBLISH, BUILD_BACKENDS, WRAP_BACKENDS, CREATE_LINEAR_BACKEND, CREATE_FLASH_BACKEND),
     *(RUN_MAMBA_LAYER, UPDATE_MAMBA_STATE, UPDATE_MAMBA_STATE_IN_FLASHINFER, COMMIT_DRAFTS),
+    START_NGRAM_WORKER,
 )
 
 SGLANG = Engine(

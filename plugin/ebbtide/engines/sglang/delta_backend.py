@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
 from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
 from sglang.srt.layers.attention.linear.utils import LinearAttnKernelBackend
@@ -90,10 +91,18 @@ class DeltaBackend:
         return out
 
     def takes_step(self, forward_batch: Any) -> bool:
-        return forward_batch.forward_mode.is_decode() or self._verifies_on_log(forward_batch)
+        """SGLang's own verify can't take an idle rank's batch, which has no request."""
+        mode = forward_batch.forward_mode
+        if mode.is_target_verify():
+            return (
+                isinstance(self.state_pool.mamba_cache, LoggedCache) or not forward_batch.batch_size
+            )
+        return bool(mode.is_decode())
 
     def step(self, core: Any, forward_batch: Any, inputs: tuple[Tensor, ...], norm: Any) -> Tensor:
         """The conv, the recurrence and the norm. `inputs` are q, k, v, a, b and z."""
+        if not forward_batch.batch_size:
+            return torch.zeros_like(inputs[2]).flatten(1)
         slots = self.forward_metadata.mamba_cache_indices
         if self._verifies_on_log(forward_batch):
             layer = self.state_layer(core.layer_id).view_layer_id

@@ -28,6 +28,7 @@ from ebbtide.engines.sglang import (
     logger,
     mamba,
     mamba_verify,
+    ngram,
     verify_log,
 )
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
@@ -113,4 +114,5 @@ HOOKS: dict[str, Callable[..., Any]] = {
     contract.RUN_MAMBA_LAYER: mamba_verify.forwarding,
     contract.COMMIT_DRAFTS: verify_log.committing,
     contract.CREATE_FLASH_BACKEND: attention.creating,
+    contract.START_NGRAM_WORKER: ngram.starting,
 }
