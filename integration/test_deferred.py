@@ -45,6 +45,8 @@ EVENTS = {
     "crowding": {"preemptions": 1},
     "all_accepted": {"steps of 4": 500},
     "none_accepted": {"steps of 1": 2000},
+    "streaming_to_stops": {"stops": 20},
+    "rows_without_drafts": {"after accepted drafts": 5},
 }
 
 
@@ -90,13 +92,39 @@ def compare_with_stock(folder, options, names, our_options=()):
         assert own["mean"] <= 1.3 * theirs["mean"], name
         assert own["max"] <= 4 * worst["max"], name
         assert own["page"] <= 2 * worst["page"], name
-        for event, least in ({"write-backs": 1} | EVENTS.get(name, {})).items():
+        for event, least in EVENTS.get(name, {}).items():
             assert ours[name].seen[event] >= least, (name, event)
+    assert any(record.seen["write-backs"] for record in ours.values())
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_workloads(folder, engine):
     compare_with_stock(folder, *ENGINES[engine])
+
+
+UNDEFERRED = '--additional-config={"ebbtide": {"deferred_state": false}}'
+WRONG_ON_STOCK = {
+    "async": (["--async-scheduling"], "streaming_to_stops"),
+    "mtp-async": ([speculation("mtp"), "--async-scheduling"], "streaming_to_stops"),
+    "mtp-undeferred": (
+        [speculation("mtp"), SYNC, UNDEFERRED],
+        "streaming_to_stops rows_without_drafts",
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", WRONG_ON_STOCK)
+def test_requests_keep_their_place_in_their_states(folder, engine):
+    """Stock loses it in these workloads, so the limits are from its usual 0.01 and 0.15."""
+    options, names = WRONG_ON_STOCK[engine]
+    job = workloads.Job([SMALL, *options], names.split(), text_for(folder), model=folder)
+    records, model = in_child(workloads.run, job), models.load(folder, torch.float32)
+    for name, record in records.items():
+        errors = figures(model, record)
+        print(name, errors, dict(record.seen))
+        assert errors["mean"] < 0.02, name
+        assert errors["max"] < 0.5, name
+        assert all(record.seen[event] >= least for event, least in EVENTS[name].items()), name
 
 
 def test_prompts_leave_checkpoints():

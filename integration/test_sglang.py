@@ -7,13 +7,16 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.parity import models
-from servers import assert_likely, serving
+from ebbtide.cli.parity.records import Sample
+from servers import FLAG, assert_likely, serving
 from test_parity import CHUNK_KERNEL, check_report, kernels, on_hopper
+from workloads import text_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -39,7 +42,7 @@ OPTIONS = {
     "mtp-undeferred": MTP,
     "tree": TREE,
 }
-# More than one n-gram draft can be a tree at any breadth, which SGLang would verify as a chain.
+# One draft, since stock SGLang is wrong where several form a tree.
 NGRAM = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=2"]
 NGRAM += ["--speculative-ngram-min-bfs-breadth=1", "--speculative-ngram-max-bfs-breadth=1"]
 STOCK_DELTA_KERNELS = "gated_delta|sigmoid_gating|kda_packed|chunk_kda|flashinfergdn"
@@ -99,6 +102,29 @@ def test_sglang_other_layers(make, parity, tmp_path):
 def test_sglang_kda_with_drafts(parity, tmp_path):
     model = untrained.kimi_linear(tmp_path)
     check_delta_kernels(*run(parity, model, "plain", "--attention-backend=triton", *NGRAM), "mtp")
+
+
+@pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def test_ngram_drafts_that_would_form_a_tree(model, tmp_path, monkeypatch):
+    """Stock takes them for a chain, so the limits are from its usual 0.01 and 0.15."""
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"require": ["deferred_state"]}')
+    text = text_for(model)
+    prompts = [text[start : start + 200] for start in range(0, 6400, 200)]
+    request = {"input_ids": prompts, "return_logprob": True}
+    request["sampling_params"] = {"max_new_tokens": 128, "ignore_eos": True}
+    options = [f"--model-path={model}", FLAG, *SMALL, *NGRAM, "--speculative-num-draft-tokens=6"]
+    options += ["--max-running-requests=8", "--context-length=1024"]
+    with serving(tmp_path / "log", "sglang.launch_server", *options) as call:
+        answers = [answer["meta_info"] for answer in json.load(call("/generate", request))]
+    samples = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logprobs, tokens, _ = map(list, zip(*answer["output_token_logprobs"], strict=True))
+        samples.append(Sample(prompt, tokens, logprobs))
+    exact = models.score(models.load(str(model), torch.float32), samples)
+    errors = (torch.tensor([x for sample in samples for x in sample.logprobs]) - exact).abs()
+    assert errors.mean() < 0.02
+    assert errors.max() < 0.5
+    assert sum(answer["spec_verify_ct"] for answer in answers) < len(errors) - 100  # some accepted
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,16 @@ class Driver:
         start = self.rng.randrange(len(self.text) - length)
         return self.text[start : start + length]
 
-    def request(self, name, prompt, tokens, **options):
+    def request(self, name, prompt, tokens, stops=(), **options):
         from vllm import SamplingParams
         from vllm.v1.request import Request
 
         sampling = SamplingParams(
-            max_tokens=tokens, ignore_eos=True, logprobs=0, seed=self.rng.getrandbits(31)
+            max_tokens=tokens,
+            ignore_eos=True,
+            stop_token_ids=list(stops),
+            logprobs=0,
+            seed=self.rng.getrandbits(31),
         )
         hasher = self.core.request_block_hasher
         return Request(name, list(prompt), sampling, None, block_hasher=hasher, **options)
@@ -128,6 +132,7 @@ class Driver:
 
     def step(self, count=1):
         for _ in range(count):
+            before = self.log and self.log.lengths.clone()
             for output in self.client.get_output().outputs:
                 sample, tokens = self.samples[output.request_id], output.new_token_ids
                 if tokens:
@@ -135,7 +140,8 @@ class Driver:
                     sample.tokens.extend(tokens)
                     sample.logprobs.extend(output.new_logprobs.logprobs[: len(tokens), 0].tolist())
             if self.log:
-                self.record.seen["write-backs"] |= bool(self.log.cursors[:, 1].any())
+                now = self.log.lengths
+                self.record.seen["write-backs"] += int(((now < before) & (now > 0)).sum())
 
     def finish(self):
         while self.scheduler.has_requests() or self.core.batch_queue:
@@ -275,3 +281,32 @@ def streaming(driver):
             driver.add(driver.stretch(piece), 11, name, earlier, resumable=True)
     driver.step(14)
     driver.core.abort_requests(names)
+
+
+def streaming_to_stops(driver):
+    """Answers end at stop tokens, so with a step in flight or among accepted drafts."""
+    stops = [token for token, _ in Counter(driver.text).most_common(8)]
+    lengths = (30, driver.block - 40) * 6
+    names = [driver.add(driver.stretch(n), 24, stops=stops, resumable=True) for n in lengths]
+    for piece in (1, 9, 2, 30, 4, 17, None):
+        while driver.scheduler.num_waiting_for_streaming_input < len(names):
+            driver.step()
+        for name in names if piece else ():
+            *earlier, last = driver.text_of(name)
+            driver.record.seen["stops"] += last in stops
+            driver.add(driver.stretch(piece), 24, name, earlier, stops=stops, resumable=True)
+    driver.core.abort_requests(names)
+
+
+def rows_without_drafts(driver):
+    """Rows lose their drafts just as a prompt arrives that is as long as a verify."""
+    names = [driver.add(driver.stretch(30), 100) for _ in range(8)]
+    driver.step(2)
+    for _ in range(10):
+        lengths = [len(driver.text_of(name)) for name in names]
+        driver.step()
+        for name, length in zip(names, lengths, strict=True):
+            driver.record.seen["after accepted drafts"] += len(driver.text_of(name)) > length + 1
+            driver.requests[name].spec_token_ids = []
+        driver.add(driver.stretch(driver.config.num_speculative_tokens + 1), 2)
+        driver.step()
