@@ -1,17 +1,20 @@
 """Whole models, with and without ebbtide."""
 
+import json
 import re
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli.output import CommandError
-from ebbtide.cli.parity import DEFAULT_MODEL, models
+from ebbtide.cli.parity import in_transformers, models
 from ebbtide.cli.parity.records import Sample
 from ebbtide.ops.library import has_warpgroup_mma
+from ebbtide_entry.command import DEFAULT_MODEL, app
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +40,7 @@ STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|s
 CHUNK_KERNEL = "ebbtide::delta::chunk::"
 STRICT = "--worker-cls=no_flashinfer.StrictWorker"
 EAGER_ATTENTION = "--worker-cls=low_thresholds.EagerWorker"
+AGAINST_STOCK = "--against=stock"
 FAULTY = "--worker-cls=planted_fault.FaultyWorker"
 
 SCENARIOS = {
@@ -114,11 +118,30 @@ def check_fault_is_caught(report):
     assert not report["passed"]
 
 
+def check_fault_is_caught_against_stock(report):
+    failed = {name for name, check in report["checks"].items() if not check["passed"]}
+    assert {"p99.9_error", "max_error"} <= failed <= {"mean_error", "p99.9_error", "max_error"}
+
+
+def check_parts(report):
+    """Every part that the table gives to ebbtide ran, but for a decode where all steps verify."""
+    unreached = {name for name, part in report["parts"].items() if part["status"] != "ok"}
+    assert unreached < report["parts"].keys(), report["parts"]
+    assert unreached <= {"GDN decode", "KDA decode"}, report["parts"]
+
+
 def check_report(report, scenario):
     assert report["passed"], report["checks"]
+    check_parts(report)
     ours = report["ebbtide"]
     assert min(ours["sampled_tokens"], ours["scored_tokens"]) >= 40_000
     assert (ours["cached_prompt_tokens"] > 0) != ("uncached" in scenario)
+
+
+def check_against_stock(report):
+    assert (report["against"], report["passed"]) == ("stock", True), report["checks"]
+    assert report["stock"]["mean_error"] > 0
+    check_parts(report)
 
 
 @pytest.mark.gpu
@@ -176,6 +199,7 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
     report = parity(make(tmp_path), *SMALL, *FP8, *options)
     stock, ours = report["stock"], report["ebbtide"]
     assert report["passed"], report["checks"]
+    check_parts(report)
     assert kernels(ours, "ebbtide::attention::decode_kernel")
     assert kernels(stock, FLASH_ATTENTION)
     serves_all = ALL_OURS[1] in options or FULL_GRAPHS in options
@@ -194,6 +218,34 @@ def test_a_planted_fault_fails_with_kda(parity, kimi):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("options", [[], MTP, [*FP8, *ALL_OURS]], ids=["decode", "mtp", "fp8"])
+@pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def test_against_stock(model, options, parity):
+    check_against_stock(parity(model, *SMALL, *options, AGAINST_STOCK))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
+def test_a_planted_fault_fails_against_stock(model, parity):
+    report = parity(model, *SMALL, *MTP, FAULTY, AGAINST_STOCK)
+    check_fault_is_caught_against_stock(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", ["--tensor-parallel-size=2", "--pipeline-parallel-size=2"])
+def test_against_stock_on_two_gpus(split, parity):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check_against_stock(parity(QWEN, *SMALL, split, AGAINST_STOCK))
+
+
+@pytest.mark.gpu
+def test_an_engine_that_skips_the_weights_fails_against_stock(parity):
+    report = parity(QWEN, *SMALL, "--tokens=2000", "--load-format=dummy", AGAINST_STOCK)
+    assert not report["checks"]["better_than_chance"]["passed"]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("options", [[], MTP], ids=["decode", "mtp"])
 def test_the_released_checkpoint(options, parity):
     try:
@@ -204,9 +256,35 @@ def test_the_released_checkpoint(options, parity):
     assert report["passed"], report["checks"]
 
 
-def test_transformers(parity):
-    report = parity(QWEN, "--engine=transformers", "--tokens=8000", "--longest-prompt=256")
-    assert report["passed"], report["checks"]
+@pytest.mark.parametrize(("against", "chosen"), [("auto", "fp32"), ("stock", "stock")])
+def test_transformers(against, chosen, parity):
+    options = "--engine=transformers", "--tokens=8000", "--longest-prompt=256"
+    report = parity(QWEN, *options, f"--against={against}")
+    assert (report["against"], report["passed"]) == (chosen, True), report["checks"]
+
+
+def test_lost_state_writes_fail_against_stock_in_transformers(monkeypatch):
+    step, generator = in_transformers.fused_delta_step, torch.Generator().manual_seed(0)
+
+    def faulty_step(*args, **options):
+        state = args[5]
+        lost = (torch.rand(len(state), generator=generator) < 1 / 100).to(state.device)
+        before, out = state[lost], step(*args, **options)
+        state[lost] = before
+        return out
+
+    monkeypatch.setattr(in_transformers, "fused_delta_step", faulty_step)
+    options = ["--engine=transformers", "--tokens=4096", "--longest-prompt=64", AGAINST_STOCK]
+    result = CliRunner().invoke(app, ["parity", "--json", f"--model={QWEN}", *options])
+    assert result.exit_code == 1
+    check_fault_is_caught_against_stock(json.loads(result.stdout))
+
+
+def test_another_model_as_the_reference_fails(parity):
+    options = "--engine=transformers", "--tokens=256", "--longest-prompt=64"
+    report = parity(QWEN, *options, "--reference", NEMOTRON)
+    assert "don't compute the same model" in report["checks"]["absolute_error"]["cause"]
+    assert not report["passed"]
 
 
 @pytest.mark.parametrize("convert", [checkpoints.qwen3_next, checkpoints.conditional_generation])

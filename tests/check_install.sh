@@ -12,8 +12,13 @@ unset PYTHONPATH TORCH_CUDA_ARCH_LIST
 echo "== The wheel, built from the source distribution for every default architecture"
 uv build --quiet "$root" --out-dir dist
 uv pip install --quiet dist/ebbtide-*-cp311-abi3-*.whl
-venv/bin/ebbtide doctor
-venv/bin/ebbtide doctor --json > doctor.json
+if venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    venv/bin/ebbtide doctor
+elif venv/bin/ebbtide doctor > /dev/null; then
+    echo "doctor passed without a GPU" >&2
+    exit 1
+fi
+venv/bin/ebbtide doctor --cpu --json > doctor.json
 grep -q 'sm_80, compute_80, sm_89, sm_90a, sm_100a, sm_103a, sm_120' doctor.json
 venv/bin/python "$root/examples/decode_step.py" | grep 'slots written: \[0, 2, 5\]'
 

@@ -5,6 +5,16 @@ The public names are those in `__all__`. Submodules are internal.
 
 from importlib.metadata import version
 
+import torch
+
+try:
+    import ebbtide._C as _C  # noqa: F401  It registers the ops, and needs torch's libraries.
+except ImportError as error:
+    raise ImportError(
+        f"ebbtide's compiled extension can't load beside torch {torch.__version__}: {error}. "
+        "It needs a CUDA build of torch 2.11 or newer. If this is one, reinstall ebbtide"
+    ) from error
+
 from ebbtide.ops.attention import paged_attention
 from ebbtide.ops.delta import (
     deferred_delta_step,

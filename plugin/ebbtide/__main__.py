@@ -1,3 +1,3 @@
-from ebbtide.cli import app
+from ebbtide_entry.command import app
 
 app(prog_name="ebbtide")

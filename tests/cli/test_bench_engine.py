@@ -9,11 +9,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ebbtide.cli import app, child, output
+from ebbtide.cli import child, output
 from ebbtide.cli.bench.engine import model_shapes, tuning
 from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Run, Scenario, Workload
 from ebbtide.cli.bench.mamba.shapes import Shape
 from ebbtide.cli.probe import Profile
+from ebbtide_entry.command import app
 
 command = import_module("ebbtide.cli.bench.engine")
 QWEN = str(Path(__file__).parents[2] / "integration/models/qwen3_5")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ebbtide.cli import app
+from ebbtide_entry.command import app
 
 command = import_module("ebbtide.cli.bench")
 measure = import_module("ebbtide.cli.bench.measure")

@@ -11,7 +11,6 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ebbtide.cli import app
 from ebbtide.cli.bench import timing
 from ebbtide.cli.bench.deferred import measure
 from ebbtide.cli.bench.deferred.shapes import BYTES_PER_STEP
@@ -19,6 +18,7 @@ from ebbtide.cli.bench.deferred.workload import Workload
 from ebbtide.cli.bench.mamba_deferred import MAMBA, contenders, replayssm, shapes
 from ebbtide.cli.bench.mamba_deferred.check import MambaReference
 from ebbtide.cli.bench.mamba_deferred.shapes import Shape
+from ebbtide_entry.command import app
 
 command = import_module("ebbtide.cli.bench")
 

@@ -1,8 +1,6 @@
 """The commands' reports, errors and exit codes."""
 
 import json
-import shutil
-from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,13 +9,12 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from ebbtide.cli import app, inputs
+from ebbtide.cli import inputs
 from ebbtide.cli.output import CommandError
-from ebbtide.cli.parity import verdict
 from ebbtide.cli.parity.in_vllm import _engine_arguments
-from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.cli.parity.records import Job
 from ebbtide.engines.vllm.selection import settings_of
-from ebbtide.reference import delta
+from ebbtide_entry.command import app
 
 ROOT = Path(__file__).parents[2]
 QWEN = str(ROOT / "integration/models/qwen3_5")
@@ -28,49 +25,22 @@ def invoke(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
-def failed_checks(result):
-    checks = json.loads(result.stdout)["checks"]
-    return {check["name"] for check in checks if check["status"] == "failed"}
-
-
-def test_the_version_is_the_packages():
-    result = invoke("--version")
-    assert (result.exit_code, result.stdout) == (0, f"ebbtide {metadata.version('ebbtide')}\n")
-
-
-def test_doctor_passes_on_a_sound_install():
-    result = invoke("doctor")
-    assert result.exit_code == 0
-    assert "GDN verify" in result.stdout
-    assert "Mamba-2 verify" in result.stdout
-
-
-def test_doctor_notices_a_wrong_kernel(monkeypatch):
-    recur = delta._recur
-    monkeypatch.setattr(delta, "_recur", lambda *a: recur(*a) + (a[2].dtype == torch.float64))
-    result = invoke("doctor", "--json")
-    assert result.exit_code == 1
-    assert {"GDN decode", "recurrence"} <= failed_checks(result)
-
-
-def test_doctor_notices_a_plugin_that_vllm_would_not_load(monkeypatch):
-    monkeypatch.setenv("VLLM_PLUGINS", "another")
-    assert failed_checks(invoke("doctor", "--json")) == {"vLLM plugin"}
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["bench"], "bench needs an NVIDIA GPU"),
         (["parity", "Qwen/Qwen3.5-9B"], "write --model Qwen/Qwen3.5-9B"),
-        (["parity"], "use --engine transformers"),
+        (["parity", "--model", QWEN], "none was found; use --engine transformers"),
+        (["parity", "--model", QWEN, "--engine=vLLM"], "vLLM needs a GPU"),
+        (["bench", "engine", "--scenario=MTP"], "bench needs an NVIDIA GPU"),
+        ([*ON_CPU, "--model="], "the model's name is empty"),
+        ([*ON_CPU, "--model", "x" * 300], "is not a folder, and can't be fetched"),
+        ([*ON_CPU, "--model", "/" + "x" * 300], "there is no folder /xxx"),
+        ([*ON_CPU, "--model", QWEN, "--reference", "x" * 300], "can't be fetched"),
+        ([*ON_CPU, "--model", QWEN, "--reference", QWEN, "--against=Stock"], "drop one of them"),
         ([*ON_CPU, "--model=./no/such/model"], "there is no folder ./no/such/model"),
         ([*ON_CPU, "--model=no such model"], "is not a folder, and can't be fetched"),
         ([*ON_CPU, "--model", f"{QWEN}/config.json"], "is a file; give the folder"),
-        (
-            [*ON_CPU, "--model", ROOT / "integration/models/kimi_linear"],
-            "tokenizer from one of: (1)",
-        ),
         ([*ON_CPU, "--model", ROOT / "csrc"], "can't load the model in"),
         ([*ON_CPU, "--model", ROOT / "integration/models/nemotron_h"], "needs a Qwen3.5 model"),
         ([*ON_CPU, "--model", QWEN, "--text=missing.txt"], "can't read missing.txt: No such file"),
@@ -97,7 +67,6 @@ def test_errors_name_their_cause(arguments, message, monkeypatch):
 def test_parity_does_not_compare_ebbtide_with_itself(option, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert "parity selects ebbtide itself" in invoke("parity", option).stderr
-    assert not verdict.judge(figures(), figures())["passed"]
 
 
 @pytest.mark.parametrize("selected", [False, True])
@@ -109,17 +78,10 @@ def test_parity_keeps_the_users_attention_backend(backend, selected):
     assert getattr(config.attention_config.backend, "name", None) == backend
 
 
-@pytest.mark.parametrize(
-    ("damaged", "message"),
-    [("model.safetensors", "can't load the model in"), ("tokenizer*", "no usable tokenizer")],
-)
-def test_a_damaged_checkpoint(damaged, message, tmp_path):
-    folder = shutil.copytree(QWEN, tmp_path / "model", ignore=shutil.ignore_patterns(damaged))
-    if damaged == "model.safetensors":
-        (folder / damaged).write_bytes(Path(QWEN, damaged).read_bytes()[:100_000])
-    result = invoke(*ON_CPU, "--model", folder)
-    assert result.exit_code == 2
-    assert message in result.stderr
+def test_an_engine_that_would_refuse_the_model_is_not_advised(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = invoke("parity", "--model", ROOT / "integration/models/nemotron_h")
+    assert result.stderr == "ebbtide: vLLM needs a GPU, and none was found\n"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -163,28 +125,3 @@ def test_no_option_of_vllm_is_taken_for_a_misspelling():
 def test_perplexity_windows_cover_the_tokens_asked_for(length, scored):
     windows = Job("", list(range(length)), 1000, 100, [], False).windows()
     assert [token for window in windows for token in window[1:]] == list(range(1, scored + 1))
-
-
-def figures(errors=(), text_logprob=-2.0, launches=1):
-    logprobs = [*errors, *[0.01] * (10_000 - len(errors))]
-    run = Run([Sample([], [], logprobs)], [text_logprob], 0, {"ebbtide::kernel": launches})
-    return verdict.figures(run, torch.zeros(10_000))
-
-
-@pytest.mark.parametrize(
-    ("ours", "failures"),
-    [
-        ({}, set()),
-        ({"errors": [0.0116] * 10_000}, {"mean_error"}),
-        ({"errors": [0.016] * 20}, {"p99.9_error"}),
-        ({"errors": [0.041]}, {"max_error"}),
-        ({"errors": [torch.nan]}, {"mean_error", "p99.9_error", "max_error"}),
-        ({"text_logprob": -2.0011}, {"perplexity"}),
-        ({"launches": 0}, {"ebbtide_launches"}),
-    ],
-)
-def test_each_parity_limit(ours, failures):
-    report = verdict.judge(figures(launches=0), figures(**ours))
-    assert {name for name, check in report["checks"].items() if not check["passed"]} == failures
-    assert report["passed"] == (not failures)
-    json.dumps(report, allow_nan=False)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,8 @@ from ebbtide.engines.sglang.contract import SGLANG
 from ebbtide.engines.vllm.versions import VLLM
 from ebbtide.ops.library import ARCHITECTURES, has_float8, why_no_kernels
 
+NO_GPU = "none found; check nvidia-smi and CUDA_VISIBLE_DEVICES, or add --cpu to check without one"
+
 
 class Check(NamedTuple):
     name: str
@@ -25,34 +28,38 @@ class Check(NamedTuple):
     detail: str
 
 
-def doctor(as_json: output.JsonOption = False) -> None:
-    """Check the GPU, the build, the engine, and each kernel against its reference."""
-    output.run(_examine, _render, as_json)
+def doctor(cpu_only: bool, as_json: bool) -> None:
+    output.run(partial(_examine, cpu_only), _render, as_json)
 
 
-def _examine(progress: Progress) -> output.Report:
+def _examine(cpu_only: bool, progress: Progress) -> output.Report:
     checks = [
         Check("ebbtide", "ok", f"{__version__}, compiled for {', '.join(ARCHITECTURES)}"),
         Check("torch", "ok", torch.__version__),
     ]
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    checks += map(_gpu, devices)
-    if not devices:
-        checks.append(Check("GPU", "note", "none found, so the CPU implementation is checked"))
+    if cpu_only:
+        checks.append(Check("GPU", "note", "not checked, because of --cpu"))
+        usable = [torch.device("cpu")]
+    else:
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        found = {gpu: _gpu(gpu) for gpu in gpus}
+        checks += found.values() or [Check("GPU", "failed", NO_GPU)]
+        usable = [gpu for gpu, check in found.items() if check.status == "ok"]
     task = progress.add_task("engines", total=len(kernels.NAMES) + 1)
     checks += _engine(VLLM, "vllm.general_plugins", "VLLM_PLUGINS")
     checks += _engine(SGLANG, "sglang.srt.plugins", "SGLANG_PLUGINS")
-    usable = [device for device in devices if not why_no_kernels(device)]
-    if usable or not devices:
-        for name in kernels.NAMES:
-            progress.update(task, description=name, advance=1)
-            checks.append(_kernel(name, usable[0] if usable else torch.device("cpu")))
+    for name in kernels.NAMES if usable else ():
+        progress.update(task, description=name, advance=1)
+        checks.append(_kernel(name, usable[0]))
     passed = all(check.status != "failed" for check in checks)
     return {"passed": passed, "checks": [check._asdict() for check in checks]}
 
 
 def _gpu(device: torch.device) -> Check:
-    gpu = torch.cuda.get_device_properties(device)
+    try:
+        gpu = torch.cuda.get_device_properties(device)
+    except (RuntimeError, AssertionError) as error:  # the driver lists it, but CUDA can't open it
+        return Check(f"GPU {device.index}", "failed", str(error))
     name = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}"
     if problem := why_no_kernels(device):
         return Check(f"GPU {device.index}", "failed", f"{name}: {problem}")
@@ -64,7 +71,11 @@ def _engine(engine: Engine, group: str, allow_list: str) -> Iterator[Check]:
     if not output.installed_version(engine.package):
         yield Check(label, "note", f"not installed; the `{engine.package}` extra brings it")
         return
-    if problem := engine.why_unusable():
+    try:
+        problem = engine.why_unusable()
+    except Exception as error:  # importing an engine can raise anything
+        problem = f"it can't be imported: {type(error).__name__}: {error}"
+    if problem:
         yield Check(label, "failed", problem)
     else:
         yield Check(label, "ok", f"{engine.version()}, with every name that we rely on")

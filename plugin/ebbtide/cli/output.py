@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import typer
 from rich import box
@@ -17,7 +17,6 @@ from rich.table import Table
 
 Report = dict[str, Any]
 Status = Literal["ok", "failed", "unmeasured"]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 class CommandError(Exception):

@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import torch
-import typer
 from rich.console import Group
 from rich.markup import escape
 from rich.progress import Progress
@@ -21,19 +20,9 @@ GIB_NEEDED = 20
 FORCED = "ebbtide "  # and an algorithm, names our op with that one
 
 AnyShape = TypeVar("AnyShape")
-MustsOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
 
 
-def bench(
-    context: typer.Context,
-    quick: Annotated[bool, typer.Option("--quick", help="Time only Qwen3.5-9B's layer.")] = False,
-    as_json: output.JsonOption = False,
-) -> None:
-    """Time the kernels beside every installed peer, after checking all outputs."""
-    if command := context.invoked_subcommand:
-        if quick or as_json:
-            context.fail(f"these options are for the kernels; those of {command} go after its name")
-        return
+def bench(quick: bool, as_json: bool) -> None:
     chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
     output.run(lambda progress: time_shapes(chosen, measure, GIB_NEEDED, progress), render, as_json)
 

@@ -6,6 +6,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,20 +15,23 @@ import torch
 from ebbtide.cli.child import Announce
 from ebbtide.cli.output import CommandError, installed_version
 from ebbtide.cli.parity import workload
-from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.cli.parity.records import SHORTEST_PROMPT, Job, Run, Sample
 from ebbtide.cli.probe import kernel_name
+from ebbtide.cli.promises import Observation
 
 SPARE_TOKENS = 64  # SGLang keeps some of its context for drafts
 PHASES = ("prefill_attention_backend", "decode_attention_backend")
 
 
-def require_usable(engine_options: list[str]) -> None:
-    if not installed_version("sglang"):
-        raise CommandError("SGLang isn't installed; add the `sglang` extra")
-    if not torch.cuda.is_available():
-        raise CommandError("SGLang needs a GPU, and none was found; use --engine transformers")
-    if any(option.rpartition("=")[2] == "ebbtide" for option in engine_options):
+def refuse_options(engine_options: list[str]) -> None:
+    if any(option.rpartition("=")[2].lower() == "ebbtide" for option in engine_options):
         raise CommandError("parity selects ebbtide itself, where needed; drop that option")
+
+
+def why_unusable(config: Any) -> str | None:
+    if not installed_version("sglang"):
+        return "SGLang isn't installed (the `sglang` extra brings it)"
+    return None if torch.cuda.is_available() else "SGLang needs a GPU, and none was found"
 
 
 def run(job: Job, announce: Announce) -> Run:
@@ -60,8 +64,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Server:
-    def __init__(self, engine: Any) -> None:
-        self.engine = engine
+    def __init__(self, engine: Any, tables: Path) -> None:
+        self.engine, self.tables = engine, tables
 
     def sample(self, requests: list[workload.Request]) -> tuple[list[Sample], int]:
         """SGLang has one seed for all requests."""
@@ -76,17 +80,20 @@ class _Server:
         replies = self._generate(texts, [1] * len(texts), logprob_start_len=0)
         return [entry[0] for reply in replies for entry in reply["input_token_logprobs"][1:]]
 
-    def launches(self, work: Callable[[], object]) -> dict[str, int]:
+    def observe(self, work: Callable[[], object]) -> Observation:
+        """Of all the schedulers, since pipeline stages have different layers."""
+        from ebbtide.cli.parity.sglang_probe import read_tables
+
+        launches: Counter[str] = Counter()
         with tempfile.TemporaryDirectory() as folder:
             self.engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
             work()
             self.engine.stop_profile()
-            trace = json.loads(gzip.decompress(min(Path(folder).glob("*.gz")).read_bytes()))
-        kernels = (event for event in trace["traceEvents"] if event.get("cat") == "kernel")
-        return dict(Counter(kernel_name(event["name"]) for event in kernels))
-
-    def notes(self) -> list[str]:
-        return ["The start-up table in SGLang's log says why."]
+            self._generate([[0] * SHORTEST_PROMPT], [1])  # waits for each stage to write its trace
+            for file in Path(folder).glob("*.gz"):
+                events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+                launches.update(kernel_name(x["name"]) for x in events if x.get("cat") == "kernel")
+        return Observation(dict(launches), *read_tables(self.tables))
 
     def _generate(self, prompts: list[list[int]], lengths: list[int], **options: int) -> list[Any]:
         params = [{"max_new_tokens": n, "temperature": 1.0, "ignore_eos": True} for n in lengths]
@@ -97,11 +104,19 @@ class _Server:
 
 
 def _run_here(job: Job, announce: Announce) -> Run:
-    from sglang import Engine
+    from sglang.srt.entrypoints.engine import Engine
 
     announce("starting")
-    engine = Engine(server_args=server_arguments(job))
-    try:
-        return workload.run(_Server(engine), job, announce)
-    finally:
-        engine.shutdown()
+    arguments = server_arguments(job)
+    from ebbtide.cli.parity.sglang_probe import run_scheduler
+
+    with tempfile.TemporaryDirectory() as tables:
+
+        class ProbedEngine(Engine):
+            run_scheduler_process_func = staticmethod(partial(run_scheduler, Path(tables)))
+
+        engine = (ProbedEngine if job.selected else Engine)(server_args=arguments)
+        try:
+            return workload.run(_Server(engine, Path(tables)), job, announce)
+        finally:
+            engine.shutdown()

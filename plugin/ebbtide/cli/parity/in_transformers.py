@@ -11,17 +11,24 @@ from ebbtide.cli.child import Announce
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import models
 from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.cli.promises import Promise
 from ebbtide.ops.delta import MAX_STEP_TOKENS, fused_delta_step
 
 BATCH, PROMPT, ANSWER = 16, 32, 256
 OP_NAME = "ebbtide::fused_delta_step"
 
 
-def require_usable(engine_options: list[str]) -> None:
+def refuse_options(engine_options: list[str]) -> None:
     if engine_options:
         raise CommandError(
             f"--engine transformers takes no options, got {' '.join(engine_options)}"
         )
+
+
+def why_unusable(config: Any) -> str | None:
+    if not config.model_type.startswith("qwen3_5"):
+        return f"--engine transformers needs a Qwen3.5 model, and this is {config.model_type}"
+    return None
 
 
 class _GdnForward:
@@ -67,12 +74,9 @@ def run(job: Job, announce: Announce) -> Run:
         model.cuda()
     layers = [m for m in model.modules() if type(m).__name__.startswith("Qwen3_5")]
     layers = [layer for layer in layers if hasattr(layer, "in_proj_qkv")]
-    if not layers:
-        raise CommandError(
-            f"--engine transformers needs a Qwen3.5 model, and {job.model} isn't one"
-        )
     for layer in layers if job.selected else ():
         layer.forward = _GdnForward(layer, result)
+        result.promises.append(Promise("GDN layers", [OP_NAME]))
 
     announce("sampling")
     rng, generator = random.Random(0), torch.Generator(model.device).manual_seed(0)
@@ -85,6 +89,11 @@ def run(job: Job, announce: Announce) -> Run:
     announce("perplexity")
     windows = [Sample(window[:1], window[1:], []) for window in job.windows()]
     result.text_logprobs = models.score(model, windows).tolist()
+
+    if job.to_rescore is not None:
+        announce("rescoring")
+        both = job.to_rescore, result.samples
+        result.rescored = [models.score(model, samples).tolist() for samples in both]
     return result
 
 

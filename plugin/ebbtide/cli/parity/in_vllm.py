@@ -7,19 +7,20 @@ import torch
 
 from ebbtide.cli import probe, vllm_engine
 from ebbtide.cli.child import Announce
-from ebbtide.cli.output import CommandError, installed_version
+from ebbtide.cli.output import installed_version
 from ebbtide.cli.parity import workload
 from ebbtide.cli.parity.records import Job, Run, Sample
+from ebbtide.cli.promises import Observation
 
 
-def require_usable(engine_options: list[str]) -> None:
-    if not installed_version("vllm"):
-        raise CommandError(
-            "vLLM isn't installed; add the `vllm` extra or use --engine transformers"
-        )
-    if not torch.cuda.is_available():
-        raise CommandError("vLLM needs a GPU, and none was found; use --engine transformers")
+def refuse_options(engine_options: list[str]) -> None:
     vllm_engine.refuse_reserved(engine_options, "parity")
+
+
+def why_unusable(config: Any) -> str | None:
+    if not installed_version("vllm"):
+        return "vLLM isn't installed (the `vllm` extra brings it)"
+    return None if torch.cuda.is_available() else "vLLM needs a GPU, and none was found"
 
 
 def run(job: Job, announce: Announce) -> Run:
@@ -53,11 +54,8 @@ class _Server:
         pairs = zip(texts, replies, strict=True)
         return [x for text, reply in pairs for x in _of_tokens(text, reply.prompt_logprobs)]
 
-    def launches(self, work: Callable[[], object]) -> dict[str, int]:
-        return probe.profile(self.llm, work).launches
-
-    def notes(self) -> list[str]:
-        return probe.notes(self.llm)
+    def observe(self, work: Callable[[], object]) -> Observation:
+        return probe.observe(self.llm, work)
 
     def _generate(self, prompts: list[list[int]], each: list[dict[str, int]]) -> list[Any]:
         from vllm import SamplingParams

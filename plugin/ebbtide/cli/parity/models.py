@@ -1,8 +1,9 @@
 """Loading a checkpoint with transformers, and scoring token sequences with it."""
 
 import math
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
@@ -16,33 +17,95 @@ from ebbtide.cli.output import CommandError, installed_version
 from ebbtide.cli.parity.records import Sample
 
 SCORING_BATCH = 8
+CHARACTERS_PER_TOKEN = 4  # a first guess
+CUT_TOKENS = 16  # at the end of a text that was cut, which may differ from the whole text's
 ACCELERATORS = ("fla", "causal_conv1d", "mamba_ssm")
 
 
-def tokenise(model: str, text: str) -> list[int]:
-    with _loading(model) as transformers:
-        transformers.AutoConfig.from_pretrained(model)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    ids = list(tokenizer.encode(text, add_special_tokens=False))
+def read_config(model: str, trusted: bool = False) -> Any:
+    """If `trusted`, the checkpoint's own code may define a type that transformers lacks."""
+    with loading(model) as transformers:
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(model)
+        is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
+        runs_code = trusted and not is_known
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=runs_code)
+        if not isinstance(size := vocabulary(config), int) or size < 1:
+            raise ValueError(f"its vocab_size is {size!r}")
+    return config
+
+
+def vocabulary(config: Any) -> int:
+    return config.get_text_config().vocab_size
+
+
+def is_quantised(config: Any) -> bool:
+    return any(getattr(x, "quantization_config", None) for x in (config, config.get_text_config()))
+
+
+def tokenise(model: str, text: str, most: int | None = None, trusted: bool = False) -> list[int]:
+    """With `most`, only as much of the text is read as gives that many tokens."""
+    config = read_config(model, trusted)
+    with loading(model, "tokenizer") as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
+        wanted = len(text) if most is None else most + CUT_TOKENS
+        end = wanted * CHARACTERS_PER_TOKEN
+        while True:
+            ids = list(tokenizer.encode(text[:end], add_special_tokens=False))
+            if len(ids) >= wanted or end >= len(text):
+                break
+            end *= 2
     if text.strip() and not ids:
         raise CommandError(f"{model} has no usable tokenizer")
-    return ids
+    if max(ids, default=0) >= vocabulary(config):
+        raise CommandError(
+            f"the tokenizer of {model} gives token {max(ids):,}, and its config.json has a "
+            f"vocabulary of {vocabulary(config):,}"
+        )
+    return ids[:most]
 
 
-def is_quantised(model: str) -> bool:
-    with _loading(model) as transformers:
-        return hasattr(transformers.AutoConfig.from_pretrained(model), "quantization_config")
+def refuse_unloaded(
+    model: str,
+    missing: Collection[str],
+    unused: Collection[str],
+    misfits: Collection[tuple[str, Sequence[int], Sequence[int]]],
+) -> None:
+    """A misfit is a weight's name, its stored shape and the shape that the config gives it."""
+    if misfits:
+        name, stored, expected = min(misfits)
+        raise CommandError(
+            f"{len(misfits)} of the weights in {model} don't fit its config.json: {name} is "
+            f"{list(stored)}, and should be {list(expected)}"
+        )
+    if missing:
+        name = min(missing)
+        like = min((key for key in unused if key.endswith(name)), default=None)
+        raise CommandError(
+            f"{model} lacks {len(missing)} of its weights, which would be left random, such as "
+            + (f"{name}. It has {like} instead" if like else name)
+        )
 
 
 def load(model: str, dtype: torch.dtype) -> Any:
     """On the CPU."""
-    with _loading(model) as transformers:
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    config = read_config(model)
+    if not is_quantised(config):
+        for part in (config, config.get_text_config()):  # transformers trips on a null one
+            vars(part).pop("quantization_config", None)
+    with loading(model) as transformers:
+        loaded, keys = transformers.AutoModelForCausalLM.from_pretrained(
+            model,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    refuse_unloaded(model, keys["missing_keys"], keys["unexpected_keys"], keys["mismatched_keys"])
     # Some versions of transformers put a floor under Mamba-2's dt. vLLM never does.
     for module in loaded.modules():
         if hasattr(module, "time_step_limit"):
             module.time_step_limit = (0.0, math.inf)
-    return loaded
+    return loaded.eval()
 
 
 def score(model: Any, samples: list[Sample]) -> Tensor:
@@ -74,15 +137,18 @@ def _score(model: Any, samples: list[Sample]) -> Tensor:
 
 def _refuse_a_wrong_path(model: str) -> None:
     """transformers would take it for a name on the Hub."""
-    path = Path(model)
-    if path.is_file():
+    if not model.strip():
+        raise CommandError("the model's name is empty")
+    if os.path.isfile(model):  # unlike Path's, these take a name that is too long for a file
         raise CommandError(f"{model} is a file; give the folder of the checkpoint")
-    if not path.is_dir() and (model.startswith((".", "/", "~")) or len(path.parts) > 2):
+    is_path = model.startswith((".", "/", "~")) or len(Path(model).parts) > 2
+    if is_path and not os.path.isdir(model):
         raise CommandError(f"there is no folder {model}")
 
 
 @contextmanager
-def _loading(model: str) -> Iterator[Any]:
+def loading(model: str, what: str = "model") -> Iterator[Any]:
+    """Gives transformers, and turns whatever a bad checkpoint raises there into a message."""
     if not installed_version("transformers"):
         raise CommandError("parity needs transformers, which the `vllm` extra brings")
     _refuse_a_wrong_path(model)
@@ -90,18 +156,24 @@ def _loading(model: str) -> Iterator[Any]:
     sys.modules.update(dict.fromkeys(ACCELERATORS, cast(ModuleType, None)))
     torch.backends.cudnn.allow_tf32 = False
     import transformers
-    from safetensors import SafetensorError
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
-    except (OSError, ValueError, SafetensorError) as error:
-        lines = str(error).strip().splitlines()
-        cause = " ".join(map(str.strip, lines)) if lines[0].rstrip().endswith(":") else lines[0]
-        if Path(model).is_dir():
-            raise CommandError(f"can't load the model in {model}: {cause}") from None
+    except Exception as error:
+        cause = _summary(error)
+        if os.path.isdir(model) or not isinstance(error, OSError):
+            raise CommandError(f"can't load the {what} in {model}: {cause}") from None
         raise CommandError(
             f"{model} is not a folder, and can't be fetched from the Hugging Face Hub: {cause}\n"
             "Check the name and the network, or give the folder of a checkpoint."
         ) from None
+
+
+def _summary(error: Exception) -> str:
+    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    text = " ".join([first, *rest]) if first.endswith(":") else first
+    if isinstance(error, KeyError):
+        return f"it has no {text}"
+    return text or type(error).__name__

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass, field
 
-STAGES = 4
+from ebbtide.cli.promises import Promise
+
+STAGES = 5
 SHORTEST_PROMPT = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]  # the engine's, of each token that it sampled
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,7 @@ class Job:
     longest_prompt: int
     engine_options: list[str]
     selected: bool
+    to_rescore: list[Sample] | None = None  # another run's, where this one is the reference
 
     def windows(self) -> list[list[int]]:
         """Equal stretches of the text, which hold `tokens` tokens if the text is long enough."""
@@ -22,17 +32,13 @@ class Job:
         return [self.text[start : start + size] for start in starts]
 
 
-@dataclass(frozen=True)
-class Sample:
-    prompt: list[int]
-    tokens: list[int]
-    logprobs: list[float]  # the engine's, of each token that it sampled
-
-
 @dataclass
 class Run:
     samples: list[Sample] = field(default_factory=list)
     text_logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0  # of prompts, served from the prefix cache
     kernels: dict[str, int] = field(default_factory=dict)  # launches in a short profiled batch
+    promises: list[Promise] = field(default_factory=list)
+    # The prefill's log-probabilities for the tokens of `to_rescore`, and for those of `samples`.
+    rescored: list[list[float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why ebbtide left a part to the engine

@@ -9,6 +9,7 @@ from ebbtide.cli import child
 from ebbtide.cli.child import Announce
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity.records import SHORTEST_PROMPT, Job, Run, Sample
+from ebbtide.cli.promises import Observation
 
 SHORTEST_ANSWER, LONGEST_ANSWER = 128, 384
 FOLLOW_UP = 8  # tokens of text between an answer and the next one
@@ -27,15 +28,14 @@ class Server(Protocol):
         """The answers, and how many of the prompts' tokens were cached."""
 
     def score(self, texts: list[list[int]]) -> list[float]:
-        """The log-probability of every token but each text's first."""
+        """The log-probability of every token but each text's first, from no cached prefix."""
 
-    def launches(self, work: Callable[[], object]) -> dict[str, int]: ...
-
-    def notes(self) -> list[str]: ...
+    def observe(self, work: Callable[[], object]) -> Observation: ...
 
 
 def longest_sequence(job: Job) -> int:
-    return job.longest_prompt + 2 * LONGEST_ANSWER + FOLLOW_UP
+    """Two turns, and the token that rescoring them samples."""
+    return job.longest_prompt + 2 * LONGEST_ANSWER + FOLLOW_UP + 1
 
 
 def in_child(
@@ -73,9 +73,27 @@ def run(server: Server, job: Job, announce: Announce) -> Run:
     announce("perplexity")
     result.text_logprobs = server.score(job.windows())
 
+    if job.to_rescore is not None:
+        announce("rescoring")
+        result.rescored = [_rescore(server, each) for each in (job.to_rescore, result.samples)]
+
     short = [
         Request(stretch(min(PROFILED_PROMPT, job.longest_prompt)), 2 + n % 7) for n in range(48)
     ]
-    result.kernels = server.launches(lambda: server.sample(short))
-    result.notes = server.notes()
+    uncached = Request(stretch(job.longest_prompt)[::-1], 1)  # for kernels that need a long prefill
+    result.kernels, result.promises, result.notes = server.observe(
+        lambda: (server.sample(short), server.sample([uncached]))
+    )
     return result
+
+
+def _rescore(server: Server, samples: list[Sample]) -> list[float]:
+    """The log-probability of each sampled token, when its whole sequence is a prompt."""
+    scores = server.score([sample.prompt + sample.tokens for sample in samples])
+    answers, end = [], 0
+    for sample in samples:
+        end += len(sample.prompt) + len(sample.tokens) - 1
+        answers += scores[end - len(sample.tokens) : end]
+    if end != len(scores):
+        raise RuntimeError(f"the engine scored {len(scores)} of {end} prompt tokens")
+    return answers

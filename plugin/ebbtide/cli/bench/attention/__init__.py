@@ -4,15 +4,14 @@ from rich.console import Group
 from rich.progress import Progress
 
 from ebbtide.cli import output
-from ebbtide.cli.bench import MustsOption, describe, left_out, peer_cells, time_shapes, timing
+from ebbtide.cli.bench import describe, left_out, peer_cells, time_shapes, timing
 from ebbtide.cli.bench.attention import measure, shapes
 from ebbtide.cli.bench.attention.contenders import PEERS
 
 GIB_NEEDED = 24
 
 
-def attention(quick: MustsOption = False, as_json: output.JsonOption = False) -> None:
-    """Time FP8 paged attention beside vLLM's FlashAttention-3 and FlashInfer's XQA."""
+def attention(quick: bool, as_json: bool) -> None:
     chosen = shapes.TARGETED if quick else shapes.TARGETED + shapes.REPORTED
 
     def work(progress: Progress) -> output.Report:

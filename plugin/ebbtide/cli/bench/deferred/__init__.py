@@ -1,9 +1,6 @@
 """`ebbtide bench deferred`: the deferred step beside vLLM's layers, over a run of steps."""
 
 from functools import partial
-from typing import Annotated
-
-import typer
 
 from ebbtide.cli import output
 from ebbtide.cli.bench import render, time_shapes
@@ -14,11 +11,7 @@ GIB_NEEDED = 32
 GDN = measure.Family(DeltaReference, contenders.installed)
 
 
-def deferred(
-    quick: Annotated[bool, typer.Option("--quick", help="Time only the main shapes.")] = False,
-    as_json: output.JsonOption = False,
-) -> None:
-    """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
+def deferred(quick: bool, as_json: bool) -> None:
     chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
     row_of = partial(measure.measure, GDN)
     output.run(partial(time_shapes, chosen, row_of, GIB_NEEDED), render, as_json)

@@ -4,7 +4,6 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
 
 import typer
 from rich.progress import Progress
@@ -36,34 +35,18 @@ class _Plan:
     engine_options: list[str]
 
 
-def _size_option(description: str, field: str) -> Any:
-    usual, prompt = (getattr(Workload.standard(each), field) for each in (None, Scenario.PROMPT))
-    return typer.Option(min=1, help=description, show_default=f"{usual}, or {prompt} for prompt")
-
-
 def engine(
     context: typer.Context,
-    model: Annotated[str | None, typer.Option(help="A Hugging Face model ID or a folder.")] = None,
-    shape: Annotated[
-        str | None,
-        typer.Option(
-            help=f"A model's shape, with random weights: {SHAPE_NAMES}.",
-            show_default=model_shapes.DEFAULT,
-        ),
-    ] = None,
-    scenario: Annotated[
-        Scenario | None, typer.Option(help="Run only this one.", show_default="plain and mtp")
-    ] = None,
-    requests: Annotated[int | None, _size_option("All sent at once.", "requests")] = None,
-    input_tokens: Annotated[int | None, _size_option("Per request.", "input_tokens")] = None,
-    output_tokens: Annotated[int | None, _size_option("Per request.", "output_tokens")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 15,
-    as_json: output.JsonOption = False,
+    model: str | None,
+    shape: str | None,
+    scenario_name: str | None,
+    requests: int | None,
+    input_tokens: int | None,
+    output_tokens: int | None,
+    repeats: int,
+    as_json: bool,
 ) -> None:
-    """Time a whole model in vLLM with and without ebbtide, and count the requests that fit.
-
-    Other options go to the engine, in every run.
-    """
+    scenario = Scenario(scenario_name) if scenario_name else None
     if model is None and shape is None:
         shape = model_shapes.DEFAULT
     standard = Workload.standard(scenario)
@@ -133,9 +116,7 @@ def _text(model: str, workload: Workload) -> list[int]:
 
 
 def _model_type(model: str) -> str:
-    from transformers import AutoConfig
-
-    return AutoConfig.from_pretrained(model).get_text_config().model_type
+    return models.read_config(model).get_text_config().model_type
 
 
 def _run_all(jobs: list[Job], progress: Progress) -> dict[Scenario, dict[Contender, output.Report]]:

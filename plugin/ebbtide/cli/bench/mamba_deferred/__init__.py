@@ -3,7 +3,7 @@
 from functools import partial
 
 from ebbtide.cli import output
-from ebbtide.cli.bench import MustsOption, render, time_shapes
+from ebbtide.cli.bench import render, time_shapes
 from ebbtide.cli.bench.deferred import GIB_NEEDED, measure
 from ebbtide.cli.bench.mamba_deferred import contenders, shapes
 from ebbtide.cli.bench.mamba_deferred.check import MambaReference
@@ -11,8 +11,7 @@ from ebbtide.cli.bench.mamba_deferred.check import MambaReference
 MAMBA = measure.Family(MambaReference, contenders.builders)
 
 
-def mamba_deferred(quick: MustsOption = False, as_json: output.JsonOption = False) -> None:
-    """Time the deferred Mamba-2 step beside vLLM and ReplaySSM, with write-backs and commits."""
+def mamba_deferred(quick: bool, as_json: bool) -> None:
     chosen = shapes.quick_shapes() if quick else shapes.all_shapes()
     row_of = partial(measure.measure, MAMBA)
     output.run(partial(time_shapes, chosen, row_of, GIB_NEEDED), render, as_json)

@@ -3,7 +3,7 @@
 from rich.console import Group
 
 from ebbtide.cli import output
-from ebbtide.cli.bench import MustsOption, describe, left_out, peer_cells, time_shapes
+from ebbtide.cli.bench import describe, left_out, peer_cells, time_shapes
 from ebbtide.cli.bench.prefill import contenders, shapes
 from ebbtide.cli.bench.prefill.measure import measure as measure_shape
 
@@ -21,8 +21,7 @@ HEADINGS = (
 )
 
 
-def prefill(quick: MustsOption = False, as_json: output.JsonOption = False) -> None:
-    """Time GDN and KDA prefill beside FlashInfer and vLLM's FlashKDA."""
+def prefill(quick: bool, as_json: bool) -> None:
     chosen = [*shapes.TARGETS, *([] if quick else shapes.REPORTED)]
     output.run(
         lambda progress: time_shapes(chosen, measure_shape, GIB_NEEDED, progress), render, as_json

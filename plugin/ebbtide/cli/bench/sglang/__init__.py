@@ -9,9 +9,7 @@ from ebbtide.cli.bench.sglang import shapes
 GIB_NEEDED = 24
 
 
-def sglang(as_json: output.JsonOption = False) -> None:
-    """Time decode, verify and prefill for GDN, KDA and Mamba-2 beside SGLang's kernels."""
-
+def sglang(as_json: bool) -> None:
     def compare(progress: Progress) -> output.Report:
         if not output.installed_version("sglang"):
             raise output.CommandError("SGLang isn't installed; the `sglang` extra brings it")

@@ -1,0 +1,130 @@
+"""The arguments of `ebbtide bench` and its subcommands."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from ebbtide_entry import loading
+from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption
+
+MustsOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
+
+app = typer.Typer(subcommand_metavar="[COMMAND]")
+
+
+class Scenario(StrEnum):
+    PLAIN = "plain"
+    MTP = "mtp"
+    PROMPT = "prompt"
+
+
+@app.callback(invoke_without_command=True)
+def bench(
+    context: typer.Context,
+    quick: Annotated[bool, typer.Option("--quick", help="Time only Qwen3.5-9B's layer.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the kernels beside every installed peer, after checking all outputs."""
+    if command := context.invoked_subcommand:
+        if quick or as_json:
+            context.fail(f"these options are for the kernels; those of {command} go after its name")
+        return
+    loading.require(as_json)
+    from ebbtide.cli.bench import bench
+
+    bench(quick, as_json)
+
+
+@app.command()
+def deferred(
+    quick: Annotated[bool, typer.Option("--quick", help="Time only the main shapes.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
+    loading.require(as_json)
+    from ebbtide.cli.bench.deferred import deferred
+
+    deferred(quick, as_json)
+
+
+@app.command()
+def prefill(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+    """Time GDN and KDA prefill beside FlashInfer and vLLM's FlashKDA."""
+    loading.require(as_json)
+    from ebbtide.cli.bench.prefill import prefill
+
+    prefill(quick, as_json)
+
+
+@app.command()
+def mamba(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+    """Time selective_state_update and each of its algorithms beside vLLM's and FlashInfer's."""
+    loading.require(as_json)
+    from ebbtide.cli.bench.mamba import mamba
+
+    mamba(quick, as_json)
+
+
+@app.command()
+def mamba_deferred(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+    """Time the deferred Mamba-2 step beside vLLM and ReplaySSM, with write-backs and commits."""
+    loading.require(as_json)
+    from ebbtide.cli.bench.mamba_deferred import mamba_deferred
+
+    mamba_deferred(quick, as_json)
+
+
+@app.command()
+def attention(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+    """Time FP8 paged attention beside vLLM's FlashAttention-3 and FlashInfer's XQA."""
+    loading.require(as_json)
+    from ebbtide.cli.bench.attention import attention
+
+    attention(quick, as_json)
+
+
+@app.command()
+def sglang(as_json: JsonOption = False) -> None:
+    """Time decode, verify and prefill for GDN, KDA and Mamba-2 beside SGLang's kernels."""
+    loading.require(as_json)
+    from ebbtide.cli.bench.sglang import sglang
+
+    sglang(as_json)
+
+
+def _size_option(description: str, usual: int, for_prompt: int) -> Any:
+    default = f"{usual}, or {for_prompt} for prompt"
+    return typer.Option(min=1, help=description, show_default=default)
+
+
+@app.command(context_settings=TAKES_ENGINE_OPTIONS)
+def engine(
+    context: typer.Context,
+    model: Annotated[str | None, typer.Option(help=MODEL_HELP)] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            help="A model's shape, with random weights: "
+            "qwen3.5-0.8b, qwen3.5-9b, qwen3.5-27b, nemotron-3-nano-4b.",
+            show_default="qwen3.5-9b",
+        ),
+    ] = None,
+    scenario: Annotated[
+        Scenario | None,
+        typer.Option(case_sensitive=False, help="Run only this one.", show_default="plain and mtp"),
+    ] = None,
+    requests: Annotated[int | None, _size_option("All sent at once.", 128, 1)] = None,
+    input_tokens: Annotated[int | None, _size_option("Per request.", 16, 32_000)] = None,
+    output_tokens: Annotated[int | None, _size_option("Per request.", 64, 1)] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 15,
+    as_json: JsonOption = False,
+) -> None:
+    """Time a whole model in vLLM with and without ebbtide, and count the requests that fit.
+
+    Other options go to the engine, in every run.
+    """
+    loading.require(as_json)
+    from ebbtide.cli.bench.engine import engine
+
+    engine(context, model, shape, scenario, requests, input_tokens, output_tokens, repeats, as_json)

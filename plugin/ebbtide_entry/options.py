@@ -1,0 +1,9 @@
+"""What the commands' declarations share."""
+
+from typing import Annotated
+
+import typer
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MODEL_HELP = "A Hugging Face model ID or a folder."
+TAKES_ENGINE_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
