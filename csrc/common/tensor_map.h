@@ -14,16 +14,33 @@ struct MappedAxis {
   int64_t stride;  // in bytes
 };
 
+// Null if the driver lacks it.
+template <typename Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function>(function);
+}
+
+// The runtime gives a thread its context at the first call that needs one, but the driver doesn't.
+// A context that the thread already has stays, since it may not be the primary one.
+inline cudaError_t ensure_context() {
+  static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  if (get_current && get_current(&context) == CUDA_SUCCESS && context) return cudaSuccess;
+  int device;
+  const cudaError_t status = cudaGetDevice(&device);
+  return status ? status : cudaSetDevice(device);
+}
+
 // Rows of `row_bytes` dense bytes, along three more axes. A box is `box_rows` rows of the first,
 // and lies in shared memory as one block of a SwizzledTile.
 inline cudaError_t describe_rows(CUtensorMap& map, void* data, int row_bytes,
                                  const MappedAxis (&axes)[3], int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (!encode) return cudaErrorInsufficientDriver;
+  if (const cudaError_t status = ensure_context()) return status;
 
   cuuint64_t extents[4] = {static_cast<cuuint64_t>(row_bytes)}, strides[3];
   for (int i = 0; i < 3; ++i) {
