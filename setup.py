@@ -52,7 +52,8 @@ def cuda_targets() -> list[str]:
             sys.exit(f"ebbtide: TORCH_CUDA_ARCH_LIST has {entry!r}; use forms like 9.0a or 8.0+PTX")
         if int(match[1]) >= 8:  # shared lists often name older GPUs too
             version = "".join(match.groups()[:3])
-            targets += [f"sm_{version}", *([f"compute_{version}"] if match[4] else [])]
+            code = "90a" if version == "90" else version  # prefill and attention need it
+            targets += [f"sm_{code}", *([f"compute_{version}"] if match[4] else [])]
     if not targets:
         sys.exit("ebbtide: TORCH_CUDA_ARCH_LIST must name compute capability 8.0 or newer")
     return list(dict.fromkeys(targets))
