@@ -28,6 +28,9 @@ auto with_pinned_dstate(int dstate, Run run, Other other) {
 template <typename Visit, typename P>
 EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
   visit(p.x.dtype, DType::kBFloat16);
+  visit(p.b.dtype, DType::kBFloat16);
+  visit(p.c.dtype, DType::kBFloat16);
+  visit(p.out.dtype, DType::kBFloat16);
   visit(p.dt.dtype, DType::kBFloat16);
   visit(p.a.dtype, DType::kFloat32);
   visit(p.x.stride[3], 2);

@@ -52,7 +52,7 @@ class Recurrence {
     const int n = route_.sequence, token = route_.first_token + own_token(), row = own_row();
     fetched_.step.fetch(p_, p_.dt.at(n, token, head_, row), head_, row);
     fetched_.x.fetch(p_.x.at(n, token, head_, row), p_.x.dtype);
-    if (p_.z) fetched_.z.fetch(p_.z.at(n, token, head_, row), p_.x.dtype);
+    if (p_.z) fetched_.z.fetch(p_.z.at(n, token, head_, row), p_.z.dtype);
     if (p_.d) fetched_.d.fetch(p_.d.at(head_, row), p_.d.dtype);
   }
 
@@ -60,7 +60,7 @@ class Recurrence {
     const float x = fetched_.x.value(p_.x.dtype), dt = fetched_.step.size(p_);
     item_ = {dt * x, is_tied() ? fetched_.step.decay(p_, dt) : dt,
              __fmul_rn(fetched_.d.value(p_.d.dtype), x),
-             p_.z ? silu(fetched_.z.value(p_.x.dtype)) : 1.f,
+             p_.z ? silu(fetched_.z.value(p_.z.dtype)) : 1.f,
              route_.destination(p_, own_token(), fetched_.destination)};
   }
 
@@ -80,7 +80,7 @@ class Recurrence {
       }
       if (has_item()) {
         char* out = p_.out.at(route_.sequence, route_.first_token + own_token(), head_, own_row());
-        store_float(out, p_.x.dtype, (y + item_.skip) * item_.gate);
+        store_float(out, p_.out.dtype, (y + item_.skip) * item_.gate);
       }
       const int next = first_ + kPassTokens;
       if (next >= route_.length) return;

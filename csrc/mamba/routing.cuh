@@ -96,7 +96,7 @@ __device__ inline bool runs(const Update& p, const Route& route, int head) {
   for (int t = 0; t < route.length; ++t) {
 #pragma unroll 1
     for (int row = threadIdx.x; row < p.sizes.dim; row += blockDim.x) {
-      store_float(p.out.at(route.sequence, route.first_token + t, head, row), p.x.dtype,
+      store_float(p.out.at(route.sequence, route.first_token + t, head, row), p.out.dtype,
                   not_a_number());
     }
   }

@@ -149,13 +149,12 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
   p.pool.scales = with_unit_axis(p.pool.scales, 1);
   p.rounding = rounding_of(rand_seed, philox_rounds, state);
 
-  const ScalarType type = x.scalar_type();
   p.x = layout.view(in("x", x).floating(), heads, dim);
   p.dt = layout.view(in("dt", dt).floating(), heads, dim);
-  p.b = layout.view(in("B", b).typed(type, "of x's dtype"), p.sizes.groups, dstate);
-  p.c = layout.view(in("C", c).typed(type, "of x's dtype"), p.sizes.groups, dstate);
-  if (z) p.z = layout.view(in("z", *z).typed(type, "of x's dtype"), heads, dim);
-  p.out = layout.view(in("out", out).typed(type, "of x's dtype").writable(), heads, dim);
+  p.b = layout.view(in("B", b).floating(), p.sizes.groups, dstate);
+  p.c = layout.view(in("C", c).floating(), p.sizes.groups, dstate);
+  if (z) p.z = layout.view(in("z", *z).floating(), heads, dim);
+  p.out = layout.view(in("out", out).floating().writable(), heads, dim);
   require_own_memory(out, b, c);
   p.a = Argument("A", a, state).floating().shaped({heads, dim, dstate}).view<3>();
   if (d) p.d = Argument("D", *d, state).floating().shaped({heads, dim}).view<2>();

@@ -40,8 +40,8 @@ class SharedVectors {
       const unsigned position = position_of(channel);
 #pragma unroll
       for (int t = 0; t < kPassTokens; ++t) {
-        staged_.b[t][position] = fetched_[t].b.value(p_.x.dtype);
-        staged_.c[t][position] = fetched_[t].c.value(p_.x.dtype);
+        staged_.b[t][position] = fetched_[t].b.value(p_.b.dtype);
+        staged_.c[t][position] = fetched_[t].c.value(p_.c.dtype);
       }
       channel += threads_;
       if (channel < kWidth) fetch_channel(channel);
@@ -73,7 +73,7 @@ class SharedVectors {
     for (int t = 0; t < kPassTokens; ++t, b += p_.b.stride[1], c += p_.c.stride[1]) {
       fetched_[t] = {};
       if (channel >= p_.sizes.dstate || first_ + t >= route_.length) continue;
-      fetched_[t].b.fetch(b, p_.x.dtype), fetched_[t].c.fetch(c, p_.x.dtype);
+      fetched_[t].b.fetch(b, p_.b.dtype), fetched_[t].c.fetch(c, p_.c.dtype);
     }
   }
 

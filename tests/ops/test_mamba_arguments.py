@@ -32,7 +32,6 @@ COMMON = {
     "x must be float32, bfloat16 or float16": changed("x", torch.Tensor.double),
     "dt must have shape": changed("dt", lambda x: x[:3]),
     "A must have shape": changed("A", lambda x: x[:3]),
-    "B must be of x's dtype": changed("B", torch.Tensor.float),
     "C must have shape": changed("C", lambda x: x[:, :1]),
     "D must have shape": changed("D", lambda x: x[:3]),
     "dt_bias must be float32": changed("dt_bias", torch.Tensor.int),
@@ -42,7 +41,6 @@ COMMON = {
     "state must have its address and strides aligned": changed("state", misaligned),
     "state must be float32": changed("state", torch.Tensor.double),
     "out is written to": changed("out", lambda x: x[:1].expand(x.shape)),
-    "out must be of x's dtype": changed("out", torch.Tensor.float),
     "out can't be B or C": lambda a: {"out": a["B"].as_strided((4, 4, 80), (320, 80, 1))},
     "cu_seqlens must have one more entry": changed("cu_seqlens", lambda x: x[:0]),
     "rand_seed needs a float16 or bfloat16 state": lambda a: {"rand_seed": seed(a)},
@@ -52,6 +50,7 @@ COMMON = {
 }
 OWN = {
     "update": {
+        "B must be float32, bfloat16 or float16": changed("B", torch.Tensor.int),
         "z must have shape": lambda a: {"z": a["B"]},
         "algorithm must be 'auto', .* got 'diagonal'": lambda a: {"algorithm": "diagonal"},
         "backend must be one of": lambda a: {"backend": "triton"},
@@ -89,6 +88,8 @@ OWN = {
         },
     },
     "deferred": {
+        "B must be of x's dtype": changed("B", torch.Tensor.float),
+        "out must be of x's dtype": changed("out", torch.Tensor.float),
         "multiples of 16 up to 128 and 256, got 72": changed("state", lambda x: x[:, :, :72]),
         "arrivals needs 4 elements": changed("arrivals", lambda x: x[:3]),
         "arrivals must be int32": changed("arrivals", torch.Tensor.long),

@@ -99,6 +99,15 @@ def test_a_gate_and_weights_that_differ_everywhere(weight_dtype, dstate, ssu):
     check(arguments | {"z": torch.randn_like(arguments["x"])})
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("names", ["B C", "B", "C", "x", "z", "out"])
+def test_each_tensor_has_a_type_of_its_own(names, dtype, ssu):
+    arguments = ssu(**VERIFY)
+    if names == "z":
+        arguments["z"] = arguments["x"].flip(0)
+    check(arguments | {name: 1.01 * arguments[name].to(dtype) for name in names.split()})
+
+
 def test_every_axis_may_be_strided(ssu):
     arguments = ssu(**VERIFY)
     for name, value in arguments.items():
