@@ -160,8 +160,8 @@ class Workload {
     std::vector<int> rows(c.batch), cursors;
     std::iota(rows.begin(), rows.end(), 0);
     for (int length = c.log_entries / 2; const int row : rows) {
-      cursors.insert(cursors.end(), {length, 1, 0, 0});
-      if (log::writes_back(length, true, row, c.tokens, c.log_entries)) length = 0;
+      cursors.insert(cursors.end(), {length, 0, 0, 0});
+      if (log::writes_back(length, 0, c.tokens, c.log_entries)) length = 0;
       length += std::max(1, (7 * c.tokens + row % 5 * 2 + 1) / 10);
     }
     const size_t keys = c.batch * c.key_heads * c.log_entries, entries = keys * c.group;

@@ -153,7 +153,7 @@ cudaError_t run_decode(const Params& p, const Partials& partials, const Device& 
     if (const auto status = describe_cache(maps, p, decode_keys(p.head_size))) return status;
   }
   return with_head_size(p.head_size, [&]<int D>() {
-    static_assert(sizeof(DecodeShared<D>) <= 99 << 10, "sm_89 and sm_120 allow no more");
+    static_assert(sizeof(DecodeShared<D>) <= kPortableSharedBytes);
     const Launch shape{.grid = dim3(device.multiprocessors),
                        .threads = kDecodeThreads,
                        .shared_bytes = sizeof(DecodeShared<D>),

@@ -27,6 +27,13 @@ class Scalar {
     return dtype == DType::kFloat16 ? half : __uint_as_float(wide_ | narrow_ << 16);
   }
 
+  // Keeps the compiler from moving value() up to a conditional fetch, where it would wait for it.
+  __device__ Scalar here() const {
+    Scalar same = *this;
+    asm volatile("" : "+r"(same.narrow_)::"memory");
+    return same;
+  }
+
  private:
   uint32_t wide_ = 0;
   uint32_t narrow_ = 0;

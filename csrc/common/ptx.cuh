@@ -19,12 +19,22 @@
 
 namespace ebbtide::ptx {
 
+// Lets the next kernel start early, if it asks to.
+__device__ inline void admit_next_kernel() {
+  EBBTIDE_SM90_ASM("griddepcontrol.launch_dependents;" :: : "memory");
+}
+
 // Waits until the kernels ahead in the stream have ended, then lets the next one start early.
 __device__ inline void follow_previous_kernel() {
   EBBTIDE_SM90_ASM("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" :: : "memory");
 }
 
 // Global memory
+
+// atomicMax() without its code to combine a warp's lanes, which takes registers.
+__device__ inline void raise_to(int* address, int value) {
+  asm volatile("red.global.max.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
 
 __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -316,6 +326,12 @@ __device__ inline uint32_t round_stochastically(float low, float high, uint32_t 
 __device__ inline float truncate_to_tf32(float value) {
   asm volatile("and.b32 %0, %0, 0xffffe000;" : "+f"(value));
   return value;
+}
+
+__device__ inline float round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
 }
 
 // sums[16 x 8] += a[16 x 8] b[8 x 8], of which only each value's top 19 bits count.

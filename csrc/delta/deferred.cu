@@ -29,6 +29,8 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
   constexpr DeferredShape kOne{1, kShortStep, true}, kLong{1, log::kMaxEntries, true};
   constexpr DeferredShape kGeneral{1, log::kMaxEntries, false};
   return with_float_type(p.state.dtype, [&]<typename State>() {
+    static_assert(sizeof(DeferredShared<State, false, kGeneral>) <= kPortableSharedBytes);
+    static_assert(sizeof(DeferredShared<State, true, kGeneral>) <= kPortableSharedBytes);
     return p.gates.per_channel
                ? first_of.template operator()<State, true, kOne, kGeneral>()
                : first_of.template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();

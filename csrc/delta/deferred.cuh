@@ -49,6 +49,8 @@ __global__ void __launch_bounds__(log::kThreads, 2)
   __builtin_assume(sequence.length > 0 && sequence.length <= kShape.tokens);
 
   const int logged = log::length_within(committed.length, log);
+  const int first_entry =
+      log::writes_back(logged, committed.cut, sequence.length, log.capacity) ? 0 : logged;
   Cta cta{p, conv, norm, log, plan, shared, sequence, row, logged, warp, begin_member};
   if (clustered && threadIdx.x == 0) {
     shared.keys_mail.expect((2 * p.key_dim - cta.own_keys()) * sequence.length * sizeof(float));
@@ -61,8 +63,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     if (!kShape.buffered() && cta.has_tile()) tile.fetch();
     __syncthreads();
 
-    const bool writes_back =
-        log::writes_back(logged, committed.has_wrapped, row, sequence.length, log.capacity);
+    const bool writes_back = first_entry < logged;
     if (clustered && first_round) cta.exchange_keys();
     if (!kPerChannel && first_round) cta.multiply_logged_keys();
 #pragma unroll 1
@@ -70,11 +71,10 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     cta.run_heads(tile, writes_back);
     __syncthreads();
 
-    const int first_entry = writes_back ? 0 : logged;
     cta.write_outputs();
     cta.append(first_entry);
     if (blockIdx.x + blockIdx.y + threadIdx.x == 0) {
-      log.rows.cursors[row].pending = {first_entry, sequence.length};
+      log::record_step(log, row, sequence.length, writes_back);
     }
     if (kShape.pinned || cta.first_member + 1 == end_member) return;
     __syncthreads();

@@ -94,7 +94,8 @@ struct Tensors {
             u.data<uint16_t>() + start(updates),
             s.data<float>() + start(scales),
             d.data<float>() + start(decays),
-            static_cast<int>(capacity)};
+            static_cast<int>(capacity),
+            static_cast<int>(index)};
   }
 };
 

@@ -59,6 +59,7 @@ struct Layers {
     require_head_sizes("states", work.heads, work.per_channel);
     require(std::ssize(states) == tensors.layers(), "states must hold a pool for each of log's ",
             tensors.layers(), " layers, got ", std::ssize(states));
+    work.layers = states.size();
     work.pool_slots = std::min<int64_t>(first.size(0), INT_MAX);
     work.null_slot = null_slot >= 0 && null_slot <= INT_MAX ? null_slot : -1;
     const Shape shape{first.size(0), first.size(1), first.size(2), first.size(3)};
@@ -77,7 +78,6 @@ struct Layers {
     WriteOut part = work;
     for (int first = 0; first < std::ssize(pools); first += kLayersPerLaunch) {
       if (first > 0) part.log = layer(first, work.log.rows, anchor);
-      part.first_layer = first;
       part.layers = std::min<int64_t>(kLayersPerLaunch, std::ssize(pools) - first);
       std::copy_n(pools.begin() + first, part.layers, part.pools);
       part.slots.data = work.slots.at(first);
@@ -150,8 +150,8 @@ void fold_step(std::vector<Tensor> states, Tensor keys, Tensor updates, Tensor s
 STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
   define_with_check(m, "commit_log(Tensor(a!) cursors, Tensor? log_rows, Tensor? num_accepted)");
   define_with_check(m,
-                    "write_log_states(Tensor(a!)[] states, Tensor keys, Tensor updates, "
-                    "Tensor scales, Tensor decays, Tensor(b!) cursors, Tensor? log_rows, "
+                    "write_log_states(Tensor(a!)[] states, Tensor(c!) keys, Tensor(d!) updates, "
+                    "Tensor(e!) scales, Tensor(f!) decays, Tensor(b!) cursors, Tensor? log_rows, "
                     "Tensor? slots, Tensor? destinations, Tensor? rewind, int null_slot, "
                     "Tensor? rand_seed=None, int philox_rounds=10)");
   define_with_check(m,

@@ -26,6 +26,13 @@ __device__ inline int length_within(int length, const Log& log) {
   return min(max(length, 0), log.capacity);
 }
 
+// One thread of a layer's step.
+__device__ inline void record_step(const Log& log, int row, int tokens, bool wrote_back) {
+  Cursor::Pending& pending = log.rows.cursors[row].pending;
+  pending.count = tokens;
+  if (wrote_back) ptx::raise_to(&pending.folded_layers, log.layer + 1);
+}
+
 // The entries of one value head in one row. A whole log has fewer than 2^31.
 class HeadLog {
  public:

@@ -5,15 +5,24 @@
 namespace ebbtide::log {
 namespace {
 
+// Sequences that start a log together cut their first rounds by their rank among a warp's starters,
+// so that they write back in different steps. One that starts alone cuts nothing, in any row.
 __global__ void commit_kernel(const Rows rows, const View<1> accepted, const int sequences) {
   const int sequence = blockIdx.x * kThreads + threadIdx.x;
   const int row = sequence < sequences ? row_of(rows, sequence) : kNoRow;
-  if (row == kNoRow) return;
-  const auto [committed, pending] = rows.cursors[row];
+  const auto [committed, pending] = row == kNoRow ? Cursor{} : rows.cursors[row];
+  const bool starts = pending.count > 0 && committed.length <= 0;
+  const unsigned earlier_lanes = (1u << threadIdx.x % kWarpSize) - 1;
+  const int rank = __popc(__ballot_sync(kAllLanes, starts) & earlier_lanes);
   if (pending.count <= 0) return;
-  const int kept = accepted ? load_index(accepted.at(sequence)) : pending.count;
-  const bool has_wrapped = committed.has_wrapped || pending.first < committed.length;
-  rows.cursors[row] = {{pending.first + min(max(kept, 1), pending.count), has_wrapped}, {}};
+  const int wanted = accepted ? load_index(accepted.at(sequence)) : pending.count;
+  const int kept = min(max(wanted, 1), pending.count);
+  // With its bits reversed, neighbouring ranks stay apart in a short log too.
+  static_assert(kMaxEntries == 1 << 4);
+  const int cut = __brev(rank) >> 28;
+  Cursor::Committed next{kept, starts ? cut : 0};
+  if (!starts && !pending.folded_layers) next = {committed.length + kept, committed.cut};
+  rows.cursors[row] = {next, {}};
 }
 
 // A sequence's work in one layer, if `row` is one.
@@ -38,15 +47,20 @@ __device__ Job fold_of(const WriteOut& work, int layer, int sequence, bool track
   return {sequence, source, destination, min(last, work.log.capacity - 1) + 1};
 }
 
+__device__ int source_of(const WriteOut& work, int layer, int sequence) {
+  return work.slots ? load_index(work.slots.at(layer, sequence)) : sequence;
+}
+
 __device__ Job job_of(const WriteOut& work, int layer, int sequence) {
   if (sequence >= work.sequences) return {};
-  const int row = row_of(work.log.rows, sequence);
-  const int source = work.slots ? load_index(work.slots.at(layer, sequence)) : sequence;
+  const int row = row_of(work.log.rows, sequence), source = source_of(work, layer, sequence);
   const int destination =
       work.destinations ? load_index(work.destinations.at(layer, sequence)) : source;
   const int rewind = work.rewind ? max(load_index(work.rewind.at(sequence)), 0) : 0;
   if (row == kNoRow || !is_slot(work, source) || !is_slot(work, destination)) return {};
-  const int length = length_within(work.log.rows.cursors[row].committed.length, work.log);
+  const auto [committed, pending] = work.log.rows.cursors[row];
+  const bool is_folded = work.log.layer + layer < pending.folded_layers;
+  const int length = is_folded ? 0 : length_within(committed.length, work.log);
   if (work.destinations ? destination == source : length == 0) return {};
   return {row, source, destination, max(length - rewind, -1)};
 }
@@ -103,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 2)
           const float nan = not_a_number();
           const Chunk lost = {{{nan, nan, nan, nan}, {nan, nan, nan, nan}}};
           const uint3 name =
-              make_uint3(head * kWarps + warp, job.destination, work.first_layer + layer);
+              make_uint3(head * kWarps + warp, job.destination, work.log.layer + layer);
           source.for_each_chunk([&](int i) {
             target.store(i, job.entries < 0 ? lost : fold(source.chunk(i), i), work.rounding, name);
           });
@@ -115,9 +129,38 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+// Moves `count` entries from `first` on to the front, in each layer and head of a row. An entry has
+// `words` words, and a thread takes the same word of them all.
+__device__ void move_to_front(const WriteOut& work, void* array, int heads, int words, int row,
+                              int first, int count) {
+  const Log& log = work.log;
+  for (int64_t i = threadIdx.x; i < int64_t{work.layers} * heads * words; i += kThreads) {
+    const int64_t layer = i / words / heads, head = i / words % heads;
+    uint32_t* word = static_cast<uint32_t*>(array) + i % words +
+                     ((layer * log.rows.count + row) * heads + head) * log.capacity * words;
+    for (int entry = 0; entry < count; ++entry) word[entry * words] = word[(first + entry) * words];
+  }
+}
+
+// A CTA to each sequence. A step that awaits its commit keeps its entries.
 __global__ void clear_kernel(const __grid_constant__ WriteOut work) {
-  const Job job = job_of(work, 0, blockIdx.x * kThreads + threadIdx.x);
-  if (job.row != kNoRow) work.log.rows.cursors[job.row] = {};
+  const Log& log = work.log;
+  const int row = row_of(log.rows, blockIdx.x);
+  if (row == kNoRow || !is_slot(work, source_of(work, 0, blockIdx.x))) return;
+  const auto [committed, pending] = log.rows.cursors[row];
+  const int first = pending.folded_layers ? 0 : length_within(committed.length, log);
+  if (const int count = min(pending.count, log.capacity - first); first > 0 && count > 0) {
+    const auto [key_heads, group, key_dim, value_dim] = work.heads;
+    const auto move = [&](void* array, int heads, int words) {
+      move_to_front(work, array, heads, words, row, first, count);
+    };
+    move(log.keys, key_heads, key_dim / 2);
+    move(log.updates, key_heads * group, value_dim / 2);
+    move(log.scales, key_heads * group, 1);
+    move(log.decays, key_heads * group, work.per_channel ? key_dim : 1);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) log.rows.cursors[row] = {{}, {0, pending.count}};
 }
 
 }  // namespace
@@ -144,7 +187,7 @@ cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream
 }
 
 cudaError_t run_clear(const WriteOut& work, cudaStream_t stream) {
-  return launch(clear_kernel, {ceil_div(work.sequences, kThreads), kThreads}, stream, work);
+  return launch(clear_kernel, {dim3(work.sequences), kThreads}, stream, work);
 }
 
 }  // namespace ebbtide::log

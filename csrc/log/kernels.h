@@ -27,7 +27,6 @@ struct WriteOut {
   // after entry `last`, and to its destination after entry `tracked`.
   View<1> last, tracked;
   Rounding rounding;
-  int first_layer;
   int layers;
   int sequences;
   int pool_slots;
@@ -36,7 +35,7 @@ struct WriteOut {
 
 cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream_t stream);
 
-// Empties the logs of the sequences that `work` writes in place.
+// Drops the committed entries of the sequences that `work`, which has every layer, writes in place.
 cudaError_t run_clear(const WriteOut& work, cudaStream_t stream);
 
 }  // namespace ebbtide::log

@@ -23,21 +23,20 @@ struct alignas(16) Cursor {
   // Steps only read this half, so every layer decides alike.
   struct alignas(8) Committed {
     int length;
-    int has_wrapped;  // there has been a write-back
+    int cut;  // by which this round ends early, in kMaxEntries-ths of the capacity
   } committed;
-  // Steps only write this half, every layer with the same values.
+  // Steps only write this half.
   struct alignas(8) Pending {
-    int first;
+    // 0, or the step wrote back in the layers before this one, and its entries start at 0.
+    int folded_layers;
     int count;
   } pending;
 };
 
-// Whether a step folds the log into the checkpoint and appends from entry 0. A row's first round is
-// cut short, so that requests which start together don't write back together.
-EBBTIDE_HOST_DEVICE constexpr bool writes_back(int length, bool has_wrapped, unsigned row,
-                                               int tokens, unsigned capacity) {
-  const int limit = has_wrapped ? capacity : capacity - row % capacity;
-  return length > 0 && length + tokens > limit;
+// Whether a step folds the log into the checkpoint and appends from entry 0.
+EBBTIDE_HOST_DEVICE constexpr bool writes_back(int length, unsigned cut, int tokens,
+                                               unsigned capacity) {
+  return length > 0 && length + tokens > static_cast<int>(capacity - cut * capacity / kMaxEntries);
 }
 
 // Which row of the log belongs to each sequence.
@@ -55,6 +54,7 @@ struct Log {
   float* scales;      // [row, value head, entry]
   float* decays;      // [row, value head, entry, 1 or key channel]
   int capacity;
+  int layer;
   View<2> conv_scratch;  // [row, channel], with the conv state's columns; takes a step's history
 };
 

@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
                     ? blockIdx.x
                     : atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
     }
-    const bool writes_back =
-        log::writes_back(logged, committed.has_wrapped, row, sequence.length, log.capacity);
+    const bool writes_back = log::writes_back(logged, committed.cut, sequence.length, log.capacity);
     const int first_entry = writes_back ? 0 : logged;
     cta.find_overlaps();
     cta.append_updates(first_entry);
@@ -57,7 +56,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
 
     cta.run_tiles(writes_back);
     if (blockIdx.x + blockIdx.y + threadIdx.x == 0) {
-      log.rows.cursors[row].pending = {first_entry, sequence.length};
+      log::record_step(log, row, sequence.length, writes_back);
     }
   }
 }
@@ -75,6 +74,7 @@ cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, c
                     {grid, log::kThreads, 1, sizeof(DeferredShared<State, Shape>)}, stream, p, conv,
                     log, plan);
     };
+    static_assert(sizeof(DeferredShared<State, kAnyStep>) <= kPortableSharedBytes);
     const auto general = [&] { return run.template operator()<kAnyStep>(); };
     const auto pinned = [&]<int DState>() {
       constexpr DeferredShape kShape = usual_step(DState);

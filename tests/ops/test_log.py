@@ -201,20 +201,8 @@ def test_a_damaged_cursor_stays_within_its_row(device):
     for entries in arguments["log"][:-1]:
         entries.nan_to_num_(0.5)
     arguments["log"].lengths[arguments["log_rows"]] = ints([-5, 2**31 - 1], device)
+    arguments["log"].cursors[:, 1] = -1
     assert_correct(deferred_delta_step, arguments)
-
-
-def test_requests_that_start_together_write_back_apart(device):
-    arguments = DeltaCase(lengths=(1,) * 16, key_dim=16, value_dim=16).deferred(device)
-    log, counts = arguments["log"], []
-    log.cursors.zero_()
-    arguments["log_rows"] = ints(range(16), device)
-    for _ in range(40):
-        before = arguments["state"][1:].clone()
-        deferred_delta_step(**arguments)
-        commit_log(log)
-        counts.append(int((arguments["state"][1:] != before).flatten(1).any(1).sum()))
-    assert counts == [0] + [1] * 39
 
 
 def test_a_commit_clamps_its_count_and_takes_effect_once(device):

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ebbtide.ops.library import register_reference
 from ebbtide.reference import log as reference
-
-MAX_ENTRIES = 16
+from ebbtide.reference.log import MAX_ENTRIES
 
 register_reference("commit_log", reference.commit_log)
 register_reference("write_log_states", reference.write_log_states)
@@ -94,6 +93,8 @@ def flush_log(
 ) -> None:
     """Brings checkpoints up to the last committed token, and empties their logs.
 
+    A step that awaits its commit keeps its tokens.
+
     Args:
         states: Each layer's pool, `[pool_slots, value_heads, V, K]`.
         log_rows: int32 `[sequences]`; a negative one is skipped. By default, every row.
@@ -124,7 +125,8 @@ def export_states(
     Args:
         destinations: As `slots`. Padding, or the sequence's own slot, is skipped.
         rewind: int32 `[sequences]`: how many of the last committed tokens to leave out. Those of
-            the last step can always be; a state from before the checkpoint is written as NaN.
+            the last commit can be until the next step or flush; a state from before the
+            checkpoint is written as NaN.
     """
     torch.ops.ebbtide.write_log_states.default(
         list(states),

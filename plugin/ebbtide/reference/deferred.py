@@ -49,7 +49,7 @@ class _Step:
         return convolve_heads(self.batch, inputs, *self._conv, bias, scratch=scratch)
 
     def sequences(
-        self, rand_seed: Tensor | None = None
+        self, layer: int, rand_seed: Tensor | None = None
     ) -> Iterator[tuple[Tensor, log.Entries, Iterator[tuple[int, int]]]]:
         """Yields each one's state and log, and the entry and position of each of its tokens."""
         batch, rounding = self.batch, Rounding(rand_seed)
@@ -59,7 +59,7 @@ class _Step:
             entries = log.Entries(*(x[row] for x in self._entries))
             committed = log.committed_length(self._cursors, row, self._capacity)
             current = entries.fold(self._pool[slot], committed)
-            first = log.begin_step(self._cursors, row, length, self._capacity)
+            first = log.begin_step(self._cursors, row, layer, length, self._capacity)
             if first < committed:
                 self._pool[slot] = rounding(current, self._pool.dtype)
             yield current, entries, enumerate(range(start, start + length), first)
@@ -114,7 +114,7 @@ def deferred_delta_step(
     group = v.shape[1] // k.shape[1]
 
     o = torch.zeros_like(v)
-    for current, entries, tokens in step.sequences():
+    for current, entries, tokens in step.sequences(layer):
         for entry, t in tokens:
             query, key = (x[t].repeat_interleave(group, 0)[:, None] for x in (q, k))
             current = current * decay[t, :, None]
@@ -168,7 +168,7 @@ def deferred_mamba_step(
     decay = (A[:, None] * sizes).exp()
 
     y = torch.zeros_like(x)
-    for current, entries, tokens in step.sequences(rand_seed):
+    for current, entries, tokens in step.sequences(layer, rand_seed):
         for entry, t in tokens:
             current = ssu.advance(current, x[t], sizes[t], decay[t, :, None], B[t])
             y[t] = ssu.read_out(current, x[t], C[t], None if D is None else D[:, None])

@@ -1,5 +1,7 @@
 """The ops on a log, with the arguments of their schemas, and what a deferred step does to one."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,7 +9,10 @@ from torch import Tensor
 
 from ebbtide.reference.rounding import Rounding
 
+MAX_ENTRIES = 16
 NO_ROW = -1
+WARP = 32  # sequences, among which those that start together are spread
+CUTS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)  # by their rank there
 
 
 class Entries(NamedTuple):
@@ -47,25 +52,41 @@ def committed_length(cursors: Tensor, row: int, capacity: int) -> int:
     return min(max(int(cursors[row, 0]), 0), capacity)
 
 
-def begin_step(cursors: Tensor, row: int, tokens: int, capacity: int) -> int:
+def begin_step(cursors: Tensor, row: int, layer: int, tokens: int, capacity: int) -> int:
     """Where the step's entries start. That is 0 if the log is first folded into the checkpoint."""
-    length, has_wrapped = committed_length(cursors, row, capacity), bool(cursors[row, 1])
-    limit = capacity if has_wrapped else capacity - row % capacity
-    first = 0 if length + tokens > limit else length
-    cursors[row, 2], cursors[row, 3] = first, tokens
-    return first
+    length, (_, cut, folded_layers, _) = committed_length(cursors, row, capacity), cursors[row]
+    cursors[row, 3] = tokens
+    if length == 0 or length + tokens <= capacity - int(cut) * capacity % 2**32 // MAX_ENTRIES:
+        return length
+    folded_layers.clamp_(min=layer + 1)
+    return 0
 
 
 def commit_log(cursors: Tensor, log_rows: Tensor | None, num_accepted: Tensor | None) -> None:
+    starters: Counter[int] = Counter()
     for sequence, row in enumerate(rows_of(cursors, log_rows)):
         if row == NO_ROW:
             continue
-        length, has_wrapped, first, pending = cursors[row].tolist()
-        if pending > 0:
-            kept = (
-                pending if num_accepted is None else int(num_accepted[sequence].clamp(1, pending))
-            )
-            cursors[row] = torch.tensor([first + kept, has_wrapped or first < length, 0, 0])
+        length, cut, folded_layers, pending = cursors[row].tolist()
+        if pending <= 0:
+            continue
+        if length <= 0:
+            length, cut = 0, CUTS[starters[sequence // WARP] % MAX_ENTRIES]
+            starters[sequence // WARP] += 1
+        elif folded_layers:
+            length = cut = 0
+        kept = pending if num_accepted is None else int(num_accepted[sequence].clamp(1, pending))
+        cursors[row] = torch.tensor([length + kept, cut, 0, 0])
+
+
+def drop_committed(entries: Sequence[Tensor], cursors: Tensor, row: int) -> None:
+    """A step that awaits its commit keeps its entries, which move to the front."""
+    _, _, folded_layers, pending = cursors[row].tolist()
+    first = 0 if folded_layers else committed_length(cursors, row, entries[0].shape[3])
+    for array in entries:
+        kept = array[:, row, :, first : first + pending].clone()
+        array[:, row, :, : kept.shape[2]] = kept
+    cursors[row, :3] = 0
 
 
 def write_log_states(
@@ -83,6 +104,9 @@ def write_log_states(
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
 ) -> None:
+    def is_slot(slot: int) -> bool:
+        return 0 <= slot < len(states[0]) and slot != null_slot
+
     rounding = Rounding(rand_seed)
     rows, in_place = rows_of(cursors, log_rows), destinations is None
     sources = (torch.arange(len(rows)) if slots is None else slots).expand(len(states), -1)
@@ -90,18 +114,18 @@ def write_log_states(
     for sequence, row in enumerate(rows):
         if row == NO_ROW:
             continue
-        length = committed_length(cursors, row, keys.shape[3])
-        count = length - (0 if rewind is None else max(int(rewind[sequence]), 0))
+        left_out = 0 if rewind is None else max(int(rewind[sequence]), 0)
         for layer, pool in enumerate(states):
+            length = 0 if layer < cursors[row, 2] else committed_length(cursors, row, keys.shape[3])
             source, target = int(sources[layer, sequence]), int(targets[layer, sequence])
-            usable = all(0 <= slot < len(pool) and slot != null_slot for slot in (source, target))
-            if not usable or (length == 0 if in_place else source == target):
+            if not is_slot(source) or not is_slot(target):
                 continue
-            entries = Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
-            state = rounding(entries.fold(pool[source], count), pool.dtype)
-            pool[target] = state if count >= 0 else torch.nan
-            if in_place and layer == 0:
-                cursors[row] = 0
+            if length > 0 if in_place else source != target:
+                entries = Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
+                state = rounding(entries.fold(pool[source], length - left_out), pool.dtype)
+                pool[target] = state if length >= left_out else torch.nan
+        if in_place and is_slot(int(sources[0, sequence])):
+            drop_committed((keys, updates, scales, decays), cursors, row)
 
 
 def fold_step(
