@@ -44,6 +44,19 @@ __device__ inline Sequence load_sequence(const Routing& routing, int index) {
   return {index, begin, end - begin, column, first_slot, start_slot};
 }
 
+// The last sequence for which starts_by(index, first token) holds, or else the first.
+template <typename StartsBy>
+__device__ inline Sequence find_sequence(const Routing& routing, StartsBy starts_by) {
+  int low = 0;
+  for (int high = routing.sequences; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    const int begin = routing.cu_seqlens ? load_index(routing.cu_seqlens.at(middle))
+                                         : middle * routing.uniform_length;
+    starts_by(middle, min(max(begin, 0), routing.tokens)) ? low = middle : high = middle;
+  }
+  return load_sequence(routing, low);
+}
+
 // For kernels that share each sequence among CTAs, in runs of `Tokens`. Sequence n's runs are
 // numbered from first_token / Tokens + n, which leaves at most one number unused before the next.
 struct Run {
@@ -59,18 +72,9 @@ inline int64_t count_runs(const Routing& routing) {
 // If cu_seqlens ever decreases, some runs may not be found, but none is found twice.
 template <int Tokens>
 __device__ inline Run find_run(const Routing& routing, int number) {
-  const auto first_number = [&](int index) {
-    const int begin = routing.cu_seqlens ? load_index(routing.cu_seqlens.at(index))
-                                         : index * routing.uniform_length;
-    return min(max(begin, 0), routing.tokens) / Tokens + index;
-  };
-  int low = 0;
-  for (int high = routing.sequences; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    first_number(middle) <= number ? low = middle : high = middle;
-  }
-  const Sequence sequence = load_sequence(routing, low);
-  const int run = number - (sequence.first_token / Tokens + low);
+  const Sequence sequence = find_sequence(
+      routing, [&](int index, int begin) { return begin / Tokens + index <= number; });
+  const int run = number - (sequence.first_token / Tokens + sequence.index);
   return {sequence, run < 0 ? sequence.length : run * Tokens};
 }
 

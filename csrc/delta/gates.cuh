@@ -1,4 +1,4 @@
-// A token's gates and L2 norm.
+// A token's gates and norms.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -46,13 +46,32 @@ __device__ inline float gate_of(const Norm& norm, float z) {
   return norm.sigmoid_gate ? Sigmoid(z) : silu<Sigmoid>(z);
 }
 
+// Where a row's squares overflow, the norm takes them again of its values times this.
+constexpr float kNormShrink = 0x1p-70f;
+
+// What the RMS norm multiplies a lane's row of `size` by. A whole warp calls sum_squares(unit) for
+// the sum of the squares of its values times `unit`.
+template <typename SumSquares>
+__device__ inline float norm_factor(const Norm& norm, int size, SumSquares sum_squares) {
+  const float factor = rsqrtf(__fdividef(sum_squares(1.f), size) + norm.eps);
+  if (!__any_sync(kAllLanes, factor == 0)) [[likely]]
+    return factor;
+  const float shrunk = rsqrtf(__fdividef(sum_squares(kNormShrink), size));
+  return factor == 0 ? kNormShrink * shrunk : factor;
+}
+
+// NaN where the sum has overflowed, since zeros would pass for a result.
+__device__ inline float inverse_length(float squares) {
+  return fmaf(0.f, squares, rsqrtf(squares + kL2Epsilon));
+}
+
 // What q and k are multiplied by, given their sums of squares.
 __device__ inline float q_scale_of(const Params& p, float squares) {
-  return p.l2_norm ? p.scale * rsqrtf(squares + kL2Epsilon) : p.scale;
+  return p.l2_norm ? p.scale * inverse_length(squares) : p.scale;
 }
 
 __device__ inline float k_scale_of(const Params& p, float squares) {
-  return p.l2_norm ? rsqrtf(squares + kL2Epsilon) : 1.f;
+  return p.l2_norm ? inverse_length(squares) : 1.f;
 }
 
 }  // namespace ebbtide::delta

@@ -11,11 +11,16 @@ namespace ebbtide::delta {
 cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
                           const Device& device, cudaStream_t stream);
 
-// To a dense [tokens, channels] of q's type, and updates the conv's histories.
+// A sum of fp16 inputs can leave fp16's range.
+constexpr DType convolved_type(DType inputs) {
+  return inputs == DType::kBFloat16 ? inputs : DType::kFloat32;
+}
+
+// To a dense [tokens, channels] of convolved_type(), and updates the conv's histories.
 cudaError_t run_prompt_conv(const Params& p, const Prefill& prefill, const Conv& conv, void* out,
                             const Device& device, cudaStream_t stream);
 
-// From `input`, which is laid out as v, to the output.
+// From `input`, which is laid out as v and is fp32, or bf16 if q is, to the output.
 cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& norm,
                             const Device& device, cudaStream_t stream);
 

@@ -49,37 +49,55 @@ class Launches {
       pieces.joints = static_cast<chunk::Joint*>(allocate(joints * sizeof(chunk::Joint)));
     }
     const bool fused = chunk::takes_norm(p, pieces, norm, device_);
-    return around(p, conv, fused ? Norm{} : norm, [&](const Params& inner) {
+    return around(p, conv, fused ? Norm{} : norm, p.q.dtype, [&](const Params& inner) {
       return chunk::run(inner, prefill_, pieces, fused ? norm : Norm{}, device_, stream_);
     });
   }
 
   cudaError_t token_by_token(const Params& p, const Conv& conv, const Norm& norm) {
-    return around(p, conv, norm, [&](const Params& inner) {
+    return around(p, conv, norm, DType::kFloat32, [&](const Params& inner) {
       return run_recurrent(inner, {}, prefill_, device_, stream_);
     });
   }
 
+  // Only the device knows whether a batch of short sequences has a long one among them.
+  cudaError_t by_length(const Params& p, const Conv& conv, const Norm& norm) {
+    Prefill prefill = prefill_;
+    prefill.splits_by_length = true;
+    const chunk::Pieces uncut{1, p.key_heads * p.group};
+    return around(p, conv, norm, p.q.dtype, [&](const Params& inner) {
+      const cudaError_t status = run_recurrent(inner, {}, prefill, device_, stream_);
+      return status ? status : chunk::run(inner, prefill, uncut, {}, device_, stream_);
+    });
+  }
+
  private:
+  // The norm gets the recurrence's outputs as `readout`, which has at least bf16's range.
   template <typename Recurrence>
-  cudaError_t around(const Params& p, const Conv& conv, const Norm& norm, Recurrence recurrence) {
-    const int64_t size = p.q.dtype == DType::kFloat32 ? 4 : 2, head = p.value_dim * size;
-    const auto values_at = [&](void* first, int64_t token_stride) -> View<4> {
-      return {static_cast<char*>(first), {token_stride, p.group * head, head, size}, p.q.dtype};
+  cudaError_t around(const Params& p, const Conv& conv, const Norm& norm, DType readout,
+                     Recurrence recurrence) {
+    const auto size_of = [](DType dtype) -> int64_t { return dtype == DType::kFloat32 ? 4 : 2; };
+    const auto values_at = [&](void* first, int64_t token_stride, DType dtype) -> View<4> {
+      const int64_t size = size_of(dtype), head = p.value_dim * size;
+      return {static_cast<char*>(first), {token_stride, p.group * head, head, size}, dtype};
     };
     Params inner = p;
     if (conv.weight) {
+      const DType dtype = convolved_type(p.q.dtype);
+      const int64_t size = size_of(dtype);
       const int64_t row = conv_channels(p) * size, keys = p.key_heads * (p.key_dim * size);
       char* const results = static_cast<char*>(allocate(p.routing.tokens * row));
       if (const cudaError_t status = run_prompt_conv(p, prefill_, conv, results, device_, stream_))
         return status;
-      inner.q = inner.k = {results, {row, p.key_dim * size, size}, p.q.dtype};
+      inner.q = inner.k = {results, {row, p.key_dim * size, size}, dtype};
       inner.k.data += keys;
-      inner.v = values_at(results + 2 * keys, row);
+      inner.v = values_at(results + 2 * keys, row, dtype);
     }
     if (!norm.z) return recurrence(inner);
-    const int64_t row = p.key_heads * (p.group * head);
-    inner.out = conv.weight ? inner.v : values_at(allocate(p.routing.tokens * row), row);
+    const int64_t row = p.key_heads * (p.group * (p.value_dim * size_of(readout)));
+    inner.out = conv.weight && inner.v.dtype == readout
+                    ? inner.v
+                    : values_at(allocate(p.routing.tokens * row), row, readout);
     if (const cudaError_t status = recurrence(inner)) return status;
     return run_prompt_norm(p, inner.out, norm, device_, stream_);
   }
@@ -122,12 +140,16 @@ class PrefillCall {
   cudaError_t operator()(const Device& device, cudaStream_t stream) const {
     require(!chosen_ || device.warpgroup_mma,
             "algorithm 'chunked' needs a Hopper GPU and a build for 9.0a");
-    const bool faster =
-        !need_ && device.warpgroup_mma &&
-        chunk::is_worth_chunks(p_.routing.tokens, p_.routing.sequences, p_.gates.per_channel);
+    const Routing& routing = p_.routing;
+    const bool may_chunk = chosen_ || (automatic_ && !need_ && device.warpgroup_mma);
     Launches launches(state_, prefill_, device, stream);
-    return chosen_ || (automatic_ && faster) ? launches.in_chunks(p_, conv_, norm_)
-                                             : launches.token_by_token(p_, conv_, norm_);
+    if (chosen_ || (may_chunk && chunk::is_worth_chunks(routing.tokens, routing.sequences,
+                                                        p_.gates.per_channel))) {
+      return launches.in_chunks(p_, conv_, norm_);
+    }
+    return may_chunk && routing.cu_seqlens && routing.tokens >= chunk::kLongPrompt
+               ? launches.by_length(p_, conv_, norm_)
+               : launches.token_by_token(p_, conv_, norm_);
   }
 
  private:

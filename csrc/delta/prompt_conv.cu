@@ -11,10 +11,10 @@ namespace {
 constexpr int kThreads = kRowChannels;
 constexpr int kRunTokens = kThreads / kWarpSize * kConvTokens;
 
-template <typename T>
+template <typename T, typename Out>
 __global__ void __launch_bounds__(kThreads)
     conv_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
-                const __grid_constant__ Conv conv, const int channels, T* const out) {
+                const __grid_constant__ Conv conv, const int channels, Out* const out) {
   __shared__ ConvBlock block;
   ptx::follow_previous_kernel();
   const unsigned blocks = ceil_div(channels, kRowChannels);
@@ -45,9 +45,10 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   if (left <= 0) return;
 
-  T* const results = out + int64_t{sequence.first_token + offset} * channels + channel;
-  block.convolve<T>(offset, rows, [&](int t, const Quad<T>& quad) {
-    ptx::store_words_if(t < left, results + int64_t{t} * channels, quad.words);
+  Out* const results = out + int64_t{sequence.first_token + offset} * channels + channel;
+  block.convolve<T>(offset, rows, [&](int t, const Floats& values) {
+    ptx::store_words_if(t < left, results + int64_t{t} * channels,
+                        Quad<Out>::rounded(values).words);
   });
 }
 
@@ -61,7 +62,9 @@ cudaError_t run_prompt_conv(const Params& p, const Prefill& prefill, const Conv&
   const Launch shape{
       .grid = dim3(ctas), .threads = kThreads, .early = arch_for(device.compute).early_launch};
   return with_float_type(p.q.dtype, [&]<typename T>() {
-    return launch(conv_kernel<T>, shape, stream, p, prefill, conv, channels, static_cast<T*>(out));
+    using Out = std::conditional_t<std::is_same_v<T, __nv_bfloat16>, T, float>;
+    return launch(conv_kernel<T, Out>, shape, stream, p, prefill, conv, channels,
+                  static_cast<Out*>(out));
   });
 }
 

@@ -54,7 +54,7 @@ struct ConvBlock {
   Row bias, history[kConvHistory];
 
   // One warp, for the tokens from `offset` in their sequence. `rows` has the lane's inputs from
-  // three tokens earlier on, and output(t, quad) takes its results. The earlier ones are needed
+  // three tokens earlier on, and output(t, values) takes its results. The earlier ones are needed
   // last.
   template <typename T, typename Output>
   __device__ void convolve(int offset, const ConvRows<T>& rows, Output output) const {
@@ -79,7 +79,7 @@ struct ConvBlock {
         for (int i = 0; i < kMaxConvWidth; ++i) sum = fmaf(weights[i][c], x[t + i][c], sum);
         results[c] = silu<fast_sigmoid>(sum);
       }
-      output(t, Quad<T>::rounded(results));
+      output(t, results);
     }
   }
 

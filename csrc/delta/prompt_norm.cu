@@ -29,7 +29,7 @@ __device__ inline void store_quad(char* first, const View<4>& out, const Floats&
 }
 
 // A head has up to `Rows` times 128 channels.
-template <typename T, int Rows>
+template <typename Input, typename T, int Rows>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     norm_kernel(const __grid_constant__ Params p, const __grid_constant__ View<4> input,
                 const __grid_constant__ Norm norm) {
@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   };
 
   // Padding loads nothing, and so puts out zeros.
-  Quad<T> outputs[Rows][kRunTokens], gates[Rows][kRunTokens];
+  Quad<Input> outputs[Rows][kRunTokens];
+  Quad<T> gates[Rows][kRunTokens];
   Scalar weights[Rows][kQuadChannels];
 #pragma unroll
   for (int row = 0; row < Rows; ++row) {
@@ -59,15 +60,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
   const float out_scale = norm.out_scale ? *norm.out_scale : 1.f;
 
-  float squares[kRunTokens] = {};
+  const auto sum_squares = [&](float unit) {
+    float squares[kRunTokens] = {};
 #pragma unroll
-  for (int i = 0; i < Rows * kRunTokens; ++i) {
-    Floats values;
-    outputs[i / kRunTokens][i % kRunTokens].widen(values);
+    for (int i = 0; i < Rows * kRunTokens; ++i) {
+      Floats values;
+      outputs[i / kRunTokens][i % kRunTokens].widen(values);
 #pragma unroll
-    for (float value : values) squares[i % kRunTokens] += value * value;
-  }
-  const float own_factor = rsqrtf(scattered_sums(squares) / p.value_dim + norm.eps) / out_scale;
+      for (float value : values) squares[i % kRunTokens] += (unit * value) * (unit * value);
+    }
+    return scattered_sums(squares);
+  };
+  const float own_factor = norm_factor(norm, p.value_dim, sum_squares) / out_scale;
 
 #pragma unroll
   for (int t = kRunTokens - 1; t >= 0; --t) {
@@ -96,10 +100,15 @@ cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& n
   const Launch shape{.grid = dim3(ctas),
                      .threads = kWarps * kWarpSize,
                      .early = arch_for(device.compute).early_launch};
-  return with_float_type(input.dtype, [&]<typename T>() {
-    const auto kernel = p.value_dim > kRowChannels ? norm_kernel<T, 2> : norm_kernel<T, 1>;
+  const auto run = [&]<typename Input, typename T>() {
+    const auto kernel =
+        p.value_dim > kRowChannels ? norm_kernel<Input, T, 2> : norm_kernel<Input, T, 1>;
     return launch(kernel, shape, stream, p, input, norm);
-  });
+  };
+  if (input.dtype == DType::kBFloat16)
+    return run.template operator()<__nv_bfloat16, __nv_bfloat16>();
+  return with_float_type(p.q.dtype,
+                         [&]<typename T>() { return run.template operator()<float, T>(); });
 }
 
 }  // namespace ebbtide::delta

@@ -2,10 +2,11 @@
 //
 // Grid: (parts of a key head's value heads, key heads, sequences). Each warp keeps a tile in
 // registers from the first token to the last, while the CTA stages the tokens through shared memory
-// in chunks. Only the general build reads `prefill`.
+// in chunks. Only the general build reads `prefill`'s views.
 #pragma once
 
 #include "common/launch.cuh"
+#include "delta/chunk/geometry.h"
 #include "delta/common_case.h"
 #include "delta/sequence.cuh"
 #include "delta/staging.cuh"
@@ -60,10 +61,15 @@ __device__ inline void prefetch_gates(const Params& p, int token, int key_head, 
   ptx::prefetch_l2(address);
 }
 
-template <typename Tile, bool Pinned, bool WithTerms>
+// What a copy of a pinned build adds: the terms, or an fp32 output. The general build has both.
+enum class Extra { kNone, kTerms, kWideOutput };
+
+template <typename Tile, bool Pinned, Extra With>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
     recurrent_kernel(Params p, const Scratch scratch, const Prefill prefill) {
+  constexpr bool kWithTerms = Tile::kGateChannels == 1 && (!Pinned || With == Extra::kTerms);
   if constexpr (Pinned) pin_common_case(p);
+  if (prefill.splits_by_length) ptx::admit_next_kernel();
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
   const int columns = warps * Tile::kColumns;
@@ -80,6 +86,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   }
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (sequence.length == 0) return;
+  if (prefill.splits_by_length && sequence.length >= chunk::kLongPrompt) return;
   if (sequence.start_slot == kNoSlot || sequence.length > p.routing.max_length) {
     return fill_skipped(p, sequence, key_head, member, first_column, columns);
   }
@@ -92,7 +99,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
   Tile tile;
   const bool resumes = Pinned || has_initial_state(prefill, sequence);
   const Checkpoint checkpoint = Pinned ? Checkpoint{} : checkpoint_of(p, prefill, sequence);
-  const int terms_row = WithTerms && scratch.updates ? scratch_row(scratch, sequence) : -1;
+  const int terms_row = kWithTerms && scratch.updates ? scratch_row(scratch, sequence) : -1;
+  const DType out_dtype = !Pinned                      ? p.out.dtype
+                          : With == Extra::kWideOutput ? DType::kFloat32
+                                                       : p.q.dtype;
   const bool stores_head_terms = terms_row >= 0 && first_column == 0;
 
   for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
@@ -139,14 +149,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
       float update = 0.f;
       const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column,
-                                     WithTerms ? &update : nullptr);
+                                     kWithTerms ? &update : nullptr);
       if (terms_row >= 0 && Tile::reports())
         term_at(scratch.updates, terms_row, begin + t, head, reported) = update;
       if (char* destination = shared.destination[t]) tile.store(destination + offset);
       if (!Pinned && begin + t + 1 == checkpoint.offset) {
         tile.store(p.state.at(checkpoint.slot, head) + offset);
       }
-      if (Tile::reports()) store_float(out, p.q.dtype, output);
+      if (Tile::reports()) store_float(out, out_dtype, output);
     }
   }
 }
@@ -156,10 +166,13 @@ cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, const Pref
                              int warps, cudaStream_t stream) {
   const int columns = warps * Tile::kColumns;
   const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
-  // The general build always has the terms' code. A pinned one has a copy without it.
-  constexpr bool kHasTerms = Tile::kGateChannels == 1, kAlwaysTerms = kHasTerms && !Pinned;
-  const auto kernel = scratch.updates ? recurrent_kernel<Tile, Pinned, kHasTerms>
-                                      : recurrent_kernel<Tile, Pinned, kAlwaysTerms>;
+  auto kernel = recurrent_kernel<Tile, Pinned, Extra::kNone>;
+  if constexpr (Pinned && Tile::kGateChannels == 1) {
+    if (scratch.updates) kernel = recurrent_kernel<Tile, true, Extra::kTerms>;
+  }
+  if constexpr (Pinned) {
+    if (p.out.dtype != p.q.dtype) kernel = recurrent_kernel<Tile, true, Extra::kWideOutput>;
+  }
   return launch(kernel, {grid, warps * kWarpSize}, stream, p, scratch, prefill);
 }
 

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) single_token_kernel(Para
 }
 
 inline bool is_single_token(const Params& p) {
-  return p.routing.uniform_length == 1 && p.store == Store::kInPlace;
+  return p.routing.uniform_length == 1 && p.store == Store::kInPlace && p.out.dtype == p.q.dtype;
 }
 
 template <typename Tile>

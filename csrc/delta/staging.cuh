@@ -20,13 +20,13 @@ class GateChannel : public GateInputs {
 class OutGate {
  public:
   __device__ void fetch(const Params& p, const Norm& norm, const char* z, int column) {
+    if (norm.out_scale) out_scale_ = __uint_as_float(ptx::load_u32(norm.out_scale));
     const char* weight = norm.weight.at(column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       z_[i].fetch(z + i * norm.z.stride[3], p.q.dtype);
       weight_[i].fetch(weight + i * norm.weight.stride[0], norm.weight.dtype);
     }
-    if (norm.out_scale) out_scale_ = __uint_as_float(ptx::load_u32(norm.out_scale));
   }
 
   __device__ float4 value(const Params& p, const Norm& norm) const {
@@ -35,7 +35,7 @@ class OutGate {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float gate = gate_of(norm, z_[i].value(p.q.dtype));
-      gates[i] = scale * weight_[i].value(norm.weight.dtype) * gate;
+      gates[i] = scale * weight_[i].here().value(norm.weight.dtype) * gate;
     }
     return {gates[0], gates[1], gates[2], gates[3]};
   }
@@ -51,7 +51,10 @@ __device__ inline void write_normed(char* out, const Params& p, const Norm& norm
   const int lane = threadIdx.x % kWarpSize;
   const bool inside = lane * 4 < p.value_dim;
   const float4 o = inside ? reinterpret_cast<const float4*>(values)[lane] : float4{};
-  const float r = rsqrtf(__fdividef(segment_sum(dot(o, o)), p.value_dim) + norm.eps);
+  const float r = norm_factor(norm, p.value_dim, [&](float unit) {
+    const float4 scaled = times(o, {unit, unit, unit, unit});
+    return segment_sum(dot(scaled, scaled));
+  });
   if (!inside) return;
   store_outputs(out, p.out.stride[3], p.out.dtype,
                 {o.x * r * gate.x, o.y * r * gate.y, o.z * r * gate.z, o.w * r * gate.w});

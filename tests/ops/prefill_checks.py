@@ -61,12 +61,26 @@ def check_convolved(a):
     assert_correct(prefill_delta_rule, a, measure=error)
 
 
+def is_chunked(a):
+    """Of a batch whose prompts are long on average."""
+    q, v = a["q"], a["v"]
+    fits = q.dtype == torch.bfloat16 and q.shape[-1] == v.shape[-1] == 128
+    can_run = q.is_cuda and has_warpgroup_mma(q.device.index)
+    return fits and can_run and a.get("algorithm") != "recurrent"
+
+
 def check_normed(a, tokens=slice(None)):
-    """The outputs are within one rounding, and the norm changes no bit of the states."""
+    """The outputs are within one rounding, and the norm changes no bit of the states.
+
+    Only the chunked kernel rounds its readout, so the others' is taken with fp32 inputs.
+    """
     before = snapshot(a)
     off = dict.fromkeys(("z", "norm_weight", "out_scale", "out"))
     plain, states = prefill_delta_rule(**a | off), storage_bytes(a["state"]).clone()
     restore(a, before)
+    if not is_chunked(a):
+        plain = prefill_delta_rule(**a | off | {name: a[name].float() for name in "qkv"})
+        restore(a, before)
     norm = a["z"], a["norm_weight"], a.get("norm_eps", 1e-6), a["gate"] == "sigmoid"
     exact = gated_norm(plain.double(), *norm, a.get("out_scale"))[tokens]
     assert exact.isfinite().all()

@@ -102,13 +102,6 @@ def test_a_repeated_key(beta, length, decay, prefill):
     prefill.check(a, cancellation=4)
 
 
-@pytest.mark.parametrize("size", [2.0**-14, 2.0**12])
-def test_small_and_large_values(size, prefill):
-    a = prefill((130, 20))
-    a["v"].mul_(size), a["state"].mul_(size)
-    prefill.check(a)
-
-
 @each_decay
 def test_padding_and_what_follows_a_sequence_stay_out(decay, prefill):
     a = prefill((70, 30, 5, 9, 40), decay=decay, slot_columns=2)

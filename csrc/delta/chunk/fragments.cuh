@@ -25,6 +25,13 @@ using ValueTile = SwizzledTile<Tokens, kHalfDim * sizeof(Bf16)>;
 constexpr int kRowBytes =
     ValueTile<kBlock>::kBlockWidth;  // of a block of any tile, and of a TMA box
 
+// A chunk's tokens in a tile, which may hold others too.
+template <typename Tile>
+struct Rows {
+  Tile& tile;
+  int first = 0;
+};
+
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int row_of(int sum) { return lane_index() / 4 + sum / 2 % 2 * 8; }
 __device__ inline int column_of(int sum) { return lane_index() % 4 * 2 + sum % 2 + sum / 4 * 8; }
@@ -80,10 +87,44 @@ __device__ inline void widen(float (&sums)[kSums], const Fragment& words) {
 
 // The bits of a word of an 8 x 8 matrix for which kept(row, column) holds.
 template <typename Kept>
-__device__ inline uint32_t mask_where(Kept kept) {
-  return (kept(row_of(0), column_of(0)) ? 0xffffu : 0) |
-         (kept(row_of(1), column_of(1)) ? 0xffff0000u : 0);
+__device__ inline uint32_t mask_where(Kept kept, int lane = lane_index()) {
+  const int row = lane / 4, column = lane % 4 * 2;
+  return (kept(row, column) ? 0xffffu : 0) | (kept(row, column + 1) ? 0xffff0000u : 0);
 }
+
+// The lane's index, hidden from the compiler, which would lift masks out of loops and spill them.
+__device__ inline int unhoisted_lane() {
+  int lane = lane_index();
+  asm volatile("" : "+r"(lane));
+  return lane;
+}
+
+// Of a word of fp16 values.
+__device__ inline __half2 magnitudes(uint32_t word) {
+  return __habs2(reinterpret_cast<const __half2&>(word));
+}
+
+// What a block has below its diagonal, in shared memory and half of a Block's space.
+class StrictTriangle {
+  __device__ static uint32_t below_diagonal() {
+    return mask_where([](int row, int column) { return row > column; }, unhoisted_lane());
+  }
+
+ public:
+  __device__ void store(const Fragment& words) {
+    const uint32_t below = below_diagonal();
+    lanes_[lane_index()] = {(words[0] & below) | ptx::transposed(words[3] & below), words[1]};
+  }
+
+  __device__ void load(Fragment& words) const {
+    const auto [diagonals, corner] = lanes_[lane_index()];
+    words[0] = diagonals & below_diagonal(), words[1] = corner;
+    words[2] = 0, words[3] = ptx::transposed(diagonals) & below_diagonal();
+  }
+
+ private:
+  uint2 lanes_[kWarpSize];
+};
 
 // A block in shared memory, which is also 16 rows of a wgmma::Panel.
 struct alignas(128) Block {
@@ -127,13 +168,13 @@ __device__ inline RowValues diagonal_of(float2 first, float2 last) {
           __shfl_sync(kAllLanes, row % 2 ? last.y : last.x, holder)};
 }
 
-template <int Tokens>
-__device__ inline RowValues squared_norms(const KeyTile<Tokens>& tile, int block) {
+template <typename Tile>
+__device__ inline RowValues squared_norms(Rows<Tile> block) {
   float sums[2][4] = {};
 #pragma unroll
   for (int step = 0; step < kKeySteps; ++step) {
     Fragment rows;
-    load_rows(rows, tile, block, step);
+    load_rows(rows, block.tile, block.first / kBlock, step);
     add_product_of_rows(sums, rows, rows);
   }
   return diagonal_of({sums[0][0], sums[0][1]}, {sums[1][2], sums[1][3]});

@@ -81,6 +81,9 @@ constexpr bool fuses_norm(long heads, int tokens, bool per_channel, const Device
          chunks * kFusedChunk < chunks * heads + kLaunch;
 }
 
+// In a batch that is short on average, sequences of this length still run in chunks.
+constexpr int kLongPrompt = 128;
+
 // Whether sequences of this mean length run faster in chunks than token by token.
 constexpr bool is_worth_chunks(int tokens, int sequences, bool per_channel) {
   return tokens >= (per_channel ? 10L : 15L) * sequences;

@@ -16,9 +16,9 @@ template <typename Stage>
 struct Registers {
   static constexpr int kServer = Stage::kPerChannel ? 24 : Stage::kHalves == 2 ? 32 : 40;
   static constexpr int kScanner = Stage::kPerChannel      ? 152
+                                  : Stage::kNormed        ? 216
                                   : Stage::kScanners == 1 ? 232
-                                  : Stage::kOutputs       ? 192
-                                                          : 176;
+                                                          : 192;
   static constexpr int kPreparer =
       (4 * 128 - kServer - Stage::kScanners * kScanner) / (3 - Stage::kScanners);
 };
@@ -35,6 +35,12 @@ __device__ inline void meet_cluster() {
   if constexpr (Shared<Stage>::kCluster > 1) {
     __syncwarp(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
   }
+}
+
+// A lane's share of what link() has found.
+__device__ inline uint32_t own_inexact_rows(const Joint* joints) {
+  static_assert(sizeof(joints->inexact_rows) == kWarpSize * sizeof(uint32_t));
+  return ptx::load_u32(joints->inexact_rows + lane_index() * sizeof(uint32_t));
 }
 
 template <typename Stage>
@@ -54,18 +60,25 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
 
     const int count = Stage::kPerChannel || kHalves == 2 ? 1 : pieces.count,
               piece = blockIdx.z % count;
-    const Sequence sequence = load_sequence(p.routing, blockIdx.z / count);
-    const Checkpoint checkpoint =
-        Stage::kOutputs ? checkpoint_of(p, prefill, sequence) : Checkpoint{};
     const int key_head = blockIdx.y, member = blockIdx.x * kHalves / 2,
               first_half = blockIdx.x * kHalves % 2;
+    const int head = key_head * p.group + member;
+    const bool has_joints = count > 1 && Stage::kOutputs;
+    const uint32_t inexact = has_joints ? own_inexact_rows(pieces.of(blockIdx.z / count, head)) : 0;
+    const Sequence sequence = prefill.splits_by_length
+                                  ? find_long_prompt(p.routing, blockIdx.z)
+                                  : load_sequence(p.routing, blockIdx.z / count);
+    const Checkpoint checkpoint =
+        Stage::kOutputs ? checkpoint_of(p, prefill, sequence) : Checkpoint{};
     if (sequence.start_slot == kNoSlot) {
       if (!Stage::kOutputs || piece > 0) return;
       return fill_skipped(p, sequence, key_head, member, first_half * kHalfDim, kHalves * kHalfDim);
     }
     const Walk<Stage::kTokens> whole{{sequence.first_token, sequence.length}, checkpoint.offset};
-    const Work<Stage::kTokens> work{count > 1 ? whole.piece(piece, count) : whole, key_head, member,
-                                    key_head * p.group + member, first_half};
+    const bool is_cut = count > 1 && !__any_sync(kAllLanes, inexact);
+    if (!is_cut && piece > 0) return;
+    const Work<Stage::kTokens> work{is_cut ? whole.piece(piece, count) : whole, key_head, member,
+                                    head, first_half};
     const bool is_last = work.walk.end() == whole.end();
     if (work.walk.sequence.count == 0 || (is_last && !Stage::kOutputs)) return;
 
@@ -121,14 +134,15 @@ cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, c
                 const Device& device, cudaStream_t stream) {
   Maps maps{};
   if (const cudaError_t status = describe(maps, p)) return status;
+  const int walks = prefill.splits_by_length ? ceil_div(p.routing.tokens, kLongPrompt)
+                                             : p.routing.sequences * pieces.count;
   const auto run_stages = [&]<typename Stage>() {
     static_assert(sizeof(Shared<Stage>) <= kMaxSharedBytes);
-    const Launch shape{
-        .grid = dim3(p.group * 2 / Stage::kHalves, p.key_heads, p.routing.sequences * pieces.count),
-        .threads = Shared<Stage>::kThreads,
-        .cluster = Shared<Stage>::kCluster,
-        .shared_bytes = sizeof(Shared<Stage>),
-        .early = true};
+    const Launch shape{.grid = dim3(p.group * 2 / Stage::kHalves, p.key_heads, walks),
+                       .threads = Shared<Stage>::kThreads,
+                       .cluster = Shared<Stage>::kCluster,
+                       .shared_bytes = sizeof(Shared<Stage>),
+                       .early = true};
     return launch(chunk_kernel<Stage>, shape, stream, p, prefill, pieces, maps, norm);
   };
   const bool halved = halves_per_cta(long{p.routing.sequences} * pieces.heads, device) == 1;

@@ -28,6 +28,19 @@ __device__ inline float4 load_four(const View<2>& pool, int slot, int head, int 
           x[3].value(pool.dtype)};
 }
 
+// Of a warp's row. NaN counts as the largest.
+__device__ inline float largest(float4 x) {
+  const auto bits = [](float value) { return __float_as_uint(fabsf(value)); };
+  const unsigned own = max(max(bits(x.x), bits(x.y)), max(bits(x.z), bits(x.w)));
+  return __uint_as_float(__reduce_max_sync(kAllLanes, own));
+}
+
+// Whether a transition's error is lost in a row: it has shrunk little, or little of it was carried.
+__device__ inline bool is_exact(float4 before, float4 carried, float4 after) {
+  const float size = largest(after);
+  return (largest(before) <= 0x1p12f * size) | (largest(carried) <= 0x1p-10f * size);
+}
+
 __global__ void __launch_bounds__(kRows* kWarpSize, 1)
     link_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
                 const __grid_constant__ Pieces pieces) {
@@ -35,14 +48,17 @@ __global__ void __launch_bounds__(kRows* kWarpSize, 1)
     __shared__ float4 rows[kRows][kWarpSize], parts[kRows][kRows][kWarpSize];
     ptx::follow_previous_kernel();
     const Sequence sequence = load_sequence(p.routing, blockIdx.z);
-    if (sequence.start_slot == kNoSlot) return;
-
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     const int head = blockIdx.y, row = blockIdx.x * kRows + warp;
     const Walk<chunk_tokens(false)> whole{{0, sequence.length}, 0};
     const int length = whole.piece(0, pieces.count).sequence.count;
     const auto has_piece = [&](int piece) { return piece * length < sequence.length; };
     Joint* const joints = pieces.of(sequence.index, head);
+    if (sequence.start_slot == kNoSlot) {
+      if (lane == 0) joints[0].inexact_rows[row] = false;
+      return;
+    }
+
     float4 transition[kRun];
 #pragma unroll
     for (int i = 0; i < kRun && has_piece(1); ++i) {
@@ -54,9 +70,10 @@ __global__ void __launch_bounds__(kRows* kWarpSize, 1)
     }
 
     // The first piece gets a copy, since the last one may write the pool before it has read it.
+    bool exact = true;
     for (int piece = 0;; ++piece) {
       four_of(joints[piece].state[row], lane) = state;
-      if (!has_piece(piece + 1)) return;
+      if (!has_piece(piece + 1)) break;
       rows[warp][lane] = state;
       __syncthreads();
       state = four_of(joints[piece + 1].state[row], lane);
@@ -74,9 +91,13 @@ __global__ void __launch_bounds__(kRows* kWarpSize, 1)
 #pragma unroll
       for (int r = 0; r < kRows; ++r) parts[r][warp][lane] = sums[r];
       __syncthreads();
+      float4 carried{};
 #pragma unroll
-      for (int part = 0; part < kRows; ++part) add_scaled(state, 1.f, parts[warp][part][lane]);
+      for (int part = 0; part < kRows; ++part) add_scaled(carried, 1.f, parts[warp][part][lane]);
+      add_scaled(state, 1.f, carried);
+      exact &= is_exact(rows[warp][lane], carried, state);
     }
+    if (lane == 0) joints[0].inexact_rows[row] = !exact;
   }
 }
 

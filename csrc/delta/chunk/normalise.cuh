@@ -43,7 +43,20 @@ class Normaliser {
     ptx::prefetch_l2(row(norm_.z, span.first_token + t) + work_.first_half * kRowBytes);
   }
 
+  // Both CTAs get the same sums, so they go round again together.
   __device__ void finish(int chunk) {
+    const unsigned overflowed = normalise<false>(chunk, ~0u);
+    if (__any_sync(kAllLanes, overflowed)) [[unlikely]]
+      normalise<true>(chunk, overflowed);
+    arrive_as_warp(ring_.norm.emptied(chunk));
+  }
+
+ private:
+  // Writes the lane's tokens in `passes`, a bit to each, and returns those that it left out because
+  // their squares overflowed.
+  template <bool Shrunk>
+  __device__ unsigned normalise(int chunk, unsigned passes) {
+    constexpr float kUnit = Shrunk ? kNormShrink : 1.f;
     const auto place = ring_[chunk];
     const Span span = work_.walk[chunk];
     const int t = first_token() + lane_index() / kRowLanes, left = span.count - t;
@@ -62,13 +75,14 @@ class Normaliser {
       Values values;
       read(values, place.stage, t + pass * kPassTokens);
 #pragma unroll
-      for (float value : values) squares[pass] += value * value;
+      for (float value : values) squares[pass] += (kUnit * value) * (kUnit * value);
       squares[pass] = segment_sum<kRowLanes>(squares[pass]);
     }
     __syncwarp();  // also has the values read again, since holding them would spill
     add_other_half(squares);
 
     char* out = row(p_.out, span.first_token + t) + channel * p_.out.stride[3];
+    unsigned overflowed = 0;
     Values weights;
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) weights[i] = ring_.norm.weights[channel + i];
@@ -76,13 +90,15 @@ class Normaliser {
     for (int pass = 0; pass < kPasses; ++pass, out += kPassTokens * p_.out.stride[0]) {
       Values values;
       read(values, place.stage, t + pass * kPassTokens);
-      scale(values, squares[pass], weights, z[pass]);
-      write(out, values, pass * kPassTokens < left);
+      const float factor =
+          kUnit * rsqrtf(squares[pass] * (1.f / kHeadDim) + (Shrunk ? 0.f : norm_.eps));
+      if (!Shrunk && factor == 0) overflowed |= 1 << pass;
+      scale(values, factor, weights, z[pass]);
+      write(out, values, pass * kPassTokens < left && (passes & ~overflowed) >> pass & 1);
     }
-    arrive_as_warp(ring_.norm.emptied(chunk));
+    return overflowed;
   }
 
- private:
   __device__ int first_token() const { return warp_ % kWarpgroupWarps * kBlock; }
 
   __device__ char* row(const View<4>& tensor, int token) const {
@@ -109,9 +125,8 @@ class Normaliser {
     squares[0] += theirs.x, squares[1] += theirs.y, squares[2] += theirs.z, squares[3] += theirs.w;
   }
 
-  __device__ void scale(Values& values, float squares, const Values& weights,
+  __device__ void scale(Values& values, float factor, const Values& weights,
                         const Fragment& z_words) const {
-    const float factor = rsqrtf(squares * (1.f / kHeadDim) + norm_.eps);
     Values z;
     widen<Bf16>(z, z_words);
 #pragma unroll

@@ -3,6 +3,9 @@
 // A piece takes any state S to S M + L, where L is what it makes of zeros, and M what it makes of
 // the identity without values. A first launch finds each M and L, link() works out the state before
 // every piece, and the pieces then run as if they were sequences.
+//
+// M is only right to about 1e-7. Where a piece shrinks the state so far that this would show, the
+// head runs uncut.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,8 +17,11 @@ namespace ebbtide::delta::chunk {
 
 // What lies between a piece and the one before it, for one head.
 struct Joint {
-  float transition[kHeadDim][kHeadDim];  // the earlier piece's M
-  float state[kHeadDim][kHeadDim];       // its L, and after link() the state here
+  union {
+    float transition[kHeadDim][kHeadDim];  // the earlier piece's M
+    bool inexact_rows[kHeadDim];  // before the first piece: those that link() couldn't carry
+  };
+  float state[kHeadDim][kHeadDim];  // the earlier piece's L, and after link() the state here
 };
 
 struct Pieces {

@@ -47,7 +47,8 @@ class ChannelGatePreparer {
     if (span.count < kTokens) clear_past_end(stage, span.count, lane_index());
     __syncwarp();
 
-    const RowValues k_squares = squared_norms(stage.k, 0), q_squares = squared_norms(stage.q, 0);
+    const RowValues k_squares = squared_norms(stage.keys()),
+                    q_squares = squared_norms(stage.queries());
     const float reach = reach_for(k_squares, q_squares);
     stage_scales(stage, k_squares, q_squares);
     Products products{};
@@ -55,7 +56,7 @@ class ChannelGatePreparer {
     for (int pass = 0; pass < kPasses; ++pass)
       decay_channels(stage, pass, span.count, reach, products);
 
-    finish(stage.operands, products);
+    finish(stage, products);
     place.publish(&StageBarriers::prepared);
     if (Stage::kCtas > 1 && lane_index() == 0) share(stage, place.barriers.prepared);
   }
@@ -72,17 +73,20 @@ class ChannelGatePreparer {
       prepared.expect_in(other, (sizeof(parts) + ...));
       (prepared.copy_to(other, &parts, sizeof(parts)), ...);
     };
-    send(stage.q, stage.k, stage.written_keys(), stage.operands, stage.decay);
+    send(stage.qk, stage.written_keys(), stage.operands, stage.decay, stage.overlaps);
   }
 
   __device__ static int first_channel(int pass) { return pass * kPassChannels + 2 * lane_index(); }
 
-  // The lane's two channels of token t.
+  // The lane's two channels of token t. Here and in load(), the lane's part of an address is the
+  // same for tiles of any height, which saves registers.
   template <typename T, typename AnyTile>
   __device__ static T& pair_at(AnyTile& tile, int pass, int t) {
-    const uint32_t byte = first_channel(pass) * sizeof(T) / 2;
-    const uint32_t first = tile.offset(0, byte / 16) + byte % 16;
-    return *reinterpret_cast<T*>(tile.bytes + (first ^ t % 8 * 16) + t * kRowBytes);
+    constexpr int kBlockBytes = AnyTile::kHeight * kRowBytes, kPassBlocks = sizeof(T) / 4;
+    const uint32_t byte = lane_index() * sizeof(T);
+    char* const row = tile.bytes + pass * kPassBlocks * kBlockBytes + t * kRowBytes;
+    return *reinterpret_cast<T*>(
+        row + (byte / kRowBytes * kBlockBytes + (byte % kRowBytes ^ t % 8 * 16)));
   }
 
   template <typename AnyTile>
@@ -97,16 +101,16 @@ class ChannelGatePreparer {
     }
   }
 
-  __device__ static void read(Words& words, Tile& tile, int pass) {
+  __device__ static void read(Words& words, auto rows, int pass) {
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) words[t] = pair_at<uint32_t>(tile, pass, t);
+    for (int t = 0; t < kTokens; ++t) words[t] = pair_at<uint32_t>(rows.tile, pass, rows.first + t);
   }
 
-  __device__ static void write(Tile& tile, int pass, int t, uint32_t word, float2 factors) {
+  __device__ static void write(auto rows, int pass, int t, uint32_t word, float2 factors) {
     float2 values;
     unpack<Bf16>(word, &values.x);
     const float2 product = ptx::mul2(values, factors);
-    pair_at<uint32_t>(tile, pass, t) = pack<Bf16>(&product.x);
+    pair_at<uint32_t>(rows.tile, pass, rows.first + t) = pack<Bf16>(&product.x);
   }
 
   // The powers of two by which these q and k can be scaled up or down in bf16. The greater figure
@@ -146,19 +150,24 @@ class ChannelGatePreparer {
     return total;
   }
 
+  // A pass's channels from 16 * step on.
+  __device__ static void load(Fragment& words, auto rows, int pass, int step) {
+    const uint32_t own = Tile::offset(lane_index() % 16, lane_index() / 16) ^ step * 32;
+    const uint32_t first = (pass * rows.tile.kHeight + rows.first) * kRowBytes;
+    ptx::load_matrices(words, ptx::shared_address(&rows.tile) + first + own);
+  }
+
   // Adds the entries of k columns' and q columns' for which wanted(t, s) holds.
-  template <typename Wanted>
-  __device__ static void add_products(Products& products, const Tile& k, const Tile& q,
-                                      const Tile& columns, int pass, Wanted wanted) {
+  __device__ static void add_products(Products& products, auto k, auto q, auto columns, int pass,
+                                      auto wanted) {
     float kk[2][4] = {}, qk[2][4] = {};
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < kKeySteps / kPasses; ++step) {
       Fragment k_rows, q_rows, others;
-      const int channels = pass * kKeySteps / kPasses + step;
-      load_rows(others, columns, 0, channels);
-      load_rows(k_rows, k, 0, channels);
-      load_rows(q_rows, q, 0, channels);
+      load(others, columns, pass, step);
+      load(k_rows, k, pass, step);
+      load(q_rows, q, pass, step);
       add_product_of_rows(kk, k_rows, others);
       add_product_of_rows(qk, q_rows, others);
     }
@@ -194,18 +203,18 @@ class ChannelGatePreparer {
   template <int Size>
   __device__ static void add_joins(Products& products, Stage& stage, int pass, const Words& q,
                                    const Pairs& decay) {
-    Tile& keys = stage.written_keys();
+    const Rows<Tile> keys{stage.written_keys()};
     Words k;
-    read(k, stage.k, pass);
+    read(k, stage.keys(), pass);
 #pragma unroll
     for (int first = 0; first < kTokens; first += 2 * Size) {
       with_decay_to_come<Size>(decay, first, {1.f, 1.f},
                                [&](int t, float2 factor) { write(keys, pass, t, k[t], factor); });
       with_decay_so_far<Size>(decay, first + Size, [&](int t, float2 factor) {
-        write(keys, pass, t, k[t], factor), write(stage.q, pass, t, q[t], factor);
+        write(keys, pass, t, k[t], factor), write(stage.queries(), pass, t, q[t], factor);
       });
     }
-    add_products(products, keys, stage.q, keys, pass,
+    add_products(products, keys, stage.queries(), keys, pass,
                  [](int t, int s) { return joins(Size, t, s); });
     if constexpr (Size > 1) add_joins<Size / 2>(products, stage, pass, q, decay);
   }
@@ -216,25 +225,27 @@ class ChannelGatePreparer {
     Words k, q;
     read(decay, stage.g, pass);
     const float2 total = to_decays(decay, pass, count);
-    read(q, stage.q, pass);
+    read(q, stage.queries(), pass);
     stage.decay[first_channel(pass)] = ptx::exp2(total.x);
     stage.decay[first_channel(pass) + 1] = ptx::exp2(total.y);
 
     __syncwarp();  // all of this pass's g has been read
     const bool mild = __all_sync(kAllLanes, fminf(total.x, total.y) >= -reach);
     if (!mild) {
-      add_products(products, stage.k, stage.q, stage.k, pass, [](int t, int s) { return t == s; });
+      add_products(products, stage.keys(), stage.queries(), stage.keys(), pass,
+                   [](int t, int s) { return t == s; });
       add_joins<kTokens / 2>(products, stage, pass, q, decay);
     }
-    read(k, stage.k, pass);
-    Tile& keys = stage.written_keys();
+    read(k, stage.keys(), pass);
+    const Rows<Tile> keys{stage.written_keys()};
     const auto write_key = [&](int t, float2 factor) { write(keys, pass, t, k[t], factor); };
     with_decay_so_far<kTokens>(decay, 0, [&](int t, float2 factor) {
-      write(stage.k, pass, t, k[t], factor), write(stage.q, pass, t, q[t], factor);
+      write(stage.keys(), pass, t, k[t], factor), write(stage.queries(), pass, t, q[t], factor);
     });
     if (mild) {
       with_decay_to_come<kTokens>(decay, 0, {ptx::exp2(-total.x), ptx::exp2(-total.y)}, write_key);
-      add_products(products, stage.k, stage.q, keys, pass, [](int t, int s) { return t >= s; });
+      add_products(products, stage.keys(), stage.queries(), keys, pass,
+                   [](int t, int s) { return t >= s; });
     }
     with_decay_to_come<kTokens>(decay, 0, {1.f, 1.f}, write_key);
   }
@@ -248,15 +259,21 @@ class ChannelGatePreparer {
                                       {q_scale_of(p_, q_squares[0]), q_scale_of(p_, q_squares[2])});
   }
 
-  __device__ static void finish(Operands<kTokens>& operands, const Products& products) {
+  __device__ static void finish(Stage& stage, const Products& products) {
+    Operands<kTokens>& operands = stage.operands;
     const RowValues k_scale = operands.read_scale.rows(0), q_scale = operands.out_scale.rows(0);
     const ColumnValues scale = operands.write_scale.columns(0);
     Fragment words, inverse;
     round_to<Bf16>(words, [&](int i) { return q_scale[i] * scale[i] * products.qk[i]; });
     operands.scores.at(0, 0).store(words);
-    round_to<__half>(words, [&](int i) { return -k_scale[i] * scale[i] * products.kk[i]; });
-    invert_block(inverse, words);
+    const auto overlap = [&](int i) { return -k_scale[i] * scale[i] * products.kk[i]; };
+    round_to<Bf16>(words, overlap);
+    stage.overlaps.store(words);
+    round_to<__half>(words, overlap);
+    invert_block(inverse, words, unhoisted_lane());
     operands.solve.at(0, 0).store(inverse);
+    const bool overflowed = has_overflowed(inverse);
+    if (lane_index() == 0) operands.solve_overflowed = overflowed;
   }
 
   const Params& p_;

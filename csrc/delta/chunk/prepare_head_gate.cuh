@@ -110,6 +110,7 @@ class HeadGatePreparer {
       out.values[i] = so_far * q_scale.values[i];
       write.values[i] = ptx::exp2(total - log_decay.values[i]) * column.values[i];
     }
+    stage.k_scale.set_rows(row_, k_scale);
     stage.column_scale.set_rows(row_, column);
     stage.operands.read_scale.set_rows(row_, read);
     stage.operands.write_scale.set_rows(row_, write);
@@ -136,7 +137,9 @@ __device__ inline void invert_chunks(Ring& ring, int chunks, int warp) {
     const auto place = ring[chunk];
     place.wait_until_free();
     place.wait(&StageBarriers::multiplied);
-    complete_inverse<Ring::Stage::kTokens / kBlock>(place.stage.operands.solve);
+    auto& operands = place.stage.operands;
+    const bool overflowed = complete_inverse<Ring::Stage::kTokens / kBlock>(operands.solve);
+    if (lane_index() == 0) operands.solve_overflowed = overflowed;
     place.publish(&StageBarriers::prepared);
   });
 }

@@ -2,7 +2,7 @@
 //
 // With a column for each token, and each scale a diagonal matrix:
 //
-//   U = (V - S K' read_scale) solve'
+//   U = R solve', of the residuals R = V - S K' read_scale
 //   O = S Q' out_scale + U scores'
 //   S = S decay + U write_scale K
 //
@@ -10,7 +10,7 @@
 // in registers, and the state never passes through shared memory.
 #pragma once
 
-#include "delta/chunk/shared.cuh"
+#include "delta/chunk/wide_solve.cuh"
 
 namespace ebbtide::delta::chunk {
 
@@ -72,9 +72,13 @@ class Scanner {
     auto& operands = stage.operands;
     using Stage = std::remove_reference_t<decltype(stage)>;
     constexpr int kTokens = Stage::kTokens, kBlocks = kTokens / kBlock;
-    // Two of GDN's scanners lack the registers to run S Q' under the first steps. They fill each
-    // other's gaps instead.
-    constexpr bool kOverlaps = Stage::kPerChannel || Stage::kScanners == 1;
+    // KDA has S Q' and S K' in one product. One of GDN's scanners runs S Q' under the first steps.
+    // Two lack the registers for that, and fill each other's gaps instead.
+    constexpr bool kOverlaps = !Stage::kPerChannel && Stage::kScanners == 1;
+    constexpr bool kTakesTurns = !Stage::kPerChannel && Stage::kOutputs && Stage::kScanners == 2;
+    // A warp that needs the wide solve still joins in the product, and drops the result. With the
+    // registers to keep its residuals it solves afterwards, and so decides under that product.
+    constexpr bool kSolvesLate = !kTakesTurns && !Stage::kNormed;
 
     Fragment state[kKeySteps];
     round_blocks(state, state_);
@@ -83,44 +87,69 @@ class Scanner {
     // Products hold up loads from shared memory, so each is started a step before its use where
     // there are registers for it.
     const uint32_t values = lane_address(stage.v[Stage::kOutputs ? index : 0]);
-    Fragment errors[kBlocks] = {};
-    if (Stage::kOutputs || index == 0) {
+    const bool has_values = Stage::kOutputs || index == 0;
+    Fragment residuals[kBlocks] = {};
+    if (has_values) {
 #pragma unroll
       for (int j = 0; j < kBlocks; ++j)
-        ptx::load_matrices_transposed(errors[j], values + j * kBlockBytes);
+        ptx::load_matrices_transposed(residuals[j], values + j * kBlockBytes);
     }
-    const std::conditional_t<kOverlaps || !Stage::kOutputs, Scales<kTokens>, Vector<kTokens>&>
-        read_scale(operands.read_scale);
-    float recalled[kTokens / 2], updates[kTokens / 2], out[kTokens / 2];
+    const std::conditional_t<kTakesTurns, Vector<kTokens>&, Scales<kTokens>> read_scale(
+        operands.read_scale);
+    float products[2][kTokens / 2], updates[kTokens / 2];
+    auto& [out, recalled] = products;
     wgmma::begin();
-    multiply_by_rows(recalled, state, stage.k);
-    if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
+    if constexpr (Stage::kPerChannel) {
+      multiply_by_rows(reinterpret_cast<float (&)[kTokens]>(products), state, stage.qk);
+    } else {
+      multiply_by_rows(recalled, state, stage.k);
+      if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
+    }
     decay(stage.decay);
+    if constexpr (kOverlaps) keep_order(place);
 
     wgmma::wait_for<kOverlaps>(recalled);
+    Sums wide[kBlocks];
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const ColumnValues& scale = read_scale.columns(j);
-      float v[kSums];
-      widen<Bf16>(v, errors[j]);
-      round_to<__half>(errors[j], [&](int i) { return v[i] - scale[i] * recalled[j * kSums + i]; });
+      widen<Bf16>(wide[j], residuals[j]);
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) wide[j][i] -= scale[i] * recalled[j * kSums + i];
+      round_to<__half>(residuals[j], [&](int i) { return wide[j][i]; });
     }
-    wgmma::pin(errors);
-    if constexpr (Stage::kOutputs && !kOverlaps) {
-      // Already passed. Its branch keeps ptxas from moving the lines above under this product.
-      place.wait(&StageBarriers::values_loaded);
+    // link() answers for a transition that has decayed too far.
+    const bool is_wide = needs_wide_solve(residuals, operands.solve_overflowed, has_values);
+    if (!kSolvesLate && is_wide) [[unlikely]] {
+      solve_wide(wide, stage);  // whose updates wait in `residuals`
+#pragma unroll
+      for (int j = 0; j < kBlocks; ++j)
+        round_to<Bf16>(residuals[j], [&](int i) { return wide[j][i]; });
+    }
+    wgmma::pin(residuals);
+    if constexpr (kTakesTurns) {
+      keep_order(place);
       wgmma::begin();
       multiply_by_rows(out, state, stage.q);
     }
     const Scales out_scale(operands.out_scale);
-    if constexpr (Stage::kOutputs) wgmma::wait_for(out);
+    if constexpr (Stage::kOutputs && !kOverlaps) wgmma::wait_for(out);
     wgmma::begin();
-    operands.solve.multiply(updates, errors, false);
+    operands.solve.multiply(updates, residuals, false);
     wgmma::commit();
 
+    if constexpr (kOverlaps) wgmma::wait_for<1>(out);
     if constexpr (Stage::kOutputs) scale_columns(out, out_scale);
     const Scales write_scale(operands.write_scale);
     wgmma::wait_for(updates);
+    if (kSolvesLate && is_wide) [[unlikely]] {
+      solve_wide(wide, stage);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) updates[i] = wide[i / kSums][i % kSums];
+    } else if (is_wide) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < kTokens / 4; ++i) unpack<Bf16>(residuals[i / 4][i % 4], updates + 2 * i);
+    }
     Fragment rounded[kBlocks], written[kBlocks];
     if constexpr (Stage::kOutputs) {
       round_blocks(rounded, updates);
@@ -156,6 +185,12 @@ class Scanner {
   static constexpr int kBlockBytes = kBlock * kRowBytes;
 
   __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
+
+  // This barrier has been passed already, but ptxas moves nothing across its branch.
+  template <typename Place>
+  __device__ static void keep_order(const Place& place) {
+    place.wait(&StageBarriers::values_loaded);
+  }
 
   // Where the lane's first value is in a head's state, and how far on its others are.
   __device__ static int first_index(int half) {

@@ -58,7 +58,6 @@ struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
   static constexpr bool kOutputs = true, kNormed = false;
 
-  KeyTile<Tokens> q, k;
   ValueTile<Tokens> v[Halves];  // and then the outputs
 };
 
@@ -69,6 +68,7 @@ struct Operands {
   Triangle<__half, Tokens> solve;
   Triangle<Bf16, Tokens> scores;
   Vector<Tokens> read_scale, write_scale, out_scale;
+  bool solve_overflowed;  // as it can where the recurrence amplifies its state
 };
 
 // GDN's. Its decays go into the vectors and the triangles, so q and k stay as they are.
@@ -79,12 +79,15 @@ struct HeadGateStage : StageBase<chunk_tokens(false), Halves> {
   static constexpr int kPreparingWarps = kWarpgroupWarps;
   static constexpr int kCtas = 1;
 
+  KeyTile<kTokens> q, k;
   Operands<kTokens> operands;
   Vector<kTokens> log_decay;  // in base 2, from the chunk's start to each token
-  Vector<kTokens> beta, column_scale;
+  Vector<kTokens> beta, k_scale, column_scale;
   float decay;
 
-  __device__ const KeyTile<kTokens>& written_keys() const { return this->k; }
+  __device__ Rows<KeyTile<kTokens>> queries() { return {q}; }
+  __device__ Rows<KeyTile<kTokens>> keys() { return {k}; }
+  __device__ const KeyTile<kTokens>& written_keys() const { return k; }
 };
 
 // For what a piece of a sequence does to any state, which pieces.h describes. One scanner starts
@@ -103,11 +106,17 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   // Preparing is most of the work, so a head's CTAs take its chunks in turn and share the results.
   static constexpr int kCtas = 2 / Halves;
 
+  KeyTile<2 * kTokens> qk;  // in one tile, so that one product takes both
   SwizzledTile<kTokens, kHeadDim * sizeof(Gate)> g;
   Operands<kTokens> operands;
   Vector<kHeadDim> decay;
-  Vector<kTokens> beta;
+  union {
+    Vector<kTokens> beta;
+    StrictTriangle overlaps;  // in bf16, for the wide solve, once beta has been used
+  };
 
+  __device__ Rows<KeyTile<2 * kTokens>> queries() { return {qk}; }
+  __device__ Rows<KeyTile<2 * kTokens>> keys() { return {qk, kTokens}; }
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
@@ -225,13 +234,14 @@ __device__ inline void clear_past_end(Stage& stage, int count, int thread) {
 #pragma unroll 1
   for (int i = count * kRowChunks + thread; i < Stage::kTokens * kRowChunks;
        i += Stage::kPreparingWarps * kWarpSize) {
-    const auto clear = [&](auto& tile) {
+    const auto clear = [&](auto rows) {
+      auto& [tile, first] = rows;
 #pragma unroll
       for (int block = 0; block < tile.kBlocks; ++block) {
-        reinterpret_cast<uint4*>(tile.bytes)[block * Stage::kTokens * kRowChunks + i] = {};
+        reinterpret_cast<uint4*>(tile.bytes)[(block * tile.kHeight + first) * kRowChunks + i] = {};
       }
     };
-    clear(stage.q), clear(stage.k);
+    clear(stage.queries()), clear(stage.keys());
   }
 }
 

@@ -8,11 +8,12 @@
 namespace ebbtide::delta::chunk {
 
 template <typename Tile>
-__device__ inline void load_tile(Tile& tile, const CUtensorMap& map, int4 corner,
+__device__ inline void load_tile(Rows<Tile> rows, const CUtensorMap& map, int4 corner,
                                  ptx::BulkCopies& copies) {
 #pragma unroll
   for (int block = 0; block < Tile::kBlocks; ++block, corner.x += kRowBytes) {
-    copies.copy_box(tile.bytes + block * Tile::kHeight * kRowBytes, &map, corner);
+    copies.copy_box(rows.tile.bytes + (block * Tile::kHeight + rows.first) * kRowBytes, &map,
+                    corner);
   }
 }
 
@@ -24,13 +25,15 @@ __device__ inline void load_keys(const Place& place, const Maps& maps, const Wor
   using Stage = std::remove_reference_t<decltype(stage)>;
   ptx::BulkCopies& copies = place.barriers.keys_loaded;
   if constexpr (Stage::kPerChannel) {
-    copies.expect(2 * sizeof(stage.k) + sizeof(stage.g));
-    load_tile(stage.g, maps.g, {0, span.first_token, work.member, work.key_head}, copies);
+    copies.expect(sizeof(stage.qk) + sizeof(stage.g));
+    load_tile(Rows<decltype(stage.g)>{stage.g}, maps.g,
+              {0, span.first_token, work.member, work.key_head}, copies);
   } else {
     copies.expect((1 + Stage::kOutputs) * sizeof(stage.k));
   }
-  load_tile(stage.k, maps.k, {0, span.first_token, 0, work.key_head}, copies);
-  if (Stage::kOutputs) load_tile(stage.q, maps.q, {0, span.first_token, 0, work.key_head}, copies);
+  load_tile(stage.keys(), maps.k, {0, span.first_token, 0, work.key_head}, copies);
+  if (Stage::kOutputs)
+    load_tile(stage.queries(), maps.q, {0, span.first_token, 0, work.key_head}, copies);
 }
 
 constexpr int kChannelLoadingWarps = kWarpgroupWarps - 1;
@@ -43,7 +46,7 @@ __device__ inline void load_keys_and_channel_gates(Ring& ring, const Params& p, 
     const auto place = ring[chunk];
     const Span span = work.walk[chunk];
     const Gates& gates = p.gates;
-    Scalar given;  // past the chunk's end, the zeros in k and v make up for any beta
+    Scalar given;  // past the chunk's end, the zeros in k make up for any beta
     if (lane_index() < span.count) {
       given.fetch(gates.beta.at(span.first_token + lane_index(), work.key_head, work.member),
                   gates.beta.dtype);
@@ -97,7 +100,8 @@ __device__ inline int4 corner_of_values(const Work<Tokens>& work, Span span, int
   return {(work.first_half + half) * kRowBytes, span.first_token, work.member, work.key_head};
 }
 
-// One warp. Past a short chunk's end, they are zeros.
+// One warp. Past a short chunk's end the keys are zeros, so any values would do but small ones,
+// which call for the wide solve.
 template <typename Place, int Tokens>
 __device__ inline void load_values(const Place& place, const Params& p, const Maps& maps,
                                    const Work<Tokens>& work, Span span) {
@@ -106,15 +110,18 @@ __device__ inline void load_values(const Place& place, const Params& p, const Ma
   if (span.count < Tokens) {
     move_by_hand(stage, p.v, work, span.first_token, Tokens,
                  [&](uint4* shared, uint4* global, int t) {
-                   ptx::copy_async(shared, t < span.count ? global : static_cast<void*>(p.v.data),
-                                   t < span.count);
+                   constexpr uint32_t kOnes = 0x3f803f80;
+                   if (t < span.count) return ptx::copy_async(shared, global);
+                   *shared = {kOnes, kOnes, kOnes, kOnes};
                  });
-    copies.arrive_after_copies();
+    ptx::wait_for_copies();
+    copies.arrive();
   } else if (lane_index() == 0) {
     copies.expect(sizeof(stage.v));
 #pragma unroll
     for (int half = 0; half < stage.kHalves; ++half) {
-      load_tile(stage.v[half], maps.v, corner_of_values(work, span, half), copies);
+      load_tile(Rows<ValueTile<Tokens>>{stage.v[half]}, maps.v, corner_of_values(work, span, half),
+                copies);
     }
   } else {
     copies.arrive();
@@ -174,7 +181,6 @@ __device__ inline void supply_values(Ring& ring, const Params& p, const Maps& ma
     load_values(place, p, maps, work, work.walk[chunk]);
     __syncwarp();
   }
-  ptx::wait_for_copies();
 }
 
 }  // namespace ebbtide::delta::chunk

@@ -19,6 +19,16 @@ struct Maps {
   }
 };
 
+// A long prompt is numbered by the first multiple of kLongPrompt among its tokens. Any other number
+// gets an empty sequence.
+__device__ inline Sequence find_long_prompt(const Routing& routing, int number) {
+  const int token = number * kLongPrompt;
+  Sequence sequence = find_sequence(routing, [&](int, int begin) { return begin <= token; });
+  const unsigned offset = token - sequence.first_token;
+  if (offset >= kLongPrompt || sequence.length < kLongPrompt) sequence.length = 0;
+  return sequence;
+}
+
 template <int Tokens>
 struct Work {
   Walk<Tokens> walk;

@@ -119,20 +119,16 @@ def prefill_delta_rule(
         keep_checkpoints(state, t, active, states)
         _store_in_pool(state, batch, t, active, states)
 
-    dtype = q.dtype
     q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
     if conv_state is not None and conv_weight is not None:
         histories = conv_state[:, :, : conv_weight.shape[1] - 1]
         histories[new] = 0
         keep_history = partial(keep_checkpoints, histories)
-        convolved = convolve_heads(
-            batch, [q, k, v], histories, conv_weight, conv_bias, keep_history
-        )
-        q, k, v = (x.to(dtype).to(x.dtype) for x in convolved)
+        q, k, v = convolve_heads(batch, [q, k, v], histories, conv_weight, conv_bias, keep_history)
     decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     o = _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep)
     if z is not None and norm_weight is not None:
-        o = gated_norm(o.to(z.dtype).to(o.dtype), z, norm_weight, norm_eps, sigmoid_gate, out_scale)
+        o = gated_norm(o, z, norm_weight, norm_eps, sigmoid_gate, out_scale)
     batch.write(out, o)
 
 
@@ -183,13 +179,16 @@ def gated_norm(
     o: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool, out_scale: Tensor | None
 ) -> Tensor:
     z = z.reshape(o.shape).to(o.dtype)
-    o = o * (o.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+    wide = o.double()  # whose squares can't overflow
+    o = (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(o.dtype) * weight
     o = o * (z.sigmoid() if sigmoid_gate else F.silu(z))
     return o if out_scale is None else (o / out_scale.reshape(())).clamp(-FP8_MAX, FP8_MAX)
 
 
 def unit_length(x: Tensor) -> Tensor:
-    return x * (x.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
+    """NaN where the squares overflow, since zeros would pass for a result."""
+    squares = x.square().sum(-1, keepdim=True)
+    return x * (squares + L2_EPSILON).rsqrt().where(squares.isfinite(), torch.nan)
 
 
 def for_value_heads(q: Tensor, k: Tensor, heads: int, scale: float, l2_norm: bool) -> list[Tensor]:
