@@ -16,13 +16,14 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.server_args import ServerArgs
 
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli import app, inputs
+from ebbtide.cli import inputs
 from ebbtide.cli.output import CommandError
 from ebbtide.cli.parity import in_sglang
 from ebbtide.cli.parity.records import Job
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.source import Source
 from ebbtide.engines.sglang import contract, hooks, selection, startup
+from ebbtide_entry.command import app
 
 
 def test_the_plugin_is_discovered_and_has_every_name():

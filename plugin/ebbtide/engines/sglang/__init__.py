@@ -6,7 +6,7 @@ logger = logging.getLogger("sglang.ebbtide")
 
 
 def register() -> None:
-    """The `sglang.srt.plugins` entry point. It runs in every SGLang process, selected or not."""
+    """Runs in every SGLang process, selected or not."""
     from ebbtide.engines.sglang import selection
 
     selection.offer()

@@ -58,7 +58,7 @@ def table(release: versions.Release) -> list[Patch]:
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. It runs in every vLLM process, selected or not."""
+    """Runs in every vLLM process, selected or not."""
     try:
         for patch in table(versions.installed()):
             if patch.watches:
