@@ -328,12 +328,6 @@ __device__ inline float truncate_to_tf32(float value) {
   return value;
 }
 
-__device__ inline float round_to_tf32(float value) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return __uint_as_float(bits);
-}
-
 // sums[16 x 8] += a[16 x 8] b[8 x 8], of which only each value's top 19 bits count.
 __device__ inline void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"

@@ -8,7 +8,6 @@ from prefill_checks import Prefill
 from ebbtide import prefill_delta_rule
 from ebbtide.checks import oracle, prefill_oracle
 from ebbtide.checks.delta_cases import DeltaCase
-from ebbtide.checks.oracle import relative_error
 
 LENGTHS = (80, 19)
 each_decay = pytest.mark.parametrize("decay", ["head", "channel", "bounded"])
@@ -23,9 +22,9 @@ def check_each_token(a, expected=prefill_oracle.expected_of_long):
     exact_out, exact_states = expected(a)
     out, states = prefill_delta_rule(**a), a["state"][a["slots"]]
     for actual, exact, *alike in ((out, exact_out, *others), (states, exact_states)):
-        assert relative_error(actual, exact) <= prefill_oracle.TENSOR_ERROR
-        sizes = torch.stack([x.flatten(1).norm(dim=1) for x in (exact, *alike)])
-        errors = (actual - exact).flatten(1).norm(dim=1) / sizes.square().mean(0).sqrt()
+        squares = torch.stack([x.flatten(1).square().sum(1) for x in (exact, *alike)]).mean(0)
+        assert (actual - exact).norm() / squares.sum().sqrt() <= prefill_oracle.TENSOR_ERROR
+        errors = (actual - exact).flatten(1).norm(dim=1) / squares.sqrt()
         assert errors.square().mean().sqrt() <= prefill_oracle.TENSOR_ERROR
         assert errors.max() <= prefill_oracle.ROW_ERROR
 

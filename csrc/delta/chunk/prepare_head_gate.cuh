@@ -67,7 +67,7 @@ class HeadGatePreparer {
     }
 
     Fragment inverse;
-    invert_block(inverse, overlaps);
+    invert_block(inverse, overlaps, lane_for_masks());
     operands.solve.at(row_, row_).store(inverse);
     operands.scores.clear_beyond_diagonal(row_);
     operands.solve.clear_beyond_diagonal(row_);
@@ -76,6 +76,11 @@ class HeadGatePreparer {
 
  private:
   __device__ void meet() const { ptx::named_barrier(barrier_, wgmma::kThreads); }
+
+  // A whole head's preparer has no registers to keep them in.
+  __device__ static int lane_for_masks() {
+    return Stage::kHalves == 2 ? unhoisted_lane() : lane_index();
+  }
 
   // sums = a b'.
   __device__ static void start_product(float (&sums)[kTokens / 2], const KeyTile<kTokens>& a,
@@ -119,7 +124,8 @@ class HeadGatePreparer {
   }
 
   __device__ static void keep_lower_triangle(Fragment& words) {
-    const uint32_t lower = mask_where([](int row, int column) { return row >= column; });
+    const uint32_t lower =
+        mask_where([](int row, int column) { return row >= column; }, lane_for_masks());
     words[0] &= lower, words[2] = 0, words[3] &= lower;
   }
 

@@ -78,7 +78,7 @@ class Scanner {
     constexpr bool kTakesTurns = !Stage::kPerChannel && Stage::kOutputs && Stage::kScanners == 2;
     // A warp that needs the wide solve still joins in the product, and drops the result. With the
     // registers to keep its residuals it solves afterwards, and so decides under that product.
-    constexpr bool kSolvesLate = !kTakesTurns && !Stage::kNormed;
+    constexpr bool kSolvesLate = Stage::kPerChannel || !Stage::kOutputs;
 
     Fragment state[kKeySteps];
     round_blocks(state, state_);
@@ -106,7 +106,8 @@ class Scanner {
       if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
     }
     decay(stage.decay);
-    if constexpr (kOverlaps) keep_order(place);
+    // Already passed. Its branch keeps ptxas from putting the decay off until after these products.
+    if constexpr (kOverlaps) place.wait(&StageBarriers::values_loaded);
 
     wgmma::wait_for<kOverlaps>(recalled);
     Sums wide[kBlocks];
@@ -128,7 +129,6 @@ class Scanner {
     }
     wgmma::pin(residuals);
     if constexpr (kTakesTurns) {
-      keep_order(place);
       wgmma::begin();
       multiply_by_rows(out, state, stage.q);
     }
@@ -185,12 +185,6 @@ class Scanner {
   static constexpr int kBlockBytes = kBlock * kRowBytes;
 
   __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
-
-  // This barrier has been passed already, but ptxas moves nothing across its branch.
-  template <typename Place>
-  __device__ static void keep_order(const Place& place) {
-    place.wait(&StageBarriers::values_loaded);
-  }
 
   // Where the lane's first value is in a head's state, and how far on its others are.
   __device__ static int first_index(int half) {

@@ -34,9 +34,9 @@ __device__ inline bool needs_wide_solve(const Fragment (&residuals)[Blocks],
 }
 
 // sums += a b'. The summed axis is taken in the order in which lanes hold it. The tensor cores
-// would truncate, and that bias compounds from token to token.
+// truncate, and that bias would compound from token to token, so half a last place is added.
 __device__ inline void add_wide_product(Sums& sums, const Sums& a, const Sums& b) {
-  constexpr auto round = ptx::round_to_tf32;
+  constexpr auto round = [](float x) { return __uint_as_float(__float_as_uint(x) + 0x1000); };
   auto& halves = reinterpret_cast<float (&)[2][4]>(sums);
 #pragma unroll
   for (int i = 0; i < kSums; i += 4) {
