@@ -82,6 +82,13 @@ def run_briefly(job, announce):
     return parts, profile.launches, config.cache_config.num_gpu_blocks
 
 
+def logprobs_of(batch, index):
+    """vLLM 0.35 keeps them with each output, and 0.36 with the batch."""
+    if hasattr(batch, "packed_logprobs"):
+        return batch.packed_logprobs.slice_request(index).logprobs
+    return batch.outputs[index].new_logprobs.logprobs
+
+
 class Driver:
     def __init__(self, llm, text):
         self.client, self.text = llm.llm_engine.engine_core, text
@@ -133,12 +140,13 @@ class Driver:
     def step(self, count=1):
         for _ in range(count):
             before = self.log and self.log.lengths.clone()
-            for output in self.client.get_output().outputs:
+            batch = self.client.get_output()
+            for index, output in enumerate(batch.outputs):
                 sample, tokens = self.samples[output.request_id], output.new_token_ids
                 if tokens:
                     self.record.seen[f"steps of {len(tokens)}"] += 1
                     sample.tokens.extend(tokens)
-                    sample.logprobs.extend(output.new_logprobs.logprobs[: len(tokens), 0].tolist())
+                    sample.logprobs.extend(logprobs_of(batch, index)[: len(tokens), 0].tolist())
             if self.log:
                 now = self.log.lengths
                 self.record.seen["write-backs"] += int(((now < before) & (now > 0)).sum())

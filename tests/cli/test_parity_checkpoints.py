@@ -98,7 +98,9 @@ def test_every_shard_is_read(tmp_path):
         *(untrained.llama, untrained.gemma2),
     ],
 )
-def test_sound_checkpoints_pass(make, tmp_path):
+def test_sound_checkpoints_pass(make, tmp_path, monkeypatch):
+    # Other tests leave vLLM's own config classes registered, which parity's process never has.
+    monkeypatch.setattr(transformers.CONFIG_MAPPING, "_extra_content", {})
     assert check(make(tmp_path))
 
 
