@@ -117,9 +117,7 @@ class Draw:
         log = case.empty_log(rows, self.device)
         picks = 7 * torch.arange(rows, device=self.device) + case.seed
         log.cursors[:, 0] = picks % (case.log_capacity + 1)
-        log.cursors[:, 1] = (
-            picks % MAX_ENTRIES * (picks % 3 == 0)
-        )  # a third of the rounds are cut short
+        log.cursors[:, 1] = picks % MAX_ENTRIES * (picks % 3 == 0)  # cuts a third of the rounds
         unused = torch.arange(case.log_capacity, device=self.device) >= log.lengths[:, None]
         ranges = ((-1, 1), (-1, 1), (0, 1), (0.7, 1))
         for entries, (low, high) in zip(log[:-1], ranges, strict=True):

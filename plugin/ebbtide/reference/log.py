@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ebbtide.reference.batch import is_slot
 from ebbtide.reference.rounding import Rounding
 
 MAX_ENTRIES = 16
@@ -104,13 +105,11 @@ def write_log_states(
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
 ) -> None:
-    def is_slot(slot: int) -> bool:
-        return 0 <= slot < len(states[0]) and slot != null_slot
-
     rounding = Rounding(rand_seed)
     rows, in_place = rows_of(cursors, log_rows), destinations is None
     sources = (torch.arange(len(rows)) if slots is None else slots).expand(len(states), -1)
     targets = sources if destinations is None else destinations.expand(len(states), -1)
+    has_source, has_target = (is_slot(x.long(), states[0], null_slot) for x in (sources, targets))
     for sequence, row in enumerate(rows):
         if row == NO_ROW:
             continue
@@ -118,13 +117,13 @@ def write_log_states(
         for layer, pool in enumerate(states):
             length = 0 if layer < cursors[row, 2] else committed_length(cursors, row, keys.shape[3])
             source, target = int(sources[layer, sequence]), int(targets[layer, sequence])
-            if not is_slot(source) or not is_slot(target):
+            if not (has_source[layer, sequence] and has_target[layer, sequence]):
                 continue
             if length > 0 if in_place else source != target:
                 entries = Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
                 state = rounding(entries.fold(pool[source], length - left_out), pool.dtype)
                 pool[target] = state if length >= left_out else torch.nan
-        if in_place and is_slot(int(sources[0, sequence])):
+        if in_place and has_source[0, sequence]:
             drop_committed((keys, updates, scales, decays), cursors, row)
 
 
