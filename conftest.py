@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ebbtide.cli.parity.models import ACCELERATORS
+from ebbtide.parity.models import ACCELERATORS
 
 HAS_GPU = torch.cuda.is_available()
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ebbtide import paged_attention
+from ebbtide.bench import timing
+from ebbtide.bench.measure import PEER_FP8_ERROR
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
-from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.measure import PEER_FP8_ERROR
 from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
 
 

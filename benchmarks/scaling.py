@@ -8,11 +8,11 @@ from functools import partial
 import torch
 
 import ebbtide
+from ebbtide.bench import timing
+from ebbtide.bench.timing import Call
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.timing import Call
 
 FACTOR, MOST_GROWTH = 10, 11
 

@@ -20,7 +20,7 @@ SPEED, TAIL = "output_throughput", "p99_tpot_ms"
 TIMES = {"median_ttft_ms": ",.0f", "median_tpot_ms": ".1f", TAIL: ".2f"}
 MOST_BEHIND = 0.01  # the goal for tokens/s; the 99th percentile's is to be no worse
 PUBLISHED = [
-    HERE / f"serving-{shape}-{scenario}.json"
+    HERE / f"results/serving-{shape}-{scenario}.json"
     for shape in ("qwen3.5-9b", "nemotron-3-nano-4b")
     for scenario in ("plain", "mtp")
 ]
@@ -86,7 +86,7 @@ def page(reports: list[Report]) -> str:
         f"{report['gpu']}, with {', '.join(map(' '.join, report['versions'].items()))}"
         for report in reports
     )
-    template = (HERE / "serving.template.md").read_text()
+    template = (HERE / "templates/serving.md").read_text()
     return template.format(machine="; ".join(machines), tables="\n\n".join(map(tables, reports)))
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from ebbtide.cli.bench import algorithms_of, describe, prefill
-from ebbtide.cli.bench.attention import rate
-from ebbtide.cli.bench.attention.contenders import PEERS
-from ebbtide.cli.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Contender, Scenario
-from ebbtide.cli.bench.engine.records import Figure as EngineFigure
-from ebbtide.cli.bench.engine.tables import FIGURES
+from ebbtide.bench import algorithms_of, describe, prefill
+from ebbtide.bench.attention import rate
+from ebbtide.bench.attention.contenders import PEERS
+from ebbtide.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Contender, Scenario
+from ebbtide.bench.engine.records import Figure as EngineFigure
+from ebbtide.bench.engine.tables import FIGURES
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
@@ -37,7 +37,7 @@ OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
 SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP", Scenario.PROMPT: "Prompt"}
 
 
-def load(folder: Path = HERE) -> dict[str, Row]:
+def load(folder: Path = HERE / "results") -> dict[str, Row]:
     files = {name: folder / f"{name}.json" for name in COMMANDS}
     return {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
 
@@ -214,7 +214,7 @@ def page(reports: dict[str, Row]) -> str:
     tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
     for optional in (mamba_tables, attention_tables, prefill_tables, sglang_tables):
         tables |= optional(reports)
-    template = (HERE / "performance.template.md").read_text()
+    template = (HERE / "templates/performance.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS, "prompts": PROMPTS}
     return template.format(**reports | tables | numbers)

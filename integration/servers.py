@@ -14,8 +14,8 @@ import urllib.request
 
 import torch
 
-from ebbtide.cli.parity import models
-from ebbtide.cli.parity.records import Sample
+from ebbtide.parity import models
+from ebbtide.parity.records import Sample
 
 FLAG = "--attention-backend=ebbtide"
 SMALL = ["--max-model-len=1024", "--max-num-seqs=8"]  # for vLLM

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from ebbtide import paged_attention
+from ebbtide.bench.attention.contenders import flash_attention
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
-from ebbtide.cli.bench.attention.contenders import flash_attention
 from ebbtide.ops.library import has_warpgroup_mma
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,10 +7,10 @@ import torch
 
 import workloads
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli.bench.engine import model_shapes
-from ebbtide.cli.parity import models
+from ebbtide.bench.engine import model_shapes
 from ebbtide.engines.common.table import DEFERRAL_PART
 from ebbtide.engines.vllm.layers.families import GDN, MAMBA
+from ebbtide.parity import models
 from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from checkpoints import QWEN
-from ebbtide.cli.parity import models
+from ebbtide.parity import models
 from servers import FLAG, SMALL, assert_likely, complete, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli.output import CommandError
-from ebbtide.cli.parity import in_transformers, models
-from ebbtide.cli.parity.records import Sample
+from ebbtide.harness.reports import CommandError
 from ebbtide.ops.library import has_warpgroup_mma
+from ebbtide.parity import in_transformers, models
+from ebbtide.parity.records import Sample
 from ebbtide_entry.command import DEFAULT_MODEL, app
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli.parity import models
+from ebbtide.parity import models
 from servers import FLAG, SMALL, assert_likely, complete, free_port, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -12,8 +12,8 @@ import torch
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli.parity import models
-from ebbtide.cli.parity.records import Sample
+from ebbtide.parity import models
+from ebbtide.parity.records import Sample
 from servers import FLAG, assert_likely, serving
 from test_parity import CHUNK_KERNEL, check_report, kernels, on_hopper
 from workloads import text_for

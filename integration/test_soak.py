@@ -7,8 +7,8 @@ import torch
 
 import soak
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli.parity import models, verdict
-from ebbtide.cli.parity.records import Run
+from ebbtide.parity import models, verdict
+from ebbtide.parity.records import Run
 from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, Qwen3_5MoeTextConfi
 import checkpoints
 from checkpoints import NEMOTRON, QWEN
 from ebbtide import patch_transformers
-from ebbtide.cli.parity import models
+from ebbtide.parity import models
 from ebbtide.transformers import _place_of
 
 FOLDERS = {

@@ -10,9 +10,9 @@ from unittest import mock
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ebbtide.cli.bench.engine import model_shapes, records, tuning
-from ebbtide.cli.bench.engine.in_vllm import PIPELINED_HOST
-from ebbtide.cli.bench.engine.records import Contender, Scenario
+from ebbtide.bench.engine import model_shapes, records, tuning
+from ebbtide.bench.engine.in_vllm import PIPELINED_HOST
+from ebbtide.bench.engine.records import Contender, Scenario
 from servers import FLAG, serving
 
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from checkpoints import QWEN
-from ebbtide.cli import child, inputs, probe, vllm_engine
-from ebbtide.cli.parity import models
-from ebbtide.cli.parity.records import Sample
+from ebbtide.cli import inputs
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.layers.families import recurrent_layers
+from ebbtide.harness import child, probe, vllm_engine
+from ebbtide.parity import models
+from ebbtide.parity.records import Sample
 
 
 @dataclass

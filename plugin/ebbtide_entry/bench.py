@@ -31,7 +31,7 @@ def bench(
             context.fail(f"these options are for the kernels; those of {command} go after its name")
         return
     loading.require(as_json)
-    from ebbtide.cli.bench import bench
+    from ebbtide.bench import bench
 
     bench(quick, as_json)
 
@@ -43,7 +43,7 @@ def deferred(
 ) -> None:
     """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
     loading.require(as_json)
-    from ebbtide.cli.bench.deferred import deferred
+    from ebbtide.bench.deferred import deferred
 
     deferred(quick, as_json)
 
@@ -52,7 +52,7 @@ def deferred(
 def prefill(quick: MustsOption = False, as_json: JsonOption = False) -> None:
     """Time GDN and KDA prefill beside FlashInfer and vLLM's FlashKDA."""
     loading.require(as_json)
-    from ebbtide.cli.bench.prefill import prefill
+    from ebbtide.bench.prefill import prefill
 
     prefill(quick, as_json)
 
@@ -61,7 +61,7 @@ def prefill(quick: MustsOption = False, as_json: JsonOption = False) -> None:
 def mamba(quick: MustsOption = False, as_json: JsonOption = False) -> None:
     """Time selective_state_update and each of its algorithms beside vLLM's and FlashInfer's."""
     loading.require(as_json)
-    from ebbtide.cli.bench.mamba import mamba
+    from ebbtide.bench.mamba import mamba
 
     mamba(quick, as_json)
 
@@ -70,7 +70,7 @@ def mamba(quick: MustsOption = False, as_json: JsonOption = False) -> None:
 def mamba_deferred(quick: MustsOption = False, as_json: JsonOption = False) -> None:
     """Time the deferred Mamba-2 step beside vLLM and ReplaySSM, with write-backs and commits."""
     loading.require(as_json)
-    from ebbtide.cli.bench.mamba_deferred import mamba_deferred
+    from ebbtide.bench.mamba_deferred import mamba_deferred
 
     mamba_deferred(quick, as_json)
 
@@ -79,7 +79,7 @@ def mamba_deferred(quick: MustsOption = False, as_json: JsonOption = False) -> N
 def attention(quick: MustsOption = False, as_json: JsonOption = False) -> None:
     """Time FP8 paged attention beside vLLM's FlashAttention-3 and FlashInfer's XQA."""
     loading.require(as_json)
-    from ebbtide.cli.bench.attention import attention
+    from ebbtide.bench.attention import attention
 
     attention(quick, as_json)
 
@@ -88,7 +88,7 @@ def attention(quick: MustsOption = False, as_json: JsonOption = False) -> None:
 def sglang(as_json: JsonOption = False) -> None:
     """Time decode, verify and prefill for GDN, KDA and Mamba-2 beside SGLang's kernels."""
     loading.require(as_json)
-    from ebbtide.cli.bench.sglang import sglang
+    from ebbtide.bench.sglang import sglang
 
     sglang(as_json)
 
@@ -125,6 +125,6 @@ def engine(
     Other options go to the engine, in every run.
     """
     loading.require(as_json)
-    from ebbtide.cli.bench.engine import engine
+    from ebbtide.bench.engine import engine
 
     engine(context, model, shape, scenario, requests, input_tokens, output_tokens, repeats, as_json)

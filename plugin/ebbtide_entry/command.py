@@ -96,7 +96,7 @@ def parity(
     Other options go to the engine, in both runs.
     """
     loading.require(as_json)
-    from ebbtide.cli.parity import Options, parity
+    from ebbtide.parity import Options, parity
 
     options = Options(model, text, engine.value, against.value, reference, tokens, longest_prompt)
     parity(context, options, as_json)

@@ -3,10 +3,10 @@
 import pytest
 from rich.console import Console
 
-from ebbtide.cli.bench import attention, timing
-from ebbtide.cli.bench.attention import contenders, measure, shapes
-from ebbtide.cli.bench.attention.contenders import FA3_BF16, FA3_FP8, XQA
-from ebbtide.cli.bench.attention.shapes import NEMOTRON_3, QWEN_27B, Shape
+from ebbtide.bench import attention, timing
+from ebbtide.bench.attention import contenders, measure, shapes
+from ebbtide.bench.attention.contenders import FA3_BF16, FA3_FP8, XQA
+from ebbtide.bench.attention.shapes import NEMOTRON_3, QWEN_27B, Shape
 
 SMALL = Shape(2, 4, 128, 4, 2, 64)
 

@@ -9,15 +9,15 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide import fused_delta_step
+from ebbtide.bench import timing
+from ebbtide.bench.deferred import GDN, contenders, measure, replayssm, rings, shapes
+from ebbtide.bench.deferred.check import DeltaReference
+from ebbtide.bench.deferred.shapes import Shape
+from ebbtide.bench.deferred.workload import STEPS, Stack, Workload
 from ebbtide.checks.delta_cases import DeltaCase
-from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.deferred import GDN, contenders, measure, replayssm, rings, shapes
-from ebbtide.cli.bench.deferred.check import DeltaReference
-from ebbtide.cli.bench.deferred.shapes import Shape
-from ebbtide.cli.bench.deferred.workload import STEPS, Stack, Workload
 from ebbtide_entry.command import app
 
-command = import_module("ebbtide.cli.bench")
+command = import_module("ebbtide.bench")
 
 
 class Tiny(Shape):

@@ -9,14 +9,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ebbtide.cli import child, output
-from ebbtide.cli.bench.engine import model_shapes, tuning
-from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Run, Scenario, Workload
-from ebbtide.cli.bench.mamba.shapes import Shape
-from ebbtide.cli.probe import Profile
+from ebbtide.bench.engine import model_shapes, tuning
+from ebbtide.bench.engine.records import Contender, Figure, Job, Run, Scenario, Workload
+from ebbtide.bench.mamba.shapes import Shape
+from ebbtide.harness import child
+from ebbtide.harness.probe import Profile
 from ebbtide_entry.command import app
 
-command = import_module("ebbtide.cli.bench.engine")
+command = import_module("ebbtide.bench.engine")
 QWEN = str(Path(__file__).parents[2] / "integration/models/qwen3_5")
 
 
@@ -234,7 +234,7 @@ def test_errors_name_their_cause(arguments, message, engines):
 def test_without_a_gpu_or_vllm(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "needs an NVIDIA GPU" in invoke().stderr
-    monkeypatch.setattr(output, "installed_version", lambda package: None)
+    monkeypatch.setattr(command, "installed_version", lambda package: None)
     assert "vLLM isn't installed" in invoke().stderr
 
 

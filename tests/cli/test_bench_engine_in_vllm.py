@@ -16,11 +16,11 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, ManagerConfig
 
-from ebbtide.cli import probe, vllm_engine
-from ebbtide.cli.bench.engine import in_vllm, model_shapes
-from ebbtide.cli.bench.engine.records import Contender, Figure, Job, Scenario, Workload, contenders
-from ebbtide.cli.output import CommandError
+from ebbtide.bench.engine import in_vllm, model_shapes
+from ebbtide.bench.engine.records import Contender, Figure, Job, Scenario, Workload, contenders
 from ebbtide.engines.vllm.selection import settings_of
+from ebbtide.harness import probe, vllm_engine
+from ebbtide.harness.reports import CommandError
 
 QWEN = str(Path(__file__).parents[2] / "integration/models/qwen3_5")
 REAL = Job(QWEN, list(range(2000)), Workload(), 3, [], Scenario.MTP, Contender.VLLM)

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from ebbtide_entry.command import app
 
-command = import_module("ebbtide.cli.bench")
-measure = import_module("ebbtide.cli.bench.measure")
+command = import_module("ebbtide.bench")
+measure = import_module("ebbtide.bench.measure")
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide import selective_state_update
-from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.mamba import contenders, measure, shapes, vllm_kernel
-from ebbtide.cli.bench.mamba.shapes import Shape
-from ebbtide.cli.bench.shapes import state_bytes
+from ebbtide.bench import timing
+from ebbtide.bench.mamba import contenders, measure, shapes, vllm_kernel
+from ebbtide.bench.mamba.shapes import Shape
+from ebbtide.bench.shapes import state_bytes
 from ebbtide_entry.command import app
 
-command = import_module("ebbtide.cli.bench")
+command = import_module("ebbtide.bench")
 OURS = ["ebbtide", *contenders.ALGORITHMS]
 
 

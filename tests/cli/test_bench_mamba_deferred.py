@@ -11,16 +11,16 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from ebbtide.cli.bench import timing
-from ebbtide.cli.bench.deferred import measure
-from ebbtide.cli.bench.deferred.shapes import BYTES_PER_STEP
-from ebbtide.cli.bench.deferred.workload import Workload
-from ebbtide.cli.bench.mamba_deferred import MAMBA, contenders, replayssm, shapes
-from ebbtide.cli.bench.mamba_deferred.check import MambaReference
-from ebbtide.cli.bench.mamba_deferred.shapes import Shape
+from ebbtide.bench import timing
+from ebbtide.bench.deferred import measure
+from ebbtide.bench.deferred.shapes import BYTES_PER_STEP
+from ebbtide.bench.deferred.workload import Workload
+from ebbtide.bench.mamba_deferred import MAMBA, contenders, replayssm, shapes
+from ebbtide.bench.mamba_deferred.check import MambaReference
+from ebbtide.bench.mamba_deferred.shapes import Shape
 from ebbtide_entry.command import app
 
-command = import_module("ebbtide.cli.bench")
+command = import_module("ebbtide.bench")
 
 
 class Tiny(Shape):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from ebbtide.cli.bench import prefill, timing
-from ebbtide.cli.bench.prefill import contenders, layer, measure, shapes
-from ebbtide.cli.bench.prefill.contenders import FLASHINFER
-from ebbtide.cli.bench.prefill.shapes import Shape
+from ebbtide.bench import prefill, timing
+from ebbtide.bench.prefill import contenders, layer, measure, shapes
+from ebbtide.bench.prefill.contenders import FLASHINFER
+from ebbtide.bench.prefill.shapes import Shape
 from ebbtide.reference.delta import log_decay_of
 
 SMALL = Shape("GDN", 2, 20, 1, 2)

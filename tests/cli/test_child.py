@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from ebbtide.cli import child
-from ebbtide.cli.output import CommandError
+from ebbtide.harness import child
+from ebbtide.harness.reports import CommandError
 
 
 @pytest.fixture(autouse=True)

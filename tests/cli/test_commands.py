@@ -10,10 +10,10 @@ import typer
 from typer.testing import CliRunner
 
 from ebbtide.cli import inputs
-from ebbtide.cli.output import CommandError
-from ebbtide.cli.parity.in_vllm import _engine_arguments
-from ebbtide.cli.parity.records import Job
 from ebbtide.engines.vllm.selection import settings_of
+from ebbtide.harness.reports import CommandError
+from ebbtide.parity.in_vllm import _engine_arguments
+from ebbtide.parity.records import Job
 from ebbtide_entry.command import app
 
 ROOT = Path(__file__).parents[2]

@@ -15,9 +15,9 @@ import typer
 from typer.testing import CliRunner
 
 from ebbtide import _C
-from ebbtide.cli.bench.engine import SHAPE_NAMES, model_shapes, records
-from ebbtide.cli.parity import RUNNERS, reference
-from ebbtide.cli.parity.records import SHORTEST_PROMPT
+from ebbtide.bench.engine import SHAPE_NAMES, model_shapes, records
+from ebbtide.parity import RUNNERS, reference
+from ebbtide.parity.records import SHORTEST_PROMPT
 from ebbtide_entry import bench, command
 
 ROOT = Path(__file__).parents[2]

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 import checkpoints
 import untrained
 from checkpoints import KIMI, NEMOTRON, QWEN
+from ebbtide.bench.engine import model_shapes
 from ebbtide.cli import inputs
-from ebbtide.cli.bench.engine import model_shapes
-from ebbtide.cli.output import CommandError
-from ebbtide.cli.parity import memory, models, reference, weights
+from ebbtide.harness.reports import CommandError
+from ebbtide.parity import memory, models, reference, weights
 from ebbtide_entry.command import app
 
 GIB = 2**30

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from ebbtide.cli import promises
-from ebbtide.cli.parity import verdict, workload
-from ebbtide.cli.parity.records import Job, Run, Sample
 from ebbtide.engines.common.settings import PARTS
 from ebbtide.engines.common.table import Part, deferral_part, part_of
+from ebbtide.harness import promises
+from ebbtide.parity import verdict, workload
+from ebbtide.parity.records import Job, Run, Sample
 
 FP32, STOCK = verdict.Standard(False, 1024), verdict.Standard(True, 1024)
 TABLE = [

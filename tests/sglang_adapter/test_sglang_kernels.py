@@ -18,11 +18,11 @@ from toy_runner import make_batch
 
 from checkpoints import NEMOTRON
 from ebbtide import recurrent_delta_rule, selective_state_update
+from ebbtide.bench.sglang import decode, measure, verify
+from ebbtide.bench.sglang.shapes import Shape
 from ebbtide.checks import oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.cli.bench.sglang import decode, measure, verify
-from ebbtide.cli.bench.sglang.shapes import Shape
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import attention, mamba
 from ebbtide.engines.sglang.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel

@@ -15,9 +15,9 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from checkpoints import QWEN
-from ebbtide.cli.parity import in_sglang, sglang_probe
-from ebbtide.cli.parity.records import Job
 from ebbtide.engines.common.table import SHORT_PREFILLS, part_of
+from ebbtide.parity import in_sglang, sglang_probe
+from ebbtide.parity.records import Job
 
 build = test_sglang_layers.build
 
@@ -83,7 +83,7 @@ runpy.run_path({str(Path(__file__).with_name("conftest.py"))!r})
 from sglang.srt.managers import scheduler
 scheduler.run_scheduler_process = lambda *arguments: scheduler.Scheduler(*arguments)
 target = pickle.load(open("target", "rb"))
-from ebbtide.cli.parity import sglang_probe
+from ebbtide.parity import sglang_probe
 sglang_probe._record_table = lambda folder, build, own, *arguments: print(*arguments)
 target("its", "arguments")
 """

@@ -17,12 +17,12 @@ from sglang.srt.server_args import ServerArgs
 
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.cli import inputs
-from ebbtide.cli.output import CommandError
-from ebbtide.cli.parity import in_sglang
-from ebbtide.cli.parity.records import Job
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.source import Source
 from ebbtide.engines.sglang import contract, hooks, selection, startup
+from ebbtide.harness.reports import CommandError
+from ebbtide.parity import in_sglang
+from ebbtide.parity.records import Job
 from ebbtide_entry.command import app
 
 

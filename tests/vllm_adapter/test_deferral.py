@@ -15,7 +15,7 @@ from vllm.v1.engine import core
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from ebbtide.cli.bench.engine import model_shapes
+from ebbtide.bench.engine import model_shapes
 from ebbtide.engines.common.table import DEFERRAL_PART
 from ebbtide.engines.vllm import startup, versions
 from ebbtide.engines.vllm.layers.families import recurrent_layers

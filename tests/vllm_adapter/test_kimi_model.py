@@ -16,9 +16,9 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 import untrained
 from ebbtide import commit_log
-from ebbtide.cli.parity import verdict
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.layers.served import LayerLog
+from ebbtide.parity import verdict
 from planted_fault import faulty_commit
 
 pytestmark = [

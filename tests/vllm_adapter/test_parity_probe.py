@@ -6,7 +6,7 @@ import pytest
 import test_attention_layer
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from ebbtide.cli import probe, promises
+from ebbtide.harness import probe, promises
 
 build = test_attention_layer.build
 

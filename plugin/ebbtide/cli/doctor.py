@@ -17,6 +17,7 @@ from ebbtide.cli import output
 from ebbtide.engines.common.engine import Engine
 from ebbtide.engines.sglang.contract import SGLANG
 from ebbtide.engines.vllm.versions import VLLM
+from ebbtide.harness.reports import Report, installed_version
 from ebbtide.ops.library import ARCHITECTURES, has_float8, why_no_kernels
 
 NO_GPU = "none found; check nvidia-smi and CUDA_VISIBLE_DEVICES, or add --cpu to check without one"
@@ -32,7 +33,7 @@ def doctor(cpu_only: bool, as_json: bool) -> None:
     output.run(partial(_examine, cpu_only), _render, as_json)
 
 
-def _examine(cpu_only: bool, progress: Progress) -> output.Report:
+def _examine(cpu_only: bool, progress: Progress) -> Report:
     checks = [
         Check("ebbtide", "ok", f"{__version__}, compiled for {', '.join(ARCHITECTURES)}"),
         Check("torch", "ok", torch.__version__),
@@ -68,7 +69,7 @@ def _gpu(device: torch.device) -> Check:
 
 def _engine(engine: Engine, group: str, allow_list: str) -> Iterator[Check]:
     label, plugin = engine.label, f"{engine.label} plugin"
-    if not output.installed_version(engine.package):
+    if not installed_version(engine.package):
         yield Check(label, "note", f"not installed; the `{engine.package}` extra brings it")
         return
     try:
@@ -99,7 +100,7 @@ def _kernel(name: str, device: torch.device) -> Check:
     return Check(name, "ok" if error <= 1 else "failed", detail)
 
 
-def _render(report: output.Report) -> Table:
+def _render(report: Report) -> Table:
     table = output.table("check", "", "")
     for check in report["checks"]:
         status = check["status"]

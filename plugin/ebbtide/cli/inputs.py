@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import typer
 
-from ebbtide.cli.output import CommandError
+from ebbtide.harness.reports import CommandError
 
 # UTF-32's marks go first, since one of them starts as UTF-16's does.
 MARKS = {

@@ -5,8 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from importlib import metadata
-from typing import Any, Literal, NoReturn
+from typing import NoReturn
 
 import typer
 from rich import box
@@ -15,12 +14,7 @@ from rich.markup import escape
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-Report = dict[str, Any]
-Status = Literal["ok", "failed", "unmeasured"]
-
-
-class CommandError(Exception):
-    """Stops a command with a message in place of a traceback."""
+from ebbtide.harness.reports import CommandError, Report, Status
 
 
 def run(
@@ -61,13 +55,6 @@ def status_of(ratio: float | None, must: float) -> Status:
 
 def shown(status: Status) -> str:
     return "[yellow]unmeasured[/]" if status == "unmeasured" else verdict(status == "ok")
-
-
-def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _progress() -> Progress:

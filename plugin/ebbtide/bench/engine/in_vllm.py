@@ -1,0 +1,154 @@
+"""Times one contender in one scenario. This runs in a child process."""
+
+import copy
+import os
+import random
+import time
+from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
+
+from ebbtide.bench.engine.records import (
+    CAPACITY_TOKENS,
+    DRAFTS,
+    MTP,
+    SYNTHETIC_MTP,
+    Contender,
+    Figure,
+    Job,
+    Run,
+    Scenario,
+    Workload,
+)
+from ebbtide.harness import probe, vllm_engine
+from ebbtide.harness.child import Announce
+from ebbtide.harness.reports import CommandError
+
+# vLLM would fill the GPU with cache, and the profiler needs memory too.
+GPU_MEMORY_UTILIZATION = 0.9
+# A plain step of 128 requests can be shorter than vLLM's host work for it. This runs the scheduler
+# beside the worker and a step further ahead, so that the GPU is what gets timed.
+PIPELINED_HOST = {"distributed_executor_backend": "mp", "async_scheduling_depth": 3}
+SET_BY_THE_RUN = ("use_replayssm", "speculative_config", "spec_method", "spec_model", "spec_tokens")
+
+
+def run(job: Job, announce: Announce) -> Run:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the cache is read from the scheduler
+    if job.tuned_settings:
+        os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", job.tuned_settings)
+    announce("starting")
+    began = time.perf_counter()
+    llm = vllm_engine.start(engine_arguments(job))
+    startup_seconds = time.perf_counter() - began
+    core = llm.llm_engine.engine_core.engine_core
+    config, cache = core.vllm_config, core.scheduler.kv_cache_config
+    fit = requests_that_fit(config, cache)
+
+    requests = _Requests(job.text, llm.model_config.get_vocab_size())
+    longest = config.model_config.max_model_len
+    loads = {figure: load for figure, load in job.workloads.items() if load.length <= longest}
+    seconds: dict[Figure, list[float]] = {figure: [] for figure in loads}
+
+    def run_batch() -> None:
+        _time_batch(llm, job.workload, requests)
+
+    announce("warming up")
+    for load in loads.values():
+        _time_batch(llm, load, requests)
+    for repeat in range(job.repeats):
+        announce(f"repeat {repeat + 1} of {job.repeats}")
+        for figure, load in loads.items():
+            seconds[figure].append(_time_batch(llm, load, requests))
+    announce("profiling")
+    host = None
+    if job.scenario is not Scenario.PROMPT:
+        host = probe.host_microseconds(llm, run_batch, job.repeats)
+    return Run(
+        startup_seconds=startup_seconds,
+        seconds=seconds,
+        host_microseconds=host,
+        requests_that_fit=fit,
+        cache_blocks=cache.num_blocks,
+        block_tokens=config.cache_config.block_size,
+        profile=probe.profile(llm, run_batch),
+        notes=probe.notes(llm),
+    )
+
+
+def engine_arguments(job: Job) -> Any:
+    length = job.workload.length
+    defaults: dict[str, object] = {
+        "max_num_seqs": job.workload.requests,
+        "max_model_len": max(CAPACITY_TOKENS, length + DRAFTS + 1),
+        "gpu_memory_utilization": GPU_MEMORY_UTILIZATION,
+        "language_model_only": True,
+        "disable_log_stats": True,
+    }
+    if job.scenario is Scenario.PLAIN:
+        defaults |= PIPELINED_HOST
+    if job.scenario is Scenario.PROMPT:
+        defaults["kv_cache_dtype"] = "fp8"
+    if job.random_weights:
+        defaults |= {"load_format": "dummy", "skip_tokenizer_init": True}
+    selected = job.contender is Contender.EBBTIDE
+    arguments = vllm_engine.arguments(job.model, job.engine_options, selected, **defaults)
+    for name in SET_BY_THE_RUN:
+        if getattr(arguments, name):
+            option = "--" + name.replace("_", "-")
+            raise CommandError(f"bench engine sets ReplaySSM and speculation itself; drop {option}")
+    if 0 < (arguments.max_model_len or 0) < length:
+        raise CommandError(f"--max-model-len is too short for requests of {length} tokens")
+
+    arguments.use_replayssm = job.contender is Contender.REPLAYSSM
+    if job.scenario is Scenario.MTP:
+        arguments.speculative_config = dict(SYNTHETIC_MTP if job.random_weights else MTP)
+    return arguments
+
+
+def requests_that_fit(config: Any, cache: Any) -> float:
+    """The "maximum concurrency" that vLLM logs, at our length in place of `max_model_len`."""
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    config = copy.copy(config)
+    config.model_config = copy.copy(config.model_config)
+    config.model_config.max_model_len = CAPACITY_TOKENS
+    return get_max_concurrency_for_kv_cache_config(config, cache)
+
+
+class _Requests:
+    """The same for every contender. First tokens differ, so that no prefix is shared."""
+
+    def __init__(self, text: list[int] | None, vocabulary: int) -> None:
+        self._text, self._vocabulary, self._rng = text, range(vocabulary), random.Random(0)
+        self._firsts: Iterator[int] = cycle(self._rng.sample(self._vocabulary, vocabulary))
+
+    def draw(self, length: int) -> tuple[list[int], int]:
+        """A prompt and a seed."""
+        rng, rest = self._rng, length - 1
+        if self._text is None:
+            tokens = rng.choices(self._vocabulary, k=rest)
+        else:  # real acceptance needs real text
+            start = rng.randint(0, len(self._text) - rest)
+            tokens = self._text[start : start + rest]
+        return [next(self._firsts), *tokens], rng.getrandbits(31)
+
+
+def _time_batch(llm: Any, workload: Workload, requests: _Requests) -> float:
+    from vllm import SamplingParams
+
+    batch = [requests.draw(workload.input_tokens) for _ in range(workload.requests)]
+    wanted = workload.output_tokens
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch]
+    # Synthetic acceptance draws from a request's seed, so contenders accept the same drafts.
+    greedy = {"temperature": 0, "max_tokens": wanted, "ignore_eos": True, "detokenize": False}
+    params = [SamplingParams(**greedy, seed=seed) for _, seed in batch]
+    began = time.perf_counter()
+    answers = llm.generate(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - began
+
+    complete = sum(len(answer.outputs[0].token_ids) == wanted for answer in answers)
+    if complete != len(prompts):
+        raise RuntimeError(f"only {complete} of {len(prompts)} requests produced {wanted} tokens")
+    if cached := sum(answer.num_cached_tokens or 0 for answer in answers):
+        raise RuntimeError(f"{cached} prompt tokens came from the prefix cache")
+    return seconds

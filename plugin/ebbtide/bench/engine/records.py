@@ -1,0 +1,106 @@
+"""What each engine is asked to do, and what it hands back."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from ebbtide.engines.vllm import versions
+from ebbtide.harness.probe import Profile
+
+DRAFTS = 3
+SYNTHETIC_ACCEPTANCE = 2.8  # tokens a step; random weights would have every draft rejected
+CAPACITY_TOKENS = 1000  # the length of the requests in which a cache is measured
+UNTIMED_STAGES = 3  # start-up, warm-up and the profiled repeat
+MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS}
+SYNTHETIC_MTP = MTP | {
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_length": SYNTHETIC_ACCEPTANCE,
+}
+
+
+class Scenario(StrEnum):
+    PLAIN = "plain"
+    MTP = "mtp"
+    PROMPT = "prompt"  # a long one, with the FP8 cache
+
+
+class Contender(StrEnum):
+    EBBTIDE = "ebbtide"
+    VLLM = "vLLM"
+    REPLAYSSM = "ReplaySSM"
+
+
+def contenders(scenario: Scenario, model_type: str) -> list[Contender]:
+    verifies = model_type.startswith("nemotron_h") or versions.installed().replayssm_verifies_gdn
+    if (scenario is Scenario.MTP and not verifies) or scenario is Scenario.PROMPT:
+        return [Contender.EBBTIDE, Contender.VLLM]
+    return list(Contender)
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int = 128
+    input_tokens: int = 16
+    output_tokens: int = 64
+
+    @classmethod
+    def standard(cls, scenario: Scenario | None) -> "Workload":
+        return cls(1, 32_000, 1) if scenario is Scenario.PROMPT else cls()
+
+    @property
+    def length(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class Figure(StrEnum):
+    """By its key in a run's report."""
+
+    SPEED = "tokens_per_second"
+    ONE_REQUEST = "one_request_tokens_per_second"
+    PROMPTS = "prompt_tokens_per_second"
+    HOST = "host_microseconds"  # for a step
+    CAPACITY = "requests_that_fit"
+
+
+PROMPTS = Workload(requests=16, input_tokens=960, output_tokens=1)  # they fit CAPACITY_TOKENS
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    text: list[int] | None  # tokenised, to draw prompts from; None with random weights
+    workload: Workload
+    repeats: int
+    engine_options: list[str]
+    scenario: Scenario
+    contender: Contender
+    tuned_settings: str | None = None  # a folder of launch settings for vLLM's kernels
+    tuned_batches: tuple[int, ...] = ()  # that they cover, beside the workload's
+
+    @property
+    def random_weights(self) -> bool:
+        return self.text is None
+
+    @property
+    def workloads(self) -> dict[Figure, Workload]:
+        """All that the engine is timed on. Where we can gain little, we must lose nothing."""
+        if self.scenario is Scenario.PROMPT:
+            return {Figure.SPEED: self.workload}
+        alone = replace(self.workload, requests=1)
+        return {Figure.SPEED: self.workload, Figure.ONE_REQUEST: alone, Figure.PROMPTS: PROMPTS}
+
+    def counted_tokens(self, figure: Figure) -> int:
+        load = self.workloads[figure]
+        counts_input = self.scenario is Scenario.PROMPT or figure is Figure.PROMPTS
+        return load.requests * (load.input_tokens if counts_input else load.output_tokens)
+
+
+@dataclass(frozen=True)
+class Run:
+    startup_seconds: float
+    seconds: dict[Figure, list[float]]  # of each timed repeat
+    host_microseconds: float | None
+    requests_that_fit: float
+    cache_blocks: int
+    block_tokens: int
+    profile: Profile
+    notes: list[str]  # why ebbtide left a part to the engine

@@ -1,0 +1,105 @@
+"""Turns runs into figures, and holds their ratios to the targets for Hopper."""
+
+import statistics
+from collections.abc import Iterator
+from itertools import chain
+
+from ebbtide.bench.engine.records import Contender, Figure, Job, Run, Scenario
+from ebbtide.cli.output import status_of
+from ebbtide.harness.probe import our_launches
+from ebbtide.harness.reports import Report
+
+TOP_KERNELS = 10
+TARGET_GPUS = ("H100", "H200")
+# ebbtide's gain over the peer: what must be reached, and the goal.
+Targets = dict[tuple[Scenario, Figure, Contender], tuple[float, float | None]]
+
+
+def _never_slower(scenario: Scenario) -> Targets:
+    musts = {Figure.ONE_REQUEST: 0.99, Figure.PROMPTS: 0.99, Figure.HOST: 1.0}
+    return {(scenario, figure, Contender.VLLM): (must, None) for figure, must in musts.items()}
+
+
+TARGETS: dict[str, Targets] = {
+    "qwen3.5-9b": {
+        (Scenario.PLAIN, Figure.SPEED, Contender.VLLM): (1.15, 1.25),
+        (Scenario.PLAIN, Figure.SPEED, Contender.REPLAYSSM): (1.03, 1.08),
+        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.22, 1.35),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.07, 1.15),
+        (Scenario.MTP, Figure.CAPACITY, Contender.VLLM): (1.6, 2.5),
+        (Scenario.PROMPT, Figure.SPEED, Contender.VLLM): (0.99, None),
+        **_never_slower(Scenario.PLAIN),
+        **_never_slower(Scenario.MTP),
+    },
+    "nemotron-3-nano-4b": {
+        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.4, 1.8),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.15, 1.4),
+        **_never_slower(Scenario.MTP),
+    },
+}
+
+
+def figures(job: Job, run: Run) -> Report:
+    """A run with a `problem` has no part in any ratio."""
+    launches, microseconds = run.profile
+    ours = our_launches(launches)
+    problem = None
+    if job.contender is Contender.EBBTIDE and not ours:
+        problem = "ebbtide's kernels never ran"
+    elif job.contender is not Contender.EBBTIDE and ours:
+        problem = "ebbtide's kernels ran, though it wasn't selected"
+    slowest = sorted(microseconds, key=lambda name: -microseconds[name])[:TOP_KERNELS]
+    return {
+        "problem": problem,
+        **{
+            figure: round(job.counted_tokens(figure) / statistics.median(seconds), 2)
+            for figure, seconds in run.seconds.items()
+        },
+        **({Figure.HOST: round(run.host_microseconds, 1)} if run.host_microseconds else {}),
+        Figure.CAPACITY: round(run.requests_that_fit, 2),
+        "seconds": [round(seconds, 5) for seconds in run.seconds[Figure.SPEED]],
+        "cache_blocks": run.cache_blocks,
+        "block_tokens": run.block_tokens,
+        "startup_seconds": round(run.startup_seconds, 1),
+        "kernel_microseconds": round(sum(microseconds.values()), 1),
+        "top_kernels": [
+            {"name": name, "launches": launches[name], "microseconds": round(microseconds[name], 1)}
+            for name in slowest
+        ],
+        "ebbtide_launches": ours,
+        "notes": run.notes,
+    }
+
+
+def judge(runs: dict[Scenario, dict[Contender, Report]], targets: Targets) -> Report:
+    """It passes if ebbtide served in every scenario, and every must that is held was met."""
+    ratios = [row for item in runs.items() for row in _ratios(*item, targets)]
+    served = not any(each[Contender.EBBTIDE]["problem"] for each in runs.values())
+    met = all(row["status"] == "ok" for row in ratios if row["target"])
+    return {"passed": served and met, "targets_held": bool(targets), "ratios": ratios}
+
+
+def _ratios(
+    scenario: Scenario, runs: dict[Contender, Report], targets: Targets
+) -> Iterator[Report]:
+    peers = [contender for contender in runs if contender is not Contender.EBBTIDE]
+    reported = {Figure.SPEED, *chain(*runs.values())}  # speed has a row even if every run failed
+    for figure in (x for x in Figure if x in reported):
+        for peer in peers:
+            ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
+            target = targets.get((scenario, figure, peer))
+            yield {
+                "scenario": scenario,
+                "figure": figure,
+                "peer": peer,
+                "ratio": ratio and round(ratio, 3),
+                "target": target and {"must": target[0], "goal": target[1]},
+                "status": status_of(ratio, target[0] if target else 0),
+            }
+
+
+def _gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
+    if any(run["problem"] or figure not in run for run in (ours, theirs)):
+        return None
+    ratio: float = ours[figure] / theirs[figure]
+    return 1 / ratio if figure is Figure.HOST else ratio

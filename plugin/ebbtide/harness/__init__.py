@@ -1,0 +1,1 @@
+"""Starts an engine in a child process and observes it, for `bench` and `parity`."""

@@ -1,0 +1,153 @@
+"""Looks inside vLLM's workers: what runs on the GPU, and what ebbtide left to the engine."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ebbtide.engines.vllm import startup, versions
+from ebbtide.engines.vllm.attention import choice
+from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, Batches
+from ebbtide.harness import promises
+
+
+class Profile(NamedTuple):
+    """By kernel name, without template arguments."""
+
+    launches: dict[str, int]
+    microseconds: dict[str, float]
+
+
+def kernel_name(signature: str) -> str:
+    name = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return name.partition("<")[0].partition("(")[0]
+
+
+class Probe:
+    """A vLLM worker extension."""
+
+    vllm_config: Any
+    model_runner: Any
+
+    def ebbtide_start_profile(self) -> None:
+        torch.cuda.synchronize()
+        self._ebbtide_profile = torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CUDA]
+        )
+        self._ebbtide_profile.start()
+
+    def ebbtide_stop_profile(self) -> tuple[dict[str, int], dict[str, float]]:
+        torch.cuda.synchronize()
+        self._ebbtide_profile.stop()
+        launches: Counter[str] = Counter()
+        microseconds: dict[str, float] = {}
+        for event in self._ebbtide_profile.key_averages():
+            if event.device_time_total:
+                name = kernel_name(event.key)
+                launches[name] += event.count
+                microseconds[name] = microseconds.get(name, 0) + event.device_time_total
+        return dict(launches), microseconds
+
+    def ebbtide_start_timing_host(self) -> None:
+        """Each step then begins on an idle GPU, so that none of its time is spent waiting."""
+        runner, steps = self.model_runner, list[float]()
+        execute, sample = runner.execute_model, runner.sample_tokens
+
+        def timed(method: Callable[..., object], *args: object, **kwargs: object) -> object:
+            if method is execute:
+                torch.cuda.synchronize()
+                steps.append(0.0)
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            steps[-1] += time.perf_counter() - began
+            return result
+
+        runner.execute_model, runner.sample_tokens = partial(timed, execute), partial(timed, sample)
+        self._ebbtide_steps = steps
+
+    def ebbtide_stop_timing_host(self) -> float:
+        del self.model_runner.execute_model, self.model_runner.sample_tokens
+        return statistics.median(self._ebbtide_steps) * 1e6
+
+    def ebbtide_watch_batches(self) -> None:
+        """Keeps the most tokens that a request has had in a batch of its own."""
+        runner, execute = self.model_runner, self.model_runner.execute_model
+        self._ebbtide_lone_tokens = 0
+
+        def watched(scheduled: Any, *args: object, **kwargs: object) -> object:
+            if len(counts := scheduled.num_scheduled_tokens) == 1:
+                self._ebbtide_lone_tokens = max(self._ebbtide_lone_tokens, *counts.values())
+            return execute(scheduled, *args, **kwargs)
+
+        runner.execute_model = watched
+
+    def ebbtide_promises(self) -> list[promises.Promise]:
+        """For the batches since `ebbtide_watch_batches`."""
+        config = self.vllm_config
+        layers = config.compilation_config.static_forward_context.values()
+        served = [x for x in layers if isinstance(getattr(x, choice.CHOICE, None), Batches)]
+        reasons = [self._ebbtide_why_unreached(layer) for layer in served]
+        unreached = {choice.SWITCH: reasons[0]} if reasons and all(reasons) else {}
+        return promises.of_table(startup.parts(config), unreached)
+
+    def _ebbtide_why_unreached(self, layer: Any) -> str:
+        batches, impl = getattr(layer, choice.CHOICE), layer.impl
+        if batches is Batches.ALL:
+            return ""
+        if batches is Batches.ALL_BUT_SHORT_PREFILLS:
+            step = 1 + versions.verified_drafts(self.vllm_config)
+            return promises.why_no_decode_attention(step, impl.num_queries_per_kv)
+        rule, tokens = LONG_PREFILL_RULES[impl.head_size], np.array([self._ebbtide_lone_tokens])
+        if rule.favours_us(tokens, tokens, impl.num_heads, impl.num_kv_heads):
+            return ""
+        least = max(rule.long_query, math.ceil(math.sqrt(2 * rule.fixed_cost / impl.num_heads)))
+        return (
+            f"it serves prefills from about {least:,} tokens a step, and the longest had "
+            f"{tokens[0]:,}; raise --longest-prompt, and if need be --max-num-batched-tokens"
+        )
+
+    def ebbtide_notes(self) -> list[str]:
+        parts = startup.parts(self.vllm_config)
+        return [f"{part.name}: {part.why_not_ours}" for part in parts if part.why_not_ours]
+
+
+def profile(llm: Any, work: Callable[[], object]) -> Profile:
+    """What the first worker's GPU runs during `work`."""
+    llm.collective_rpc("ebbtide_start_profile")
+    work()
+    return Profile(*llm.collective_rpc("ebbtide_stop_profile")[0])
+
+
+def observe(llm: Any, work: Callable[[], object]) -> promises.Observation:
+    """Of all the workers, since pipeline stages have different layers."""
+    llm.collective_rpc("ebbtide_watch_batches")
+    llm.collective_rpc("ebbtide_start_profile")
+    work()
+    launches: Counter[str] = Counter()
+    for own, _ in llm.collective_rpc("ebbtide_stop_profile"):
+        launches.update(own)
+    promised = [promises.Promise(*x) for own in llm.collective_rpc("ebbtide_promises") for x in own]
+    reasons = [note for own in llm.collective_rpc("ebbtide_notes") for note in own]
+    return promises.Observation(dict(launches), promised, list(dict.fromkeys(reasons)))
+
+
+def host_microseconds(llm: Any, work: Callable[[], object], repeats: int) -> float:
+    """How long the median step of `work` keeps the first worker's CPU."""
+    llm.collective_rpc("ebbtide_start_timing_host")
+    for _ in range(repeats):
+        work()
+    return llm.collective_rpc("ebbtide_stop_timing_host")[0]
+
+
+def notes(llm: Any) -> list[str]:
+    return llm.collective_rpc("ebbtide_notes")[0]
+
+
+def our_launches(launches: Mapping[str, int]) -> int:
+    return sum(count for name, count in launches.items() if "ebbtide::" in name)
