@@ -3,9 +3,9 @@
 #include <string>
 
 #include "common/device.cu"
-#include "delta/deferred.cuh"
-#include "delta/recurrent.cuh"
-#include "delta/step.cuh"
+#include "delta/deferred/kernel.cuh"
+#include "delta/recurrent/kernel.cuh"
+#include "delta/step/kernel.cuh"
 #include "workload.cuh"
 
 namespace ebbtide::delta {

@@ -12,7 +12,7 @@
 
 #include "delta/geometry.h"
 #include "delta/params.h"
-#include "log/log.h"
+#include "state_log/log.h"
 
 namespace ebbtide::delta {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "delta/common_case.h"
 #include "delta/kernels.h"
+#include "delta/specialisation.h"
 #include "delta/tile.cuh"
 
 namespace ebbtide::delta {

@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "delta/params.h"
-#include "log/log.h"
+#include "state_log/log.h"
 
 namespace ebbtide::delta {
 

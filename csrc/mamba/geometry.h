@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "log/log.h"
 #include "mamba/params.h"
+#include "state_log/log.h"
 
 namespace ebbtide::mamba {
 

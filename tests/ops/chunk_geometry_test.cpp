@@ -2,7 +2,7 @@
 // no GPU.
 #include <cstdio>
 
-#include "delta/chunk/geometry.h"
+#include "delta/prefill/chunk/geometry.h"
 
 using namespace ebbtide::delta::chunk;
 

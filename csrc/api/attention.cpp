@@ -1,0 +1,162 @@
+// Checks the arguments of paged attention, picks its kernels and registers it.
+#include <cmath>
+#include <numeric>
+
+#include "api/attention_workspace.h"
+#include "api/binding.h"
+#include "attention/kernels.h"
+
+namespace ebbtide::attention {
+namespace {
+
+constexpr int64_t kAny = Shape::kAny;
+
+struct Inputs {
+  const Tensor& q;
+
+  Argument operator()(const char* name, const Tensor& tensor) const {
+    return {name, tensor, q, "q"};
+  }
+
+  View<3> cache(const char* name, const Tensor& tensor, const Shape& shape) const {
+    return (*this)(name, tensor)
+        .typed(ScalarType::Float8_e4m3fn, "float8_e4m3fn")
+        .shaped(shape)
+        .aligned_rows()
+        .view<3>();
+  }
+
+  View<1> scales(const char* name, const OptionalTensor& given, int64_t kv_heads) const {
+    if (!given) return {};
+    const Argument scales = (*this)(name, *given);
+    scales.typed(ScalarType::Float, "float32");
+    if (given->numel() != 1) return scales.shaped({kv_heads}).view<1>();
+    return {.data = scales.data<char>()};
+  }
+};
+
+cudaError_t run(Params p, const Tensor& q, const Device& device, cudaStream_t stream) {
+  require(arch_for(device.compute).float8,
+          "paged_attention needs a GPU, and a build, of compute capability 8.9 or newer");
+  const int decode_tokens = max_decode_tokens(p.group.value);
+  const bool prefill = p.max_query_len > decode_tokens && device.warpgroup_mma &&
+                       p.page_size.value % kPageMultiple == 0;
+  // If every sequence is as long as the longest, the prefill kernel takes all, which saves
+  // launches.
+  const bool uniform = p.split_keys && int64_t{p.sequences} * p.max_query_len == p.tokens;
+  p.max_decode_tokens = !prefill ? kUnbounded : uniform ? 0 : decode_tokens;
+  p.team = Factor::of(std::gcd(p.kv_heads, device.multiprocessors));
+  p.member_heads = Factor::of(p.team.quotient(p.kv_heads));
+  const Workspace scratch(p, device, prefill, q);
+  const auto combine = [&](const Partials& partials) {
+    return p.split_keys ? run_combine(p, partials, device, stream) : cudaSuccess;
+  };
+
+  if (p.max_decode_tokens > 0) {
+    if (const cudaError_t status = run_decode(p, scratch.decode, device, stream)) return status;
+    if (const cudaError_t status = combine(scratch.decode); status || !prefill) return status;
+  }
+  for (const auto kernel : {run_prefill_plan, run_prefill}) {
+    if (const auto status = kernel(p, scratch.prefill, scratch.queue, device, stream))
+      return status;
+  }
+  return combine(scratch.prefill);
+}
+
+bool is_16_bit(const Tensor& tensor) {
+  return tensor.scalar_type() == ScalarType::BFloat16 || tensor.scalar_type() == ScalarType::Half;
+}
+
+template <bool Launch>
+void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, Tensor v_cache,
+                     Tensor block_table, Tensor seq_lens, OptionalTensor cu_seqlens,
+                     int64_t max_query_len, double scale, OptionalTensor q_scale,
+                     OptionalTensor k_scale, OptionalTensor v_scale, bool causal,
+                     std::optional<int64_t> window, std::optional<double> softcap,
+                     OptionalTensor sinks, bool split_keys) {
+  const Inputs in{q};
+  Params p{};
+  in("q", q).shaped({kAny, kAny, kAny});
+  const int64_t tokens = q.size(0), heads = q.size(1), head_size = q.size(2);
+  require(is_16_bit(q) || q.scalar_type() == ScalarType::Float8_e4m3fn,
+          "q must be bfloat16, float16 or float8_e4m3fn, got ", q.scalar_type());
+  require(head_size == 64 || head_size == 128 || head_size == 256,
+          "q's head size must be 64, 128 or 256, got ", head_size);
+  require(std::max<int64_t>(tokens, 1) * heads <= kUnbounded, "q can have at most ", kUnbounded,
+          " tokens times heads");
+  p.q = in("q", q).aligned_rows().view<2>();
+  require(is_16_bit(out), "out must be bfloat16 or float16, got ", out.scalar_type());
+  p.out = in("out", out).shaped({tokens, heads, head_size}).writable().aligned_rows().view<2>();
+  require(tokens == 0 || p.out.data != p.q.data, "out can't be q");
+  if (lse) {
+    p.lse = in("lse", *lse)
+                .typed(ScalarType::Float, "float32")
+                .shaped({tokens, heads})
+                .writable()
+                .view<2>();
+  }
+
+  p.k = in.cache("k_cache", k_cache, {kAny, kAny, kAny, head_size});
+  const int64_t pages = k_cache.size(0), page_size = k_cache.size(1), kv_heads = k_cache.size(2);
+  require(k_cache.numel() > 0, "k_cache can't be empty");
+  require(std::max(pages, page_size) <= kUnbounded, "k_cache can have at most ", kUnbounded,
+          " pages, and slots in each");
+  require(heads > 0 && heads % kv_heads == 0, "q's ", heads,
+          " heads must be a multiple of k_cache's ", kv_heads);
+  p.v = in.cache("v_cache", v_cache, {pages, page_size, kv_heads, head_size});
+  p.tokens = tokens, p.kv_heads = kv_heads, p.group = Factor::of(heads / kv_heads),
+  p.head_size = head_size;
+  p.pages = pages, p.page_size = Factor::of(page_size);
+
+  p.seq_lens = in("seq_lens", seq_lens).int32().shaped({cu_seqlens ? kAny : tokens}).view<1>();
+  const int64_t sequences = seq_lens.size(0);
+  require(sequences * kv_heads <= kUnbounded, "seq_lens has too many sequences: ", sequences);
+  p.block_table = in("block_table", block_table).int32().shaped({sequences, kAny}).view<2>();
+  if (cu_seqlens)
+    p.cu_seqlens = in("cu_seqlens", *cu_seqlens).int32().shaped({sequences + 1}).view<1>();
+  p.sequences = sequences;
+  p.max_keys = std::min<int64_t>(block_table.size(1) * page_size, kUnbounded);
+  require(max_query_len >= 0, "max_query_len can't be negative, got ", max_query_len);
+  p.max_query_len = std::min(max_query_len, cu_seqlens ? tokens : 1);
+
+  require(std::isfinite(scale), "scale must be finite, got ", scale);
+  p.scale = scale;
+  p.q_scale = in.scales("q_scale", q_scale, kv_heads);
+  p.k_scale = in.scales("k_scale", k_scale, kv_heads);
+  p.v_scale = in.scales("v_scale", v_scale, kv_heads);
+  if (window) require(*window > 0, "window must be positive, got ", *window);
+  const int reach = std::min<int64_t>(window ? *window - 1 : kUnbounded, kUnbounded);
+  p.window = {reach, causal ? 0 : reach};
+  if (softcap) {
+    require(*softcap > 0 && std::isfinite(*softcap), "softcap must be positive and finite, got ",
+            *softcap);
+    p.softcap = *softcap;
+  }
+  if (sinks) p.sinks = in("sinks", *sinks).floating().shaped({heads}).view<1>();
+  p.split_keys = split_keys;
+
+  if (!Launch || sequences == 0 || tokens == 0) return;
+  run_on_device_of(
+      q, [&](const Device& device, cudaStream_t stream) { return run(p, q, device, stream); });
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
+  define_with_check(
+      m,
+      "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k_cache, Tensor v_cache, "
+      "Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens, int max_query_len, float scale, "
+      "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, bool causal, int? window, "
+      "float? softcap, Tensor? sinks, bool split_keys)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {
+  m.impl("paged_attention", TORCH_BOX(&paged_attention<true>));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ebbtide, CPU, m) {
+  m.impl("_check_paged_attention", TORCH_BOX(&paged_attention<false>));
+}
+
+}  // namespace ebbtide::attention

@@ -1,0 +1,355 @@
+// The phases of a CTA of the deferred step.
+//
+// Each warp multiplies its tile of the checkpoint by the tokens' k and q. What the log and the new
+// tokens add to that needs only the dot products of their keys. A decay for each channel doesn't
+// factor out of those, so KDA folds the log into the tile on the way.
+#pragma once
+
+#include "delta/conv.cuh"
+#include "delta/deferred/shared.cuh"
+#include "delta/specialisation.h"
+#include "delta/staging.cuh"
+
+namespace ebbtide::delta {
+
+template <typename State, bool PerChannel, DeferredShape Shape>
+struct DeferredCta {
+  using Shared = DeferredShared<State, PerChannel, Shape>;
+  using Tile = log::Tile<State>;
+  static constexpr DeferredShape kShape = Shape;
+  static constexpr int kHeadBytes = kPinnedHeadDim * kPinnedHeadDim * sizeof(State);
+  static constexpr int kThreads = log::kThreads, kWarps = log::kWarps, kHeads = Shape.heads;
+  static constexpr int kGateChannels = PlainGates<PerChannel>::kGateChannels;
+  static constexpr int kTokensAtOnce = 4;  // their k and q fill an MMA's eight columns
+  static constexpr int kConvChannels = ceil_div((2 + kHeads) * kMaxHeadDim, kThreads);
+
+  static_assert(kMaxHeadDim == log::kBlockChannels && kMaxHeadDim == log::kMaxValueDim);
+  static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
+  static_assert(Shape.pinned || !Shape.buffered(), "a buffer holds the widest tile");
+  static_assert(kHeads == 1 || (Shape.buffered() && !PerChannel));
+
+  const Params& p;
+  const Conv& conv;
+  const Norm& norm;
+  const log::Log& log;
+  const DeferredPlan& plan;
+  Shared& shared;
+  const Sequence sequence;
+  const int row, logged;  // the sequence's place in the log, and its committed entries
+  const int warp;
+  int first_member;  // of the round's heads
+
+  __device__ static int rank() { return blockIdx.x; }
+  __device__ static int key_head() { return blockIdx.y; }
+  __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+  __device__ unsigned items() const { return sequence.length * kHeads; }
+  __device__ int token_of(unsigned item) const { return sequence.first_token + item / kHeads; }
+  __device__ int member_of(unsigned item) const { return first_member + item % kHeads; }
+  __device__ int first_key() const { return rank() * plan.key_share; }
+  __device__ int own_keys() const { return min(plan.key_share, 2 * p.key_dim - first_key()); }
+  __device__ bool has_tile() const { return warp * log::kTileColumns < p.value_dim; }
+
+  __device__ Tile tile_of(int head) const {
+    const int value_head = key_head() * p.group + first_member + head;
+    return {p.state.at(sequence.first_slot, value_head), p.key_dim, warp};
+  }
+
+  __device__ log::HeadLog log_of(int head) const {
+    return {
+        log, {p.key_heads, p.group, p.key_dim, p.value_dim}, row, key_head(), first_member + head};
+  }
+
+  __device__ log::Folder<PerChannel> folder(int head) const {
+    return {shared.logged_keys, shared.logged_updates[head], shared.weights[head], warp};
+  }
+
+  // Where a channel of q | k is staged.
+  __device__ float* key_at(int t, int key) const {
+    return key < p.key_dim ? &shared.vectors[t].q[key] : &shared.vectors[t].k[key - p.key_dim];
+  }
+
+  __device__ static float4 four_of(const float* vector, int size) {
+    return lane() * 4 < size ? reinterpret_cast<const float4*>(vector)[lane()] : float4{};
+  }
+
+  // Convolves `keys` channels of q | k and the heads' v, and stages the gates and the log. All
+  // loads are issued before one is used, and the first head's state is asked for behind them.
+  __device__ void stage(int keys) const {
+    shared.logged_keys.copy(log_of(0).key(0), p.key_dim, logged);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      shared.logged_updates[head].copy(log_of(head).update(0), p.value_dim, logged);
+    }
+
+    // The conv fills threads from the first, the gates from the last, and the weights before those.
+    const unsigned weighed_head = kWarps - 2 - warp;
+    typename log::Weights<PerChannel>::Weigher weigher;
+    if (weighed_head < kHeads) weigher.fetch(log_of(weighed_head), logged);
+
+    GateChannel<PlainGates<PerChannel>> gate;
+    unsigned gate_index = kThreads - 1 - threadIdx.x;
+    const auto fetch_gate = [&] {
+      const unsigned item = gate_index / kGateChannels, channel = gate_index % kGateChannels;
+      const bool has_gate = item < items() && channel < p.key_dim;
+      if (has_gate) gate.fetch(p, token_of(item), key_head(), member_of(item), channel);
+      return has_gate;
+    };
+    bool has_gate = fetch_gate();
+
+    OutGate out_gate;
+    unsigned out_item = warp;
+    const auto fetch_out_gate = [&] {
+      const bool has_gate = out_item < items() && lane() * 4 < p.value_dim;
+      if (has_gate) {
+        const char* z = norm.z.at(token_of(out_item), key_head(), member_of(out_item), lane() * 4);
+        out_gate.fetch(p, norm, z, lane() * 4);
+      }
+      return has_gate;
+    };
+    bool has_out_gate = fetch_out_gate();
+
+    ConvChannel channels[kConvChannels];
+    const int conv_count = keys + kHeads * p.value_dim;
+    const auto head_of = [&](unsigned column) { return kHeads > 1 ? column / p.value_dim : 0; };
+    const auto within = [&](unsigned column) { return column & (p.value_dim - 1); };
+#pragma unroll
+    for (int i = 0, index = threadIdx.x; i < kConvChannels; ++i, index += kThreads) {
+      if (index >= conv_count) break;
+      const int member = first_member + head_of(index - keys);
+      const ConvInput input =
+          index < keys
+              ? key_input(p, p.key_dim, sequence, key_head(), first_key() + index)
+              : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys));
+      channels[i].fetch(conv_step(p), conv, sequence, input);
+      channels[i].use_scratch(log.conv_scratch, row, input.channel);
+    }
+    if constexpr (Shape.buffered()) {
+      tile_of(0).copy_to(shared.tiles[warp], 0);
+    } else if (has_tile()) {
+      tile_of(0).prefetch();
+    }
+
+#pragma unroll
+    for (int i = 0, index = threadIdx.x; i < kConvChannels; ++i, index += kThreads) {
+      if (index >= conv_count) break;
+      float* staged = index < keys ? key_at(0, first_key() + index)
+                                   : &shared.values[head_of(index - keys)][within(index - keys)];
+      const int bytes =
+          index < keys ? sizeof(shared.vectors[0]) : kHeads * sizeof(shared.values[0]);
+      channels[i].run(conv_step(p), conv, sequence.length, staged, bytes / sizeof(float));
+    }
+    if (weighed_head < kHeads) weigher.stage(shared.weights[weighed_head]);
+#pragma unroll 1
+    for (;; has_gate = fetch_gate()) {
+      if (has_gate) {
+        gate.stage(shared.gates[gate_index / kGateChannels], p.gates, gate_index % kGateChannels);
+      }
+      gate_index += kThreads;
+      if (!PerChannel || gate_index >= items() * kGateChannels) break;
+    }
+#pragma unroll 1
+    for (; has_out_gate; has_out_gate = Shared::kItems > kWarps && fetch_out_gate()) {
+      shared.out_gate[out_item][lane()] = out_gate.value(p, norm);
+      out_item += kWarps;
+    }
+    ptx::wait_for_copies();
+  }
+
+  // A warp serves a peer, with a lane to every four channels.
+  __device__ void exchange_keys() const {
+    if (warp < plan.cluster && warp != rank() && lane() * 4 < own_keys()) {
+#pragma unroll 1
+      for (int t = 0; t < sequence.length; ++t) {
+        shared.keys_mail.send(key_at(t, first_key() + lane() * 4), warp);
+      }
+    }
+    shared.keys_mail.wait();
+  }
+
+  // A warp walks back from an item's token, decaying its k and q as it meets each earlier key.
+  __device__ void relate(unsigned item) const {
+    const int t = item / kHeads, head = item % kHeads;
+    float4 q = four_of(shared.vectors[t].q, p.key_dim), k = four_of(shared.vectors[t].k, p.key_dim);
+    const float q_norm = segment_sum(dot(q, q));
+    float k_norm, decay = 1.f;
+#pragma unroll 1
+    for (int latest = t; latest >= 0; latest -= 4) {
+      float sums[8] = {};
+#pragma unroll
+      for (int i = 0, s = latest; i < 4; ++i, --s) {
+        if (s < 0) break;
+        const float4 key = four_of(shared.vectors[s].k, p.key_dim);
+        const float* decays = shared.gates[s * kHeads + head].decay;
+        sums[2 * i] = decay * dot(k, key), sums[2 * i + 1] = decay * dot(q, key);
+        if constexpr (PerChannel) {
+          const float4 by = four_of(decays, p.key_dim);
+          k = times(k, by), q = times(q, by);
+        } else {
+          decay *= decays[0];
+        }
+      }
+      const float sum = scattered_sums(sums);
+      if (latest == t) k_norm = sum;  // in the first quad
+      if (const int s = latest - lane() / 8; s >= 0 && lane() % 4 == 0) {
+        (&shared.overlaps[item][s].x)[lane() / 4 % 2] = sum;
+      }
+    }
+    if constexpr (PerChannel) {
+      reinterpret_cast<float4*>(shared.decayed[t].q)[lane()] = q;
+      reinterpret_cast<float4*>(shared.decayed[t].k)[lane()] = k;
+    }
+    if (lane() == 0) {
+      const float beta = shared.gates[item].beta;
+      shared.factors[item] = {q_scale_of(p, q_norm), k_scale_of(p, k_norm), beta, decay};
+    }
+  }
+
+  // The lane's channels in a chunk of its quad's vector: k or q of a token from `first` on.
+  __device__ float4 vector_chunk(int first, int chunk) const {
+    const auto& vectors = (PerChannel ? shared.decayed : shared.vectors)[first + log::quad() / 2];
+    const float* vector = log::quad() % 2 ? vectors.q : vectors.k;
+    return reinterpret_cast<const float4*>(vector + chunk * log::kChunkChannels)[log::quad_lane()];
+  }
+
+  template <typename Visit>
+  __device__ void for_each_four_tokens(Visit visit) const {
+#pragma unroll 1
+    for (int first = 0;;) {
+      visit(first);
+      first += kTokensAtOnce;
+      if (Shape.tokens == kTokensAtOnce || first >= sequence.length) break;
+    }
+  }
+
+  // A warp takes one chunk of the channels.
+  __device__ void multiply_logged_keys() const {
+    if (warp * log::kChunkChannels >= p.key_dim) return;
+    const log::Chunk keys = shared.logged_keys.key_chunk(warp);
+    for_each_four_tokens([&](int first) {
+      log::Products products;
+      products.add<true>(keys, vector_chunk(first, warp));
+#pragma unroll
+      for (int is_q = 0; is_q < 2; ++is_q) {
+        float* row = shared.logged[warp][2 * (first + log::quad_lane()) + is_q];
+        reinterpret_cast<float2*>(row)[log::quad()] = {products[is_q], products[is_q + 2]};
+      }
+    });
+  }
+
+  // The state before the step times four tokens' k and q, laid out as Products. The round's first
+  // call holds the barrier that ends relate() and multiply_logged_keys(), as late as it can.
+  __device__ float4 multiply(const Tile& tile, int head, int first) const {
+    log::Products own;
+    if constexpr (PerChannel) {
+      if (head + first == 0) __syncthreads();
+      const auto fold = folder(head);
+      tile.for_each_chunk(
+          [&](int i) { own.add<false>(fold(tile.chunk(i), i), vector_chunk(first, i)); });
+      return {own[0], own[1], own[2], own[3]};
+    } else {
+      tile.for_each_chunk(
+          [&](int i) { own.add<sizeof(State) == 2>(tile.chunk(i), vector_chunk(first, i)); });
+      if (head + first == 0) __syncthreads();
+      float4 sum = {};
+      tile.for_each_chunk([&](int i) {
+        const float* row = shared.logged[i][2 * first + log::quad()];
+        const float4 part = reinterpret_cast<const float4*>(row)[log::quad_lane()];
+        sum = i ? float4{sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w} : part;
+      });
+      const auto& weights = shared.weights[head];
+      log::Products entries;
+      entries.add<true>(
+          shared.logged_updates[head].update_chunk(warp),
+          times(sum, reinterpret_cast<const float4*>(weights.entries)[log::quad_lane()]));
+      const auto total = [&](int i) { return fmaf(weights.checkpoint, own[i], entries[i]); };
+      return {total(0), total(1), total(2), total(3)};
+    }
+  }
+
+  // Outputs and updates of four tokens, one to each lane of a quad, for the quad's two columns.
+  // Lanes past the last token or column compute on stale memory, and pass nothing on.
+  __device__ void solve(float4 products, int head, int first) const {
+    const int t = first + log::quad_lane(), item = t * kHeads + head;
+    const int column = warp * log::kTileColumns + log::quad_column();
+    const auto [q_scale, k_scale, beta, decay] = shared.factors[item];
+    float2& value = reinterpret_cast<float2&>(shared.values[item][column]);
+    const float2 v = value;
+    float2 along_k = {decay * products.x, decay * products.z};
+    float2 along_q = {decay * products.y, decay * products.w};
+    const auto add = [](float2& sum, float weight, float2 update) {
+      sum = {fmaf(weight, update.x, sum.x), fmaf(weight, update.y, sum.y)};
+    };
+    const auto own_update = [&] {
+      return float2{beta * k_scale * (v.x - k_scale * along_k.x),
+                    beta * k_scale * (v.y - k_scale * along_k.y)};
+    };
+
+#pragma unroll 1
+    for (int s = 0; s < first; ++s) {
+      const float2 overlap = shared.overlaps[item][s];
+      const float2 update = reinterpret_cast<float2&>(shared.updates[s * kHeads + head][column]);
+      add(along_k, overlap.x, update), add(along_q, overlap.y, update);
+    }
+#pragma unroll
+    for (int i = 0, s = first; i < kTokensAtOnce; ++i, ++s) {
+      if (s >= sequence.length) break;
+      const float2 overlap = shared.overlaps[item][s], own = own_update();
+      const float2 update = {__shfl_sync(kAllLanes, own.x, i, 4),
+                             __shfl_sync(kAllLanes, own.y, i, 4)};
+      if (s < t) add(along_k, overlap.x, update);
+      if (s <= t) add(along_q, overlap.y, update);
+    }
+    reinterpret_cast<float2&>(shared.updates[item][column]) = own_update();
+    value = {q_scale * along_q.x, q_scale * along_q.y};
+    __syncwarp();
+  }
+
+  // Runs the round's heads, each while the next one's state is on its way.
+  __device__ void run_heads(Tile& tile, bool writes_back) const {
+#pragma unroll 1
+    for (int head = 0; head < kHeads; ++head) {
+      if constexpr (Shape.buffered()) {
+        tile.take_from(shared.tiles[warp], head);
+        if (head + 1 < kHeads) tile_of(head + 1).copy_to(shared.tiles[warp], head + 1);
+      }
+      for_each_four_tokens([&](int first) { solve(multiply(tile, head, first), head, first); });
+      if (writes_back && has_tile()) {
+        const auto fold = folder(head);
+        const Tile target = tile_of(head);
+        tile.for_each_chunk([&](int i) { target.store(i, fold(tile.chunk(i), i)); });
+      }
+    }
+  }
+
+  // A warp to each item.
+  __device__ void write_outputs() const {
+#pragma unroll 1
+    for (unsigned item = warp; item < items(); item += kWarps) {
+      char* out = p.out.at(token_of(item), key_head(), member_of(item), lane() * 4);
+      write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
+    }
+  }
+
+  // A warp to each item, from the last warp. The last value head writes the shared keys: its CTA
+  // has heard from every peer, and a peer sends only after it has staged the old ones.
+  __device__ void append(int first_entry) const {
+#pragma unroll 1
+    for (unsigned item = kWarps - 1 - warp; item < items(); item += kWarps) {
+      const int t = item / kHeads, entry = first_entry + t;
+      const log::HeadLog head = log_of(item % kHeads);
+      uint16_t* key = member_of(item) == p.group - 1 ? head.key(entry) : nullptr;
+      const float scale =
+          log::store_normalised(key, shared.vectors[t].k, p.key_dim) *
+          log::store_normalised(head.update(entry), shared.updates[item], p.value_dim);
+      if (lane() == 0) head.scale(entry) = scale;
+      if constexpr (PerChannel) {
+        float4* decays = reinterpret_cast<float4*>(head.channel_decays(entry));
+        if (lane() * 4 < p.key_dim) decays[lane()] = four_of(shared.gates[item].decay, p.key_dim);
+      } else if (lane() == 0) {
+        head.decay(entry) = shared.gates[item].decay[0];
+      }
+    }
+  }
+};
+
+}  // namespace ebbtide::delta

@@ -1,0 +1,94 @@
+// A layer's decode or verify step that reads the state once and appends to a log.
+//
+// Grid: (cluster, key heads, sequences). Each CTA takes whole value heads, and a cluster shares the
+// conv of q and k as the fused step's does.
+#pragma once
+
+#include "common/launch.cuh"
+#include "delta/deferred/cta.cuh"
+
+namespace ebbtide::delta {
+
+template <typename Cta>
+__global__ void __launch_bounds__(log::kThreads, 2)
+    deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log, const DeferredPlan plan) {
+  constexpr DeferredShape kShape = Cta::kShape;
+  constexpr bool kPerChannel = Cta::kGateChannels > 1;
+  p.gates.per_channel = kPerChannel;
+  if constexpr (kShape.pinned) pin_common_case(p, conv, norm);
+  auto& shared = dynamic_shared<typename Cta::Shared>();
+  const bool clustered = arch_for(kCompiledCompute).max_cluster > 1 && plan.cluster > 1;
+  if (clustered) {
+    if (threadIdx.x == 0) shared.keys_mail.open();
+    ptx::cluster_arrive_relaxed();
+  }
+
+  log::prefetch_cursors(log.rows);
+  const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
+  const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  const int begin_member = blockIdx.x * plan.heads, end_member = begin_member + plan.heads;
+  if (kShape.buffered() && plan.early_prefetch && threadIdx.x == 0 &&
+      sequence.first_slot != kNoSlot) {
+    const char* head = p.state.at(sequence.first_slot, Cta::key_head() * p.group + begin_member);
+    ptx::prefetch_l2_bulk(head, Cta::kHeadBytes / 2);
+  }
+  log::Cursor::Committed committed{};
+  if (row != log::kNoRow) committed = log.rows.cursors[row].committed;
+  if (clustered) ptx::cluster_wait();
+
+  // The whole cluster takes these exits together.
+  if (sequence.length == 0) return;
+  if (sequence.first_slot == kNoSlot || row == log::kNoRow ||
+      sequence.length > p.routing.max_length) {
+#pragma unroll 1
+    for (int member = begin_member; member < end_member; ++member) {
+      fill_skipped(p, sequence, Cta::key_head(), member, 0, p.value_dim);
+    }
+    return;
+  }
+  __builtin_assume(sequence.length > 0 && sequence.length <= kShape.tokens);
+
+  const int logged = log::length_within(committed.length, log);
+  const int first_entry =
+      log::writes_back(logged, committed.cut, sequence.length, log.capacity) ? 0 : logged;
+  Cta cta{p, conv, norm, log, plan, shared, sequence, row, logged, warp, begin_member};
+  if (clustered && threadIdx.x == 0) {
+    shared.keys_mail.expect((2 * p.key_dim - cta.own_keys()) * sequence.length * sizeof(float));
+  }
+#pragma unroll 1
+  for (;; ++cta.first_member) {
+    const bool first_round = cta.first_member == begin_member;
+    cta.stage(first_round ? cta.own_keys() : 0);
+    typename Cta::Tile tile = cta.tile_of(0);
+    if (!kShape.buffered() && cta.has_tile()) tile.fetch();
+    __syncthreads();
+
+    const bool writes_back = first_entry < logged;
+    if (clustered && first_round) cta.exchange_keys();
+    if (!kPerChannel && first_round) cta.multiply_logged_keys();
+#pragma unroll 1
+    for (unsigned item = warp; item < cta.items(); item += Cta::kWarps) cta.relate(item);
+    cta.run_heads(tile, writes_back);
+    __syncthreads();
+
+    cta.write_outputs();
+    cta.append(first_entry);
+    if (blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+      log::record_step(log, row, sequence.length, writes_back);
+    }
+    if (kShape.pinned || cta.first_member + 1 == end_member) return;
+    __syncthreads();
+  }
+}
+
+template <typename State, bool PerChannel, DeferredShape Shape>
+cudaError_t launch_deferred(const Params& p, const Conv& conv, const Norm& norm,
+                            const log::Log& log, const DeferredPlan& plan, cudaStream_t stream) {
+  const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
+  return launch(
+      deferred_kernel<DeferredCta<State, PerChannel, Shape>>,
+      {grid, log::kThreads, plan.cluster, sizeof(DeferredShared<State, PerChannel, Shape>)}, stream,
+      p, conv, norm, log, plan);
+}
+
+}  // namespace ebbtide::delta

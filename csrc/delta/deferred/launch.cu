@@ -1,0 +1,40 @@
+#include "delta/deferred/kernel.cuh"
+#include "delta/dispatch.cuh"
+
+namespace ebbtide::delta {
+
+cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, const log::Log& log,
+                         const Device& device, cudaStream_t stream) {
+  const Problem problem = problem_of(p);
+  const bool common_case = is_common_case(p, conv, norm);
+
+  // Runs the first of the builds that fits the arguments, the plan and the GPU.
+  const auto first_of = [&]<typename State, bool PerChannel, DeferredShape... Shapes>() {
+    cudaError_t status = cudaErrorInvalidValue;
+    const auto attempt = [&]<DeferredShape Shape>() {
+      const DeferredPlan plan = deferred_plan(problem, Shape.heads, device);
+      const bool fits = problem.max_length <= Shape.tokens &&
+                        (!Shape.buffered() || arch_for(device.compute).bulk_copies) &&
+                        (!Shape.pinned || (common_case && plan.heads == Shape.heads)) &&
+                        sizeof(DeferredShared<State, PerChannel, Shape>) <= device.shared_bytes;
+      if (fits)
+        status = launch_deferred<State, PerChannel, Shape>(p, conv, norm, log, plan, stream);
+      return fits;
+    };
+    (attempt.template operator()<Shapes>() || ...);
+    return status;
+  };
+
+  constexpr DeferredShape kThree{3, kShortStep, true}, kTwo{2, kShortStep, true};
+  constexpr DeferredShape kOne{1, kShortStep, true}, kLong{1, log::kMaxEntries, true};
+  constexpr DeferredShape kGeneral{1, log::kMaxEntries, false};
+  return with_float_type(p.state.dtype, [&]<typename State>() {
+    static_assert(sizeof(DeferredShared<State, false, kGeneral>) <= kPortableSharedBytes);
+    static_assert(sizeof(DeferredShared<State, true, kGeneral>) <= kPortableSharedBytes);
+    return p.gates.per_channel
+               ? first_of.template operator()<State, true, kOne, kGeneral>()
+               : first_of.template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
+  });
+}
+
+}  // namespace ebbtide::delta

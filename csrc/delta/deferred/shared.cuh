@@ -1,0 +1,50 @@
+// What a CTA of the deferred step keeps in shared memory.
+#pragma once
+
+#include "delta/specialisation.h"
+#include "delta/tile.cuh"
+#include "state_log/entries.cuh"
+
+namespace ebbtide::delta {
+
+// Natural channel order, for GateChannel.
+template <bool PerChannel>
+struct PlainGates {
+  static constexpr int kGateChannels = PerChannel ? kMaxHeadDim : 1;
+  using Gates = TokenGates<kGateChannels>;
+  __device__ static int position_of(int channel) { return channel; }
+};
+
+// Item t * heads + h is token t of head h. Rows that are read side by side are padded apart.
+template <typename State, bool PerChannel, DeferredShape Shape>
+struct DeferredShared {
+  static constexpr int kItems = Shape.tokens * Shape.heads;
+  struct alignas(16) Vectors {
+    float q[kMaxHeadDim + 16], k[kMaxHeadDim + 16];
+  };
+  struct alignas(16) Factors {
+    float q_scale, k_scale, beta;
+    float decay;  // since the step began; 1 where it differs by channel
+  };
+  using Columns = float[kMaxHeadDim + 8];
+
+  Vectors vectors[Shape.tokens];
+  union {
+    Vectors decayed[PerChannel ? Shape.tokens : 1];  // KDA: by the decay since the step began
+    // GDN: each warp's part of [token's k or q] . [entry's key].
+    float logged[PerChannel ? 1 : log::kWarps][2 * Shape.tokens][log::kMaxEntries];
+  };
+  typename PlainGates<PerChannel>::Gates gates[kItems];
+  Factors factors[kItems];
+  float2 overlaps[kItems][Shape.tokens + 1];  // [t][s]: t's k and q on s's decayed k
+  alignas(16) Columns values[kItems];         // v, which solve() replaces with o
+  alignas(16) Columns updates[kItems];
+  float4 out_gate[kItems][kWarpSize];
+  log::StagedVectors logged_keys, logged_updates[Shape.heads];
+  log::Weights<PerChannel> weights[Shape.heads];
+  ptx::Mailbox keys_mail;
+  std::conditional_t<Shape.buffered(), log::TileBuffer<State, kPinnedHeadDim>, char>
+      tiles[log::kWarps];
+};
+
+}  // namespace ebbtide::delta

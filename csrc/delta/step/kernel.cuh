@@ -1,0 +1,326 @@
+// One decode or verify step of a layer in one launch: conv, gates, delta rule and gated RMSNorm.
+//
+// Grid: (cluster, key heads, sequences). Two things tie a cluster's CTAs together:
+//  - Value heads share their key head's q and k, whose conv history is updated in place. So each
+//    such channel is convolved by one CTA alone, which sends the result to the others.
+//  - The norm spans a head. CTAs that split one send their columns to the first of them.
+// Without clusters, one CTA does all of a key head's work.
+#pragma once
+
+#include "common/launch.cuh"
+#include "delta/conv.cuh"
+#include "delta/specialisation.h"
+#include "delta/staging.cuh"
+
+namespace ebbtide::delta {
+
+template <typename Tile>
+struct StepShared {
+  typename Tile::Keys keys[kStagedTokens];
+  typename Tile::Gates gates[kStagedItems];
+  alignas(16) float values[kStagedItems][kMaxHeadDim];  // v, which the recurrence replaces with o
+  float4 out_gate[kStagedItems][kWarpSize];             // norm weight times the activated z
+  char* destination[kStagedTokens];  // slot for the state after each token, or null
+  ptx::Mailbox keys_mail;
+  ptx::Mailbox out_mail;
+};
+
+template <typename Tile, bool Pinned>
+struct StepCta {
+  static constexpr int kKeyDim = Tile::kKeyDim;
+  static constexpr int kThreads = kMaxWarps * kWarpSize;
+  // Channels that a thread convolves in a pass. Wide tiles go with small clusters, and more work.
+  static constexpr int kConvChannels = Tile::kColumns <= 4                ? 1
+                                       : Pinned && Tile::kStateBytes == 2 ? 3
+                                                                          : 2;
+
+  const Params& p;
+  const Conv& conv;
+  const Norm& norm;
+  const StepPlan& plan;
+  StepShared<Tile>& shared;
+  const Sequence sequence;
+  const int warp;
+  const int part;  // which of the CTAs that split a head
+
+  // The round's value heads, as members of the key head.
+  int first_member;
+  int members;
+
+  __device__ static int rank() { return blockIdx.x; }
+  __device__ static int key_head() { return blockIdx.y; }
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ int first_column() const { return part * plan.columns; }
+  __device__ int items() const { return members * sequence.length; }
+  __device__ int first_key() const { return rank() * plan.key_share; }
+  __device__ int own_keys() const { return max(0, min(plan.key_share, 2 * kKeyDim - first_key())); }
+
+  // The round's columns are numbered through its heads; plan.columns is a power of two.
+  __device__ int round_columns() const { return members * plan.columns; }
+  __device__ int head_of(int index) const { return index >> (31 - __clz(plan.columns)); }
+  __device__ int column_of(int index) const {
+    return first_column() + (index & (plan.columns - 1));
+  }
+  __device__ int64_t offset_in_slot(int index) const {
+    const uint32_t head = key_head() * p.group + first_member + head_of(index);
+    return head * p.state.stride[1] + column_of(index) * Tile::kColumnBytes;
+  }
+
+  // Items are few, so a float quotient is exact, and far shorter than an integer one.
+  __device__ int head_of_item(int item) const {
+    return __float2int_rz(__fdividef(item + 0.5f, sequence.length));
+  }
+
+  // An item's token and member.
+  __device__ int2 locate(int item) const {
+    const int head = head_of_item(item);
+    return {sequence.first_token + item - head * sequence.length, first_member + head};
+  }
+
+  __device__ void fetch(Tile& tile, int index) const {
+    if (index < round_columns()) {
+      tile.fetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
+    }
+  }
+
+  __device__ void prefetch(int index) const {
+    if (index < round_columns()) {
+      Tile::prefetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
+    }
+  }
+
+  // Where a channel of q | k is staged.
+  __device__ static int key_position(unsigned key) {
+    return key / kKeyDim * kKeyDim + Tile::position_of(key % kKeyDim);
+  }
+
+  // The round convolves `keys` channels of q | k, then its columns of v. `index` counts both.
+  __device__ void fetch_conv(ConvChannel& channel, int index, int keys) const {
+    const int column = index - keys;
+    channel.fetch(conv_step(p), conv, sequence,
+                  index < keys ? key_input(p, kKeyDim, sequence, key_head(), first_key() + index)
+                               : value_input(p, kKeyDim, sequence, key_head(),
+                                             first_member + head_of(column), column_of(column)));
+  }
+
+  __device__ void run_conv(ConvChannel& channel, int index, int keys) const {
+    const int column = index - keys;
+    float* staged = index < keys
+                        ? &shared.keys[0].qk[key_position(first_key() + index)]
+                        : &shared.values[head_of(column) * sequence.length][column_of(column)];
+    const int stride = index < keys ? sizeof(typename Tile::Keys) / sizeof(float) : kMaxHeadDim;
+    channel.run(conv_step(p), conv, sequence.length, staged, stride);
+  }
+
+  // Stages the round's inputs. A pass issues all of its loads before it uses one, so it waits for
+  // memory once; released models need a single pass. The conv fills threads from the first, the
+  // gates from the last, and the destinations from the middle.
+  //
+  // The first tile is only prefetched: its loads would share a scoreboard with the inputs', and
+  // hold up the conv until the state had arrived.
+  __device__ void stage(int keys) const {
+    const int conv_count = keys + round_columns(), gate_count = items() * Tile::kGateChannels;
+    const int out_gate_count = part == 0 ? items() : 0, column = lane() * 4;
+    const int from_last = kThreads - 1 - threadIdx.x;
+#pragma unroll 1
+    for (int pass = 0;; ++pass) {
+      const int first_conv = pass * kConvChannels * kThreads + threadIdx.x;
+      const unsigned gate_index = pass * kThreads + from_last;
+      const int gate_item = gate_index / Tile::kGateChannels;
+      const int gate_channel = gate_index % Tile::kGateChannels;
+      const int out_item = pass * kMaxWarps + (2 * kMaxWarps - 2 - warp) % kMaxWarps;
+      const bool has_gate = gate_index < gate_count;
+      const bool has_out_gate = out_item < out_gate_count && column < p.value_dim;
+
+      ConvChannel channels[kConvChannels];
+      GateChannel<Tile> gate;
+      OutGate out_gate;
+#pragma unroll
+      for (int i = 0, index = first_conv; i < kConvChannels; ++i, index += kThreads) {
+        if (index < conv_count) fetch_conv(channels[i], index, keys);
+      }
+      if (has_gate) {
+        const auto [token, member] = locate(gate_item);
+        gate.fetch(p, token, key_head(), member, gate_channel);
+      }
+      if (has_out_gate) {
+        const auto [token, member] = locate(out_item);
+        out_gate.fetch(p, norm, norm.z.at(token, key_head(), member, column), column);
+      }
+      if (pass == 0) prefetch(warp * Tile::kColumns);
+
+#pragma unroll
+      for (int i = 0, index = first_conv; i < kConvChannels; ++i, index += kThreads) {
+        if (index < conv_count) run_conv(channels[i], index, keys);
+      }
+      if (has_gate) gate.stage(shared.gates[gate_item], p.gates, gate_channel);
+      if (has_out_gate) shared.out_gate[out_item][lane()] = out_gate.value(p, norm);
+
+      const int done = (pass + 1) * kThreads;
+      if (done * kConvChannels >= conv_count && done >= gate_count &&
+          done >= out_gate_count * kWarpSize) {
+        break;
+      }
+    }
+    if (const unsigned t = threadIdx.x - kThreads / 2; t < sequence.length) {
+      shared.destination[t] = pool_destination(p, sequence, t);
+    }
+  }
+
+  // A warp serves a peer, with a lane to every four channels.
+  __device__ void exchange_keys() const {
+#pragma unroll 1
+    for (int peer = warp; peer < plan.cluster; peer += kMaxWarps) {
+      if (peer == rank() || lane() * 4 >= own_keys()) continue;
+#pragma unroll 1
+      for (int t = 0; t < sequence.length; ++t) {
+        shared.keys_mail.send(&shared.keys[t].qk[key_position(first_key() + lane() * 4)], peer);
+      }
+    }
+    shared.keys_mail.wait();
+  }
+
+  __device__ void measure_keys() const {
+#pragma unroll 1
+    for (int t = warp; t < sequence.length; t += kMaxWarps) {
+      KeySums sums;
+#pragma unroll
+      for (int i = 0; i < kKeyDim; i += kWarpSize) {
+        if (i + lane() < kKeyDim) {
+          sums.add(shared.keys[t].qk[i + lane()], shared.keys[t].qk[kKeyDim + i + lane()]);
+        }
+      }
+      sums.stage(shared.keys[t], p);
+    }
+  }
+
+  // Runs every token over each of the warp's tiles, with the next tile's loads in flight.
+  __device__ void recur(Tile& next) const {
+    const int stride = kMaxWarps * Tile::kColumns;
+#pragma unroll 1
+    for (int index = warp * Tile::kColumns; index < round_columns(); index += stride) {
+      Tile tile = next;
+      tile.widen_fetched();
+      fetch(next, index + stride);
+      const int first_item = head_of(index) * sequence.length, column = column_of(index);
+      const int64_t offset = offset_in_slot(index);
+#pragma unroll 1
+      for (int t = 0; t < sequence.length; ++t) {
+        const int item = first_item + t;
+        const float output =
+            tile.step(shared.keys[t], shared.gates[item], &shared.values[item][column]);
+        if (char* destination = shared.destination[t]) tile.store(destination + offset);
+        __syncwarp();  // every lane has read its v
+        if (Tile::reports()) shared.values[item][column + Tile::reported_column()] = output;
+      }
+    }
+  }
+
+  __device__ void send_outputs() const {
+    if (lane() * 4 >= plan.columns) return;
+#pragma unroll 1
+    for (int t = warp; t < sequence.length; t += kMaxWarps) {
+      shared.out_mail.send(&shared.values[t][first_column() + lane() * 4], rank() - part);
+    }
+  }
+
+  __device__ void write_outputs(bool split) const {
+#pragma unroll 1
+    for (int item = warp; item < items(); item += kMaxWarps) {
+      const auto [token, member] = locate(item);
+      char* out = p.out.at(token, key_head(), member, lane() * 4);
+      if (split) shared.out_mail.wait();
+      write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
+    }
+  }
+};
+
+template <typename Tile, bool Pinned>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize,
+                                  Tile::kColumns <= 4 && Tile::kGateChannels == 1 ? 3 : 2)
+    step_kernel(Params p, Conv conv, Norm norm, const StepPlan plan) {
+  static_assert(Tile::kKeyDim <= 4 * kWarpSize, "a warp must cover half of q | k in one send");
+  static_assert(kMaxHeadDim <= 4 * kWarpSize, "a warp must cover a head's output");
+  static_assert(Tile::kAdjacentChannels >= 4,
+                "a send moves four channels that are staged together");
+  p.gates.per_channel = Tile::kGateChannels > 1;
+  if constexpr (Pinned) pin_common_case(p, conv, norm);
+  __shared__ StepShared<Tile> shared;
+  constexpr bool kHasClusters = arch_for(kCompiledCompute).max_cluster > 1;
+  const bool clustered = kHasClusters && plan.cluster > 1;
+  const bool split = kHasClusters && plan.splits > 1;
+
+  if (clustered) {
+    if (threadIdx.x == 0) {
+      shared.keys_mail.open();
+      shared.out_mail.open();
+    }
+    ptx::cluster_arrive_relaxed();
+  }
+  const int warp = warp_index();
+  const int part = blockIdx.x & (plan.splits - 1);
+  const int begin_member = (blockIdx.x >> (31 - __clz(plan.splits))) * plan.heads;
+  const int end_member = begin_member + plan.heads;
+
+  const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  if (clustered) ptx::cluster_wait();
+  StepCta<Tile, Pinned> cta{p, conv, norm, plan, shared, sequence, warp, part};
+
+  // The whole cluster takes these exits together.
+  if (sequence.length == 0) return;
+  if (sequence.start_slot == kNoSlot || sequence.first_slot == kNoSlot ||
+      sequence.length > p.routing.max_length) {
+#pragma unroll 1
+    for (int member = begin_member; member < end_member; ++member) {
+      fill_skipped(p, sequence, cta.key_head(), member, cta.first_column(), plan.columns);
+    }
+    return;
+  }
+
+  // A CTA waits for all that it is sent, so none exits with bytes on their way to it.
+  if (clustered && threadIdx.x == 0) {
+    const int bytes_per_channel = sequence.length * sizeof(float);
+    shared.keys_mail.expect((2 * Tile::kKeyDim - cta.own_keys()) * bytes_per_channel);
+    if (split && part == 0) {
+      shared.out_mail.expect((p.value_dim - plan.columns) * bytes_per_channel);
+    }
+  }
+
+  const int heads_per_round = Pinned ? plan.heads : cta.head_of_item(kStagedItems);
+#pragma unroll 1
+  for (int member = begin_member;; member += heads_per_round) {
+    const bool first_round = member == begin_member;
+    cta.first_member = member;
+    cta.members = Pinned ? plan.heads : min(heads_per_round, end_member - member);
+
+    cta.stage(first_round ? cta.own_keys() : 0);
+    Tile tile;
+    cta.fetch(tile, warp * Tile::kColumns);
+    __syncthreads();
+    if (first_round) {
+      if (clustered) cta.exchange_keys();
+      cta.measure_keys();
+      __syncthreads();
+    }
+
+    cta.recur(tile);
+    __syncthreads();
+    if (part == 0) {
+      cta.write_outputs(split);
+    } else {
+      cta.send_outputs();
+    }
+    if (Pinned || member + cta.members == end_member) return;
+    __syncthreads();
+  }
+}
+
+template <typename Tile, bool Pinned>
+cudaError_t launch_step(const Params& p, const Conv& conv, const Norm& norm, const StepPlan& plan,
+                        cudaStream_t stream) {
+  const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
+  return launch(step_kernel<Tile, Pinned>, {grid, kMaxWarps * kWarpSize, plan.cluster}, stream, p,
+                conv, norm, plan);
+}
+
+}  // namespace ebbtide::delta

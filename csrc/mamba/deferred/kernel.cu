@@ -1,0 +1,89 @@
+// A Mamba-2 layer's decode or verify step that reads the state once and appends to a log.
+//
+// Grid: (parts of a group, groups, sequences). Each CTA takes whole heads, and convolves the
+// group's B and C for itself.
+#include "common/launch.cuh"
+#include "mamba/deferred/cta.cuh"
+#include "mamba/kernels.h"
+#include "mamba/specialisation.h"
+
+namespace ebbtide::mamba {
+
+template <typename Cta>
+__global__ void __launch_bounds__(log::kThreads, 2)
+    deferred_kernel(Step p, Conv conv, const log::Log log, const DeferredPlan plan) {
+  constexpr DeferredShape kShape = Cta::kShape;
+  if constexpr (!kShape.buffered() || arch_for(kCompiledCompute).bulk_copies) {
+    if constexpr (kShape.pinned) pin_common_case(p, conv), p.sizes.dstate = kShape.dstate;
+    __builtin_assume(threadIdx.x < log::kThreads);
+    log::prefetch_cursors(log.rows);
+    const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
+    const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+    log::Cursor::Committed committed{};
+    if (row != log::kNoRow) committed = log.rows.cursors[row].committed;
+
+    const int logged = log::length_within(committed.length, log);
+    const int first_member = blockIdx.x * plan.heads;
+    const int heads = min(plan.heads, p.sizes.group_heads - first_member);
+    const Cta cta{
+        p,    conv,         log,  dynamic_shared<typename Cta::Shared>(), sequence, row, logged,
+        warp, first_member, heads};
+
+    // All CTAs of a group take these exits together.
+    if (sequence.length == 0) return;
+    if (sequence.length > p.routing.max_length) return cta.fill_outputs(not_a_number());
+    if (sequence.first_slot == kNoSlot || row == log::kNoRow) return cta.fill_outputs(0.f);
+    __builtin_assume(sequence.length > 0 && sequence.length <= kShape.tokens);
+
+    cta.stage();
+    __syncthreads();
+
+    // Every read of what the group shares has returned by now, so arriving needs no fence. The last
+    // arrival sets the count back to zero. If nothing that was read gets overwritten, any CTA will
+    // do.
+    const unsigned others = plan.parts - 1;
+    unsigned earlier = 0;
+    if (others > 0 && threadIdx.x == 0) {
+      earlier = log.conv_scratch && logged == 0
+                    ? blockIdx.x
+                    : atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
+    }
+    const bool writes_back = log::writes_back(logged, committed.cut, sequence.length, log.capacity);
+    const int first_entry = writes_back ? 0 : logged;
+    cta.find_overlaps();
+    cta.append_updates(first_entry);
+    if (__syncthreads_or(earlier == others)) cta.write_group(first_entry);
+
+    cta.run_tiles(writes_back);
+    if (blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+      log::record_step(log, row, sequence.length, writes_back);
+    }
+  }
+}
+
+cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, const Device& device,
+                         cudaStream_t stream) {
+  const Problem problem{p.routing.sequences, p.sizes, p.routing.max_length > 1};
+  const bool usual = is_common_case(p, conv) && p.routing.max_length <= kShortStep &&
+                     arch_for(device.compute).bulk_copies;
+  return with_float_type(p.state.dtype, [&]<typename State>() {
+    const auto run = [&]<DeferredShape Shape>() {
+      const DeferredPlan plan = deferred_plan(problem, Shape, sizeof(State), device);
+      const dim3 grid(plan.parts, p.sizes.groups, p.routing.sequences);
+      return launch(deferred_kernel<DeferredCta<State, Shape>>,
+                    {grid, log::kThreads, 1, sizeof(DeferredShared<State, Shape>)}, stream, p, conv,
+                    log, plan);
+    };
+    static_assert(sizeof(DeferredShared<State, kAnyStep>) <= kPortableSharedBytes);
+    const auto general = [&] { return run.template operator()<kAnyStep>(); };
+    const auto pinned = [&]<int DState>() {
+      constexpr DeferredShape kShape = usual_step(DState);
+      return sizeof(DeferredShared<State, kShape>) <= device.shared_bytes
+                 ? run.template operator()<kShape>()
+                 : general();
+    };
+    return usual ? with_pinned_dstate(p.sizes.dstate, pinned, general) : general();
+  });
+}
+
+}  // namespace ebbtide::mamba

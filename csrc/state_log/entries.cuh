@@ -1,0 +1,292 @@
+// Reads a head's log into a CTA, folds it into the checkpoint, and rounds new entries.
+//
+// Entries past the count may hold anything, so they are never loaded.
+#pragma once
+
+#include <cfloat>
+
+#include "state_log/tile.cuh"
+
+namespace ebbtide::log {
+
+__device__ inline int row_of(const Rows& rows, int sequence) {
+  const int row = rows.of_sequence ? load_index(rows.of_sequence.at(sequence)) : sequence;
+  return row >= 0 && row < rows.count ? row : kNoRow;
+}
+
+// A cursor is found through its row. Asking for them all saves a small batch a trip to DRAM.
+__device__ inline void prefetch_cursors(const Rows& rows) {
+  constexpr int kCursorsPerLine = 128 / sizeof(Cursor);
+  if (blockIdx.y + blockIdx.z == 0 && threadIdx.x * kCursorsPerLine < rows.count) {
+    ptx::prefetch_l2(rows.cursors + threadIdx.x * kCursorsPerLine);
+  }
+}
+
+__device__ inline int length_within(int length, const Log& log) {
+  return min(max(length, 0), log.capacity);
+}
+
+// One thread of a layer's step.
+__device__ inline void record_step(const Log& log, int row, int tokens, bool wrote_back) {
+  Cursor::Pending& pending = log.rows.cursors[row].pending;
+  pending.count = tokens;
+  if (wrote_back) ptx::raise_to(&pending.folded_layers, log.layer + 1);
+}
+
+// The entries of one value head in one row. A whole log has fewer than 2^31.
+class HeadLog {
+ public:
+  __device__ HeadLog(const Log& log, const Heads& heads, int row, int key_head, int member)
+      : log_(log),
+        heads_(heads),
+        first_key_((row * heads.key_heads + key_head) * log.capacity),
+        first_(first_key_ * heads.group + member * log.capacity) {}
+
+  __device__ const Heads& heads() const { return heads_; }
+  __device__ uint16_t* key(int entry) const {
+    return log_.keys + uint64_t{first_key_ + entry} * heads_.key_dim;
+  }
+  __device__ uint16_t* update(int entry) const {
+    return log_.updates + uint64_t{first_ + entry} * heads_.value_dim;
+  }
+  __device__ float& scale(int entry) const { return log_.scales[first_ + entry]; }
+  __device__ float& decay(int entry) const { return log_.decays[first_ + entry]; }
+  __device__ float* channel_decays(int entry) const {
+    return log_.decays + uint64_t{first_ + entry} * heads_.key_dim;
+  }
+
+ private:
+  const Log& log_;
+  const Heads heads_;
+  const unsigned first_key_, first_;
+};
+
+// fp16 vectors in shared memory, zero past the last entry. Padding spreads a quad over the banks.
+struct alignas(16) StagedVectors {
+  uint16_t entries[kMaxEntries][kBlockChannels + 8];
+
+  // All threads start copying `count` vectors of `size`, to be followed by a wait and a barrier.
+  // Of a longer vector they take the block from `first` on.
+  __device__ void copy(const uint16_t* vectors, int size, int count, int first = 0) {
+    const unsigned index = first + own_index();
+    const bool wanted = static_cast<int>(own_entry()) < count && index < size;
+    copy_own(vectors + (wanted ? own_entry() * size + index : 0), wanted);
+  }
+
+  // A thread's part of a copy is eight values.
+  static_assert(kThreads * 8 == kMaxEntries * kBlockChannels && kBlockChannels == kMaxValueDim);
+  __device__ static unsigned own_entry() { return threadIdx.x / 16; }
+  __device__ static unsigned own_index() { return threadIdx.x % 16 * 8; }
+  __device__ void copy_own(const uint16_t* source, bool wanted) {
+    ptx::copy_async(&entries[own_entry()][own_index()], source, wanted);
+  }
+
+  __device__ float2 pair(unsigned entry, unsigned index) const {
+    return __half22float2(reinterpret_cast<const __half2&>(entries[entry][index]));
+  }
+
+  // Chunk i of the keys, read as a tile with an entry for each column.
+  __device__ Chunk key_chunk(int i) const {
+    Chunk chunk;
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const uint16_t* key = entries[2 * quad() + e] + i * kChunkChannels;
+      const uint2 four = reinterpret_cast<const uint2*>(key)[quad_lane()];
+      unpack<__half>(four.x, chunk.values[e]), unpack<__half>(four.y, chunk.values[e] + 2);
+    }
+    return chunk;
+  }
+
+  // The updates of a warp's tile, read as a chunk with an entry for each channel.
+  __device__ Chunk update_chunk(int warp) const {
+    Chunk chunk;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      const float2 columns = pair(4 * quad_lane() + e, warp * kTileColumns + quad_column());
+      chunk.values[0][e] = columns.x, chunk.values[1][e] = columns.y;
+    }
+    return chunk;
+  }
+};
+
+// An entry counts with its scale times the decays of the entries after it. Only products are taken,
+// so a decay that underflows does no harm.
+template <bool PerChannel>
+struct Weights;
+
+template <>
+struct alignas(16) Weights<false> {
+  float entries[kMaxEntries];
+  float checkpoint;
+
+  // One warp, a lane to each entry.
+  class Weigher {
+   public:
+    __device__ void fetch(const HeadLog& log, int count) {
+      if (lane() >= count) return;
+      scale_ = __uint_as_float(ptx::load_u32(&log.scale(lane())));
+      decay_ = __uint_as_float(ptx::load_u32(&log.decay(lane())));
+    }
+
+    __device__ void stage(Weights& weights) const {
+      float from_here = decay_;
+#pragma unroll
+      for (int step = 1; step < kMaxEntries; step *= 2) {
+        from_here *= __shfl_down_sync(kAllLanes, from_here, step);
+      }
+      const float weight = scale_ * __shfl_down_sync(kAllLanes, from_here, 1);
+      if (lane() < kMaxEntries) weights.entries[lane()] = weight;
+      if (lane() == 0) weights.checkpoint = from_here;
+    }
+
+   private:
+    __device__ static int lane() { return threadIdx.x % kWarpSize; }
+
+    float scale_ = 0.f, decay_ = 1.f;
+  };
+};
+
+template <>
+struct alignas(16) Weights<true> {
+  float entries[kMaxEntries][kBlockChannels + 4];
+  float checkpoint[kBlockChannels];
+
+  // One warp, a lane to every four channels.
+  class Weigher {
+   public:
+    __device__ void fetch(const HeadLog& log, int count) {
+      count_ = count, key_dim_ = log.heads().key_dim, decays_ = log.channel_decays(0);
+      if (lane() < count) scale_ = __uint_as_float(ptx::load_u32(&log.scale(lane())));
+      for (int line = lane() * kLineValues; line < count * key_dim_;
+           line += kWarpSize * kLineValues) {
+        ptx::prefetch_l2(decays_ + line);
+      }
+    }
+
+    __device__ void stage(Weights& weights) const {
+      float4 later = {1.f, 1.f, 1.f, 1.f};
+#pragma unroll 8
+      for (int entry = kMaxEntries - 1; entry >= 0; --entry) {
+        const float scale = __shfl_sync(kAllLanes, scale_, entry);
+        reinterpret_cast<float4*>(weights.entries[entry])[lane()] =
+            times(later, {scale, scale, scale, scale});
+        if (entry < count_ && 4 * lane() < key_dim_) {
+          later = times(later, reinterpret_cast<const float4*>(decays_ + entry * key_dim_)[lane()]);
+        }
+      }
+      reinterpret_cast<float4*>(weights.checkpoint)[lane()] = later;
+    }
+
+   private:
+    static constexpr int kLineValues = 32;
+    __device__ static int lane() { return threadIdx.x % kWarpSize; }
+
+    const float* decays_ = nullptr;
+    int count_ = 0, key_dim_ = 0;
+    float scale_ = 0.f;
+  };
+};
+
+// Turns the chunks of a warp's tile of the checkpoint into those of the state after the last entry.
+// Weights for a whole head go on the updates, and those for each channel on the keys. The other
+// side stays exact in TF32, so only one needs splitting.
+template <bool PerChannel>
+class Folder {
+ public:
+  __device__ Folder(const StagedVectors& keys, const StagedVectors& updates,
+                    const Weights<PerChannel>& weights, int warp)
+      : keys_(keys), weights_(weights) {
+    const Chunk chunk = updates.update_chunk(warp);
+    const auto& [left, right] = chunk.values;
+#pragma unroll
+    for (int e = 0; e < 4; e += 2) {
+      float2 w = {1.f, 1.f};
+      if constexpr (!PerChannel)
+        w = reinterpret_cast<const float2&>(weights.entries[4 * quad_lane() + e]);
+      updates_[e / 2] =
+          Split<4>({w.x * left[e], w.x * right[e], w.y * left[e + 1], w.y * right[e + 1]});
+    }
+  }
+
+  __device__ Chunk operator()(Chunk chunk, int i) const {
+    float sums[2][4] = {};  // for the even channels, and the odd ones
+#pragma unroll
+    for (int e = 0; e < 4; e += 2) {
+      const Split<4>& updates = updates_[e / 2];
+      const float2 first = key(e, i), second = key(e + 1, i);
+      const float keys[2][2] = {{first.x, second.x}, {first.y, second.y}};
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        if constexpr (PerChannel) {
+          const Split<2> split(keys[odd]);
+          ptx::mma_tf32(sums[odd], updates.high, split.low);
+          ptx::mma_tf32(sums[odd], updates.high, split.high);
+        } else {
+          ptx::mma_tf32(sums[odd], updates.low, keys[odd]);
+          ptx::mma_tf32(sums[odd], updates.high, keys[odd]);
+        }
+      }
+    }
+    // The tensor cores truncate, so the checkpoint is added outside them.
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const float decay = checkpoint_weight(i * kChunkChannels + 4 * quad_lane() + c);
+      chunk.values[0][c] = fmaf(decay, chunk.values[0][c], sums[c % 2][c / 2]);
+      chunk.values[1][c] = fmaf(decay, chunk.values[1][c], sums[c % 2][c / 2 + 2]);
+    }
+    return chunk;
+  }
+
+ private:
+  // The quad's two channels in chunk i of the lane's entry e.
+  __device__ float2 key(int e, int i) const {
+    const unsigned entry = 4 * quad_lane() + e, channel = i * kChunkChannels + 2 * quad();
+    const float2 key = keys_.pair(entry, channel);
+    if constexpr (PerChannel) {
+      const float2 weight = reinterpret_cast<const float2&>(weights_.entries[entry][channel]);
+      return {weight.x * key.x, weight.y * key.y};
+    }
+    return key;
+  }
+
+  __device__ float checkpoint_weight(unsigned channel) const {
+    if constexpr (PerChannel) {
+      return weights_.checkpoint[channel];
+    } else {
+      return weights_.checkpoint;
+    }
+  }
+
+  const StagedVectors& keys_;
+  const Weights<PerChannel>& weights_;
+  Split<4> updates_[2];
+};
+
+// A warp rounds a vector in shared memory to fp16, relative to its largest magnitude, which it
+// returns. A null `destination` only measures.
+template <int Blocks = 1>
+__device__ inline float store_normalised(uint16_t* destination, const float* vector, int size) {
+  const int first = threadIdx.x % kWarpSize * 4;
+  float4 fours[Blocks];
+  float own;
+#pragma unroll
+  for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
+    const float4 x = fours[i] =
+        index < size ? reinterpret_cast<const float4&>(vector[index]) : float4{};
+    const float most = fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
+    own = i ? fmaxf(own, most) : most;
+  }
+  const float largest =
+      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fmaxf(own, FLT_MIN))));
+#pragma unroll
+  for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
+    if (destination && index < size) {
+      const float4 x = fours[i];
+      const float r = __fdividef(1.f, largest), values[4] = {x.x * r, x.y * r, x.z * r, x.w * r};
+      ptx::store_words<2>(destination + index, {pack<__half>(values), pack<__half>(values + 2)});
+    }
+  }
+  return largest;
+}
+
+}  // namespace ebbtide::log
