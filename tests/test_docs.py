@@ -1,35 +1,120 @@
+"""The manual stays in step with the code, and its generated pages with the results."""
+
 import json
 import re
 import runpy
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
+import pytest
+import typer
+
+import ebbtide
+from ebbtide.engines.common import settings
+from ebbtide_entry.command import app
+
 ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "docs/reference"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCE_FOLDERS = ("benchmarks", "csrc", "examples", "integration", "plugin", "tests", "tools")
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        yield (page.parent / file).resolve() if file else page, anchor
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose.lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def code_in(page):
+    """All of a page's code blocks and spans, as one string."""
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL))
+
+
+def commands(command, name="ebbtide"):
+    yield name, command
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from commands(subcommand, f"{name} {word}")
 
 
 def test_the_performance_page_is_generated_from_the_committed_results():
     script = runpy.run_path(str(ROOT / "benchmarks/write_docs.py"))
     page = script["page"](script["load"]())
-    assert (ROOT / "docs/performance.md").read_text() == page, "run `make docs`"
+    assert (REFERENCE / "performance.md").read_text() == page, "run `make docs`"
 
 
 def test_the_serving_page_is_generated_from_the_committed_results(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     script = runpy.run_path(str(ROOT / "benchmarks/serving.py"))
     page = script["page"](script["read"](script["PUBLISHED"]))
-    assert (ROOT / "docs/serving.md").read_text() == page, "run `make docs`"
+    assert (REFERENCE / "serving.md").read_text() == page, "run `make docs`"
 
 
-def test_every_link_has_a_target():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            assert target.exists(), (page.name, file)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
-                assert anchor in anchors, (page.name, file, anchor)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_has_a_target(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), target
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES[1:]) <= {target for target, _ in links(ROOT / "README.md")}
+
+
+@every_page
+def test_the_source_that_a_page_names_exists(page):
+    code = code_in(page)
+    paths = re.findall(rf"(?<![\w/.-])(?:{'|'.join(SOURCE_FOLDERS)})/[\w/.-]+", code)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+    files = {file.name for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*")}
+    assert set(re.findall(r"`(\w+\.(?:py|h|cuh?|cpp))`", code)) <= files
+
+
+def test_the_pages_that_the_source_names_exist():
+    patterns = ("*.py", "*.h", "*.cu", "*.cuh", "*.cpp")
+    files = [x for top in SOURCE_FOLDERS for kind in patterns for x in (ROOT / top).rglob(kind)]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_reference_has_every_command_and_option():
+    code = code_in(REFERENCE / "cli.md")
+    documented = set(re.findall(r"--[\w-]+", code))
+    declared = set()
+    for name, command in commands(typer.main.get_command(app)):
+        assert re.search(rf"`{name}(`| --)", code), name
+        declared |= {option for parameter in command.params for option in parameter.opts}
+    assert documented == declared
+
+
+def test_the_reference_has_every_setting_with_its_default():
+    page = (REFERENCE / "settings.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", page, re.MULTILINE)
+    defaults = {field.name: json.dumps(field.default) for field in fields(settings.Settings)}
+    assert dict(rows) == defaults
+    assert f"`{settings.SWITCH_VARIABLE}=1`" in page
+    assert f"`{settings.SETTINGS_VARIABLE}`" in page
+
+
+def test_the_reference_has_every_public_name():
+    assert set(ebbtide.__all__) <= set(re.findall(r"`(\w+)`", code_in(REFERENCE / "ops.md")))
+
+
+def test_the_architecture_page_has_every_make_target():
+    phony = re.findall(r"^\.PHONY:((?:.*\\\n)*.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    documented = re.findall(r"`make ([\w-]+)`", code_in(ROOT / "docs/design/architecture.md"))
+    assert set(documented) == set(re.findall(r"[\w-]+", " ".join(phony)))
 
 
 def test_serving_points_are_judged_against_every_peer(tmp_path):
