@@ -5,8 +5,8 @@ Qwen. A second argument adds to the engine's options, as in
 `max_model_len=4096,attention_backend=None` for stock vLLM.
 """
 
+import argparse
 import os
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -29,14 +29,14 @@ def passages(**_: object) -> dict[str, Dataset]:
 
 LOCAL = {"custom_dataset": passages, "test_split": "test"}
 TASKS = [
-    {  # runs prefill
+    {  # Scoring a given text runs only prefill.
         **LOCAL,
         "task": "help_perplexity",
         "output_type": "loglikelihood_rolling",
         "doc_to_text": "",
         "doc_to_target": "start",
     },
-    {  # and this one decode too
+    {  # Generating runs decode too.
         **LOCAL,
         "task": "help_completion",
         "output_type": "generate_until",
@@ -53,8 +53,11 @@ def evaluate(engine: str, **options: object) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=str(BUNDLED))
+    parser.add_argument("engine_options", nargs="?", default="", type=simple_parse_args_string)
+    given = parser.parse_args()
     # The harness never stops the engine, and Python would wait at exit for its process.
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    model, extra = (*sys.argv[1:], "")[:2] if sys.argv[1:] else (str(BUNDLED), "")
-    options = {"pretrained": model, "attention_backend": "ebbtide", "max_model_len": 1024}
-    print(make_table(evaluate("vllm", **options | simple_parse_args_string(extra))))
+    options = {"pretrained": given.model, "attention_backend": "ebbtide", "max_model_len": 1024}
+    print(make_table(evaluate("vllm", **options | given.engine_options)))

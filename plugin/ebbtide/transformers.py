@@ -1,8 +1,8 @@
 """Runs the recurrences of a transformers model on our ops.
 
-A layer calls its kernels by their names in its model's module. Each such name gets a switch, which
-goes to our op only while a patched layer runs. So transformers keeps its own forward and cache, and
-other models are served as before.
+A layer calls its kernels through global names in its model's module. Each is replaced by a
+dispatcher, which calls our op only while a patched layer runs. So transformers keeps its own
+forward and cache, and unpatched models run as before.
 """
 
 import sys
@@ -46,13 +46,17 @@ def patch_transformers(model: Model) -> Model:
     for layer, _ in layers:
         if not hasattr(layer, _MARK):
             vars(layer).update(
-                {_MARK: True, "forward": partial(_serve, type(layer), layer.forward)}
+                {_MARK: True, "forward": partial(_patched_forward, type(layer), layer.forward)}
             )
     return model
 
 
-def _place_of(kind: type, name: str) -> tuple[object, str]:
-    """The `kernels` package makes a kernel an nn.Module, which pickle has to find by its name."""
+def _patch_target(kind: type, name: str) -> tuple[object, str]:
+    """The object and attribute to replace, for the kernel that the layer class calls `name`.
+
+    The `kernels` package turns a kernel into an nn.Module. Pickle has to find that by its name, so
+    it stays in place and its `forward` is replaced.
+    """
     module = sys.modules[kind.__module__]
     kernel = getattr(module, name, None)
     return (kernel, "forward") if isinstance(kernel, nn.Module) else (module, name)
@@ -60,7 +64,9 @@ def _place_of(kind: type, name: str) -> tuple[object, str]:
 
 def _require_servable(layer: nn.Module, family: "_Family") -> None:
     kind = type(layer).__name__
-    if missing := [name for name in family.kernels if not hasattr(*_place_of(type(layer), name))]:
+    if missing := [
+        name for name in family.kernels if not hasattr(*_patch_target(type(layer), name))
+    ]:
         raise RuntimeError(
             f"ebbtide: {type(layer).__module__} has no {missing[0]}, "
             f"through which {kind} is patched"
@@ -73,14 +79,14 @@ def _require_servable(layer: nn.Module, family: "_Family") -> None:
         raise ValueError(f"ebbtide: this {kind} can't be served: {cause}") from None
 
 
-def _serve(kind: type, forward: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """A patched layer's forward. It sets the switches up, so that it survives being pickled."""
+def _patched_forward(kind: type, forward: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Installs the dispatchers on each call, so that an unpickled model has them too."""
     if torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     for name, ours in _FAMILIES[kind.__name__].kernels.items():
-        holder, attribute = _place_of(kind, name)
+        holder, attribute = _patch_target(kind, name)
         if not hasattr(theirs := getattr(holder, attribute), _MARK):
-            setattr(holder, attribute, _switch(theirs, ours))
+            setattr(holder, attribute, _dispatcher(theirs, ours))
     before = _in_patched_layer.set(True)
     try:
         return forward(*args, **kwargs)
@@ -88,11 +94,11 @@ def _serve(kind: type, forward: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         _in_patched_layer.reset(before)
 
 
-def _switch(theirs: Kernel, ours: Kernel) -> Kernel:
+def _dispatcher(theirs: Kernel, ours: Kernel) -> Kernel:
     @wraps(theirs)
     def call(*args: Any, **kwargs: Any) -> Any:
         patched = not torch.compiler.is_compiling() and _in_patched_layer.get()
-        # transformers knows whether its conv has kept packed sequences apart, and refuses if not.
+        # Packed sequences stay with transformers, which refuses them if its conv has mixed them.
         packed = kwargs.get("cu_seqlens") is not None
         served = patched and not packed and not needs_gradient(*args, *kwargs.values())
         return (ours if served else theirs)(*args, **kwargs)
@@ -104,7 +110,7 @@ def _switch(theirs: Kernel, ours: Kernel) -> Kernel:
 def _delta_rule(
     q: Tensor, k: Tensor, v: Tensor, initial_state: Tensor | None, **options: Any
 ) -> Result:
-    """The cache is given [K, V] views of our [V, K] states, so that no step transposes one."""
+    """Gives transformers' cache [K, V] views of our [V, K] states, so no step has to transpose."""
     start = None if initial_state is None else initial_state.mT
     out, state = chunk_gated_delta_rule(q, k, v, initial_state=start, state_v_first=True, **options)
     return out, None if state is None else state.mT

@@ -1,4 +1,4 @@
-"""The `ebbtide` command's arguments. Its work is in `ebbtide.cli`."""
+"""Declares the `ebbtide` command's arguments. A command imports `ebbtide.cli` only as it runs."""
 
 from enum import StrEnum
 from importlib import metadata
@@ -60,7 +60,7 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check the GPU, the build, the engine and each kernel."""
-    loading.check(as_json)
+    loading.require_for_doctor(as_json)
     from ebbtide.cli.doctor import doctor
 
     doctor(cpu, as_json)
@@ -96,7 +96,8 @@ def parity(
     Other options go to the engine, in both runs.
     """
     loading.require(as_json)
-    from ebbtide.parity import Options, parity
+    from ebbtide.cli.parity import parity
+    from ebbtide.parity.comparison import Options
 
     options = Options(model, text, engine.value, against.value, reference, tokens, longest_prompt)
     parity(context, options, as_json)

@@ -15,15 +15,15 @@ class Failure(NamedTuple):
 
 
 def find_failure() -> Failure | None:
-    if "ebbtide" in sys.modules or not (cause := _why_no_import("ebbtide")):
+    if "ebbtide" in sys.modules or not (cause := _import_problem("ebbtide")):
         return None
-    if torch_cause := _why_no_import("torch"):
+    if torch_cause := _import_problem("torch"):
         return Failure("torch", torch_cause)
     return Failure("ebbtide", cause)
 
 
 def require(as_json: bool) -> None:
-    """Exits as a command does that can't run."""
+    """If ebbtide can't load, exits with status 2, like any command that can't run."""
     if failure := find_failure():
         error = f"{failure.package} can't load: {failure.cause}"
         print(f"ebbtide: {error}", file=sys.stderr)
@@ -32,8 +32,8 @@ def require(as_json: bool) -> None:
         raise typer.Exit(2)
 
 
-def check(as_json: bool) -> None:
-    """Exits as `doctor` does when a check fails."""
+def require_for_doctor(as_json: bool) -> None:
+    """If ebbtide can't load, reports that as a failed check, and exits with status 1."""
     if failure := find_failure():
         row = {"name": failure.package, "status": "failed", "detail": failure.cause}
         report = json.dumps({"passed": False, "checks": [row]}, indent=1)
@@ -41,8 +41,8 @@ def check(as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-def _why_no_import(package: str) -> str | None:
-    """Tries in another process, since a damaged library can kill the one that loads it."""
+def _import_problem(package: str) -> str | None:
+    """Imports in another process, since a damaged library can kill the one that loads it."""
     program = (
         f"try: import {package}\n"
         "except Exception as error: print(f'{type(error).__name__}: {error}'); raise"

@@ -1,4 +1,8 @@
-"""The engines' entry points. An engine only logs a plugin that it can't import, and then serves."""
+"""The engines' plugin entry points.
+
+An engine logs a plugin that it can't import, and serves without it. So these import ebbtide
+themselves, and stop the engine if that fails while EBBTIDE selects it.
+"""
 
 import logging
 import os
@@ -16,15 +20,15 @@ def register_in_vllm() -> None:
 
 def register_in_sglang() -> None:
     try:
-        from ebbtide.engines.sglang import register
+        from ebbtide.engines.sglang.patches import register
 
         register()
     except Exception as error:
-        _report(error, "sglang", SystemExit)  # SGLang catches every Exception of a plugin's
+        _report(error, "sglang", SystemExit)  # SGLang would catch any Exception.
 
 
 def _report(error: Exception, engine: str, stop: type[BaseException]) -> None:
-    """The flag needs no check, since an engine refuses a backend that nobody has registered."""
+    """Checks only EBBTIDE, since an engine itself refuses an unregistered --attention-backend."""
     problem = f"ebbtide can't load: {type(error).__name__}: {error}. Run `ebbtide doctor`"
     switch = os.environ.get("EBBTIDE", "").strip().lower() or "0"
     if ConfigParser.BOOLEAN_STATES.get(switch, True):

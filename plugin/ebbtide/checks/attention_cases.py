@@ -17,9 +17,9 @@ Layout = Literal["token-major", "head-major", "separate"]
 
 @dataclass(frozen=True)
 class AttentionCase:
-    """Queries have values that e4m3 holds, whatever their dtype. Page 0 is never used."""
+    """A batch for `paged_attention`. Queries are exact in e4m3, and page 0 is never used."""
 
-    sequences: tuple[tuple[int, int], ...] = ((1, 100), (1, 17))  # new tokens, and keys
+    sequences: tuple[tuple[int, int], ...] = ((1, 100), (1, 17))  # each as (new tokens, all keys)
     _: KW_ONLY
     kv_heads: int = 2
     group: int = 4

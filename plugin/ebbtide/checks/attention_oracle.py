@@ -12,8 +12,8 @@ from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens
 from ebbtide.ops.library import has_warpgroup_mma
 from ebbtide.reference import attention
 
-# What a row may differ by, relative to its norm, beside its output's rounding. Decode rounds its
-# probabilities and their sum to fp16, and prefill its probabilities to e4m3.
+# An output row's error may be this share of its norm, on top of the output's own rounding. Decode
+# rounds its probabilities and their sum to fp16, and prefill rounds its probabilities to e4m3.
 DECODE_ERROR = torch.finfo(torch.float16).eps
 PREFILL_ERROR = torch.finfo(torch.float8_e4m3fn).eps / 2
 PEER_ERROR_RATIO = 1.1  # our error over FlashAttention-3's, at most
@@ -34,7 +34,7 @@ def expected(arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def prefill_tokens(arguments: Arguments) -> Tensor:
-    """Which tokens the prefill kernel takes."""
+    """Marks the tokens that the launcher gives to the prefill kernel, whose limit is looser."""
     q, given = arguments["q"], arguments.get("cu_seqlens")
     _, page_size, kv_heads, _ = arguments["k_cache"].shape
     most = max_decode_tokens(q.shape[1] // kv_heads)

@@ -40,7 +40,7 @@ class DeltaCase(Case):
         return _Draw(self, device).common
 
     def recurrent_with_terms(self, device: torch.device | str) -> Arguments:
-        """The same, storing each token's terms in shuffled rows and nothing in the pool."""
+        """`recurrent`, but with `scratch_updates` and its kin, and with the pool left as it is."""
         draw = _Draw(self, device)
         return draw.common | draw.terms()
 
@@ -49,17 +49,17 @@ class DeltaCase(Case):
         return _Draw(self, device).prefill()
 
     def normed_prefill(self, device: torch.device | str) -> Arguments:
-        """The same values, and the gated norm."""
+        """The values of `prefill`, with the gated norm."""
         draw = _Draw(self, device)
         return draw.prefill() | draw.norm()
 
     def convolved_prefill(self, device: torch.device | str) -> Arguments:
-        """The same values, and the conv."""
+        """The values of `prefill`, with the conv."""
         draw = _Draw(self, device)
         return draw.prefill() | draw.conv()
 
     def layer_prefill(self, device: torch.device | str) -> Arguments:
-        """With the conv and the gated norm."""
+        """The values of `prefill`, with the conv and the gated norm."""
         draw = _Draw(self, device)
         return draw.prefill() | draw.fused()
 
@@ -138,7 +138,7 @@ class _Draw(Draw):
         }
 
     def prompts(self) -> Arguments:
-        """Every third sequence is new, and finds NaN in its slot."""
+        """Adds checkpoints. Every third sequence has no initial state, and NaN in its slot."""
         table, case = self.common["slots"], self.case
         if table.ndim == 1:
             return {}

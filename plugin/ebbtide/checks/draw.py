@@ -17,7 +17,7 @@ PAGE_PADDING = 48  # bytes between a pool's slots
 
 @dataclass(frozen=True)
 class Case(ABC):
-    """Arguments laid out in memory as an engine lays them out. What nothing should read is NaN."""
+    """Describes an op's arguments, in an engine's layouts. Memory that no op should read is NaN."""
 
     lengths: tuple[int, ...] = (1, 1)
     _: KW_ONLY
@@ -62,6 +62,8 @@ class Case(ABC):
 
 
 class Draw:
+    """Makes the random tensors of a case, from its seed."""
+
     def __init__(self, case: Case, device: torch.device | str, slot_per_token: bool) -> None:
         self.case, self.device, self.slot_per_token = case, device, slot_per_token
         self.generator = torch.Generator(device).manual_seed(case.seed)
@@ -78,6 +80,7 @@ class Draw:
         return torch.randperm(count, generator=self.generator, device=self.device).int()
 
     def routing(self) -> Arguments:
+        """The arguments that map sequences to tokens and to shuffled slots."""
         sequences, columns = len(self.case.lengths), max(self.case.slot_columns, 1)
         slots = columns if self.slot_per_token else 1
         table = torch.zeros((sequences, slots + 1), dtype=torch.int32, device=self.device)
@@ -92,7 +95,7 @@ class Draw:
         return routing
 
     def pools(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Conv and recurrent state, which share each page."""
+        """The conv and recurrent pools, as strided views of the same pages, as in vLLM."""
         case, count = self.case, slots.numel()
         history = case.conv_width - 2 + max(case.slot_columns, 1)
         shape = case.state_shape
@@ -117,7 +120,7 @@ class Draw:
         log = case.empty_log(rows, self.device)
         picks = 7 * torch.arange(rows, device=self.device) + case.seed
         log.cursors[:, 0] = picks % (case.log_capacity + 1)
-        log.cursors[:, 1] = picks % MAX_ENTRIES * (picks % 3 == 0)  # cuts a third of the rounds
+        log.cursors[:, 1] = picks % MAX_ENTRIES * (picks % 3 == 0)  # A third write back early.
         unused = torch.arange(case.log_capacity, device=self.device) >= log.lengths[:, None]
         ranges = ((-1, 1), (-1, 1), (0, 1), (0.7, 1))
         for entries, (low, high) in zip(log[:-1], ranges, strict=True):

@@ -1,7 +1,7 @@
-"""One call of each kind of kernel, against float64.
+"""Checks one call of each kind of kernel against float64.
 
-`python -m ebbtide.checks.kernels FAMILY DEVICE` names each of a family's as it starts on it, and
-stops at the first that is wrong.
+`python -m ebbtide.checks.kernels FAMILY DEVICE` runs a family's checks, and stops at the first that
+fails. It prints each name before running it, so that the caller knows which one crashed or hung.
 """
 
 import sys
@@ -79,7 +79,7 @@ _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
 }
 _PORTABLE = (*_STEPS, *_FLUSHES, *_FOLDS)
 NAMES = (*_PORTABLE, *_PREFILLS, *ATTENTION)
-# What the engines run on a GPU that isn't Hopper.
+# The checks that an engine runs at start-up, before it serves on a GPU that isn't Hopper.
 FAMILIES = {
     "delta": [name for name in _PORTABLE if not name.startswith("Mamba-2")],
     "mamba": [name for name in _PORTABLE if name.startswith("Mamba-2")],
@@ -87,7 +87,7 @@ FAMILIES = {
 
 
 def error(name: str, device: torch.device) -> float:
-    """As a share of the kernel's limit."""
+    """Runs the named check, and gives its error as a share of the limit, so up to 1 passes."""
     if name in ATTENTION:
         return attention_oracle.error(ATTENTION[name].draw(device))
     if name in _PREFILLS:
@@ -105,7 +105,7 @@ def _deferred_op(a: Arguments) -> Callable[..., torch.Tensor]:
 
 
 def _flush_error(a: Arguments) -> float:
-    """The first sequence is exported to the slot that marks padding elsewhere."""
+    """Steps, commits, exports one sequence into the unused null slot, and flushes."""
     log, rows, slots, accepted = (a[x] for x in ("log", "log_rows", "slots", "num_accepted"))
     spare, rewind = slots.new_full((1,), NULL_SLOT), slots.new_ones(1)
     _deferred_op(a)(**a)

@@ -62,7 +62,7 @@ class _Draw(Draw):
         self.sequences = self.routing()
         self.conv_state, state = self.pools(self.sequences["slots"])
         sizes = [case.heads * case.dim, *[case.groups * case.dstate] * 2, case.heads]
-        sizes.append(-sum(sizes) % 8)  # aligns the rows, as a released model's heads do
+        sizes.append(-sum(sizes) % 8)  # Pads the rows to the alignment that released models have.
         x, B, C, dt, _ = self.normal(self.tokens, sum(sizes)).split(sizes, 1)
         self.common: Arguments = {
             "state": state,

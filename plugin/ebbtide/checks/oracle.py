@@ -10,6 +10,7 @@ from ebbtide.checks.draw import Arguments
 from ebbtide.ops.log import StateLog
 from ebbtide.reference import deferred, delta, ssu
 
+# The arguments that an op may write into.
 WRITTEN = (
     *("out", "state", "conv_state", "conv_scratch", "scratch", "intermediate_states_buffer"),
     *("scratch_updates", "scratch_keys", "scratch_log_decays"),

@@ -13,10 +13,10 @@ from ebbtide.reference import delta
 
 CHUNK = 16
 TOKENS_AT_ONCE = 256
-# Relative L2 errors. Seven roundings to bf16 on a result's way make about 0.005, and a row that is
-# the small difference of large terms can have several times that.
+# These limit the relative L2 error. The chunked kernel's seven roundings to bf16 add up to about
+# 0.005, and a row that is the small difference of large terms can have several times that.
 TENSOR_ERROR, ROW_ERROR = 0.008, 0.04
-PEER_ERROR_RATIO = 1.2  # to FLA's
+PEER_ERROR_RATIO = 1.2  # our error over flash-linear-attention's, at most
 
 
 def error_in_tolerances(actual: Tensor, exact: Tensor) -> float:
@@ -33,15 +33,16 @@ def error_in_tolerances(actual: Tensor, exact: Tensor) -> float:
 
 def error(arguments: Arguments) -> float:
     """Runs the op, and gives the worse of its output's and its states' `error_in_tolerances`."""
-    exact = expected_of_long(arguments)
+    exact = expected_in_chunks(arguments)
     results = prefill_delta_rule(**arguments), arguments["state"][arguments["slots"]]
     return max(map(error_in_tolerances, results, exact))
 
 
-def expected_of_long(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    """The outputs and each sequence's last state, in far fewer steps than the reference takes.
+def expected_in_chunks(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    """The outputs and each sequence's last state, in float64.
 
-    Every sequence has to have tokens and an initial state.
+    It works in chunks, since the token-by-token reference is too slow for long prompts. Every
+    sequence has to have tokens and an initial state.
     """
     a = with_defaults(prefill_delta_rule, arguments)
     states = a["state"][a["slots"]].double()
@@ -74,6 +75,7 @@ def _convolved(a: Arguments, starts: list[int]) -> Arguments:
 
 
 def _advance(state: Tensor, a: Arguments, tokens: slice) -> Tensor:
+    """Updates `state` in place over `tokens` by the chunked delta rule, and gives their outputs."""
     inputs = (a[name][tokens].double() for name in ("q", "k", "v", "g", "beta"))
     q, k, v, g, beta = delta.widen_and_ungroup(*inputs)
     decay, beta = delta.gates(g, beta, a["A_log"], a["dt_bias"], a["lower_bound"], a["beta_scale"])

@@ -1,1 +1,1 @@
-"""What the `ebbtide` command does. Its arguments are declared in `ebbtide_entry`."""
+"""The commands' progress bars and printed reports. `ebbtide_entry` declares their arguments."""

@@ -1,4 +1,4 @@
-"""What the commands share: results go to stdout, and everything else to stderr."""
+"""Printing that the commands share. Results go to stdout, and everything else to stderr."""
 
 import json
 import os
@@ -46,13 +46,6 @@ def verdict(passed: bool) -> str:
     return "[green]ok[/]" if passed else "[red]FAILED[/]"
 
 
-def status_of(ratio: float | None, must: float) -> Status:
-    """A target has no ratio if a contender is missing or failed."""
-    if ratio is None:
-        return "unmeasured"
-    return "ok" if ratio >= must else "failed"
-
-
 def shown(status: Status) -> str:
     return "[yellow]unmeasured[/]" if status == "unmeasured" else verdict(status == "ok")
 
@@ -65,7 +58,7 @@ def _progress() -> Progress:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Engines log to stdout, as do the compilers that they start."""
+    """Redirects the descriptor too, since engines and the compilers they start write to it."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -15,14 +15,15 @@ from typing import NoReturn, TypeVar
 from ebbtide.engines.common.settings import SWITCH_VARIABLE
 from ebbtide.harness.reports import CommandError
 
-# Called with the name of each stage of an engine's run as it begins.
+# A progress callback, which is given the name of each stage of the work as it begins.
 Announce = Callable[[str], None]
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 STAGE_MARK = "ebbtide stage: "
 LOG_LINES = 40
-UNSELECTED = {SWITCH_VARIABLE: "0"}  # a job selects ebbtide by the flag, so a stock run stays stock
+# A job selects ebbtide by the engine's flag. The user's EBBTIDE=1 would select it in a stock run.
+UNSELECTED = {SWITCH_VARIABLE: "0"}
 
 
 class Failure(Exception):
@@ -39,7 +40,7 @@ def run(work: Callable[[Job, Announce], Result], job: Job, announce: Announce) -
         job_file, result_file = Path(folder, "job"), Path(folder, "result")
         job_file.write_bytes(pickle.dumps((work, job)))
         last_lines: deque[str] = deque(maxlen=LOG_LINES)
-        program = f"from {__name__} import serve; serve()"
+        program = f"from {__name__} import main; main()"
         with subprocess.Popen(
             [sys.executable, "-u", "-c", program, job_file, result_file],
             env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | os.environ | UNSELECTED,
@@ -64,8 +65,8 @@ def run(work: Callable[[Job, Announce], Result], job: Job, announce: Announce) -
     return result
 
 
-def serve() -> NoReturn:
-    """The child's side. It skips the interpreter's teardown, in which an engine may be slow."""
+def main() -> NoReturn:
+    """Runs in the child. It exits without Python's teardown, in which an engine may be slow."""
     job_file, result_file = map(Path, sys.argv[1:])
     work, job = pickle.loads(job_file.read_bytes())
     try:

@@ -14,11 +14,11 @@ import torch
 from ebbtide.engines.vllm import startup, versions
 from ebbtide.engines.vllm.attention import choice
 from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, Batches
-from ebbtide.harness import promises
+from ebbtide.harness import expectations
 
 
 class Profile(NamedTuple):
-    """By kernel name, without template arguments."""
+    """Launch counts and GPU time, keyed by kernel name without template arguments."""
 
     launches: dict[str, int]
     microseconds: dict[str, float]
@@ -30,7 +30,7 @@ def kernel_name(signature: str) -> str:
 
 
 class Probe:
-    """A vLLM worker extension."""
+    """A vLLM worker extension. vLLM mixes it into the worker, hence the prefix on its names."""
 
     vllm_config: Any
     model_runner: Any
@@ -55,7 +55,7 @@ class Probe:
         return dict(launches), microseconds
 
     def ebbtide_start_timing_host(self) -> None:
-        """Each step then begins on an idle GPU, so that none of its time is spent waiting."""
+        """Times each step on the CPU. A sync comes first, so no step waits for the one before."""
         runner, steps = self.model_runner, list[float]()
         execute, sample = runner.execute_model, runner.sample_tokens
 
@@ -76,7 +76,7 @@ class Probe:
         return statistics.median(self._ebbtide_steps) * 1e6
 
     def ebbtide_watch_batches(self) -> None:
-        """Keeps the most tokens that a request has had in a batch of its own."""
+        """Records the longest batch of a single request, to tell if a long prefill has run."""
         runner, execute = self.model_runner, self.model_runner.execute_model
         self._ebbtide_lone_tokens = 0
 
@@ -87,22 +87,23 @@ class Probe:
 
         runner.execute_model = watched
 
-    def ebbtide_promises(self) -> list[promises.Promise]:
-        """For the batches since `ebbtide_watch_batches`."""
+    def ebbtide_expectations(self) -> list[expectations.Expectation]:
+        """The kernels that the batches since `ebbtide_watch_batches` should have launched."""
         config = self.vllm_config
         layers = config.compilation_config.static_forward_context.values()
         served = [x for x in layers if isinstance(getattr(x, choice.CHOICE, None), Batches)]
-        reasons = [self._ebbtide_why_unreached(layer) for layer in served]
+        reasons = [self._ebbtide_unreached_reason(layer) for layer in served]
         unreached = {choice.SWITCH: reasons[0]} if reasons and all(reasons) else {}
-        return promises.of_table(startup.parts(config), unreached)
+        return expectations.from_table(startup.parts(config), unreached)
 
-    def _ebbtide_why_unreached(self, layer: Any) -> str:
+    def _ebbtide_unreached_reason(self, layer: Any) -> str:
+        """Why an attention layer may have left all the watched batches to vLLM; else empty."""
         batches, impl = getattr(layer, choice.CHOICE), layer.impl
         if batches is Batches.ALL:
             return ""
         if batches is Batches.ALL_BUT_SHORT_PREFILLS:
             step = 1 + versions.verified_drafts(self.vllm_config)
-            return promises.why_no_decode_attention(step, impl.num_queries_per_kv)
+            return expectations.decode_attention_unreached_reason(step, impl.num_queries_per_kv)
         rule, tokens = LONG_PREFILL_RULES[impl.head_size], np.array([self._ebbtide_lone_tokens])
         if rule.favours_us(tokens, tokens, impl.num_heads, impl.num_kv_heads):
             return ""
@@ -114,7 +115,7 @@ class Probe:
 
     def ebbtide_notes(self) -> list[str]:
         parts = startup.parts(self.vllm_config)
-        return [f"{part.name}: {part.why_not_ours}" for part in parts if part.why_not_ours]
+        return [f"{part.name}: {part.fallback_reason}" for part in parts if part.fallback_reason]
 
 
 def profile(llm: Any, work: Callable[[], object]) -> Profile:
@@ -124,21 +125,25 @@ def profile(llm: Any, work: Callable[[], object]) -> Profile:
     return Profile(*llm.collective_rpc("ebbtide_stop_profile")[0])
 
 
-def observe(llm: Any, work: Callable[[], object]) -> promises.Observation:
-    """Of all the workers, since pipeline stages have different layers."""
+def observe(llm: Any, work: Callable[[], object]) -> expectations.Observation:
+    """Profiles `work` in every worker, since pipeline stages have different layers."""
     llm.collective_rpc("ebbtide_watch_batches")
     llm.collective_rpc("ebbtide_start_profile")
     work()
     launches: Counter[str] = Counter()
     for own, _ in llm.collective_rpc("ebbtide_stop_profile"):
         launches.update(own)
-    promised = [promises.Promise(*x) for own in llm.collective_rpc("ebbtide_promises") for x in own]
+    expected = [
+        expectations.Expectation(*x)
+        for own in llm.collective_rpc("ebbtide_expectations")
+        for x in own
+    ]
     reasons = [note for own in llm.collective_rpc("ebbtide_notes") for note in own]
-    return promises.Observation(dict(launches), promised, list(dict.fromkeys(reasons)))
+    return expectations.Observation(dict(launches), expected, list(dict.fromkeys(reasons)))
 
 
 def host_microseconds(llm: Any, work: Callable[[], object], repeats: int) -> float:
-    """How long the median step of `work` keeps the first worker's CPU."""
+    """The first worker's CPU time for the median step of `work`."""
     llm.collective_rpc("ebbtide_start_timing_host")
     for _ in range(repeats):
         work()
@@ -146,6 +151,7 @@ def host_microseconds(llm: Any, work: Callable[[], object], repeats: int) -> flo
 
 
 def notes(llm: Any) -> list[str]:
+    """A line for each part that the first worker leaves to vLLM, with the reason."""
     return llm.collective_rpc("ebbtide_notes")[0]
 
 

@@ -1,4 +1,4 @@
-"""What a command's work returns: a report for JSON, or an error for the user."""
+"""The outcomes of a command: a report that can be written as JSON, or an error for the user."""
 
 from importlib import metadata
 from typing import Any, Literal

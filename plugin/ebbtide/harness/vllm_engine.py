@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 from ebbtide.harness.probe import Probe
 from ebbtide.harness.reports import CommandError
 
-# An engine that is never collected never shuts down; its process just ends.
+# Holding each engine keeps Python from collecting it, which would start vLLM's slow shutdown.
 _started: list[Any] = []
 
 
 def refuse_reserved(options: list[str], command: str) -> None:
+    """Refuses the options that `arguments` sets itself."""
     for option in options:
         if re.search(r'(^|=)ebbtide$|"ebbtide"\s*[,}]', option, re.IGNORECASE):
             raise CommandError(f"{command} selects ebbtide itself, where needed; drop {option}")
@@ -20,7 +21,7 @@ def refuse_reserved(options: list[str], command: str) -> None:
 
 
 def arguments(model: str, options: list[str], selected: bool, **defaults: object) -> Any:
-    """`EngineArgs` with the probe in its workers. `options` override `defaults`."""
+    """`EngineArgs` whose workers have the probe. The user's `options` override `defaults`."""
     from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -31,6 +32,7 @@ def arguments(model: str, options: list[str], selected: bool, **defaults: object
     parsed = EngineArgs.from_cli_args(parser.parse_args([*options, *ours]))
     attention = parsed.attention_config
     if selected and (parsed.attention_backend or attention.backend):
+        # The user's attention backend stays, so ebbtide is selected for the recurrent layers only.
         kinds = attention.backend_per_kind | {"mamba": "ebbtide"}
         parsed.attention_config = replace(attention, backend_per_kind=kinds)
     elif selected:

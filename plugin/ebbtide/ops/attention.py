@@ -14,7 +14,10 @@ register_reference("paged_attention", attention.paged_attention)
 
 
 def max_decode_tokens(group: int) -> int:
-    """A sequence with more new tokens goes to the prefill kernel, where there is one."""
+    """The most new tokens in a decode, for `group` query heads to a KV head.
+
+    A longer sequence goes to the prefill kernel, on a GPU that has one.
+    """
     return min(MAX_DECODE_TOKENS, MAX_DECODE_ROWS // group)
 
 
@@ -41,15 +44,17 @@ def paged_attention(
 ) -> Tensor:
     """Attention for a ragged batch of decodes, verifies and prefills, in any order.
 
-    A sequence's new tokens are the last of its keys, and are already in the cache.
+    The keys and values of a sequence's new tokens must already be in the cache, at its end.
 
     Args:
         q: `[tokens, heads, head_size]`, in bf16, fp16 or e4m3.
         k_cache, v_cache: `[pages, page_size, kv_heads, head_size]`, in e4m3.
         block_table: int32 `[sequences, columns]`, each sequence's pages.
-        seq_lens: int32 `[sequences]`, each sequence's keys.
-        cu_seqlens: int32 `[sequences + 1]`, where its tokens start. Without it, each has one.
-        max_query_len: The most tokens that a sequence has. A wrong value only changes the kernel.
+        seq_lens: int32 `[sequences]`, each sequence's number of keys, new ones included.
+        cu_seqlens: int32 `[sequences + 1]`, where each sequence starts in q. By default, each has
+            one token.
+        max_query_len: The most new tokens of any sequence. It only chooses the kernel, so a wrong
+            value is safe.
         scale: Multiplies the logits. By default, `head_size ** -0.5`.
         q_scale, k_scale, v_scale: fp32, one value or `[kv_heads]`. Each multiplies its tensor.
         window: A query sees only keys that are fewer than this many positions away.

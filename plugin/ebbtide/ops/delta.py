@@ -66,12 +66,13 @@ def recurrent_delta_rule(
         update_state: False leaves the pool as it is.
         scratch: `[rows, max_tokens, value_heads, V, K]`, for the state after each token.
         scratch_rows: int32 `[sequences]`, each sequence's row of `scratch`.
-        scratch_updates, scratch_keys, scratch_log_decays: In place of `scratch`, each token's
-            terms of `S = exp(log_decay) S + update key'`. They are float32, and shaped
-            `[rows, max_tokens, value_heads]` and then `[V]`, `[K]` or nothing. For GDN's gate.
+        scratch_updates, scratch_keys, scratch_log_decays: In place of `scratch`, these receive each
+            token's terms of `S = exp(log_decay) S + update key'`. They need GDN's gate. They are
+            float32 `[rows, max_tokens, value_heads]`, with a last axis of V for the updates and K
+            for the keys.
 
     Returns:
-        `out`, shaped as v. docs/ops.md has the gate formulas, layouts and padding rules.
+        `out`, shaped as v. docs/reference/ops.md has the gate formulas, layouts and padding rules.
     """
     if out is None:
         out = v.new_empty(v.shape)
@@ -114,11 +115,11 @@ def prefill_delta_rule(
     out_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`recurrent_delta_rule` for prompts, in chunks on tensor cores where it can be.
+    """`recurrent_delta_rule` for prompts, chunked on tensor cores where the GPU and shapes allow.
 
     Args:
         slots: int32 `[sequences]`, the slots that are updated in place.
-        has_initial_state: bool `[sequences]`. A sequence without one starts from zeros.
+        has_initial_state: bool `[sequences]`. Where it is false, the state starts from zeros.
         checkpoint_offsets: int32 `[sequences]`. The state after that many tokens is stored too.
         checkpoint_slots: int32 `[sequences]`, where those states go.
         algorithm: "chunked" needs Hopper, bf16 and heads of 128, and rounds its operands to bf16.
@@ -225,14 +226,14 @@ def deferred_delta_step(
 
     Args:
         state: The pool of checkpoints.
-        log: Takes an entry for each token, so its capacity limits a sequence's length.
+        log: Receives an entry for each token, so its capacity limits a sequence's new tokens.
         layer: Which of the log's layers this is.
         log_rows: int32 `[sequences]`. By default, sequence n uses row n.
-        slots: int32 `[sequences]`, for verify too.
-        num_accepted: int32 `[sequences]`, the previous step's. Pass it whenever tokens may be
-            rejected: it selects the conv history that verify keeps.
-        conv_scratch: `[log's rows, channels, columns]`, in place of `num_accepted`. It takes that
-            history, and `conv_state` is only read.
+        slots: int32 `[sequences]`. A verify too needs only one slot for each sequence.
+        num_accepted: int32 `[sequences]`, how many tokens of the previous step were accepted. Pass
+            it whenever tokens may be rejected: it selects the conv history to start from.
+        conv_scratch: `[log's rows, channels, columns]`, in place of `num_accepted`. It receives
+            the conv history after each token, and `conv_state` is only read.
     """
     out = _output(out, v, out_scale)
     torch.ops.ebbtide.deferred_delta_step.default(

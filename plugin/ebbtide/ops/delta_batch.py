@@ -17,13 +17,13 @@ register_reference("_delta_batch", reference.delta_batch)
 
 
 class Packed(NamedTuple):
-    """A beta or z that comes by itself is left out of the packed rows."""
+    """A layer's input projections. If `beta` or `z` is given, the packed rows don't hold it."""
 
     qkv: Tensor  # [tokens, q | k | v | z]
     gates: Tensor  # [tokens, beta | g]
     beta: Tensor | None = None
     z: Tensor | None = None
-    interleaved: bool = False  # a row holds those parts of each key head in turn
+    interleaved: bool = False  # Qwen3-Next's layout, in which a row is grouped by key head
 
 
 class Pools(NamedTuple):
@@ -48,7 +48,7 @@ class Weights(NamedTuple):
 
 
 class StepRows(NamedTuple):
-    """They have the first tokens. Without slots, there are none."""
+    """The decode and verify sequences, whose tokens come first. Without `slots` there are none."""
 
     tokens: int = 0
     slots: Tensor | None = None
@@ -57,7 +57,7 @@ class StepRows(NamedTuple):
 
 
 class PromptRows(NamedTuple):
-    """They have the tokens after the steps', and `cu_seqlens` counts from there."""
+    """The prefill sequences. Their tokens follow the steps', and `cu_seqlens` counts from there."""
 
     tokens: int = 0
     slots: Tensor | None = None
@@ -83,7 +83,7 @@ def delta_batch(
     layer: int = 0,
     log_rows: Tensor | None = None,
 ) -> None:
-    """`out` is `[tokens, value_heads, V]`. `log_rows` may go on past the last step's sequence."""
+    """Fills `out`, `[tokens, value_heads, V]`. `log_rows` may be longer than `steps.slots`."""
     torch.ops.ebbtide._delta_batch.default(
         out, *inputs, *pools, *weights, *steps, *prompts, *(log or _NO_LOG), log_rows, layer
     )

@@ -1,4 +1,4 @@
-"""`prefill_delta_rule` behind the forward calls of flash-linear-attention's (FLA's) functions."""
+"""Drop-ins for the forward pass of flash-linear-attention (FLA), over `prefill_delta_rule`."""
 
 from typing import Any
 
@@ -158,10 +158,10 @@ def _run(
     shape = v.shape
     q, k, v, g, beta = (x.flatten(0, 1) for x in (q, k, v, g, beta))
 
-    # The op takes both gates raw, or neither.
+    # FLA can take g or beta raw by itself, but the op takes both raw or neither.
     if gate and not raw_beta:
         no_tokens = [x[:0] for x in (q, k, v, g, beta, state)]
-        prefill_delta_rule(*no_tokens, **gate)  # checks the gate's arguments
+        prefill_delta_rule(*no_tokens, **gate)  # An empty call checks the gate's arguments.
         g, gate = log_decay_of(g.float(), **gate).view(g.shape), {}
     elif raw_beta and not gate:
         beta = beta.float().sigmoid()

@@ -10,7 +10,10 @@ ARCHITECTURES = tuple(_C.ARCHITECTURES.split(","))
 
 
 def register_reference(name: str, reference: Callable[..., None]) -> None:
-    """Gives an op, which writes into its arguments, its CPU and fake implementations."""
+    """Registers an op's CPU and fake implementations. The op only writes into its arguments.
+
+    The CPU runs the extension's own argument checks first, so that both devices refuse alike.
+    """
     check = getattr(torch.ops.ebbtide, f"_check_{name}").default
 
     def on_cpu(*args: object) -> None:
@@ -22,7 +25,7 @@ def register_reference(name: str, reference: Callable[..., None]) -> None:
     torch.library.register_fake(f"ebbtide::{name}", lambda *args: None)
 
 
-def has_bulk_copies(gpu: int) -> bool:
+def has_tma(gpu: int) -> bool:
     """Whether the code that runs on this GPU can use TMA."""
     return bool(torch.ops.ebbtide._compiled_compute(gpu) >= 90)
 
@@ -37,7 +40,7 @@ def has_warpgroup_mma(gpu: int) -> bool:
     return bool(torch.ops.ebbtide._has_warpgroup_mma(gpu))
 
 
-def why_no_kernels(device: torch.device) -> str | None:
+def unsupported_device_reason(device: torch.device) -> str | None:
     """Why the ops can't run on `device`, or None if they can."""
     if device.type == "cpu":
         return None
@@ -47,7 +50,7 @@ def why_no_kernels(device: torch.device) -> str | None:
     try:
         if torch.ops.ebbtide._compiled_compute(index):
             return None
-    except RuntimeError as error:  # such as a driver that is older than CUDA 13
+    except RuntimeError as error:  # For example, the driver is older than CUDA 13.
         return str(error).removeprefix("ebbtide: ")
     capability = "{}.{}".format(*torch.cuda.get_device_capability(index))
     return (

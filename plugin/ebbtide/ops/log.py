@@ -1,4 +1,4 @@
-"""The log that lets recurrent states be written rarely. docs/deferred.md has the method."""
+"""The log of recent tokens, which lets a recurrent state be written once in several steps."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,9 +16,10 @@ register_reference("_fold_step", reference.fold_step)
 
 
 class StateLog(NamedTuple):
-    """The tokens that each sequence has taken since its checkpoints, in every layer of a model.
+    """Each sequence's tokens since its state was last written, in every layer of a model.
 
-    An entry stands for `S = S * decay + scale * update key'`.
+    The written state is the checkpoint. An entry advances it by one token:
+    `S = S * decay + scale * update key'`.
     """
 
     keys: Tensor  # float16 [layers, rows, key_heads, capacity, K]
@@ -75,8 +76,8 @@ def commit_log(
 
     Args:
         log_rows: int32 `[sequences]`. By default, every row.
-        num_accepted: int32 `[sequences]`: how many of the step's tokens stay, which is at least
-            one. By default, all.
+        num_accepted: int32 `[sequences]`: how many of the step's tokens are accepted, which is at
+            least one. By default, all.
     """
     torch.ops.ebbtide.commit_log.default(log.cursors, log_rows, num_accepted)
 
@@ -93,7 +94,7 @@ def flush_log(
 ) -> None:
     """Brings checkpoints up to the last committed token, and empties their logs.
 
-    A step that awaits its commit keeps its tokens.
+    The entries of a step that hasn't been committed yet stay in the log.
 
     Args:
         states: Each layer's pool, `[pool_slots, value_heads, V, K]`.
@@ -124,9 +125,9 @@ def export_states(
 
     Args:
         destinations: As `slots`. Padding, or the sequence's own slot, is skipped.
-        rewind: int32 `[sequences]`: how many of the last committed tokens to leave out. Those of
-            the last commit can be until the next step or flush; a state from before the
-            checkpoint is written as NaN.
+        rewind: int32 `[sequences]`: how many of the last committed tokens to leave out. The last
+            commit's tokens can always be left out, until the next step or flush. A state from
+            before the checkpoint is lost, and is written as NaN.
     """
     torch.ops.ebbtide.write_log_states.default(
         list(states),
@@ -149,13 +150,14 @@ def fold_step(
     tracks: tuple[Tensor, Tensor] | None = None,
     null_slot: int = -1,
 ) -> None:
-    """A commit, an export and a flush in one launch, for a log that is never committed otherwise.
+    """A commit, an export and a flush in one launch, for a log that lasts one step, as in SGLang.
 
-    Sequence n has row n. All tensors but the pools are int32 `[sequences]`.
+    Sequence n uses row n of the log. All tensors but the pools are int32 `[sequences]`.
 
     Args:
-        last: The last of the step's tokens that stays, from 0. A negative one skips the sequence.
-        tracks: Other slots, and likewise the token whose state each one takes.
+        last: The index in the step of the last accepted token. A negative one skips the sequence.
+        tracks: Slots to export to, for the prefix cache, and the index of the token whose state
+            each receives. A negative index exports nothing.
     """
     torch.ops.ebbtide._fold_step.default(
         list(states), *log[:-1], slots, last, *tracks or (None, None), null_slot

@@ -53,8 +53,9 @@ def deferred_mamba_step(
         state: The pool of checkpoints, `[pool_slots, heads, dim, dstate]`.
         conv_state: `[pool_slots, channels, columns]`, with channels ordered x, B, C.
         rand_seed: One int64. Rounds a 16-bit checkpoint stochastically.
-        arrivals: int32 zeros, at least one for each sequence and group, which the step leaves as
-            zeros. Steps on one stream can share them. Without it, each call fills its own.
+        arrivals: int32 zeros, at least one for each sequence and group: counters by which the
+            kernel's CTAs cooperate. It leaves them as zeros, so steps on one stream can share them.
+            By default, each call allocates and zeroes its own.
 
     Returns:
         `out`, shaped as x.

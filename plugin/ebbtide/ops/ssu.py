@@ -59,19 +59,20 @@ def selective_state_update(
         disable_state_update: Leaves the pool as it is.
         intermediate_states_buffer: `[rows, tokens, heads, dim, dstate]`, for the state after each
             token.
-        intermediate_state_indices: `[sequences]`, their rows of it. By default, their slots.
-        intermediate_state_scales: Its scales, for an int16 state.
+        intermediate_state_indices: `[sequences]`, each sequence's row of that buffer. By default,
+            the row is its slot.
+        intermediate_state_scales: That buffer's scales, for an int16 state.
         rand_seed: One int64. Rounds a float16 or bfloat16 state stochastically.
         cache_steps: If positive, dense inputs without a token axis get one. It limits nothing.
         algorithm: "auto", "simple", "vertical" or "horizontal".
         dst_state_batch_indices: `[sequences]` for the last state, or `[sequences, tokens]` for
             each token's. By default, the last state replaces the first.
-        backend: Changes nothing.
+        backend: Accepted because FlashInfer's function takes it. It changes nothing.
         retrieve_parent_token: `[sequences, tokens]`, for a tree of drafts: the earlier token whose
             stored state each one goes on from.
 
     Returns:
-        `out`, by default shaped as x with the axes that it was given. docs/mamba.md has the rest.
+        `out`, by default shaped as x with the axes that it was given. See docs/reference/ops.md.
     """
     if backend not in BACKENDS:
         raise ValueError(f"ebbtide: backend must be one of {BACKENDS}, got {backend!r}")

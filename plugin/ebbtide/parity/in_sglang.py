@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import torch
 
 from ebbtide.harness.child import Announce
+from ebbtide.harness.expectations import Observation
 from ebbtide.harness.probe import kernel_name
-from ebbtide.harness.promises import Observation
 from ebbtide.harness.reports import CommandError, installed_version
 from ebbtide.parity import workload
 from ebbtide.parity.records import SHORTEST_PROMPT, Job, Run, Sample
@@ -28,7 +28,7 @@ def refuse_options(engine_options: list[str]) -> None:
         raise CommandError("parity selects ebbtide itself, where needed; drop that option")
 
 
-def why_unusable(config: Any) -> str | None:
+def unusable_reason(config: Any) -> str | None:
     if not installed_version("sglang"):
         return "SGLang isn't installed (the `sglang` extra brings it)"
     return None if torch.cuda.is_available() else "SGLang needs a GPU, and none was found"
@@ -51,7 +51,7 @@ def server_arguments(job: Job) -> Any:
         random_seed=0,
     )
     parsed = parser.parse_args([*job.engine_options, "--model-path", job.model])
-    if job.selected:
+    if job.selected:  # The user's attention backend moves to the options for each phase.
         for phase in PHASES:
             setattr(parsed, phase, getattr(parsed, phase) or parsed.attention_backend)
         parsed.attention_backend = "ebbtide"
@@ -68,7 +68,7 @@ class _Server:
         self.engine, self.tables = engine, tables
 
     def sample(self, requests: list[workload.Request]) -> tuple[list[Sample], int]:
-        """SGLang has one seed for all requests."""
+        """Ignores the requests' seeds, since SGLang has one seed for the whole engine."""
         replies = self._generate([x.prompt for x in requests], [x.length for x in requests])
         samples = []
         for request, reply in zip(requests, replies, strict=True):
@@ -81,7 +81,7 @@ class _Server:
         return [entry[0] for reply in replies for entry in reply["input_token_logprobs"][1:]]
 
     def observe(self, work: Callable[[], object]) -> Observation:
-        """Of all the schedulers, since pipeline stages have different layers."""
+        """Profiles `work` in every scheduler, since pipeline stages have different layers."""
         from ebbtide.parity.sglang_probe import read_tables
 
         launches: Counter[str] = Counter()
@@ -89,7 +89,8 @@ class _Server:
             self.engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
             work()
             self.engine.stop_profile()
-            self._generate([[0] * SHORTEST_PROMPT], [1])  # waits for each stage to write its trace
+            # A request passes through every pipeline stage, so each has then written its trace.
+            self._generate([[0] * SHORTEST_PROMPT], [1])
             for file in Path(folder).glob("*.gz"):
                 events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
                 launches.update(kernel_name(x["name"]) for x in events if x.get("cat") == "kernel")

@@ -1,5 +1,6 @@
 """One parity run in transformers, with Qwen3.5's GDN layers on our op. It needs no GPU."""
 
+import math
 import random
 from inspect import signature
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ebbtide.harness.child import Announce
-from ebbtide.harness.promises import Promise
+from ebbtide.harness.expectations import Expectation
 from ebbtide.harness.reports import CommandError
 from ebbtide.ops.delta import MAX_STEP_TOKENS, fused_delta_step
 from ebbtide.parity import models
@@ -25,14 +26,14 @@ def refuse_options(engine_options: list[str]) -> None:
         )
 
 
-def why_unusable(config: Any) -> str | None:
+def unusable_reason(config: Any) -> str | None:
     if not config.model_type.startswith("qwen3_5"):
         return f"--engine transformers needs a Qwen3.5 model, and this is {config.model_type}"
     return None
 
 
 class _GdnForward:
-    """Stands in for a layer's forward. An input of several tokens starts new sequences."""
+    """Replaces a GDN layer's forward. An input of several tokens is a prompt, with new states."""
 
     def __init__(self, layer: Any, run: Run) -> None:
         self.layer, self.run = layer, run
@@ -76,12 +77,12 @@ def run(job: Job, announce: Announce) -> Run:
     layers = [layer for layer in layers if hasattr(layer, "in_proj_qkv")]
     for layer in layers if job.selected else ():
         layer.forward = _GdnForward(layer, result)
-        result.promises.append(Promise("GDN layers", [OP_NAME]))
+        result.expectations.append(Expectation("GDN layers", [OP_NAME]))
 
     announce("sampling")
     rng, generator = random.Random(0), torch.Generator(model.device).manual_seed(0)
     length = min(PROMPT, job.longest_prompt)
-    starts = [rng.randint(0, len(job.text) - length) for _ in range(-(-job.tokens // ANSWER))]
+    starts = [rng.randint(0, len(job.text) - length) for _ in range(math.ceil(job.tokens / ANSWER))]
     prompts = torch.tensor([job.text[start : start + length] for start in starts])
     for batch in prompts.to(model.device).split(BATCH):
         result.samples += _sample(model, batch, generator)
@@ -98,8 +99,8 @@ def run(job: Job, announce: Announce) -> Run:
 
 
 def _sample(model: Any, prompts: Tensor, generator: torch.Generator) -> list[Sample]:
-    # transformers has renamed this argument. It can't count positions for us, since our layers
-    # leave their part of the cache empty.
+    # The cache's argument has two names across transformers' versions. Positions are passed too,
+    # since our layers leave their part of the cache empty and transformers would miscount.
     keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     tokens, logprobs, newest, cache = [], [], prompts, None
     for end in range(prompts.shape[1], prompts.shape[1] + ANSWER):

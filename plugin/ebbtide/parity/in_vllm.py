@@ -7,7 +7,7 @@ import torch
 
 from ebbtide.harness import probe, vllm_engine
 from ebbtide.harness.child import Announce
-from ebbtide.harness.promises import Observation
+from ebbtide.harness.expectations import Observation
 from ebbtide.harness.reports import installed_version
 from ebbtide.parity import workload
 from ebbtide.parity.records import Job, Run, Sample
@@ -17,7 +17,7 @@ def refuse_options(engine_options: list[str]) -> None:
     vllm_engine.refuse_reserved(engine_options, "parity")
 
 
-def why_unusable(config: Any) -> str | None:
+def unusable_reason(config: Any) -> str | None:
     if not installed_version("vllm"):
         return "vLLM isn't installed (the `vllm` extra brings it)"
     return None if torch.cuda.is_available() else "vLLM needs a GPU, and none was found"
@@ -45,14 +45,14 @@ class _Server:
         samples = []
         for request, reply in zip(requests, replies, strict=True):
             answer = reply.outputs[0]
-            logprobs = _of_tokens(answer.token_ids, answer.logprobs)
+            logprobs = _token_logprobs(answer.token_ids, answer.logprobs)
             samples.append(Sample(request.prompt, list(answer.token_ids), logprobs))
         return samples, sum(reply.num_cached_tokens or 0 for reply in replies)
 
     def score(self, texts: list[list[int]]) -> list[float]:
         replies = self._generate(texts, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(texts))
         pairs = zip(texts, replies, strict=True)
-        return [x for text, reply in pairs for x in _of_tokens(text, reply.prompt_logprobs)]
+        return [x for text, reply in pairs for x in _token_logprobs(text, reply.prompt_logprobs)]
 
     def observe(self, work: Callable[[], object]) -> Observation:
         return probe.observe(self.llm, work)
@@ -65,7 +65,8 @@ class _Server:
         return list(self.llm.generate(inputs, params, use_tqdm=False))
 
 
-def _of_tokens(tokens: list[int], logprobs: Any) -> list[float]:
+def _token_logprobs(tokens: list[int], logprobs: Any) -> list[float]:
+    """Picks each token's own log-probability. A prompt's first token has no entry."""
     return [entry[token].logprob for token, entry in zip(tokens, logprobs, strict=True) if entry]
 
 

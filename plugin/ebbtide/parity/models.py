@@ -17,8 +17,9 @@ from ebbtide.harness.reports import CommandError, installed_version
 from ebbtide.parity.records import Sample
 
 SCORING_BATCH = 8
-CHARACTERS_PER_TOKEN = 4  # a first guess
-CUT_TOKENS = 16  # at the end of a text that was cut, which may differ from the whole text's
+CHARACTERS_PER_TOKEN = 4  # a first guess at how much text to tokenise
+SPARE_TOKENS = 16  # Cutting a text can change its last tokens, so this many extra are dropped.
+# Packages whose kernels transformers uses when they can be imported.
 ACCELERATORS = ("fla", "causal_conv1d", "mamba_ssm")
 
 
@@ -43,11 +44,11 @@ def is_quantised(config: Any) -> bool:
 
 
 def tokenise(model: str, text: str, most: int | None = None, trusted: bool = False) -> list[int]:
-    """With `most`, only as much of the text is read as gives that many tokens."""
+    """Gives the first `most` tokens, or all. The rest of a long text isn't tokenised."""
     config = read_config(model, trusted)
     with loading(model, "tokenizer") as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
-        wanted = len(text) if most is None else most + CUT_TOKENS
+        wanted = len(text) if most is None else most + SPARE_TOKENS
         end = wanted * CHARACTERS_PER_TOKEN
         while True:
             ids = list(tokenizer.encode(text[:end], add_special_tokens=False))
@@ -70,7 +71,7 @@ def refuse_unloaded(
     unused: Collection[str],
     misfits: Collection[tuple[str, Sequence[int], Sequence[int]]],
 ) -> None:
-    """A misfit is a weight's name, its stored shape and the shape that the config gives it."""
+    """Refuses missing weights and `misfits`, each a name, its stored shape and its config's."""
     if misfits:
         name, stored, expected = min(misfits)
         raise CommandError(
@@ -87,10 +88,11 @@ def refuse_unloaded(
 
 
 def load(model: str, dtype: torch.dtype) -> Any:
-    """On the CPU."""
+    """Loads the model on the CPU, and refuses it if any weight would be left random."""
     config = read_config(model)
     if not is_quantised(config):
-        for part in (config, config.get_text_config()):  # transformers trips on a null one
+        # transformers fails on a quantization_config that is present but null.
+        for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
     with loading(model) as transformers:
         loaded, keys = transformers.AutoModelForCausalLM.from_pretrained(
@@ -109,7 +111,7 @@ def load(model: str, dtype: torch.dtype) -> Any:
 
 
 def score(model: Any, samples: list[Sample]) -> Tensor:
-    """The log-probability of every sample's tokens after its prompt, end to end."""
+    """The log-probabilities of all the samples' tokens, concatenated. Uses the GPU if it fits."""
     if torch.cuda.is_available():
         with suppress(torch.OutOfMemoryError):
             return _score(model.cuda(), samples)
@@ -126,7 +128,8 @@ def _score(model: Any, samples: list[Sample]) -> Tensor:
     for first in range(0, len(samples), SCORING_BATCH):
         batch = samples[first : first + SCORING_BATCH]
         rows = [torch.tensor(sample.prompt + sample.tokens) for sample in batch]
-        ids = pad_sequence(rows, batch_first=True).to(model.device)  # no token sees what follows it
+        # The model is causal, so padding on the right needs no mask.
+        ids = pad_sequence(rows, batch_first=True).to(model.device)
         hidden = model.base_model(ids, use_cache=False).last_hidden_state
         for sample, row, states in zip(batch, ids, hidden, strict=True):
             start, end = len(sample.prompt), len(sample.prompt) + len(sample.tokens)
@@ -136,10 +139,10 @@ def _score(model: Any, samples: list[Sample]) -> Tensor:
 
 
 def _refuse_a_wrong_path(model: str) -> None:
-    """transformers would take it for a name on the Hub."""
+    """transformers would take a wrong path for a name on the Hub, and blame the network."""
     if not model.strip():
         raise CommandError("the model's name is empty")
-    if os.path.isfile(model):  # unlike Path's, these take a name that is too long for a file
+    if os.path.isfile(model):  # Path.is_file would raise on a name that is too long.
         raise CommandError(f"{model} is a file; give the folder of the checkpoint")
     is_path = model.startswith((".", "/", "~")) or len(Path(model).parts) > 2
     if is_path and not os.path.isdir(model):
@@ -148,11 +151,11 @@ def _refuse_a_wrong_path(model: str) -> None:
 
 @contextmanager
 def loading(model: str, what: str = "model") -> Iterator[Any]:
-    """Gives transformers, and turns whatever a bad checkpoint raises there into a message."""
+    """Yields the transformers module, and turns what a bad checkpoint raises into a message."""
     if not installed_version("transformers"):
         raise CommandError("parity needs transformers, which the `vllm` extra brings")
     _refuse_a_wrong_path(model)
-    # transformers would use these packages' kernels, which work below fp32 precision.
+    # The accelerators' kernels work below fp32 precision, so their import is blocked.
     sys.modules.update(dict.fromkeys(ACCELERATORS, cast(ModuleType, None)))
     torch.backends.cudnn.allow_tf32 = False
     import transformers

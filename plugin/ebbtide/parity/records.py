@@ -1,10 +1,10 @@
-"""What an engine is asked to do, and what it hands back."""
+"""The input and the result of one engine's run, which pass between processes."""
 
 from dataclasses import dataclass, field
 
-from ebbtide.harness.promises import Promise
+from ebbtide.harness.expectations import Expectation
 
-STAGES = 5
+STAGES_PER_RUN = 4  # A run announces at most this many stages, apart from rescoring.
 SHORTEST_PROMPT = 16
 
 
@@ -12,7 +12,7 @@ SHORTEST_PROMPT = 16
 class Sample:
     prompt: list[int]
     tokens: list[int]
-    logprobs: list[float]  # the engine's, of each token that it sampled
+    logprobs: list[float]  # of `tokens`, as the engine reported them while sampling
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Job:
     tokens: int  # how many to sample, and how many to score for perplexity
     longest_prompt: int
     engine_options: list[str]
-    selected: bool
-    to_rescore: list[Sample] | None = None  # another run's, where this one is the reference
+    selected: bool  # whether the engine runs with ebbtide
+    to_rescore: list[Sample] | None = None  # ebbtide's samples, when stock is the reference
 
     def windows(self) -> list[list[int]]:
-        """Equal stretches of the text, which hold `tokens` tokens if the text is long enough."""
+        """Splits the text for perplexity. Windows overlap by one, as a first token has no score."""
         size = self.longest_prompt
         starts = range(0, min(self.tokens, len(self.text) - size + 1), size - 1)
         return [self.text[start : start + size] for start in starts]
@@ -38,7 +38,7 @@ class Run:
     text_logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0  # of prompts, served from the prefix cache
     kernels: dict[str, int] = field(default_factory=dict)  # launches in a short profiled batch
-    promises: list[Promise] = field(default_factory=list)
+    expectations: list[Expectation] = field(default_factory=list)
     # The prefill's log-probabilities for the tokens of `to_rescore`, and for those of `samples`.
     rescored: list[list[float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # why ebbtide left a part to the engine

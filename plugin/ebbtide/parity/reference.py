@@ -16,7 +16,7 @@ class Choice(NamedTuple):
 
 
 def choose(against: str, model: str, config: Any, original: str | None) -> Choice:
-    """`config` is the model's, and `original` is what --reference names."""
+    """Resolves --against. `original` is --reference, the unquantised form of `model`."""
     if against == STOCK:
         if original:
             raise CommandError("--reference has no use with --against stock; drop one of them")
@@ -27,7 +27,7 @@ def choose(against: str, model: str, config: Any, original: str | None) -> Choic
             f"{name} has a vocabulary of {models.vocabulary(own_config):,} and {model} of "
             f"{models.vocabulary(config):,}, so it can't be the original"
         )
-    if problem := _why_no_fp32(name, own_config):
+    if problem := _fp32_problem(name, own_config):
         if against == FP32:
             raise CommandError(f"{problem}; use --against stock")
         return Choice(STOCK, f"The stock engine is the reference, since {problem}.")
@@ -40,11 +40,11 @@ def choose(against: str, model: str, config: Any, original: str | None) -> Choic
     return Choice(FP32)
 
 
-def _why_no_fp32(name: str, config: Any) -> str | None:
-    skeleton = weights.skeleton(name, config)
-    if skeleton is None:
+def _fp32_problem(name: str, config: Any) -> str | None:
+    meta_model = weights.meta_model(name, config)
+    if meta_model is None:
         return f"transformers has no language model of type {config.model_type}"
-    needed = BYTES_PER_WEIGHT * skeleton.num_parameters() + SCORING_BYTES
+    needed = BYTES_PER_WEIGHT * meta_model.num_parameters() + SCORING_BYTES
     if needed > (available := memory.available_bytes()):
         return (
             f"{name} needs about {needed / 2**30:,.1f} GiB of memory in fp32, and "

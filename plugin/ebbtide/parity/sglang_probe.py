@@ -1,4 +1,4 @@
-"""Looks inside SGLang's schedulers, for what their start-up tables promise."""
+"""Reads the start-up tables of SGLang's schedulers, to learn which kernels they should launch."""
 
 import os
 import pickle
@@ -12,26 +12,26 @@ from sglang.srt.managers.scheduler import run_scheduler_process
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 from ebbtide.engines.common.table import Part
-from ebbtide.engines.sglang import hooks
-from ebbtide.harness import promises
+from ebbtide.engines.sglang import patches
+from ebbtide.harness import expectations
 
-BUILD_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler.__init__"
+BUILD_SCHEDULER = "sglang.srt.managers.scheduler:Scheduler.__init__"
 
 
 def run_scheduler(folder: Path, *args: Any, **kwargs: Any) -> None:
-    """Runs a scheduler that leaves its table in `folder`, since SGLang takes no calls to it."""
-    hooks.attach({BUILD_SCHEDULER: partial(_record_table, folder)})
+    """Runs a scheduler that writes its table to `folder`, since SGLang has no call to fetch it."""
+    patches.attach([patches.Patch(BUILD_SCHEDULER, partial(_record_table, folder))])
     run_scheduler_process(*args, **kwargs)
 
 
-def read_tables(folder: Path) -> tuple[list[promises.Promise], list[str]]:
-    """What all the schedulers promise, and why they leave the other parts to SGLang."""
-    promised, notes = [], []
+def read_tables(folder: Path) -> tuple[list[expectations.Expectation], list[str]]:
+    """The kernels that all the schedulers should launch, and why other parts stay SGLang's."""
+    expected, notes = [], []
     for file in folder.iterdir():
         own, parts = pickle.loads(file.read_bytes())
-        promised += own
-        notes += [f"{part.name}: {part.why_not_ours}" for part in parts if part.why_not_ours]
-    return promised, list(dict.fromkeys(notes))
+        expected += own
+        notes += [f"{part.name}: {part.fallback_reason}" for part in parts if part.fallback_reason]
+    return expected, list(dict.fromkeys(notes))
 
 
 def _record_table(
@@ -51,25 +51,27 @@ def _record_table(
     finally:
         startup.parts = make_table
     for parts, runner, backend in tables[:1]:
-        unreached = _unreached(parts, runner, backend, scheduler.max_running_requests)
-        record = promises.of_table(parts, unreached), list(parts)
+        unreached = _unreached_reasons(parts, runner, backend, scheduler.max_running_requests)
+        record = expectations.from_table(parts, unreached), list(parts)
         (folder / str(os.getpid())).write_bytes(pickle.dumps(record))
 
 
-def _unreached(parts: Collection[Part], runner: Any, backend: Any, running: int) -> dict[str, str]:
-    """Why parity's batches may never reach a row, by its name or its setting."""
+def _unreached_reasons(
+    parts: Collection[Part], runner: Any, backend: Any, running: int
+) -> dict[str, str]:
+    """Maps a part's name or setting to why parity's batches may never reach its kernel."""
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    from ebbtide.engines.sglang import mamba
+    from ebbtide.engines.sglang.layers import mamba
 
-    ours, reasons = [part for part in parts if not part.why_not_ours], {}
+    ours, reasons = [part for part in parts if not part.fallback_reason], {}
     has_drafts = bool(get_spec().speculative_algorithm)
     if has_drafts:
         reasons = dict.fromkeys(("GDN decode", "KDA decode"), "with drafts, every step is a verify")
     elif any(part.switch == "mamba_decode" for part in ours):
         states = getattr(backend, "linear_attn_backend", backend).state_pool.mamba_cache.temporal
         is_split = get_parallel().pp_size > 1 or get_parallel().num_dp_ranks > 1
-        # Requests keep leaving a batch, so it needs room to spare.
+        # Requests keep finishing, so a batch is sure to reach the threshold only at twice its size.
         if states.dtype != torch.float32 or is_split or running < 2 * mamba.LEAST_DECODES:
             reasons["mamba_decode"] = mamba.DETAIL
 
@@ -77,5 +79,5 @@ def _unreached(parts: Collection[Part], runner: Any, backend: Any, running: int)
         layers = (x for x in runner.model.modules() if isinstance(x, RadixAttention))
         group = max(layer.tp_q_head_num // layer.tp_k_head_num for layer in layers)
         step = get_spec().speculative_num_draft_tokens if has_drafts else 1
-        reasons["fp8_attention"] = promises.why_no_decode_attention(step, group)
+        reasons["fp8_attention"] = expectations.decode_attention_unreached_reason(step, group)
     return reasons

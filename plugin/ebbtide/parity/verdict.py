@@ -1,4 +1,4 @@
-"""The parity limits, and what a pair of runs comes to."""
+"""Measures each run's errors, and passes or fails ebbtide's against parity's limits."""
 
 import math
 from typing import NamedTuple
@@ -6,31 +6,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ebbtide.harness import promises
+from ebbtide.harness import expectations
 from ebbtide.harness.probe import our_launches
 from ebbtide.harness.reports import Report
 from ebbtide.parity.records import Run
 
-# Each bounds a figure of ebbtide's run as a multiple of stock's.
+# Each limit bounds a figure of ebbtide's run, as a multiple of the same figure of stock's.
 LIMITS = {"mean_error": 1.15, "p99.9_error": 1.5, "max_error": 4.0, "perplexity": 1.001}
-# Stock's steps share some rounding with its prefill, so they can be closer to it than ours are.
+# Stock's decode shares some rounding with its prefill, so as a reference that prefill favours it.
 LIMITS_AGAINST_STOCK = LIMITS | {"mean_error": 2.0, "p99.9_error": 2.5}
-# They can even be equal to it. Noise counts as no less than a quiet bf16 model's against fp32.
-LEAST_NOISE = {"mean_error": 0.005, "p99.9_error": 0.025, "max_error": 0.05}
+# Stock's error against its own prefill can be zero, which would fail any other kernel. So it counts
+# as at least these, which are the errors of an accurate bf16 model against fp32.
+NOISE_FLOOR = {"mean_error": 0.005, "p99.9_error": 0.025, "max_error": 0.05}
 # Mean errors beyond these aren't rounding, whatever stock's are.
-MOST_ERROR, MOST_QUANTISED_ERROR = 0.2, 0.5
-CHANCE = 0.5  # a perplexity of this share of the vocabulary
+MAX_MEAN_ERROR, MAX_QUANTISED_MEAN_ERROR = 0.2, 0.5
+CHANCE = 0.5  # A perplexity of this share of the vocabulary's size is no better than guessing.
 
 
-class Standard(NamedTuple):
+class Baseline(NamedTuple):
     """What the errors were measured against."""
 
-    is_stock: bool  # its prefill, and otherwise transformers in fp32
+    is_stock: bool  # the stock engine's prefill, or else transformers in fp32
     vocabulary: int
-    is_quantised: bool = False  # the engine's weights
+    is_quantised: bool = False  # whether the engine runs quantised weights
 
 
 def figures(run: Run, reference_logprobs: Tensor) -> Report:
+    """One run's part of the report. A figure that isn't finite is None, since JSON has no NaN."""
     reported = torch.tensor([logprob for sample in run.samples for logprob in sample.logprobs])
     errors = (reported.double() - reference_logprobs).abs()
     measured = {
@@ -50,24 +52,24 @@ def figures(run: Run, reference_logprobs: Tensor) -> Report:
 
 
 def judge(
-    stock: Report, ours: Report, promised: list[promises.Promise], standard: Standard
+    stock: Report, ours: Report, expected: list[expectations.Expectation], baseline: Baseline
 ) -> Report:
     checks = {}
-    for name, limit in (LIMITS_AGAINST_STOCK if standard.is_stock else LIMITS).items():
+    for name, limit in (LIMITS_AGAINST_STOCK if baseline.is_stock else LIMITS).items():
         noise, known = stock[name], None not in (stock[name], ours[name])
-        if known and standard.is_stock:
-            noise = max(noise, LEAST_NOISE.get(name, 0))
+        if known and baseline.is_stock:
+            noise = max(noise, NOISE_FLOOR.get(name, 0))
         checks[name] = {
             "ratio": ours[name] / noise if known and noise else None,
             "limit": limit,
             "passed": known and ours[name] <= limit * noise,
         }
-    parts = promises.check(promised, ours["kernels"])
+    parts = expectations.check(expected, ours["kernels"])
     causes = {
-        "ebbtide_launches": _why_nothing_compared(stock, ours),
-        "promised_kernels": _why_promise_broken(parts, promised, ours),
-        "absolute_error": _why_another_model(ours["mean_error"], standard),
-        "better_than_chance": _why_no_weights(stock["perplexity"], standard),
+        "ebbtide_launches": _launches_problem(stock, ours),
+        "promised_kernels": _expected_kernels_problem(parts, expected, ours),
+        "absolute_error": _absolute_error_problem(ours["mean_error"], baseline),
+        "better_than_chance": _chance_problem(stock["perplexity"], baseline),
     }
     checks |= {name: {"passed": not cause, "cause": cause} for name, cause in causes.items()}
     passed = all(check["passed"] for check in checks.values())
@@ -78,7 +80,7 @@ def is_chance(perplexity: float | None, vocabulary: int) -> bool:
     return perplexity is None or perplexity >= CHANCE * vocabulary
 
 
-def _why_nothing_compared(stock: Report, ours: Report) -> str | None:
+def _launches_problem(stock: Report, ours: Report) -> str | None:
     if stock["ebbtide_launches"]:
         return "ebbtide's kernels ran in the stock engine too, so nothing was compared."
     if not ours["ebbtide_launches"]:
@@ -86,35 +88,35 @@ def _why_nothing_compared(stock: Report, ours: Report) -> str | None:
     return None
 
 
-def _why_promise_broken(
-    parts: dict[str, Report], promised: list[promises.Promise], ours: Report
+def _expected_kernels_problem(
+    parts: dict[str, Report], expected: list[expectations.Expectation], ours: Report
 ) -> str | None:
-    if ours["ebbtide_launches"] and not promised:
+    if ours["ebbtide_launches"] and not expected:
         return "ebbtide's kernels ran, but the start-up table gives it no part."
     broken = [name for name, part in parts.items() if part["status"] == "failed"]
     return f"ebbtide's kernel never ran for: {', '.join(broken)}." if broken else None
 
 
-def _why_another_model(error: float | None, standard: Standard) -> str | None:
-    is_rounded_twice = standard.is_quantised and not standard.is_stock
-    limit = MOST_QUANTISED_ERROR if is_rounded_twice else MOST_ERROR
+def _absolute_error_problem(error: float | None, baseline: Baseline) -> str | None:
+    includes_quantisation = baseline.is_quantised and not baseline.is_stock
+    limit = MAX_QUANTISED_MEAN_ERROR if includes_quantisation else MAX_MEAN_ERROR
     if error is None:
         return "Some log-probabilities aren't finite."
     if error <= limit:
         return None
-    advice = "" if standard.is_stock else " If stock's is too, check --reference and the options."
+    advice = "" if baseline.is_stock else " If stock's is too, check --reference and the options."
     return (
         f"The mean error of {error:.2f} is over {limit}, so the engine and the reference don't "
         f"compute the same model.{advice}"
     )
 
 
-def _why_no_weights(perplexity: float | None, standard: Standard) -> str | None:
-    """Agreement with fp32 shows that the engine has the checkpoint's weights, even random ones."""
-    if not (standard.is_stock and is_chance(perplexity, standard.vocabulary)):
+def _chance_problem(perplexity: float | None, baseline: Baseline) -> str | None:
+    """Catches weights that didn't load. Against fp32, the errors themselves would show that."""
+    if not (baseline.is_stock and is_chance(perplexity, baseline.vocabulary)):
         return None
     return (
-        f"The stock engine predicts this text no better than chance among {standard.vocabulary:,} "
+        f"The stock engine predicts this text no better than chance among {baseline.vocabulary:,} "
         "tokens, so it may not have loaded the weights. For an untrained model, use --against fp32."
     )
 

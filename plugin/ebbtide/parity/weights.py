@@ -1,4 +1,4 @@
-"""Holds a checkpoint's tensors against its config, from the files' headers alone.
+"""Compares a checkpoint's tensors with its config, from the files' headers alone.
 
 An engine may start without some of its weights, and both of its runs would then agree on noise.
 """
@@ -8,6 +8,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from ebbtide.parity import models
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
-def skeleton(model: str, config: Any) -> Any | None:
-    """The model with no memory for its weights, or None if transformers has no class for it."""
+def meta_model(model: str, config: Any) -> Any | None:
+    """The model on torch's meta device, or None if transformers has no class for it."""
     with models.loading(model) as transformers, torch.device("meta"):
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return None
@@ -26,8 +27,8 @@ def skeleton(model: str, config: Any) -> Any | None:
 
 
 def check(model: str, config: Any) -> bool:
-    """Refuses a checkpoint that lacks a weight or has one of another shape. False if unknown."""
-    expected = skeleton(model, config)
+    """Refuses a missing or misshapen weight. Gives False if the checkpoint can't be checked."""
+    expected = meta_model(model, config)
     with models.loading(model):
         stored = _stored_shapes(model) if expected else None
         if expected is None or stored is None:
@@ -37,15 +38,15 @@ def check(model: str, config: Any) -> bool:
         for key, shape in sorted(stored.items()):
             (name, *others), is_converted = rename(key)
             found.update([name, *others])
-            if is_quantised:  # its weights have other shapes, and names such as qweight
+            if is_quantised:  # Quantised weights have other shapes, and names such as qweight.
                 found.update(rename(f"{key.rpartition('.')[0]}.weight")[0])
             elif name in needed and not is_converted and shape != needed[name].shape:
                 misfits.append((name, shape, needed[name].shape))
 
     optional = list(expected._keys_to_ignore_on_load_missing or ())
     if is_quantised:
-        optional.append(r"\.experts\.")  # each quantiser has its own way to store a stack of them
-    aliases = defaultdict(list)  # tied weights are stored once
+        optional.append(r"\.experts\.")  # Each quantiser stores stacked experts in its own way.
+    aliases = defaultdict(list)  # Tied weights are stored once, under any of their names.
     for name, parameter in expected.named_parameters(remove_duplicate=False):
         if not any(re.search(pattern, name) for pattern in optional):
             aliases[id(parameter)].append(name)
@@ -68,8 +69,8 @@ def _stored_shapes(model: str) -> dict[str, torch.Size] | None:
     if single := find(SINGLE_FILE):
         files = [single]
     elif index := find(INDEX):
-        with open(index) as text:
-            files = [cached_file(model, x) for x in set(json.load(text)["weight_map"].values())]
+        shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+        files = [cached_file(model, shard) for shard in shards]
     else:
         return None
     shapes: dict[str, torch.Size] = {}
@@ -81,7 +82,7 @@ def _stored_shapes(model: str) -> dict[str, torch.Size] | None:
 
 
 def _renamer(expected: Any) -> Callable[[str], tuple[list[str], bool]]:
-    """Gives the names that transformers loads a key into, and whether it joins or splits it."""
+    """Maps a stored key to the parameters that it loads into, and whether it is split or joined."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 

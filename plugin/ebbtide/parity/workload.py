@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 
 from ebbtide.harness import child
 from ebbtide.harness.child import Announce
-from ebbtide.harness.promises import Observation
+from ebbtide.harness.expectations import Observation
 from ebbtide.harness.reports import CommandError
 from ebbtide.parity.records import SHORTEST_PROMPT, Job, Run, Sample
 
 SHORTEST_ANSWER, LONGEST_ANSWER = 128, 384
-FOLLOW_UP = 8  # tokens of text between an answer and the next one
+FOLLOW_UP = 8  # tokens of text that a second turn adds after the first turn's answer
 PROFILED_PROMPT = 80  # long enough to be run in chunks
 RUNNING_REQUESTS = 32  # fewer than are sent, so that prefills keep joining decodes
 
@@ -28,13 +28,14 @@ class Server(Protocol):
         """The answers, and how many of the prompts' tokens were cached."""
 
     def score(self, texts: list[list[int]]) -> list[float]:
-        """The log-probability of every token but each text's first, from no cached prefix."""
+        """The log-probability of every token but each text's first, without the prefix cache."""
 
-    def observe(self, work: Callable[[], object]) -> Observation: ...
+    def observe(self, work: Callable[[], object]) -> Observation:
+        """Profiles `work`, and reads the engine's start-up table."""
 
 
 def longest_sequence(job: Job) -> int:
-    """Two turns, and the token that rescoring them samples."""
+    """The context length that holds two turns, and the one token that rescoring samples."""
     return job.longest_prompt + 2 * LONGEST_ANSWER + FOLLOW_UP + 1
 
 
@@ -49,6 +50,7 @@ def in_child(
 
 
 def run(server: Server, job: Job, announce: Announce) -> Run:
+    """Samples two turns, scores the text, rescores if asked to, and profiles a few batches."""
     result, rng = Run(), random.Random(0)
 
     def stretch(length: int) -> list[int]:
@@ -67,7 +69,7 @@ def run(server: Server, job: Job, announce: Announce) -> Run:
     announce("sampling")
     per_turn = 2 * math.ceil(job.tokens / 2 / (SHORTEST_ANSWER + LONGEST_ANSWER))
     sample([stretch(rng.randint(SHORTEST_PROMPT, job.longest_prompt)) for _ in range(per_turn)])
-    announce("sampling second turns")  # which the prefix cache can serve
+    announce("sampling second turns")  # These extend the first, so the prefix cache can hit.
     sample([first.prompt + first.tokens + stretch(FOLLOW_UP) for first in result.samples])
 
     announce("perplexity")
@@ -80,8 +82,9 @@ def run(server: Server, job: Job, announce: Announce) -> Run:
     short = [
         Request(stretch(min(PROFILED_PROMPT, job.longest_prompt)), 2 + n % 7) for n in range(48)
     ]
-    uncached = Request(stretch(job.longest_prompt)[::-1], 1)  # for kernels that need a long prefill
-    result.kernels, result.promises, result.notes = server.observe(
+    # Some kernels need a long prefill. Reversing the prompt keeps it out of the prefix cache.
+    uncached = Request(stretch(job.longest_prompt)[::-1], 1)
+    result.kernels, result.expectations, result.notes = server.observe(
         lambda: (server.sample(short), server.sample([uncached]))
     )
     return result

@@ -52,7 +52,7 @@ def paged_attention(
             if softcap:
                 logits = logits.div_(softcap).tanh_().mul_(softcap)
             positions = torch.arange(len(queries), device=q.device) + first - start + first_position
-            logits.masked_fill_(_hidden(positions[:, None] - keys, causal, window), -torch.inf)
+            logits.masked_fill_(_masked(positions[:, None] - keys, causal, window), -torch.inf)
 
             total = logits.logsumexp(-1)
             if sinks is not None:
@@ -64,7 +64,7 @@ def paged_attention(
 
 
 def _gather(cache: Tensor, pages: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """A page outside the pool reads as zeros."""
+    """Reads a sequence's cache at the positions `keys`. A page outside the pool reads as zeros."""
     page = pages[keys // cache.shape[1]].long()
     missing = (page < 0) | (page >= len(cache))
     raw = cache.view(torch.uint8)[page.masked_fill(missing, 0), keys % cache.shape[1]]
@@ -72,10 +72,10 @@ def _gather(cache: Tensor, pages: Tensor, keys: Tensor, dtype: torch.dtype) -> T
 
 
 def _scaled(values: Tensor, scales: Tensor | None) -> Tensor:
-    """The second axis is the KV head."""
+    """Applies one scale, or one for each KV head, which is the second axis of `values`."""
     return values if scales is None else values * scales.reshape(-1, *[1] * (values.ndim - 2))
 
 
-def _hidden(distance: Tensor, causal: bool, window: int | None) -> Tensor:
-    hidden = (distance < 0) & causal
-    return hidden | (distance.abs() >= window) if window else hidden
+def _masked(distance: Tensor, causal: bool, window: int | None) -> Tensor:
+    masked = (distance < 0) & causal
+    return masked | (distance.abs() >= window) if window else masked

@@ -7,7 +7,7 @@ from torch import Tensor
 
 NO_SLOT = -1
 
-# Receives t, the sequences that have a token t, and their states after it.
+# A callback that stores states. It gets t, the sequences with a token t, and their states after it.
 Keep = Callable[[int, Tensor, Tensor], None]
 
 
@@ -16,7 +16,10 @@ def is_slot(slots: Tensor, pool: Tensor, null_slot: int) -> Tensor:
 
 
 class Batch:
-    """The sequences that run. Padding, empty and overlong ones are set aside."""
+    """The sequences that an op computes. Padding, empty and overlong ones only get an output.
+
+    `needs_first_slot` treats a sequence as padding if its first slot is, since the conv uses that.
+    """
 
     def __init__(
         self,

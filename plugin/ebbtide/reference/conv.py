@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ebbtide.reference.batch import Batch, Keep
 
-Scratch = tuple[Tensor, Tensor]  # takes the new history, in these rows
+Scratch = tuple[Tensor, Tensor]  # a buffer for the new history, and each sequence's row of it
 
 
 def convolve_heads(
@@ -46,7 +46,7 @@ def _convolve(
         window[active] = inputs[:, 1:]
         if keep:
             keep(t, active, inputs[:, 1:].mT)
-        # Verify keeps the window after each token t, from column t on.
+        # Any token of a verify may be the last accepted, so token t's history starts at column t.
         first = t if batch.slot_per_token or scratch else 0
         pool.mT[rows[active], first : first + history] = inputs[:, 1:].to(pool.dtype)
     return out

@@ -35,7 +35,7 @@ class _Step:
             slots = torch.arange(len(pool), device=pool.device)
         slots = slots.where(slots.new_tensor(self._rows) != log.NO_ROW, NO_SLOT)
         max_length = self._capacity
-        if num_accepted is not None:  # the conv keeps verify's history
+        if num_accepted is not None:  # In a verify, each further token needs a column of history.
             columns = conv_state.shape[2] - (conv_weight.shape[1] - 2)
             slots, max_length = slots[:, None].expand(-1, columns), min(max_length, columns)
         if conv_scratch is not None:
@@ -51,7 +51,10 @@ class _Step:
     def sequences(
         self, layer: int, rand_seed: Tensor | None = None
     ) -> Iterator[tuple[Tensor, log.Entries, Iterator[tuple[int, int]]]]:
-        """Yields each one's state and log, and the entry and position of each of its tokens."""
+        """Yields each sequence's state and log, and each token's index in the log and the batch.
+
+        A log that has no room for the step is first written back to its checkpoint.
+        """
         batch, rounding = self.batch, Rounding(rand_seed)
         sequences = (batch.rows, batch.start_slots, batch.starts, batch.lengths)
         for sequence, slot, start, length in zip(*(x.tolist() for x in sequences), strict=True):

@@ -179,26 +179,27 @@ def gated_norm(
     o: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool, out_scale: Tensor | None
 ) -> Tensor:
     z = z.reshape(o.shape).to(o.dtype)
-    wide = o.double()  # whose squares can't overflow
+    wide = o.double()  # The squares of fp32 values can't overflow in float64.
     o = (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(o.dtype) * weight
     o = o * (z.sigmoid() if sigmoid_gate else F.silu(z))
     return o if out_scale is None else (o / out_scale.reshape(())).clamp(-FP8_MAX, FP8_MAX)
 
 
 def unit_length(x: Tensor) -> Tensor:
-    """NaN where the squares overflow, since zeros would pass for a result."""
+    """The L2 norm of q and k. Overflow gives NaN, since zeros would pass for a result."""
     squares = x.square().sum(-1, keepdim=True)
     return x * (squares + L2_EPSILON).rsqrt().where(squares.isfinite(), torch.nan)
 
 
 def for_value_heads(q: Tensor, k: Tensor, heads: int, scale: float, l2_norm: bool) -> list[Tensor]:
-    """q and k as the recurrence takes them: normalised, scaled, and one of each to a value head."""
+    """Normalises q and k, scales q, and repeats both so that each value head has its own."""
     if l2_norm:
         q, k = unit_length(q), unit_length(k)
     return [x.repeat_interleave(heads // x.shape[1], 1) for x in (q * scale, k)]
 
 
 def widen_and_ungroup(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
+    """Casts to at least fp32, and flattens value heads that are grouped by key head."""
     if v.ndim == 4:
         v, g, beta = (x.flatten(1, 2) for x in (v, g, beta))
     dtype = torch.promote_types(q.dtype, torch.float32)
@@ -224,7 +225,7 @@ def log_decay_of(
     dt_bias: Tensor | None = None,
     lower_bound: float | None = None,
 ) -> Tensor:
-    """As `[tokens, heads, 1 or K]`."""
+    """The log decay as `[tokens, heads, 1 or K]`. With `A_log`, g is the raw gate."""
     if dt_bias is not None:
         g = g + dt_bias
     if g.ndim == 2:

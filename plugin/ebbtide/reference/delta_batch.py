@@ -1,4 +1,4 @@
-"""A layer's steps and prompts, as the other ops on views of its projections."""
+"""`delta_batch`, which splits a layer's projections and calls the step and prefill references."""
 
 import math
 from typing import cast
@@ -71,7 +71,7 @@ def delta_batch(
         if keys is None:
             delta.fused_delta_step(*step)
         else:
-            # The op's check has seen to it that the log is whole.
+            # The op's argument check has ensured that all of the log's tensors are given.
             log = cast(_Log, (keys, updates, scales, decays, cursors))
             logged = *step, *log, cast(Tensor, log_rows)[: len(slots)], layer
             deferred.deferred_delta_step(*logged)
@@ -84,7 +84,7 @@ def delta_batch(
 
 
 def _parts(rows: Tensor, packs: int, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """Each of a row's packs has its share of every part."""
+    """Splits rows into tensors of these shapes. A row is `packs` groups, each with every part."""
     widths = [math.prod(shape) // packs for shape in shapes]
     parts = rows.unflatten(1, (packs, -1)).split_with_sizes(widths, 2)
     return [part.reshape(len(rows), *shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,4 +1,9 @@
-"""The ops on a log, with the arguments of their schemas, and what a deferred step does to one."""
+"""The ops on a log, with the arguments of their schemas, and what a deferred step does to one.
+
+A row's cursor holds four numbers: its committed entries; its stagger, by which its first write-back
+comes early, in sixteenths of the capacity; how many layers the pending step has written back; and
+the pending step's tokens.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +17,10 @@ from ebbtide.reference.rounding import Rounding
 
 MAX_ENTRIES = 16
 NO_ROW = -1
-WARP = 32  # sequences, among which those that start together are spread
-CUTS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)  # by their rank there
+# Logs that start at one commit are staggered, so that their write-backs fall in different steps.
+# The kernel ranks them within each warp of sequences, and the stagger is the rank, bit-reversed.
+WARP = 32
+STAGGERS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)
 
 
 class Entries(NamedTuple):
@@ -34,6 +41,7 @@ class Entries(NamedTuple):
         return state
 
     def write(self, i: int, key: Tensor, update: Tensor, decay: Tensor) -> None:
+        """Stores entry i. Each vector is divided by its largest value, so that fp16 holds it."""
         tiny = torch.finfo(torch.float32).tiny
         key_size, size = (x.abs().amax(1, keepdim=True).clamp(min=tiny) for x in (key, update))
         self.keys[:, i], self.updates[:, i], self.decays[:, i] = (
@@ -54,10 +62,11 @@ def committed_length(cursors: Tensor, row: int, capacity: int) -> int:
 
 
 def begin_step(cursors: Tensor, row: int, layer: int, tokens: int, capacity: int) -> int:
-    """Where the step's entries start. That is 0 if the log is first folded into the checkpoint."""
-    length, (_, cut, folded_layers, _) = committed_length(cursors, row, capacity), cursors[row]
+    """Gives the index of the step's first entry, which is 0 if the log is first written back."""
+    length, (_, stagger, folded_layers, _) = committed_length(cursors, row, capacity), cursors[row]
     cursors[row, 3] = tokens
-    if length == 0 or length + tokens <= capacity - int(cut) * capacity % 2**32 // MAX_ENTRIES:
+    # The product wraps as the kernel's unsigned one does.
+    if length == 0 or length + tokens <= capacity - int(stagger) * capacity % 2**32 // MAX_ENTRIES:
         return length
     folded_layers.clamp_(min=layer + 1)
     return 0
@@ -68,20 +77,20 @@ def commit_log(cursors: Tensor, log_rows: Tensor | None, num_accepted: Tensor | 
     for sequence, row in enumerate(rows_of(cursors, log_rows)):
         if row == NO_ROW:
             continue
-        length, cut, folded_layers, pending = cursors[row].tolist()
+        length, stagger, folded_layers, pending = cursors[row].tolist()
         if pending <= 0:
             continue
         if length <= 0:
-            length, cut = 0, CUTS[starters[sequence // WARP] % MAX_ENTRIES]
+            length, stagger = 0, STAGGERS[starters[sequence // WARP] % MAX_ENTRIES]
             starters[sequence // WARP] += 1
         elif folded_layers:
-            length = cut = 0
+            length = stagger = 0
         kept = pending if num_accepted is None else int(num_accepted[sequence].clamp(1, pending))
-        cursors[row] = torch.tensor([length + kept, cut, 0, 0])
+        cursors[row] = torch.tensor([length + kept, stagger, 0, 0])
 
 
 def drop_committed(entries: Sequence[Tensor], cursors: Tensor, row: int) -> None:
-    """A step that awaits its commit keeps its entries, which move to the front."""
+    """Empties a flushed row, and moves the entries of an uncommitted step to its front."""
     _, _, folded_layers, pending = cursors[row].tolist()
     first = 0 if folded_layers else committed_length(cursors, row, entries[0].shape[3])
     for array in entries:
@@ -105,6 +114,7 @@ def write_log_states(
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
 ) -> None:
+    """`export_states` if there are `destinations`, and otherwise `flush_log`."""
     rounding = Rounding(rand_seed)
     rows, in_place = rows_of(cursors, log_rows), destinations is None
     sources = (torch.arange(len(rows)) if slots is None else slots).expand(len(states), -1)

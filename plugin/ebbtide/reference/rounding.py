@@ -7,12 +7,12 @@ INT16_LEVELS = torch.iinfo(torch.int16).max
 
 
 class Rounding:
-    """To nearest without a seed. With one, it follows the kernels' law, but not their bits."""
+    """Rounds to nearest, or with a seed stochastically: with the kernels' odds, not their bits."""
 
     def __init__(self, seed: Tensor | None) -> None:
         self._generator = None
         if seed is not None:
-            mixed = int(seed) ^ int(seed) >> 32  # the CPU's generator reads only 32 bits
+            mixed = int(seed) ^ int(seed) >> 32  # The CPU's generator reads only 32 bits.
             self._generator = torch.Generator(seed.device).manual_seed(mixed)
 
     def __call__(self, values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@ from ebbtide.reference.rounding import Rounding, quantise
 
 
 class _Place(NamedTuple):
-    """Where one sequence's state is stored."""
+    """A pool of states, or one state in it, with the scales that an int16 state has."""
 
     states: Tensor
     scales: Tensor | None
