@@ -6,17 +6,22 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from ebbtide.checks import kernels
 from ebbtide.engines.common.engine import Engine
 from ebbtide.reference import delta
 from ebbtide_entry.command import app
+
+pytestmark = pytest.mark.slow  # doctor imports vLLM.
 
 
 def doctor(*options):
     return CliRunner().invoke(app, ["doctor", *options], catch_exceptions=False)
 
 
-def failures(*options):
-    result = doctor("--json", *options)
+def failures(*options, kernel_names=()):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "NAMES", kernel_names)
+        result = doctor("--json", *options)
     assert result.exit_code == 1
     checks = json.loads(result.stdout)["checks"]
     return {check["name"]: check["detail"] for check in checks if check["status"] == "failed"}
@@ -48,7 +53,8 @@ def test_a_gpu_that_cannot_be_opened_fails(monkeypatch):
 def test_a_wrong_kernel_fails(monkeypatch):
     recur = delta._recur
     monkeypatch.setattr(delta, "_recur", lambda *a: recur(*a) + (a[2].dtype == torch.float64))
-    assert {"GDN decode", "recurrence"} <= failures("--cpu").keys()
+    names = ("GDN decode", "recurrence", "Mamba-2 decode")
+    assert failures("--cpu", kernel_names=names).keys() == {"GDN decode", "recurrence"}
 
 
 def test_a_plugin_that_vllm_would_not_load_fails(monkeypatch):

@@ -15,8 +15,9 @@ import typer
 from typer.testing import CliRunner
 
 from ebbtide import _C
-from ebbtide.bench.engine import SHAPE_NAMES, model_shapes, records
-from ebbtide.parity import RUNNERS, reference
+from ebbtide.bench.engine import model_shapes, records
+from ebbtide.parity import reference
+from ebbtide.parity.comparison import RUNNERS
 from ebbtide.parity.records import SHORTEST_PROMPT
 from ebbtide_entry import bench, command
 
@@ -36,6 +37,20 @@ def python(program, *arguments, site=None, **variables):
     environment = os.environ | {"PYTHONPATH": path} | variables
     line = [sys.executable, "-c", program, *arguments]
     return subprocess.run(line, env=environment, capture_output=True, text=True)
+
+
+def invoke_each(lines, site):
+    """The exit status and stdout of each command line, all from one new process."""
+    program = """
+import json, sys
+from typer.testing import CliRunner
+from ebbtide_entry.command import app
+results = [CliRunner().invoke(app, x, catch_exceptions=False) for x in json.loads(sys.argv[1])]
+print(json.dumps([(result.exit_code, result.stdout) for result in results]))
+"""
+    done = python(program, json.dumps(lines), site=site)
+    assert done.returncode == 0, done.stderr
+    return zip(lines, json.loads(done.stdout), strict=True)
 
 
 def install(site, extension):
@@ -59,12 +74,18 @@ def without_torch(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", PAGES, ids=" ".join)
-def test_help_needs_no_torch_and_shows_switches_bare(page, without_torch):
-    done = python(SCRIPT, *page, "--help", site=without_torch)
-    assert done.returncode == 0, done.stderr
-    assert "--help  " in done.stdout
-    assert "bool" not in done.stdout.lower()
+@pytest.fixture
+def with_empty_torch(tmp_path):
+    """A damaged extension fails before it needs torch's libraries, which are slow to load."""
+    (tmp_path / "torch.py").write_text("__version__ = '2.99'")
+    return tmp_path
+
+
+def test_help_needs_no_torch_and_shows_switches_bare(without_torch):
+    for line, (status, text) in invoke_each([[*x, "--help"] for x in PAGES], without_torch):
+        assert status == 0, line
+        assert "--help  " in text, line
+        assert "bool" not in text.lower(), line
 
 
 def test_the_version_needs_no_torch(without_torch):
@@ -78,26 +99,28 @@ def test_the_declared_choices_and_defaults_are_the_real_ones():
     assert command.SHORTEST_PROMPT == SHORTEST_PROMPT
     assert list(bench.Scenario) == list(records.Scenario)
     options = {option.name: option for option in COMMANDS["bench"].commands["engine"].params}
-    assert SHAPE_NAMES in options["shape"].help
+    assert model_shapes.NAMES in options["shape"].help
     assert options["shape"].show_default == model_shapes.DEFAULT
     usual, prompt = (vars(records.Workload.standard(x)) for x in (None, records.Scenario.PROMPT))
     for name in usual:
         assert options[name].show_default == f"{usual[name]}, or {prompt[name]} for prompt"
 
 
+@pytest.mark.slow
 def test_the_module_runs_the_command():
     done = subprocess.run([sys.executable, "-m", "ebbtide", "--version"], capture_output=True)
     assert done.stdout.decode() == CliRunner().invoke(command.app, ["--version"]).stdout
 
 
+@pytest.mark.slow
 def test_a_bare_import_registers_the_ops():
     done = python("import ebbtide, torch; torch.ops.ebbtide.fused_delta_step.default")
     assert done.returncode == 0, done.stderr
 
 
-def test_a_bare_import_names_an_extension_that_cannot_load(tmp_path):
-    done = python("import ebbtide", site=install(tmp_path, b"not a library"))
-    assert "ImportError: ebbtide's compiled extension can't load beside torch" in done.stderr
+def test_a_bare_import_names_an_extension_that_cannot_load(with_empty_torch):
+    done = python("import ebbtide", site=install(with_empty_torch, b"not a library"))
+    assert "ImportError: ebbtide's compiled extension can't load beside torch 2.99" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -109,8 +132,8 @@ def test_a_bare_import_names_an_extension_that_cannot_load(tmp_path):
     ],
     ids=["missing", "foreign", "truncated"],
 )
-def test_doctor_reports_an_extension_that_cannot_load(extension, cause, tmp_path):
-    done = python(SCRIPT, "doctor", "--json", site=install(tmp_path, extension))
+def test_doctor_reports_an_extension_that_cannot_load(extension, cause, with_empty_torch):
+    done = python(SCRIPT, "doctor", "--json", site=install(with_empty_torch, extension))
     (check,) = json.loads(done.stdout)["checks"]
     assert (done.returncode, check["name"], check["status"]) == (1, "ebbtide", "failed")
     assert cause in check["detail"]
@@ -122,13 +145,14 @@ def test_doctor_reports_a_torch_that_cannot_load(without_torch):
     assert done.stdout == "torch  FAILED  OSError: libcudnn.so.9: cannot open\n"
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if x not in ([], ["doctor"])], ids=" ".join)
-def test_other_commands_say_why_they_cannot_run(page, without_torch):
-    done = python(SCRIPT, *page, "--json", site=without_torch)
-    assert done.returncode == 2
-    assert json.loads(done.stdout)["error"].startswith("torch can't load: OSError: libcudnn")
+def test_other_commands_say_why_they_cannot_run(without_torch):
+    lines = [[*page, "--json"] for page in PAGES if page not in ([], ["doctor"])]
+    for line, (status, text) in invoke_each(lines, without_torch):
+        assert status == 2, line
+        assert json.loads(text)["error"].startswith("torch can't load: OSError: libcudnn"), line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", ["1", "0"])
 @pytest.mark.parametrize("engine", LOAD_PLUGINS)
 def test_an_engine_stops_if_it_was_to_use_an_extension_that_cannot_load(engine, switch, tmp_path):

@@ -11,6 +11,8 @@ import pytest
 from ebbtide.harness import child
 from ebbtide.harness.reports import CommandError
 
+pytestmark = pytest.mark.slow  # Each child imports torch.
+
 
 @pytest.fixture(autouse=True)
 def importable(monkeypatch):
@@ -26,13 +28,15 @@ def work(job, announce):
         raise job
     atexit.register(time.sleep, 600)
     multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,)).start()
-    return job, os.getpid()
+    return job, os.getpid(), os.environ["EBBTIDE"]
 
 
 @pytest.mark.timeout(120)
-def test_the_result_does_not_wait_for_a_shutdown_or_for_workers():
+def test_the_result_does_not_wait_for_a_shutdown_or_for_workers(monkeypatch):
+    monkeypatch.setenv("EBBTIDE", "1")
     stages = []
-    job, pid = child.run(work, [1, 2], stages.append)
+    job, pid, switch = child.run(work, [1, 2], stages.append)
+    assert switch == "0", "the user's variable would select ebbtide in a stock run"
     assert (job, stages) == ([1, 2], ["starting"])
     assert pid != os.getpid()
 
@@ -51,12 +55,3 @@ def test_a_failure_has_its_cause_and_log(job, cause):
 def test_bad_input_stops_the_command():
     with pytest.raises(CommandError, match="no such option"):
         child.run(work, CommandError("no such option"), print)
-
-
-def read_switch(job, announce):
-    return os.environ["EBBTIDE"]
-
-
-def test_the_users_variable_does_not_select_ebbtide_for_a_stock_run(monkeypatch):
-    monkeypatch.setenv("EBBTIDE", "1")
-    assert child.run(read_switch, None, print) == "0"

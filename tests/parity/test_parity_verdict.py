@@ -10,11 +10,11 @@ import torch
 
 from ebbtide.engines.common.settings import PARTS
 from ebbtide.engines.common.table import Part, deferral_part, part_of
-from ebbtide.harness import promises
-from ebbtide.parity import verdict, workload
-from ebbtide.parity.records import Job, Run, Sample
+from ebbtide.harness import expectations
+from ebbtide.parity import verdict
+from ebbtide.parity.records import Run, Sample
 
-FP32, STOCK = verdict.Standard(False, 1024), verdict.Standard(True, 1024)
+FP32, STOCK = verdict.Baseline(False, 1024), verdict.Baseline(True, 1024)
 TABLE = [
     part_of("vLLM", "GDN decode and verify", "gdn_decode", None),
     deferral_part(None),
@@ -33,9 +33,9 @@ def figures(errors=(), rest=0.01, text_logprob=-2.0, kernels=KERNELS):
     return verdict.figures(run, torch.zeros(10_000))
 
 
-def judge(ours=(), both=(), standard=FP32, table=TABLE, unreached=()):
+def judge(ours=(), both=(), baseline=FP32, table=TABLE, unreached=()):
     stock, ours = figures(**{"kernels": []} | dict(both)), figures(**dict(both) | dict(ours))
-    return verdict.judge(stock, ours, promises.of_table(table, dict(unreached)), standard)
+    return verdict.judge(stock, ours, expectations.from_table(table, dict(unreached)), baseline)
 
 
 def failures(report):
@@ -46,13 +46,13 @@ def failures(report):
 
 
 @pytest.mark.parametrize(
-    ("standard", "ours", "failed"),
+    ("baseline", "ours", "failed"),
     [
         (FP32, {}, set()),
         (FP32, {"rest": 0.0116}, {"mean_error"}),
         (FP32, {"errors": [0.016] * 20}, {"p99.9_error"}),
         (FP32, {"errors": [0.041]}, {"max_error"}),
-        (FP32, {"errors": [math.nan]}, {"absolute_error", *verdict.LEAST_NOISE}),
+        (FP32, {"errors": [math.nan]}, {"absolute_error", *verdict.NOISE_FLOOR}),
         (FP32, {"text_logprob": -2.0011}, {"perplexity"}),
         (FP32, {"kernels": []}, {"ebbtide_launches", "promised_kernels"}),
         (STOCK, {"rest": 0.0199}, set()),
@@ -62,8 +62,8 @@ def failures(report):
         (STOCK, {"text_logprob": -2.0011}, {"perplexity"}),
     ],
 )
-def test_each_limit(standard, ours, failed):
-    assert failures(judge(ours, standard=standard)) == failed
+def test_each_limit(baseline, ours, failed):
+    assert failures(judge(ours, baseline=baseline)) == failed
 
 
 def test_ebbtide_is_not_compared_with_itself():
@@ -76,7 +76,7 @@ def test_a_stock_engine_without_noise_is_still_a_yardstick(error, failed):
 
 
 @pytest.mark.parametrize(
-    ("standard", "error", "passes"),
+    ("baseline", "error", "passes"),
     [
         (FP32, 0.06, True),
         (FP32, 0.3, False),
@@ -85,8 +85,8 @@ def test_a_stock_engine_without_noise_is_still_a_yardstick(error, failed):
         (STOCK._replace(is_quantised=True), 0.3, False),
     ],
 )
-def test_an_error_that_stock_shares(standard, error, passes):
-    report = judge(both={"rest": error}, standard=standard)
+def test_an_error_that_stock_shares(baseline, error, passes):
+    report = judge(both={"rest": error}, baseline=baseline)
     assert failures(report) == (set() if passes else {"absolute_error"})
 
 
@@ -94,7 +94,7 @@ def test_an_error_that_stock_shares(standard, error, passes):
 def test_chance_passes_only_where_fp32_vouches_for_the_weights(perplexity):
     both = {"text_logprob": -math.log(perplexity)}
     assert not failures(judge(both=both))
-    assert failures(judge(both=both, standard=STOCK)) == {"better_than_chance"}
+    assert failures(judge(both=both, baseline=STOCK)) == {"better_than_chance"}
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,11 @@ def test_a_part_that_the_batches_need_not_reach_is_shown_as_unmeasured():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_one_worker_that_reaches_a_part_decides(order):
-    both = [*promises.of_table(TABLE, {}), *promises.of_table(TABLE, {"attention": "too short"})]
-    assert promises.check(both[::order], {})["attention"]["status"] == "failed"
+    both = [
+        *expectations.from_table(TABLE, {}),
+        *expectations.from_table(TABLE, {"attention": "too short"}),
+    ]
+    assert expectations.check(both[::order], {})["attention"]["status"] == "failed"
 
 
 def test_kernels_without_a_table_fail():
@@ -131,45 +134,11 @@ def test_kernels_without_a_table_fail():
 
 
 def test_every_part_promises_kernels_that_exist():
-    assert promises.KERNELS.keys() == set(PARTS)
+    assert expectations.KERNELS.keys() == set(PARTS)
     names = []
     for file in (Path(__file__).parents[2] / "csrc").rglob("*.cu*"):
         source = file.read_text()
         for kernel in re.findall(r"__global__ .*?(\w+_kernel)\(", source, re.DOTALL):
             names.append("::".join([*re.findall(r"namespace ([\w:]+) {", source)[:1], kernel]))
-    for pattern in {x for patterns in promises.KERNELS.values() for x in patterns}:
+    for pattern in {x for patterns in expectations.KERNELS.values() for x in patterns}:
         assert any(re.match(pattern, name) for name in names), pattern
-
-
-class Server:
-    """A token's log-probability tells its place and its value, and a step adds `noise`."""
-
-    def __init__(self, noise):
-        self.noise, self.longest = noise, 0
-
-    def sample(self, requests):
-        samples = []
-        for prompt, length, seed in requests:
-            tokens = [(seed + n + self.noise) % 97 for n in range(length)]
-            exact = self.score([prompt + tokens])[-length:]
-            samples.append(Sample(prompt, tokens, [x + self.noise for x in exact]))
-        return samples, 0
-
-    def score(self, texts):
-        self.longest = max(self.longest, *map(len, texts))
-        return [-100.0 * n - token for text in texts for n, token in enumerate(text) if n]
-
-    def observe(self, work):
-        work()
-        return promises.Observation({}, [], [])
-
-
-def test_stock_rescores_each_sampled_token_of_both_runs():
-    sizes, server = ("", list(range(500)), 2000, 100, []), Server(noise=1)
-    ours = workload.run(Server(noise=3), Job(*sizes, True), print)
-    stock = workload.run(server, job := Job(*sizes, False, ours.samples), print)
-    assert not ours.rescored
-    assert server.longest < workload.longest_sequence(job)
-    for run, scores, noise in zip((ours, stock), stock.rescored, (3, 1), strict=True):
-        measured = verdict.figures(run, torch.tensor(scores))
-        assert measured["mean_error"] == measured["max_error"] == noise

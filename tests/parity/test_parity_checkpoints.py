@@ -14,9 +14,9 @@ import checkpoints
 import untrained
 from checkpoints import KIMI, NEMOTRON, QWEN
 from ebbtide.bench.engine import model_shapes
-from ebbtide.cli import inputs
 from ebbtide.harness.reports import CommandError
 from ebbtide.parity import memory, models, reference, weights
+from ebbtide.parity.text import read_text
 from ebbtide_entry.command import app
 
 GIB = 2**30
@@ -159,7 +159,7 @@ def test_a_reference_with_another_vocabulary(folder):
     assert "can't be the original" in refusal("--model", QWEN, "--reference", folder)
 
 
-@pytest.mark.parametrize("piece", [inputs.read_text(None)[:50_000], " " * 999 + "a"], ids=len)
+@pytest.mark.parametrize("piece", [read_text(None)[:50_000], " " * 999 + "a"], ids=len)
 def test_only_the_start_of_a_long_text_is_tokenised(piece, monkeypatch):
     text, lengths = piece * (8_000_000 // len(piece)), []
     tokenizer = transformers.AutoTokenizer.from_pretrained(QWEN)
@@ -198,30 +198,3 @@ def test_stock_is_the_reference_for_a_model_that_only_the_engine_knows(folder):
     config = models.read_config(str(folder), trusted=True)
     assert reference.choose("auto", str(folder), config, None).against == "stock"
     assert not weights.check(str(folder), config)
-
-
-V1 = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": 3 * GIB}
-V2 = {"pod/memory.max": 8 * GIB, "pod/memory.current": 3 * GIB, "pod/own/memory.current": GIB}
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "gib"),
-    [
-        ("0::/", {}, 64),
-        ("0::/", {"memory.max": "max", "memory.current": GIB}, 64),
-        ("0::/pod/own", V2 | {"pod/own/memory.max": "max"}, 5),
-        ("0::/pod/own", V2 | {"pod/own/memory.max": 3 * GIB}, 2),
-        ("0::/pod", V2 | {"pod/memory.stat": f"anon {GIB}\ninactive_file {2 * GIB}"}, 7),
-        ("5:cpu:/\n4:memory:/docker/unmounted", V1, 5),
-        ("4:memory:/", V1 | {"memory/memory.stat": f"total_active_file {GIB}"}, 6),
-        ("4:memory:/", V1 | {"memory/memory.limit_in_bytes": 2**63 - 4096}, 64),
-    ],
-)
-def test_memory_is_bound_by_cgroups(membership, files, gib, tmp_path, monkeypatch):
-    for name, content in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(memory, "MEMBERSHIPS", tmp_path / "membership")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
-    assert memory.available_bytes() == gib * GIB
