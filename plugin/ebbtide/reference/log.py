@@ -1,6 +1,6 @@
 """The ops on a log, with the arguments of their schemas, and what a deferred step does to one.
 
-A row's cursor holds four numbers: its committed entries; its stagger, by which its first write-back
+A row's cursor holds four numbers: its committed entries; its cut, by which its first write-back
 comes early, in sixteenths of the capacity; how many layers the pending step has written back; and
 the pending step's tokens.
 """
@@ -18,9 +18,9 @@ from ebbtide.reference.rounding import Rounding
 MAX_ENTRIES = 16
 NO_ROW = -1
 # Logs that start at one commit are staggered, so that their write-backs fall in different steps.
-# The kernel ranks them within each warp of sequences, and the stagger is the rank, bit-reversed.
+# The kernel ranks them within each warp of sequences, and the cut is the rank, bit-reversed.
 WARP = 32
-STAGGERS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)
+CUTS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)
 
 
 class Entries(NamedTuple):
@@ -63,10 +63,10 @@ def committed_length(cursors: Tensor, row: int, capacity: int) -> int:
 
 def begin_step(cursors: Tensor, row: int, layer: int, tokens: int, capacity: int) -> int:
     """Gives the index of the step's first entry, which is 0 if the log is first written back."""
-    length, (_, stagger, folded_layers, _) = committed_length(cursors, row, capacity), cursors[row]
+    length, (_, cut, folded_layers, _) = committed_length(cursors, row, capacity), cursors[row]
     cursors[row, 3] = tokens
     # The product wraps as the kernel's unsigned one does.
-    if length == 0 or length + tokens <= capacity - int(stagger) * capacity % 2**32 // MAX_ENTRIES:
+    if length == 0 or length + tokens <= capacity - int(cut) * capacity % 2**32 // MAX_ENTRIES:
         return length
     folded_layers.clamp_(min=layer + 1)
     return 0
@@ -77,16 +77,16 @@ def commit_log(cursors: Tensor, log_rows: Tensor | None, num_accepted: Tensor | 
     for sequence, row in enumerate(rows_of(cursors, log_rows)):
         if row == NO_ROW:
             continue
-        length, stagger, folded_layers, pending = cursors[row].tolist()
+        length, cut, folded_layers, pending = cursors[row].tolist()
         if pending <= 0:
             continue
         if length <= 0:
-            length, stagger = 0, STAGGERS[starters[sequence // WARP] % MAX_ENTRIES]
+            length, cut = 0, CUTS[starters[sequence // WARP] % MAX_ENTRIES]
             starters[sequence // WARP] += 1
         elif folded_layers:
-            length = stagger = 0
+            length = cut = 0
         kept = pending if num_accepted is None else int(num_accepted[sequence].clamp(1, pending))
-        cursors[row] = torch.tensor([length + kept, stagger, 0, 0])
+        cursors[row] = torch.tensor([length + kept, cut, 0, 0])
 
 
 def drop_committed(entries: Sequence[Tensor], cursors: Tensor, row: int) -> None:
