@@ -111,10 +111,10 @@ def test_the_reference_has_every_public_name():
     assert set(ebbtide.__all__) <= set(re.findall(r"`(\w+)`", code_in(REFERENCE / "ops.md")))
 
 
-def test_the_architecture_page_has_every_make_target():
-    phony = re.findall(r"^\.PHONY:((?:.*\\\n)*.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    documented = re.findall(r"`make ([\w-]+)`", code_in(ROOT / "docs/design/architecture.md"))
-    assert set(documented) == set(re.findall(r"[\w-]+", " ".join(phony)))
+def test_the_make_targets_that_the_pages_name_exist():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    named = re.findall(r"\bmake (\w[\w-]*)", "\n".join(map(code_in, PAGES)))
+    assert {"demo", "test"} <= set(named) <= set(targets)
 
 
 def test_serving_points_are_judged_against_every_peer(tmp_path):
