@@ -1,5 +1,5 @@
-// Times each tile shape at its best CTA or cluster size, and each build of the deferred step, as
-// the Markdown tables in docs/kernels.md. `make sweep` builds and runs it.
+// Times each tile shape at its best CTA or cluster size, and each variant of the deferred step, and
+// prints Markdown tables. `make sweep` builds and runs it.
 #include <string>
 
 #include "common/device.cu"
@@ -34,7 +34,7 @@ float best_time(bool fused, const Case& c, const Workload& workload, const Devic
 template <TileShape... Shapes>
 void sweep(const Device& device) {
   std::printf("| Kernel | Batch | Tokens |");
-  (std::printf(" %d x %d, %d B |", Shapes.segments, Shapes.depth, Shapes.load_bytes), ...);
+  (std::printf(" %d x %d, %d B |", Shapes.subwarps, Shapes.depth, Shapes.load_bytes), ...);
   std::printf("\n|---|---|---|%s\n", (std::string() + ... + ((void)Shapes, "---|")).c_str());
 
   const auto row = [&](bool fused, int batch, int tokens) {

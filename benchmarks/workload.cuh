@@ -155,7 +155,7 @@ class Workload {
     return layer;
   }
 
-  // The rows stand at every stage of a round, as they would in a running engine.
+  // The rows' logs have every length between two write-backs, as they would in a running engine.
   log::Log make_log(const Case& c) {
     std::vector<int> rows(c.batch), cursors;
     std::iota(rows.begin(), rows.end(), 0);

@@ -41,12 +41,12 @@ cudaError_t run(Params p, const Tensor& q, const Device& device, cudaStream_t st
   const int decode_tokens = max_decode_tokens(p.group.value);
   const bool prefill = p.max_query_len > decode_tokens && device.warpgroup_mma &&
                        p.page_size.value % kPageMultiple == 0;
-  // If every sequence is as long as the longest, the prefill kernel takes all, which saves
+  // If all sequences have the greatest length, the prefill kernel takes them all and saves
   // launches.
   const bool uniform = p.split_keys && int64_t{p.sequences} * p.max_query_len == p.tokens;
   p.max_decode_tokens = !prefill ? kUnbounded : uniform ? 0 : decode_tokens;
-  p.team = Factor::of(std::gcd(p.kv_heads, device.multiprocessors));
-  p.member_heads = Factor::of(p.team.quotient(p.kv_heads));
+  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
+  p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
   const Workspace scratch(p, device, prefill, q);
   const auto combine = [&](const Partials& partials) {
     return p.split_keys ? run_combine(p, partials, device, stream) : cudaSuccess;
@@ -104,9 +104,9 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
   require(heads > 0 && heads % kv_heads == 0, "q's ", heads,
           " heads must be a multiple of k_cache's ", kv_heads);
   p.v = in.cache("v_cache", v_cache, {pages, page_size, kv_heads, head_size});
-  p.tokens = tokens, p.kv_heads = kv_heads, p.group = Factor::of(heads / kv_heads),
+  p.tokens = tokens, p.kv_heads = kv_heads, p.group = FastDivmod::of(heads / kv_heads),
   p.head_size = head_size;
-  p.pages = pages, p.page_size = Factor::of(page_size);
+  p.pages = pages, p.page_size = FastDivmod::of(page_size);
 
   p.seq_lens = in("seq_lens", seq_lens).int32().shaped({cu_seqlens ? kAny : tokens}).view<1>();
   const int64_t sequences = seq_lens.size(0);
@@ -125,8 +125,8 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
   p.k_scale = in.scales("k_scale", k_scale, kv_heads);
   p.v_scale = in.scales("v_scale", v_scale, kv_heads);
   if (window) require(*window > 0, "window must be positive, got ", *window);
-  const int reach = std::min<int64_t>(window ? *window - 1 : kUnbounded, kUnbounded);
-  p.window = {reach, causal ? 0 : reach};
+  const int radius = std::min<int64_t>(window ? *window - 1 : kUnbounded, kUnbounded);
+  p.window = {radius, causal ? 0 : radius};
   if (softcap) {
     require(*softcap > 0 && std::isfinite(*softcap), "softcap must be positive and finite, got ",
             *softcap);

@@ -31,7 +31,7 @@ class Workspace {
     prefill.rows = prefill_rows(p.head_size);
   }
 
-  Partials decode, prefill;  // in the same memory, one after the other
+  Partials decode, prefill;  // These share one buffer, since the kernels run one after the other.
   Queue queue;
 
  private:

@@ -1,4 +1,4 @@
-// For binding files: checks a torch tensor, naming the argument, and turns it into a View.
+// Checks a torch tensor, naming the argument in any error, and turns it into a View.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -33,7 +33,8 @@ inline void require_success(cudaError_t status) {
   if (status != cudaSuccess) require(false, "CUDA error: ", cudaGetErrorString(status));
 }
 
-// A tensor, or a part of one. It doesn't keep the memory alive.
+// A tensor argument, or a view of one. It doesn't keep the memory alive. The tensor must be on the
+// device of `anchor`, which is the op's main tensor.
 class Argument {
  public:
   Argument(const char* name, const Tensor& tensor, const Tensor& anchor,
@@ -53,8 +54,8 @@ class Argument {
   int64_t size(int axis) const { return sizes_[axis]; }
   ScalarType type() const { return type_; }
 
-  // These four are torch's views, for an argument whose shape has been checked. This one is
-  // [first : first + count], and like it stops at the end.
+  // These four act as torch's views do, on an argument whose shape has been checked. This one is
+  // the slice [first : first + count], which stops at the tensor's end.
   Argument rows(int64_t first, int64_t count) const {
     Argument part = *this;
     first = std::min(first, sizes_[0]);
@@ -63,7 +64,7 @@ class Argument {
     return part;
   }
 
-  // A run of an axis from `first` on, as axes of `shape`.
+  // Takes the elements of `axis` from `first` on, and reshapes them to `shape`.
   Argument unflattened(int axis, int64_t first, const Shape& shape) const {
     Shape strides = shape;
     int64_t stride = strides_[axis];
@@ -113,7 +114,7 @@ class Argument {
     return *this;
   }
 
-  // Each axis must step over all those with smaller strides.
+  // Refuses overlapping elements: each stride must cover the extent of the axes with smaller ones.
   const Argument& writable() const {
     std::array<std::pair<int64_t, int64_t>, Shape::kMaxRank> places;
     size_t count = 0;
@@ -212,8 +213,8 @@ inline OptionalArgument optional_argument(const char* name, const OptionalTensor
   return tensor ? OptionalArgument({name, *tensor, anchor}) : std::nullopt;
 }
 
-// Each op has a `_check_` twin that stops before the launch. The CPU implementation calls it, so
-// both devices refuse the same inputs in the same words.
+// Defines an op and its `_check_` counterpart, which stops before the launch. The CPU
+// implementation calls the latter, so both devices refuse the same inputs in the same words.
 template <typename Library>
 void define_with_check(Library& library, const std::string& signature) {
   library.def((signature + " -> ()").c_str());

@@ -1,4 +1,4 @@
-// For binding files: checks the arguments that all delta-rule ops take.
+// Checks the arguments that all delta-rule ops take.
 #pragma once
 
 #include <bit>
@@ -13,7 +13,7 @@ namespace ebbtide::delta {
 
 constexpr int64_t kAny = Shape::kAny;
 
-// What every op has a row of for each token.
+// The tensors that have a row for each token, in every op.
 struct Operands {
   Argument out, q, k, v, g, beta;
 };
@@ -24,7 +24,7 @@ inline Operands operands_of(const Tensor& out, const Tensor& state, const Tensor
           {"v", v, state},     {"g", g, state}, {"beta", beta, state}};
 }
 
-struct Common : Operands {
+struct CommonArguments : Operands {
   const Tensor& state;
   const OptionalTensor &slots, &cu_seqlens, &num_accepted, &a_log, &dt_bias;
   std::optional<double> lower_bound;
@@ -39,8 +39,8 @@ struct Common : Operands {
   RoutingTensors routing() const { return {state, slots, cu_seqlens, num_accepted, null_slot}; }
 };
 
-// Tensors with an entry per value head are [tokens, value heads, ...] or, where v is,
-// [tokens, key heads, group, ...].
+// The layout of tensors with an entry per value head: [tokens, value heads, ...], or [tokens, key
+// heads, group, ...] if v has that form.
 struct HeadLayout {
   Shape leading;
   int group;
@@ -71,7 +71,7 @@ inline void require_head_dim(const char* name, int64_t size, Kernels kernels, in
           recurrent ? "; this op also takes " + std::to_string(olmo_size) : "");
 }
 
-inline Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_heads,
+inline Gates gates_of(const CommonArguments& in, const HeadLayout& heads, int64_t value_heads,
                       int64_t key_dim) {
   Gates gates{};
   const Argument& g = in.g;
@@ -96,8 +96,8 @@ inline Gates gates_of(const Common& in, const HeadLayout& heads, int64_t value_h
   return gates;
 }
 
-// Fills in all but the output, whose type depends on the op.
-inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels) {
+// Checks the arguments and fills in Params, except for the output, whose type depends on the op.
+inline std::pair<Params, HeadLayout> params_of(const CommonArguments& in, Kernels kernels) {
   const Argument &q = in.q, &k = in.k, &v = in.v;
   q.floating().shaped({kAny, kAny, kAny});
   const int64_t tokens = q.size(0), key_heads = q.size(1), key_dim = q.size(2);
@@ -128,7 +128,7 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels
                 .view<2>();
   p.routing = routing_of(in.routing(), "q", tokens, kernels == Kernels::kDeferredStep);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
-  // Several CTAs read a head's q and k, at any time.
+  // Several CTAs read a head's q and k in no fixed order, so the output can't replace them.
   const char* out = in.out.data<char>();
   require(tokens == 0 || (out != q.data<char>() && out != k.data<char>()), "out can't be q or k");
   p.q = q.view<3>();
@@ -140,8 +140,8 @@ inline std::pair<Params, HeadLayout> params_of(const Common& in, Kernels kernels
   return {p, heads};
 }
 
-// An output of q's dtype, shaped as v.
-inline View<4> output_of(const Common& in, const Params& p, const HeadLayout& heads) {
+// Checks an output that has q's dtype and v's shape.
+inline View<4> output_of(const CommonArguments& in, const Params& p, const HeadLayout& heads) {
   return heads.columns(in.out.typed(in.q.type(), "of q's dtype").writable(), p.value_dim);
 }
 
@@ -150,7 +150,7 @@ struct ConvArguments {
   const OptionalTensor& bias;
 };
 
-inline Conv conv_of(const Common& in, const Params& p, const ConvArguments& conv) {
+inline Conv conv_of(const CommonArguments& in, const Params& p, const ConvArguments& conv) {
   return conv_of(in.routing(), p.routing, conv_channels(p), conv.state, conv.weight, conv.bias);
 }
 
@@ -162,8 +162,8 @@ struct NormArguments {
   const OptionalTensor& out_scale;
 };
 
-// The norm, and the output that it leads to.
-inline Norm norm_of(const Common& in, Params& p, const HeadLayout& heads,
+// Checks the norm's arguments and the normalised output, which it sets in `p`.
+inline Norm norm_of(const CommonArguments& in, Params& p, const HeadLayout& heads,
                     const NormArguments& given) {
   const auto& [z, weight, eps, sigmoid_gate, out_scale] = given;
   Norm norm{};

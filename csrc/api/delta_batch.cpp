@@ -1,5 +1,5 @@
-// A layer's steps and prompts in one call, on its projections and weights as an engine holds them.
-// ops/delta_batch.py has the arguments' meaning.
+// A layer's decode steps and prefills in one call, on its projections and weights as an engine
+// holds them. ops/delta_batch.py gives the arguments' meaning.
 //
 // Outside a CUDA graph, making these views in torch would cost the host more than the launches do.
 #include "api/delta_prefill.h"
@@ -19,7 +19,8 @@ struct Rows {
   }
 };
 
-// Where a layer's heads lie in a row of its projections: in one pack, or one for each key head.
+// Finds the heads in a row of a layer's projections. The row holds them in one pack or, if it is
+// interleaved, in one pack for each key head.
 class Packing {
  public:
   Packing(const Argument& out, const Argument& state, int64_t key_heads, bool interleaved)
@@ -40,16 +41,16 @@ class Packing {
     const Shape key = interleaved_ ? Shape{key_dim_} : Shape{key_heads_, key_dim_};
     const Shape value{members(), value_dim_};
     const Argument all = in_packs(rows, 2 * keys + (z ? 1 : 2) * values);
-    return {
-        part(all, 0, key), part(all, keys, key), part(all, 2 * keys, value),
-        z ? alone(*z, {tokens_, value_heads_, value_dim_}) : part(all, 2 * keys + values, value)};
+    return {part(all, 0, key), part(all, keys, key), part(all, 2 * keys, value),
+            z ? separate(*z, {tokens_, value_heads_, value_dim_})
+              : part(all, 2 * keys + values, value)};
   }
 
   std::array<Argument, 2> g_and_beta(const Argument& rows, const OptionalArgument& beta) const {
     if (beta) {
       const Shape heads{tokens_, value_heads_};
-      return {alone(rows, rows.rank() == 3 ? heads.followed_by(key_dim_) : heads),
-              alone(*beta, heads)};
+      return {separate(rows, rows.rank() == 3 ? heads.followed_by(key_dim_) : heads),
+              separate(*beta, heads)};
     }
     const Argument all = in_packs(rows, 2 * members());
     return {part(all, members(), {members()}), part(all, 0, {members()})};
@@ -68,7 +69,7 @@ class Packing {
     return all.unflattened(all.rank() - 1, first, shape);
   }
 
-  Argument alone(const Argument& rows, const Shape& shape) const {
+  Argument separate(const Argument& rows, const Shape& shape) const {
     require(!interleaved_, "interleaved projections hold their beta and z");
     return rows.shaped(shape);
   }
@@ -109,14 +110,14 @@ void delta_batch(Tensor out, Tensor qkv, Tensor gates, OptionalTensor beta, Opti
   const OptionalTensor none;
   const auto common = [&](const Rows& rows, const OptionalTensor& own_slots,
                           const OptionalTensor& starts, const OptionalTensor& accepted) {
-    return Common{rows.operands, state,       own_slots,  starts, accepted, a_log,
-                  dt_bias,       lower_bound, beta_scale, scale,  true,     null_slot};
+    return CommonArguments{rows.operands, state,       own_slots,  starts, accepted, a_log,
+                           dt_bias,       lower_bound, beta_scale, scale,  true,     null_slot};
   };
   const auto norm = [&](const Rows& rows) {
     return NormArguments{rows.z, norm_weight, norm_eps, sigmoid_gate, out_scale};
   };
 
-  // Both parts are checked before either is launched.
+  // The steps and the prefills are both checked before either is launched.
   std::optional<StepCall> step;
   if (slots) {
     std::optional<LogArguments> log;

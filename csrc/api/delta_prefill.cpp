@@ -16,18 +16,18 @@ void prefill_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, 
                         OptionalTensor conv_state, OptionalTensor conv_weight,
                         OptionalTensor conv_bias) {
   const OptionalTensor no_drafts;
-  const Common in{operands_of(out, state, q, k, v, g, beta),
-                  state,
-                  slots,
-                  cu_seqlens,
-                  no_drafts,
-                  a_log,
-                  dt_bias,
-                  lower_bound,
-                  beta_scale,
-                  scale,
-                  l2_norm,
-                  null_slot};
+  const CommonArguments in{operands_of(out, state, q, k, v, g, beta),
+                           state,
+                           slots,
+                           cu_seqlens,
+                           no_drafts,
+                           a_log,
+                           dt_bias,
+                           lower_bound,
+                           beta_scale,
+                           scale,
+                           l2_norm,
+                           null_slot};
   require(z.has_value() == norm_weight.has_value(), "z and norm_weight need each other");
   require(z || !out_scale, "out_scale needs z and norm_weight");
   require(conv_state.has_value() == conv_weight.has_value(),

@@ -1,4 +1,4 @@
-// For binding files: a prefill, checked and ready to choose its kernels and launch them.
+// A delta-rule prefill, checked and ready to choose its kernels and launch them.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -16,7 +16,8 @@ struct PromptArguments {
   const std::string& algorithm;
 };
 
-inline Prefill prefill_of(const Common& in, int64_t sequences, const PromptArguments& prompts) {
+inline Prefill prefill_of(const CommonArguments& in, int64_t sequences,
+                          const PromptArguments& prompts) {
   const auto& [has_initial_state, offsets, slots, algorithm] = prompts;
   Prefill prefill{};
   if (has_initial_state) {
@@ -36,46 +37,49 @@ inline Prefill prefill_of(const Common& in, int64_t sequences, const PromptArgum
 }
 
 // Launches the recurrence, with the conv before it and the norm after it where they are wanted.
-// What lies between them comes from torch's allocator, so a CUDA graph keeps it.
-class Launches {
+// Intermediate buffers come from torch's allocator, so a CUDA graph keeps them.
+class PrefillLauncher {
  public:
-  Launches(const Tensor& anchor, const Prefill& prefill, const Device& device, cudaStream_t stream)
+  PrefillLauncher(const Tensor& anchor, const Prefill& prefill, const Device& device,
+                  cudaStream_t stream)
       : anchor_(anchor), prefill_(prefill), device_(device), stream_(stream) {}
 
   cudaError_t in_chunks(const Params& p, const Conv& conv, const Norm& norm) {
-    chunk::Pieces pieces = chunk::pieces_of(p, device_);
-    if (pieces.count > 1) {
-      const int64_t joints = int64_t{p.routing.sequences} * pieces.heads * pieces.count;
-      pieces.joints = static_cast<chunk::Joint*>(allocate(joints * sizeof(chunk::Joint)));
+    chunk::Segments segments = chunk::segments_of(p, device_);
+    if (segments.count > 1) {
+      const int64_t boundaries = int64_t{p.routing.sequences} * segments.heads * segments.count;
+      segments.boundaries = static_cast<chunk::SegmentBoundary*>(
+          allocate(boundaries * sizeof(chunk::SegmentBoundary)));
     }
-    const bool fused = chunk::takes_norm(p, pieces, norm, device_);
-    return around(p, conv, fused ? Norm{} : norm, p.q.dtype, [&](const Params& inner) {
-      return chunk::run(inner, prefill_, pieces, fused ? norm : Norm{}, device_, stream_);
+    const bool fused = chunk::should_fuse_norm(p, segments, norm, device_);
+    return with_conv_and_norm(p, conv, fused ? Norm{} : norm, p.q.dtype, [&](const Params& inner) {
+      return chunk::run(inner, prefill_, segments, fused ? norm : Norm{}, device_, stream_);
     });
   }
 
   cudaError_t token_by_token(const Params& p, const Conv& conv, const Norm& norm) {
-    return around(p, conv, norm, DType::kFloat32, [&](const Params& inner) {
+    return with_conv_and_norm(p, conv, norm, DType::kFloat32, [&](const Params& inner) {
       return run_recurrent(inner, {}, prefill_, device_, stream_);
     });
   }
 
-  // Only the device knows whether a batch of short sequences has a long one among them.
+  // Launches both kernels, and each takes the sequences that suit it. Only the device knows whether
+  // a batch of short sequences has a long one among them.
   cudaError_t by_length(const Params& p, const Conv& conv, const Norm& norm) {
     Prefill prefill = prefill_;
     prefill.splits_by_length = true;
-    const chunk::Pieces uncut{1, p.key_heads * p.group};
-    return around(p, conv, norm, p.q.dtype, [&](const Params& inner) {
+    const chunk::Segments unsplit{1, p.key_heads * p.group};
+    return with_conv_and_norm(p, conv, norm, p.q.dtype, [&](const Params& inner) {
       const cudaError_t status = run_recurrent(inner, {}, prefill, device_, stream_);
-      return status ? status : chunk::run(inner, prefill, uncut, {}, device_, stream_);
+      return status ? status : chunk::run(inner, prefill, unsplit, {}, device_, stream_);
     });
   }
 
  private:
-  // The norm gets the recurrence's outputs as `readout`, which has at least bf16's range.
+  // `readout` is the dtype in which outputs reach the norm. It must have at least bf16's range.
   template <typename Recurrence>
-  cudaError_t around(const Params& p, const Conv& conv, const Norm& norm, DType readout,
-                     Recurrence recurrence) {
+  cudaError_t with_conv_and_norm(const Params& p, const Conv& conv, const Norm& norm, DType readout,
+                                 Recurrence recurrence) {
     const auto size_of = [](DType dtype) -> int64_t { return dtype == DType::kFloat32 ? 4 : 2; };
     const auto values_at = [&](void* first, int64_t token_stride, DType dtype) -> View<4> {
       const int64_t size = size_of(dtype), head = p.value_dim * size;
@@ -116,7 +120,7 @@ class Launches {
 
 class PrefillCall {
  public:
-  PrefillCall(const Common& in, const PromptArguments& prompts,
+  PrefillCall(const CommonArguments& in, const PromptArguments& prompts,
               const std::optional<ConvArguments>& conv, const std::optional<NormArguments>& norm)
       : state_(in.state),
         chosen_(prompts.algorithm == "chunked"),
@@ -131,8 +135,8 @@ class PrefillCall {
 
     require(chosen_ || automatic_ || prompts.algorithm == "recurrent",
             "algorithm must be 'auto', 'chunked' or 'recurrent', got '", prompts.algorithm, "'");
-    if (has_work()) need_ = chunk::unmet_need(p_, conv_, norm_);
-    require(!chosen_ || !need_, "algorithm 'chunked' needs ", need_);
+    if (has_work()) unmet_requirement_ = chunk::unmet_requirement(p_, conv_, norm_);
+    require(!chosen_ || !unmet_requirement_, "algorithm 'chunked' needs ", unmet_requirement_);
   }
 
   bool has_work() const { return delta::has_work(p_); }
@@ -141,21 +145,21 @@ class PrefillCall {
     require(!chosen_ || device.warpgroup_mma,
             "algorithm 'chunked' needs a Hopper GPU and a build for 9.0a");
     const Routing& routing = p_.routing;
-    const bool may_chunk = chosen_ || (automatic_ && !need_ && device.warpgroup_mma);
-    Launches launches(state_, prefill_, device, stream);
+    const bool may_chunk = chosen_ || (automatic_ && !unmet_requirement_ && device.warpgroup_mma);
+    PrefillLauncher launcher(state_, prefill_, device, stream);
     if (chosen_ || (may_chunk && chunk::is_worth_chunks(routing.tokens, routing.sequences,
                                                         p_.gates.per_channel))) {
-      return launches.in_chunks(p_, conv_, norm_);
+      return launcher.in_chunks(p_, conv_, norm_);
     }
     return may_chunk && routing.cu_seqlens && routing.tokens >= chunk::kLongPrompt
-               ? launches.by_length(p_, conv_, norm_)
-               : launches.token_by_token(p_, conv_, norm_);
+               ? launcher.by_length(p_, conv_, norm_)
+               : launcher.token_by_token(p_, conv_, norm_);
   }
 
  private:
   const Tensor& state_;
-  const bool chosen_, automatic_;  // how the chunked kernel may be picked
-  const char* need_ = nullptr;     // of that kernel, which the arguments don't meet
+  const bool chosen_, automatic_;            // `algorithm` is "chunked", or is "auto"
+  const char* unmet_requirement_ = nullptr;  // why the chunked kernel can't run, if it can't
   Params p_;
   Conv conv_{};
   Norm norm_{};

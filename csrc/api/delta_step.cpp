@@ -20,18 +20,18 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
                           OptionalTensor scratch_states, OptionalTensor scratch_rows,
                           OptionalTensor scratch_updates, OptionalTensor scratch_keys,
                           OptionalTensor scratch_log_decays) {
-  const Common in{operands_of(out, state, q, k, v, g, beta),
-                  state,
-                  slots,
-                  cu_seqlens,
-                  num_accepted,
-                  a_log,
-                  dt_bias,
-                  lower_bound,
-                  beta_scale,
-                  scale,
-                  l2_norm,
-                  null_slot};
+  const CommonArguments in{operands_of(out, state, q, k, v, g, beta),
+                           state,
+                           slots,
+                           cu_seqlens,
+                           num_accepted,
+                           a_log,
+                           dt_bias,
+                           lower_bound,
+                           beta_scale,
+                           scale,
+                           l2_norm,
+                           null_slot};
   auto [p, heads] = params_of(in, Kernels::kRecurrent);
   p.out = output_of(in, p, heads);
 
@@ -40,7 +40,7 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
   require(scratch_states || has_terms || !scratch_rows, "scratch_rows needs scratch");
   require(!update_state || !(scratch_states || has_terms),
           "scratch takes the states in place of the pool: pass update_state=False");
-  // Its first two axes are rows and tokens.
+  // A scratch tensor's first two axes are rows and tokens.
   const auto take_extents = [&](const char* name, const Tensor& tensor) {
     scratch.row_count = std::min<int64_t>(tensor.size(0), INT_MAX);
     limit_length(p.routing, tensor.size(1), name);
@@ -95,18 +95,18 @@ void fused_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v, Te
                       bool l2_norm, int64_t null_slot, Tensor conv_state, Tensor conv_weight,
                       OptionalTensor conv_bias, Tensor z, Tensor norm_weight, double norm_eps,
                       bool sigmoid_gate, OptionalTensor out_scale) {
-  const Common in{operands_of(out, state, q, k, v, g, beta),
-                  state,
-                  slots,
-                  cu_seqlens,
-                  num_accepted,
-                  a_log,
-                  dt_bias,
-                  lower_bound,
-                  beta_scale,
-                  scale,
-                  l2_norm,
-                  null_slot};
+  const CommonArguments in{operands_of(out, state, q, k, v, g, beta),
+                           state,
+                           slots,
+                           cu_seqlens,
+                           num_accepted,
+                           a_log,
+                           dt_bias,
+                           lower_bound,
+                           beta_scale,
+                           scale,
+                           l2_norm,
+                           null_slot};
   const StepCall step(in, {in("conv_state", conv_state), in("conv_weight", conv_weight), conv_bias},
                       {in("z", z), norm_weight, norm_eps, sigmoid_gate, out_scale}, std::nullopt);
   if (Launch && step.has_work()) run_on_device_of(state, step);
@@ -122,18 +122,18 @@ void deferred_delta_step(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v,
                          bool sigmoid_gate, OptionalTensor out_scale, Tensor keys, Tensor updates,
                          Tensor scales, Tensor decays, Tensor cursors, OptionalTensor log_rows,
                          int64_t layer, OptionalTensor conv_scratch) {
-  const Common in{operands_of(out, state, q, k, v, g, beta),
-                  state,
-                  slots,
-                  cu_seqlens,
-                  num_accepted,
-                  a_log,
-                  dt_bias,
-                  lower_bound,
-                  beta_scale,
-                  scale,
-                  l2_norm,
-                  null_slot};
+  const CommonArguments in{operands_of(out, state, q, k, v, g, beta),
+                           state,
+                           slots,
+                           cu_seqlens,
+                           num_accepted,
+                           a_log,
+                           dt_bias,
+                           lower_bound,
+                           beta_scale,
+                           scale,
+                           l2_norm,
+                           null_slot};
   const LogArguments log{{keys, updates, scales, decays},
                          cursors,
                          optional_argument("log_rows", log_rows, state),

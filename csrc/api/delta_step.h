@@ -1,4 +1,4 @@
-// For binding files: a layer's decode or verify step, checked and ready to launch.
+// A layer's decode or verify step, checked and ready to launch.
 #pragma once
 
 #include "api/delta_arguments.h"
@@ -18,7 +18,7 @@ struct LogArguments {
 class StepCall {
  public:
   // With a log, the step is the deferred one.
-  StepCall(const Common& in, const ConvArguments& conv, const NormArguments& norm,
+  StepCall(const CommonArguments& in, const ConvArguments& conv, const NormArguments& norm,
            const std::optional<LogArguments>& log) {
     HeadLayout heads;
     std::tie(p_, heads) = params_of(in, log ? Kernels::kDeferredStep : Kernels::kFusedStep);
@@ -38,7 +38,7 @@ class StepCall {
   }
 
  private:
-  void defer(const Common& in, const ConvArguments& conv, const LogArguments& given) {
+  void defer(const CommonArguments& in, const ConvArguments& conv, const LogArguments& given) {
     int64_t sequences = p_.routing.sequences;
     log_ = given.entries.layer(
         given.layer, log::rows_of(given.cursors, given.rows, sequences, in.state),

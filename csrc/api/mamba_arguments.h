@@ -1,4 +1,4 @@
-// For binding files: checks the sizes of a Mamba-2 layer.
+// Checks the sizes of a Mamba-2 layer.
 #pragma once
 
 #include "api/step_arguments.h"
@@ -22,7 +22,7 @@ inline Sizes sizes_of(const Argument& state, int64_t groups) {
           static_cast<int>(dstate)};
 }
 
-// Several CTAs read a group's B and C, at any time.
+// Several CTAs read a group's B and C in no fixed order, so the output can't replace them.
 inline void require_own_memory(const Tensor& out, const Tensor& b, const Tensor& c) {
   const void* address = out.data_ptr();
   require(out.numel() == 0 || (address != b.data_ptr() && address != c.data_ptr()),

@@ -29,7 +29,8 @@ struct IndexTensors {
   const OptionalTensor &snapshot_rows, &parents;
 };
 
-// Raises where the host knows the lengths. The kernel holds ragged ones to the same limit.
+// Limits a sequence's tokens. It raises if the host knows the lengths; the kernel checks ragged
+// ones against the same limit.
 void limit_length(UpdateRouting& routing, int64_t limit, const char* source) {
   require(routing.cu_seqlens || routing.tokens <= limit, source, " allows ", limit,
           " tokens a sequence, got ", routing.tokens);
@@ -109,7 +110,7 @@ Pool pool_of(const Argument& states, const char* scales_name, const OptionalTens
   return pool;
 }
 
-// Simple measures fastest, or level with vertical.
+// "auto" means the simple algorithm, which measures fastest or level with the vertical one.
 Algorithm algorithm_named(const std::string& name) {
   if (name == "vertical") return Algorithm::kVertical;
   if (name == "horizontal") return Algorithm::kHorizontal;

@@ -36,7 +36,7 @@ Heads heads_of(const Argument& state, const Argument& keys) {
   return {static_cast<int>(key_heads), static_cast<int>(value_heads / key_heads), size(3), size(2)};
 }
 
-// [sequences] for all layers, or [layers, sequences].
+// `slots` is [layers, sequences], or [sequences] if all layers use the same ones.
 View<2> slots_of(const Argument& slots, int64_t layers, int64_t sequences) {
   if (slots.int32().rank() > 1) return slots.shaped({layers, sequences}).view<2>();
   const View<1> shared = slots.shaped({sequences}).view<1>();
@@ -88,7 +88,7 @@ struct Layers {
   }
 };
 
-// In place without `destinations`, which also empties the logs.
+// Without `destinations`, the states are written in place and the logs are emptied.
 template <bool Launch>
 void write_log_states(std::vector<Tensor> states, Tensor keys, Tensor updates, Tensor scales,
                       Tensor decays, Tensor cursors, OptionalTensor log_rows, OptionalTensor slots,

@@ -1,4 +1,4 @@
-// For binding files: checks the tensors of a log.
+// Checks the tensors of a state log.
 #pragma once
 
 #include <climits>
@@ -8,7 +8,7 @@
 
 namespace ebbtide::log {
 
-// `sequences` may be Shape::kAny, and is then set.
+// Checks the cursors and the sequences' log rows. If `sequences` is Shape::kAny, this sets it.
 inline Rows rows_of(const Tensor& cursors, const OptionalArgument& log_rows, int64_t& sequences,
                     const Tensor& anchor) {
   const Argument all("log.cursors", cursors, anchor);
@@ -37,8 +37,9 @@ inline void require_head_sizes(const char* name, const Heads& heads, bool per_ch
           most_channels, ", got ", heads.value_dim, " and ", heads.key_dim);
 }
 
-// Whether a deferred step is a verify. Its conv then keeps the history as if a slot table had one
-// slot in every column, in `state` or else in `scratch`.
+// Returns whether a deferred step is a verify, and if so limits its length. A verify's conv keeps
+// every token's history, in `state` or else in `scratch`, as if its slot table had the same slot in
+// every column.
 inline bool route_verify(const RoutingTensors& in, Routing& routing, Conv& conv,
                          const Argument& state, const OptionalTensor& scratch, Log& log) {
   const auto tokens_of = [&](const auto& history) -> int {

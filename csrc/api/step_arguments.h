@@ -1,4 +1,4 @@
-// For binding files: checks the arguments that the steps of all recurrent layers share.
+// Checks the arguments that the steps of all recurrent layers share.
 #pragma once
 
 #include <climits>
@@ -65,7 +65,8 @@ inline Routing routing_of(const RoutingTensors& in, const char* input, int64_t t
   return routing;
 }
 
-// Raises where the host knows the lengths. The kernel holds ragged ones to the same limit.
+// Limits a sequence's tokens. It raises if the host knows the lengths; the kernel checks ragged
+// ones against the same limit.
 inline void limit_length(Routing& routing, int64_t limit, const char* source) {
   require(routing.uniform_length <= limit, source, " allows ", limit, " tokens a sequence, got ",
           routing.uniform_length);

@@ -1,4 +1,4 @@
-// TMA's descriptions of the cache.
+// The TMA tensor maps of the paged KV cache.
 #pragma once
 
 #include <cuda.h>
@@ -8,13 +8,14 @@
 
 namespace ebbtide::attention {
 
-// Their axes are column, slot, KV head and page. A box never crosses a page.
+// A map's axes are column, slot, KV head and page. A box of `box_keys` keys never crosses a page.
 struct CacheMaps {
   CUtensorMap k, v;
   int box_keys;
 };
 
-// For tiles of `tile_keys` keys. The page size must be a multiple of kPageMultiple.
-cudaError_t describe_cache(CacheMaps& maps, const Params& p, int tile_keys);
+// Encodes the maps for tiles of `tile_keys` keys. The page size must be a multiple of
+// kPageMultiple.
+cudaError_t encode_cache_maps(CacheMaps& maps, const Params& p, int tile_keys);
 
 }  // namespace ebbtide::attention

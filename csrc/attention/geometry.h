@@ -1,7 +1,7 @@
 // How attention's work is cut into tiles. Plain C++, so that it is tested without a GPU.
 //
 // The query rows of one sequence and KV head are numbered token * group + head, so the heads that
-// share keys are neighbours.
+// share keys are neighbours. A unit is a tile of those rows, with all the keys that it sees.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace ebbtide::attention {
 
-constexpr int kPageMultiple = 16;  // for TMA
+constexpr int kPageMultiple = 16;  // TMA is used for page sizes that are multiples of this
 // No count of tokens, rows or keys is larger, so sums of three fit an int.
 constexpr int kUnbounded = 1 << 29;
 
@@ -18,11 +18,11 @@ EBBTIDE_HOST_DEVICE constexpr int lesser(int a, int b) { return a < b ? a : b; }
 EBBTIDE_HOST_DEVICE constexpr int greater(int a, int b) { return a > b ? a : b; }
 
 // Divides any number from 0 to 2^31 - 1 by multiplying.
-struct Factor {
+struct FastDivmod {
   int value, shift;
   uint32_t reciprocal;
 
-  static constexpr Factor of(int value) {
+  static constexpr FastDivmod of(int value) {
     int shift = 31;
     while (int64_t{1} << (shift - 31) < value) ++shift;
     return {value, shift, static_cast<uint32_t>(((uint64_t{1} << shift) + value - 1) / value)};
@@ -46,7 +46,8 @@ struct Range {
 
   EBBTIDE_HOST_DEVICE constexpr int first_tile(int size) const { return begin / size; }
 
-  // The aligned tiles that cover it. At least one, so that rows that see no key get their output.
+  // The number of aligned tiles that cover the range. It is at least one, so that rows that see no
+  // key still get their output.
   EBBTIDE_HOST_DEVICE constexpr int tiles(int size) const {
     return greater(ceil_div(end, size) - first_tile(size), 1);
   }
@@ -62,10 +63,10 @@ struct Window {
   }
 };
 
-// One of the parts into which a unit's keys are split. A unit is a tile of rows with all its keys.
+// One of the parts into which split-KV divides a unit's keys.
 struct Part {
   int index, count;
-  int first_slot;  // of the unit's partial results
+  int first_slot;  // where the unit's partial results start
 
   EBBTIDE_HOST_DEVICE constexpr bool is_whole() const { return count <= 1; }
   EBBTIDE_HOST_DEVICE constexpr int slot() const { return first_slot + index; }
@@ -74,18 +75,19 @@ struct Part {
 // Decode
 
 constexpr int kDecodeWarps = 8;
-constexpr int kDecodeTileBytes = 32 << 10;  // of K and V
+constexpr int kDecodeTileBytes = 32 << 10;  // K and V together
 
 EBBTIDE_HOST_DEVICE constexpr int decode_keys(int head_size) {
   return kDecodeTileBytes / 2 / head_size;
 }
 
-// As many as a warp has registers for.
+// The query rows that one decode warp holds. Their fp32 accumulators grow with the head size, so at
+// 256 only eight rows fit in registers.
 EBBTIDE_HOST_DEVICE constexpr int warp_rows(int head_size) { return head_size > 128 ? 8 : 16; }
 
 struct DecodeTile {
   int rows;       // whole head groups, unless one group is larger than any tile
-  int row_warps;  // the CTA's other warps take other keys
+  int row_warps;  // warps that divide the rows; the others take the same rows with other keys
 };
 
 EBBTIDE_HOST_DEVICE constexpr DecodeTile decode_tile(int head_size, int group, int tokens) {
@@ -98,19 +100,19 @@ EBBTIDE_HOST_DEVICE constexpr DecodeTile decode_tile(int head_size, int group, i
   return {rows, row_warps};
 }
 
-// The units stand in a line, each as a fixed cost and then its key tiles, and the CTAs take equal
-// shares of that line.
+// Decode is scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the costs are
+// laid end to end, and every CTA takes an equal share of the total.
 constexpr int kUnitCost = 1;
 
 struct Portion {
-  Range tiles;  // of the unit's; may be empty
+  Range tiles;  // the CTA's range of the unit's key tiles, which may be empty
   Part part;
 };
 
 struct Shares {
   int64_t size;
 
-  // Units of one size stay whole if that idles few CTAs, since the rest still keep memory busy.
+  // Units of equal cost stay unsplit if that idles few CTAs, since the rest still saturate memory.
   EBBTIDE_HOST_DEVICE static constexpr Shares of(int64_t total, int64_t units, int ctas) {
     const int64_t size = (total + ctas - 1) / ctas;
     if (8 * units >= 7 * ctas && total % units == 0) {
@@ -120,8 +122,8 @@ struct Shares {
     return {size > 0 ? size : 1};
   }
 
-  // What `cta` takes of the unit whose key tiles start at `start`. Unsplit, a unit goes whole to
-  // the CTA that holds its first tile.
+  // What `cta` takes of the unit whose key tiles start at cost `start`. Without `split`, the whole
+  // unit goes to the CTA that holds its first tile.
   EBBTIDE_HOST_DEVICE constexpr Portion portion(int cta, int64_t start, int tiles,
                                                 bool split) const {
     const int first = start / size, last = split ? (start + tiles - 1) / size : first;
@@ -135,9 +137,9 @@ struct Shares {
 // Prefill
 
 constexpr int kPrefillKeys = 128;
-constexpr int kConsumerRows = 64;  // of a warpgroup
+constexpr int kConsumerRows = 64;  // query rows of one consumer warpgroup
 
-// As many warpgroups attend as there are registers for.
+// The number of consumer warpgroups. At head size 256, the register file holds only two.
 EBBTIDE_HOST_DEVICE constexpr int prefill_consumers(int head_size) {
   return head_size <= 128 ? 3 : 2;
 }
@@ -146,11 +148,12 @@ EBBTIDE_HOST_DEVICE constexpr int prefill_rows(int head_size) {
   return prefill_consumers(head_size) * kConsumerRows;
 }
 
-// A sequence with more new tokens goes to the prefill kernel, where there is one. Past 32 rows
-// mma.sync can't keep up with memory.
+// The most new tokens that the decode kernel takes where the prefill kernel is available. Past 32
+// query rows, mma.sync can't keep up with memory.
 constexpr int max_decode_tokens(int group) { return lesser(16, 32 / group); }
 
-constexpr int kCheapestSplit = 4;  // in key tiles: what a partial result costs to store and combine
+// The cost of storing and combining a partial result, in key tiles.
+constexpr int kCheapestSplit = 4;
 
 // The key tiles in each part of a unit, given a CTA's fair share of all the work.
 EBBTIDE_HOST_DEVICE constexpr int prefill_part_tiles(int tiles, int share) {

@@ -16,10 +16,12 @@ struct Params {
   View<1> q_scale, k_scale, v_scale;  // by KV head
   View<1> sinks;                      // by head
   int sequences, tokens, kv_heads, head_size, pages, max_keys;
-  Factor group, page_size;
-  Factor team, member_heads;  // decode CTAs that work side by side, and the KV heads of each
-  int max_query_len;          // sizes the decode tiles
-  int max_decode_tokens;      // longer sequences are left to the prefill kernel
+  FastDivmod group, page_size;
+  FastDivmod cta_group,
+      // Decode: the CTAs that read neighbouring KV heads together, and the KV heads of each.
+      heads_per_cta;
+  int max_query_len;      // sizes the decode tiles
+  int max_decode_tokens;  // longer sequences are left to the prefill kernel
   Window window;
   float scale, softcap;
   bool split_keys;
@@ -28,24 +30,26 @@ struct Params {
 // A tile of one sequence's query rows.
 struct Rows {
   int sequence, kv_head;
-  int first_token, first_position;  // of the sequence's new tokens: in q, and among its keys
+  // The sequence's first new token: its index in q, and its position among the keys.
+  int first_token, first_position;
   int keys;
   int first, count;
 };
 
-// Some of a unit's key tiles.
+// A work item: some or all of a unit's key tiles.
 struct Work {
   Rows rows;
-  Range keys;     // that any of the rows sees
-  int first_key;  // of the first tile
+  Range keys;     // the keys that any of the rows sees
+  int first_key;  // where the first tile starts
   int tiles;
   Part part;
   float logit_scale, value_scale;  // logits are in log2 units
 };
 
-// Sums of exp2(logit - reference), alone and times the values.
+// Split-KV partial results. For each row, they hold the sum of exp2(logit - reference) and the
+// values weighted by those terms. The reference stands in for online softmax's running maximum.
 struct Partials {
-  Work* works;    // as many as there are slots, in any order; an unused one is whole
+  Work* works;    // one for each slot, in any order; an unused one has part.is_whole()
   float2* stats;  // [slot][row]: the reference and the sum
   float* values;  // [slot][row][head size]
   int rows;
@@ -56,15 +60,16 @@ struct Partials {
   }
 };
 
-// Prefill work, heaviest first. Each entry stands for one piece of work for each KV head.
+// The prefill work queue, longest first. An entry stands for one work item for each KV head.
 struct Queue {
   struct Counts {
-    int pieces, taken;
+    int items, taken;
   };
 
   Counts* counts;
   Work* entries;  // for KV head 0
-  int max_units;  // there is room for these, and for the parts of those that are split
+  // `entries` has room for this many units, and for the extra parts of those that are split.
+  int max_units;
 };
 
 }  // namespace ebbtide::attention

@@ -27,7 +27,7 @@ __device__ inline void read_queries_as(const Work& work, int row, float (&to_log
   }
 #pragma unroll
   for (int half = 0; half < Halves; ++half) {
-    if (row / 8 * 8 + 8 * half >= work.rows.count) {  // for the whole warp
+    if (row / 8 * 8 + 8 * half >= work.rows.count) {  // every row of the warp is past the end
       to_logit[half] = 1;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) take(half, step, float4{});
@@ -45,7 +45,7 @@ __device__ inline void read_queries_as(const Work& work, int row, float (&to_log
       const float4 v = columns(step);
       largest = fmaxf(largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
     }
-    // The largest value comes to lie above 224, and no higher than e4m3's 448.
+    // The exponent is chosen so that the largest value lands above 224, and at most at e4m3's 448.
     const int exponent = ((__float_as_int(quad_max(largest)) + 0x1fffff) >> 23) - 127 - 8;
     const float gain = __int_as_float((127 - exponent) << 23);
     to_logit[half] = work.logit_scale * __int_as_float((127 + exponent) << 23);

@@ -7,9 +7,9 @@
 
 namespace ebbtide::attention {
 
-constexpr float kNoLogit = -1e30f;  // a reference below every logit, and finite
+constexpr float kNoLogit = -1e30f;  // a finite softmax reference below every logit
 
-// Lengths come from device memory, so they are clamped to the tensors' extents.
+// A sequence's lengths. They come from device memory, so they are clamped to the tensors' extents.
 struct Sequence {
   int index, first_token, tokens, keys;
 
@@ -43,10 +43,11 @@ __device__ inline void read_scales(const Params& p, Work& work) {
   work.value_scale = read(p.v_scale);
 }
 
-__device__ inline float capped(const Params& p, float logit) {
+__device__ inline float soft_capped(const Params& p, float logit) {
   const float cap = p.softcap * kLog2e, x = __fdividef(logit, cap);
   const float far = cap - __fdividef(2 * cap, ptx::exp2(2 * kLog2e * x) + 1);
-  return fabsf(x) < 1.f / 32 ? logit * fmaf(x, x * (-1.f / 3), 1) : far;  // which cancels near 0
+  // `far` loses its precision to cancellation near 0, so a series for tanh takes over there.
+  return fabsf(x) < 1.f / 32 ? logit * fmaf(x, x * (-1.f / 3), 1) : far;
 }
 
 struct Row {

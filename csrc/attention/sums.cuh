@@ -29,7 +29,7 @@ struct Sums {
             {other(values.x), other(values.y), other(values.z), other(values.w)}};
   }
 
-  // Once they cover all the row's keys.
+  // The sums must cover all of the row's keys.
   __device__ void write_output(const Params& p, const Work& work, int row, int column) const {
     const Row target(p, work.rows, row);
     const float factor = target.normaliser(p, work, stats.x, stats.y, column == 0);

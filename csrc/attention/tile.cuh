@@ -11,13 +11,14 @@ namespace ebbtide::attention {
 template <int Height, int Width>
 using Tile = SwizzledTile<Height, Width>;
 
-// A transposing ldmatrix takes bytes in pairs, so each word has two rows of two columns. This gives
-// the even or the odd column of two such words.
+// A transposing ldmatrix moves bytes in pairs, so each word that it loads has two rows of two
+// columns. This gives the even or the odd column of two such words.
 __device__ inline uint32_t column_of_pairs(uint32_t first, uint32_t second, bool odd) {
   return __byte_perm(first, second, odd ? 0x7531 : 0x6420);
 }
 
-// Keeps the lane's two rows of such a word, in a matrix that starts at `first`, if they are `kept`.
+// A mask for such a word that keeps each of the lane's two rows if it is in `kept`. The matrix
+// starts at row `first`.
 __device__ inline uint32_t mask_of_pair(Range kept, int first) {
   const int row = first + threadIdx.x % 4 * 2;
   return (kept.holds(row) ? 0xffffu : 0) | (kept.holds(row + 1) ? 0xffff0000u : 0);

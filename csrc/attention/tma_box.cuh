@@ -7,14 +7,15 @@
 namespace ebbtide::attention {
 
 template <typename KeyTile>
-class Box {
+class TmaBox {
  public:
   // An index past the tile's boxes copies nothing.
-  __device__ Box(const CacheMaps& maps, int index)
+  __device__ TmaBox(const CacheMaps& maps, int index)
       : row_(index / KeyTile::kBlocks * maps.box_keys),
         column_(index % KeyTile::kBlocks * KeyTile::kBlockWidth) {}
 
-  // A box with no key that the rows see, or in no page of the pool, will be zeros.
+  // Finds the box's page. A box with no key that the rows see, or whose page is outside the pool,
+  // gets an out-of-bounds page, which TMA fills with zeros.
   __device__ void look_up(const Params& p, const CacheMaps& maps, const Work& work, int tile) {
     const int key = work.first_key + tile * KeyTile::kHeight + row_;
     slot_ = p.page_size.remainder(key), head_ = work.rows.kv_head, page_ = p.pages;
@@ -24,11 +25,11 @@ class Box {
   }
 
   __device__ void copy(const Params& p, KeyTile& tile, const CUtensorMap& map,
-                       ptx::BulkCopies& copies) const {
+                       ptx::Mbarrier& barrier) const {
     if (row_ >= KeyTile::kHeight) return;
     const int page = min(page_, static_cast<uint32_t>(p.pages));
-    copies.copy_box(tile.bytes + KeyTile::offset(row_, column_ / 16), &map,
-                    {column_, slot_, head_, page});
+    barrier.tma_load(tile.bytes + KeyTile::offset(row_, column_ / 16), &map,
+                     {column_, slot_, head_, page});
   }
 
  private:

@@ -11,15 +11,15 @@ namespace ebbtide {
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxSequences = 65535;  // a grid's z extent
-constexpr int kMaxHeads = 65535;      // and its y extent
+constexpr int kMaxHeads = 65535;      // a grid's y extent
 // The least shared memory that a CTA can have on a supported GPU: sm_86's, sm_89's and sm_120's.
 constexpr int kPortableSharedBytes = 99 << 10;
 
 struct Arch {
   int max_cluster;  // CTAs in a portable cluster; 1 where there are no clusters
   bool bulk_copies;
-  bool early_launch;  // a kernel can start before the one ahead of it in the stream has ended
-  bool float8;        // conversions from e4m3
+  bool dependent_launch;  // programmatic dependent launch
+  bool float8;            // conversions from e4m3
 };
 
 // `compute` is the target that the code was compiled for, whichever GPU runs it.
@@ -40,7 +40,7 @@ constexpr bool kHasRoundingInstruction = true;
 constexpr bool kHasRoundingInstruction = false;
 #endif
 
-// Whether it has WGMMA. Plain sm_90 doesn't.
+// Whether the target being compiled has WGMMA. Plain sm_90 doesn't.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool kHasWarpgroupMma = true;
 #else
@@ -51,7 +51,7 @@ struct Device {
   int compute;  // target of the code that the driver loads for this GPU; 0 if none fits
   int multiprocessors;
   int max_cluster;   // the target's, or less on a small partition of a GPU
-  int shared_bytes;  // that a CTA can have
+  int shared_bytes;  // the most that a CTA can have
   bool warpgroup_mma;
 };
 

@@ -19,7 +19,8 @@ struct ConvStep {
 
 enum class ConvResults { kBoth, kOutputs, kHistory };
 
-// One thread. When it writes the history, all other readers must have finished.
+// One thread's conv of one channel. It overwrites the history, so any other thread that reads that
+// history must have finished before run().
 class ConvChannel {
  public:
   // Starts the loads.
@@ -44,15 +45,16 @@ class ConvChannel {
     if (conv.bias) bias_.fetch(conv.bias.at(channel), conv.bias.dtype);
   }
 
-  // After fetch(), in a deferred step: the new history goes to the scratch, if there is one.
+  // Sends the new history to `scratch`, if there is one. Deferred steps call this after fetch().
   __device__ void use_scratch(const View<2>& scratch, int log_row, int channel) {
     if (scratch) history_ = scratch.at(log_row, channel);
   }
 
   // Writes silu(conv) of token t to staged[t * staged_stride].
   //
-  // Of history followed by new inputs, decode keeps the last width - 1. Verify drops only the
-  // oldest, so that the next step can start at the column of its accepted count.
+  // The new history is taken from the old one followed by the new inputs. Decode keeps the last
+  // width - 1 values. Verify drops only the oldest, so that the next step can start at the column
+  // of its accepted count.
   template <ConvResults Results = ConvResults::kBoth>
   __device__ void run(ConvStep step, const Conv& conv, int length, float* staged,
                       int staged_stride) {
@@ -99,7 +101,7 @@ class ConvChannel {
   static constexpr int kHistory = kMaxConvWidth - 1;
   static constexpr int kBatch = 4;  // inputs in flight
 
-  // The leading taps that a narrower kernel lacks.
+  // The number of leading taps that a conv narrower than kMaxConvWidth lacks.
   __device__ static int unused_taps(const Conv& conv) { return kMaxConvWidth - conv.width; }
 
   __device__ void fetch_inputs(ConvStep step, int left) {

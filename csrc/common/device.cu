@@ -7,8 +7,9 @@
 namespace ebbtide {
 namespace {
 
-// Built for the same targets as every other kernel, so the driver picks the same one for it.
-// Its launch bound tells sm_90a from sm_90, which report the same version.
+// An empty kernel whose attributes tell which target the driver loads, since it is built for the
+// same targets as every other. Its launch bound tells sm_90a from sm_90, which report the same
+// version.
 constexpr int kWarpgroupBound = 4 * kWarpSize;
 __global__ void __launch_bounds__(kHasWarpgroupMma ? kWarpgroupBound : kWarpSize) probe_kernel() {}
 

@@ -14,7 +14,8 @@ struct Launch {
   int threads;
   int cluster = 1;
   size_t shared_bytes = 0;  // dynamic
-  bool early = false;       // for a kernel that begins with ptx::follow_previous_kernel()
+  // Programmatic dependent launch. The kernel must begin with ptx::wait_for_previous_kernel().
+  bool dependent = false;
 };
 
 template <typename... Args>
@@ -31,7 +32,7 @@ cudaError_t launch(void (*kernel)(Args...), const Launch& shape, cudaStream_t st
     attributes[count] = {cudaLaunchAttributeClusterDimension};
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.early) {
+  if (shape.dependent) {
     attributes[count] = {cudaLaunchAttributeProgrammaticStreamSerialization};
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

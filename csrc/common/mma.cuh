@@ -1,11 +1,11 @@
-// PTX wrappers for a warp's matrix fragments. Addresses are in shared memory's own space.
+// PTX wrappers for a warp's matrix fragments. Addresses are in the shared state space.
 #pragma once
 
 #include <cstdint>
 
 namespace ebbtide::ptx {
 
-// Four 8 x 8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four 8 x 8 matrices of 16-bit elements. Lane i addresses row i % 8 of matrix i / 8.
 __device__ inline void load_matrices(uint32_t (&w)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
@@ -20,13 +20,13 @@ __device__ inline void load_matrices_transposed(uint32_t (&w)[4], uint32_t addre
                : "memory");
 }
 
-// An 8 x 8 matrix of 16-bit elements.
+// Transposes an 8 x 8 matrix of 16-bit elements across the warp.
 __device__ inline uint32_t transposed(uint32_t word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
   return word;
 }
 
-// These two need sm_90.
+// The two stores need sm_90.
 __device__ inline void store_matrices(uint32_t address, const uint32_t (&w)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
@@ -57,7 +57,7 @@ __device__ inline uint2 mma_f16_rounded(uint2 sums, const uint32_t (&a)[4], uint
   return sums;
 }
 
-// Of bf16, with fp32 sums.
+// The same for bf16 operands, with fp32 sums.
 __device__ inline void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

@@ -27,8 +27,9 @@ class Scalar {
     return dtype == DType::kFloat16 ? half : __uint_as_float(wide_ | narrow_ << 16);
   }
 
-  // Keeps the compiler from moving value() up to a conditional fetch, where it would wait for it.
-  __device__ Scalar here() const {
+  // Returns a copy that the compiler can't see through. It would otherwise hoist value() up to a
+  // conditional fetch, and stall there on the load.
+  __device__ Scalar opaque() const {
     Scalar same = *this;
     asm volatile("" : "+r"(same.narrow_)::"memory");
     return same;
@@ -80,7 +81,7 @@ __device__ inline float4 times(float4 a, float4 b) {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
-// Without sigmoid()'s care for subnormal results.
+// A sigmoid that flushes subnormal results to zero, which sigmoid() doesn't.
 __device__ inline float fast_sigmoid(float x) {
   return ptx::reciprocal(1.f + ptx::exp2(-kLog2e * x));
 }
@@ -92,25 +93,27 @@ __device__ inline float silu(float x) {
 
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 
-// log2(1 + 2^x). The series keeps a weak decay's relative precision.
+// log2(1 + 2^x). For small 2^x, a series keeps the relative precision that a weak decay would lose
+// in 1 + 2^x.
 __device__ inline float softplus_in_base_2(float x) {
   const float power = ptx::exp2(-fabsf(x));
   const float series = power * (kLog2e + power * (-kLog2e / 2 + power * (kLog2e / 3)));
   return fmaxf(x, 0.f) + (power < 1.f / 64 ? series : ptx::log2(1.f + power));
 }
 
-// A decay near 1 compounds over thousands of tokens, and so would expf's last two bits.
+// exp(x), by a series near 0. A decay near 1 compounds over thousands of tokens, and so would the
+// error in expf's last two bits.
 __device__ inline float decay_from_log(float x) {
   const float series = 1.f + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24)));
   return fabsf(x) < 1.f / 32 ? fmaf(x, series, 1.f) : expf(x);
 }
 
-// Through a shuffle, so that the compiler knows it to be the same in every lane.
+// The warp's index in its CTA. The shuffle tells the compiler that it is the same in every lane.
 __device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 // Sum over each aligned group of `Lanes` lanes, returned to all of them.
 template <int Lanes = kWarpSize>
-__device__ inline float segment_sum(float value) {
+__device__ inline float warp_reduce_sum(float value) {
 #pragma unroll
   for (int offset = Lanes / 2; offset > 0; offset /= 2) {
     value += __shfl_xor_sync(kAllLanes, value, offset);
@@ -118,10 +121,10 @@ __device__ inline float segment_sum(float value) {
   return value;
 }
 
-// Several sums over each group of `Lanes` lanes, with a shuffle for each. The group splits into
-// `Count` equal runs of lanes, of which the nth gets the sum of values[n].
+// Reduces `Count` values over each group of `Lanes` lanes, with about one shuffle for each value.
+// The group splits into `Count` equal runs of lanes, of which the nth gets the sum of values[n].
 template <int Lanes = kWarpSize, int Count>
-__device__ inline float scattered_sums(float (&values)[Count]) {
+__device__ inline float warp_reduce_scatter(float (&values)[Count]) {
   constexpr int kRun = Lanes / Count;
 #pragma unroll
   for (int half = Count / 2; half > 0; half /= 2) {
@@ -133,7 +136,7 @@ __device__ inline float scattered_sums(float (&values)[Count]) {
           (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kRun * half);
     }
   }
-  return segment_sum<kRun>(values[0]);
+  return warp_reduce_sum<kRun>(values[0]);
 }
 
 }  // namespace ebbtide

@@ -24,7 +24,7 @@ __device__ inline uint2 widen_e4m3(uint32_t word) {
   return halves;
 }
 
-// Rounds to nearest, saturating at 448. For the same targets.
+// Four floats as e4m3, rounded to nearest and saturating at 448. It needs Arch::float8 too.
 __device__ inline uint32_t narrow_to_e4m3(float4 values) {
   uint32_t word;
   asm("{\n"

@@ -19,20 +19,20 @@
 
 namespace ebbtide::ptx {
 
-// Lets the next kernel start early, if it asks to.
-__device__ inline void admit_next_kernel() {
+// Programmatic dependent launch: lets the next kernel start early, if it was launched that way.
+__device__ inline void launch_dependents() {
   EBBTIDE_SM90_ASM("griddepcontrol.launch_dependents;" :: : "memory");
 }
 
 // Waits until the kernels ahead in the stream have ended, then lets the next one start early.
-__device__ inline void follow_previous_kernel() {
+__device__ inline void wait_for_previous_kernel() {
   EBBTIDE_SM90_ASM("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" :: : "memory");
 }
 
 // Global memory
 
-// atomicMax() without its code to combine a warp's lanes, which takes registers.
-__device__ inline void raise_to(int* address, int value) {
+// atomicMax() without the warp aggregation that nvcc adds to it, which takes registers.
+__device__ inline void atomic_max(int* address, int value) {
   asm volatile("red.global.max.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
@@ -40,7 +40,7 @@ __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Loads that are issued where they stand, not sunk to their first use.
+// These loads are volatile, so that they are issued here and not sunk to their first use.
 __device__ inline uint32_t load_u32(const void* address) {
   uint32_t value;
   asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -67,9 +67,10 @@ __device__ inline void load_words(uint32_t (&w)[Words], const void* address) {
   }
 }
 
-// Bypasses L1. Naming L2's normal policy measures 1% faster than leaving it out.
+// Loads data that is read only once, bypassing L1. Naming L2's normal eviction policy measures 1%
+// faster than leaving it out.
 template <int Words>
-__device__ inline void load_once(uint32_t (&w)[Words], const void* address) {
+__device__ inline void load_streaming(uint32_t (&w)[Words], const void* address) {
   static_assert(Words == 1 || Words == 2 || Words == 4);
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
@@ -101,7 +102,7 @@ __device__ inline void store_words(void* address, const uint32_t (&w)[Words]) {
   }
 }
 
-// Without a branch, into which the compiler would move all that leads to the words.
+// A predicated store. Given a branch, the compiler would sink the words' whole computation into it.
 template <int Words>
 __device__ inline void store_words_if(bool wanted, void* address, const uint32_t (&w)[Words]) {
   static_assert(Words == 2 || Words == 4);
@@ -132,21 +133,21 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Of the same place in the shared memory of the cluster's CTA `rank`.
+// The address of the same location in the shared memory of the cluster's CTA `rank`.
 __device__ inline uint32_t cluster_address(const void* pointer, int rank) {
   uint32_t address = shared_address(pointer);
   EBBTIDE_SM90_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-// Starts a copy of 16 bytes, or writes zeros if the source is not `wanted`.
+// Starts a cp.async of 16 bytes, which writes zeros if the source is not `wanted`.
 __device__ inline void copy_async(void* shared, const void* global, bool wanted = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(wanted ? 16 : 0)
                : "memory");
 }
 
-// Waits for the thread's copies.
+// Waits for all of the thread's calls of copy_async().
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Orders ordinary accesses to shared memory with those of bulk copies and WGMMA.
@@ -154,14 +155,15 @@ __device__ inline void fence_async_proxy() {
   EBBTIDE_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
-// An mbarrier for one batch of bulk copies at a time. These bypass L1, so however many bytes are on
-// their way, the SM's other loads don't queue behind them. Before sm_90 it can count only
-// arrivals and copy_async().
-struct BulkCopies {
+// An mbarrier, with the bulk and TMA copies that complete on it. These copies bypass L1, so however
+// many bytes are in flight, the SM's other loads don't queue behind them. Before sm_90 it can count
+// only arrivals and copy_async().
+struct Mbarrier {
   uint64_t barrier;
 
-  // One thread, before any other call. A batch ends after `arrivals` calls of expect() or arrive().
-  __device__ void open(int arrivals = 1) {
+  // One thread calls this before any other use. A phase completes after `arrivals` calls of
+  // expect_bytes() or arrive(), once the expected bytes have landed.
+  __device__ void init(int arrivals = 1) {
     EBBTIDE_SM90_ASM(
         "mbarrier.init.shared::cta.b64 [%0], %1;\n"
         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
@@ -183,55 +185,56 @@ struct BulkCopies {
                  : "memory");
   }
 
-  // Holds the thread's next copies behind the reads of shared memory that it has synchronised with.
-  __device__ static void follow_reads() { fence_async_proxy(); }
+  // Orders the thread's next bulk copies after the reads of shared memory that it has synchronised
+  // with, so that they may overwrite the buffer.
+  __device__ static void fence_after_reads() { fence_async_proxy(); }
 
-  // One thread starts a batch.
-  __device__ void expect(uint32_t bytes) {
+  // Arrives, and adds `bytes` to what the current phase waits for.
+  __device__ void expect_bytes(uint32_t bytes) {
     EBBTIDE_SM90_ASM(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
         "r"(bytes) : "memory");
   }
 
-  __device__ void copy(void* shared, const void* global, uint32_t bytes) {
+  __device__ void bulk_copy(void* shared, const void* global, uint32_t bytes) {
     EBBTIDE_SM90_ASM(
         "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
             shared_address(shared)),
         "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
   }
 
-  // A box of a four-dimensional tensor map. What lies outside the tensor arrives as zeros.
-  __device__ void copy_box(void* shared, const void* map, int4 corner) {
+  // Loads a box of a four-dimensional tensor map. What lies outside the tensor arrives as zeros.
+  __device__ void tma_load(void* shared, const void* map, int4 coordinates) {
     EBBTIDE_SM90_ASM(
         "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
-        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+        "l"(map), "r"(coordinates.x), "r"(coordinates.y), "r"(coordinates.z), "r"(coordinates.w),
         "r"(shared_address(&barrier)) : "memory");
   }
 
   // These three act on this barrier's counterpart in the cluster's CTA `rank`.
-  __device__ void arrive_in(int rank) {
+  __device__ void arrive_remote(int rank) {
     EBBTIDE_SM90_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
         cluster_address(&barrier, rank)) : "memory");
   }
 
-  __device__ void expect_in(int rank, uint32_t bytes) {
+  __device__ void expect_bytes_remote(int rank, uint32_t bytes) {
     EBBTIDE_SM90_ASM("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
                          cluster_address(&barrier, rank)),
                      "r"(bytes) : "memory");
   }
 
-  // From this CTA's shared memory to the same place there, after a fence_async_proxy() by its
-  // writers.
-  __device__ void copy_to(int rank, const void* shared, uint32_t bytes) {
+  // Copies from this CTA's shared memory to the same location in CTA `rank`. The threads that wrote
+  // it must have called fence_async_proxy().
+  __device__ void bulk_copy_remote(int rank, const void* shared, uint32_t bytes) {
     EBBTIDE_SM90_ASM(
         "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
         "[%3];" ::"r"(cluster_address(shared, rank)),
         "r"(shared_address(shared)), "r"(bytes), "r"(cluster_address(&barrier, rank)) : "memory");
   }
 
-  // Returns once batch number `batch` is visible to the calling thread.
-  __device__ void wait(int batch) {
+  // Returns once phase number `phase` has completed, and its data is visible to the calling thread.
+  __device__ void wait(int phase) {
     asm volatile(
         "{\n"
         ".reg .pred done;\n"
@@ -239,25 +242,25 @@ struct BulkCopies {
         " done, [%0], %1;\n"
         "@!done bra RETRY;\n"
         "}" ::"r"(shared_address(&barrier)),
-        "r"(batch & 1)
+        "r"(phase & 1)
         : "memory");
   }
 };
 
-// Starts a store of a box of a four-dimensional tensor map, with a fence_async_proxy() between its
-// writes and this.
-__device__ inline void store_box(const void* map, int4 corner, const void* shared) {
+// Starts a TMA store of a box of a four-dimensional tensor map. A fence_async_proxy() must come
+// between the writes to `shared` and this.
+__device__ inline void tma_store(const void* map, int4 coordinates, const void* shared) {
   EBBTIDE_SM90_ASM(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           map),
-      "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+      "r"(coordinates.x), "r"(coordinates.y), "r"(coordinates.z), "r"(coordinates.w),
       "r"(shared_address(shared)) : "memory");
 }
 
-// Ends a group of the thread's box stores, and waits until all but the last `Pending` groups have
-// read their shared memory.
+// Commits the thread's TMA stores as a group, and waits until all but the last `Pending` groups
+// have read their shared memory.
 template <int Pending>
-__device__ inline void drain_box_stores() {
+__device__ inline void wait_for_tma_stores() {
   EBBTIDE_SM90_ASM(
       "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
@@ -322,7 +325,7 @@ __device__ inline uint32_t round_stochastically(float low, float high, uint32_t 
 
 // Tensor cores
 
-// Volatile, or the compiler lifts it out of loops and holds every result in a register.
+// This is volatile, or the compiler would hoist it out of loops and keep each result in a register.
 __device__ inline float truncate_to_tf32(float value) {
   asm volatile("and.b32 %0, %0, 0xffffe000;" : "+f"(value));
   return value;
@@ -347,38 +350,38 @@ __device__ inline void cluster_wait() { EBBTIDE_SM90_ASM("barrier.cluster.wait;"
 
 // An mbarrier that counts the bytes other CTAs of the cluster send to this one. Unlike a releasing
 // cluster barrier, it doesn't wait for the senders' global stores to land.
-struct Mailbox {
+struct ClusterMbarrier {
   uint64_t barrier;
 
-  // One thread. A cluster barrier must follow before any CTA sends.
-  __device__ void open() {
+  // One thread calls this. A cluster barrier must follow before any CTA sends.
+  __device__ void init() {
     EBBTIDE_SM90_ASM(
         "mbarrier.init.shared::cta.b64 [%0], 1;\n"
         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)) : "memory");
   }
 
-  // One thread, once for each batch, before or after its bytes arrive.
-  __device__ void expect(uint32_t bytes) {
+  // One thread calls this once for each phase, before or after the phase's bytes arrive.
+  __device__ void expect_bytes(uint32_t bytes) {
     EBBTIDE_SM90_ASM(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
         "r"(bytes) : "memory");
   }
 
-  // Copies four floats of this CTA's shared memory to the same place in CTA `rank`.
+  // Copies four floats of this CTA's shared memory to the same location in CTA `rank`.
   __device__ void send(const float* source, int rank) {
     send(*reinterpret_cast<const float4*>(source), source, rank);
   }
 
-  __device__ void send(float4 value, const float* place, int rank) {
+  __device__ void send(float4 value, const float* target, int rank) {
     EBBTIDE_SM90_ASM(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-        " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(cluster_address(place, rank)),
+        " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(cluster_address(target, rank)),
         "r"(cluster_address(&barrier, rank)), "f"(value.x), "f"(value.y), "f"(value.z),
         "f"(value.w) : "memory");
   }
 
   // Returns once every expected byte is visible to the calling thread.
-  __device__ void wait(int batch = 0) {
+  __device__ void wait(int phase = 0) {
     EBBTIDE_SM90_ASM(
         "{\n"
         ".reg .pred done;\n"
@@ -386,7 +389,7 @@ struct Mailbox {
         "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra RETRY;\n"
         "}" ::"r"(shared_address(&barrier)),
-        "r"(batch & 1) : "memory");
+        "r"(phase & 1) : "memory");
   }
 };
 

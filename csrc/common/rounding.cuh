@@ -24,8 +24,8 @@ __device__ inline uint4 random_bits(const Rounding& rounding, uint4 counter) {
   return counter;
 }
 
-// Moves away from zero by a random share of T's spacing there, and truncates. Unlike adding to the
-// mantissa's bits, this is unbiased for fp16's subnormals too.
+// Stochastic rounding without cvt.rs: adds a random fraction of T's ulp, away from zero, and
+// truncates. Unlike adding to the mantissa's bits, this is unbiased for fp16's subnormals too.
 template <typename T>
 __device__ inline uint32_t emulate_rounding(float value, uint32_t random16) {
   constexpr bool kHalf = std::is_same_v<T, __half>;

@@ -44,7 +44,8 @@ __device__ inline Sequence load_sequence(const Routing& routing, int index) {
   return {index, begin, end - begin, column, first_slot, start_slot};
 }
 
-// The last sequence for which starts_by(index, first token) holds, or else the first.
+// Binary search for the last sequence for which starts_by(index, first token) holds. It gives the
+// first sequence if there is none.
 template <typename StartsBy>
 __device__ inline Sequence find_sequence(const Routing& routing, StartsBy starts_by) {
   int low = 0;
@@ -57,25 +58,27 @@ __device__ inline Sequence find_sequence(const Routing& routing, StartsBy starts
   return load_sequence(routing, low);
 }
 
-// For kernels that share each sequence among CTAs, in runs of `Tokens`. Sequence n's runs are
-// numbered from first_token / Tokens + n, which leaves at most one number unused before the next.
-struct Run {
+// For kernels that divide each sequence among CTAs, in tiles of `Tokens` tokens. Sequence n's tiles
+// are numbered from first_token / Tokens + n, which needs no prefix sum and leaves at most one
+// number unused before the next sequence's.
+struct TokenTile {
   Sequence sequence;
-  int offset;  // of its first token there; at least the sequence's length for an unused number
+  // The tile's first token within the sequence. For an unused number, it is at least the length.
+  int offset;
 };
 
 template <int Tokens>
-inline int64_t count_runs(const Routing& routing) {
+inline int64_t count_token_tiles(const Routing& routing) {
   return routing.tokens / Tokens + routing.sequences;
 }
 
-// If cu_seqlens ever decreases, some runs may not be found, but none is found twice.
+// If cu_seqlens ever decreases, some tiles may not be found, but none is found twice.
 template <int Tokens>
-__device__ inline Run find_run(const Routing& routing, int number) {
+__device__ inline TokenTile find_token_tile(const Routing& routing, int number) {
   const Sequence sequence = find_sequence(
       routing, [&](int index, int begin) { return begin / Tokens + index <= number; });
-  const int run = number - (sequence.first_token / Tokens + sequence.index);
-  return {sequence, run < 0 ? sequence.length : run * Tokens};
+  const int tile = number - (sequence.first_token / Tokens + sequence.index);
+  return {sequence, tile < 0 ? sequence.length : tile * Tokens};
 }
 
 }  // namespace ebbtide

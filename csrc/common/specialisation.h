@@ -1,8 +1,9 @@
-// The kernels read types and strides at run time, which at batch 1 costs more than the maths. Their
-// pinned builds first overwrite these fields with the same constants, and the compiler folds the
-// generality away. The host picks a pinned build where pinning would change nothing.
+// General kernels read dtypes and strides at run time, which at batch 1 costs more than the maths.
+// A specialised kernel comes from the same source, but first overwrites those fields with
+// constants, which the compiler then folds. The host picks it only if the fields already have those
+// values.
 //
-// A family of kernels lists its fields in visit_common_case(visit, arguments...).
+// A family of kernels lists its fields in visit_specialised_fields(visit, arguments...).
 #pragma once
 
 #include "common/arch.h"
@@ -10,14 +11,15 @@
 namespace ebbtide {
 
 template <typename... Args>
-EBBTIDE_HOST_DEVICE void pin_common_case(Args&... args) {
-  visit_common_case([](auto& field, auto constant) { field = constant; }, args...);
+EBBTIDE_HOST_DEVICE void specialise(Args&... args) {
+  visit_specialised_fields([](auto& field, auto constant) { field = constant; }, args...);
 }
 
 template <typename... Args>
-EBBTIDE_HOST_DEVICE bool is_common_case(const Args&... args) {
+EBBTIDE_HOST_DEVICE bool can_specialise(const Args&... args) {
   bool same = true;
-  visit_common_case([&](const auto& field, auto constant) { same &= field == constant; }, args...);
+  visit_specialised_fields([&](const auto& field, auto constant) { same &= field == constant; },
+                           args...);
   return same;
 }
 

@@ -22,7 +22,7 @@ struct Routing {
   int null_slot;
 };
 
-// Keep it within 128 bytes: past that, nvcc compiles the steps' convs to slower code.
+// This struct must stay within 128 bytes. Past that, nvcc compiles the steps' convs to slower code.
 struct Conv {
   View<3> state;   // [slot, channel, column]
   View<2> weight;  // [channel, tap]
@@ -30,10 +30,10 @@ struct Conv {
   int width;
 };
 
-// Of a 16-bit state: stochastic with a seed, and to nearest without.
+// How a 16-bit state is rounded: stochastically with a seed, and to nearest without one.
 struct Rounding {
   const uint64_t* seed;
-  int rounds;  // of Philox
+  int rounds;  // Philox rounds
 };
 
 }  // namespace ebbtide

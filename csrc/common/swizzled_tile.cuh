@@ -21,8 +21,8 @@ struct SwizzledTile {
     return chunk / kBlockChunks * Height * kBlockWidth + (plain ^ plain / 128 % kBlockChunks * 16);
   }
 
-  // An address moved down by a multiple of 8 rows and right by `chunks`, which shares no bit with
-  // the address's own chunk.
+  // Moves a swizzled address down by `rows`, a multiple of 8, and right by `chunks`, which must
+  // share no bit with the index of the address's own chunk.
   __device__ static constexpr uint32_t moved(uint32_t address, uint32_t rows, uint32_t chunks) {
     return (address ^ chunks % kBlockChunks * 16) +
            (chunks / kBlockChunks * Height + rows) * kBlockWidth;
@@ -30,7 +30,7 @@ struct SwizzledTile {
 };
 
 template <typename Shared>
-__device__ inline Shared& shared_tiles() {
+__device__ inline Shared& aligned_dynamic_shared() {
   extern __shared__ __align__(1024) char aligned_bytes[];
   return *reinterpret_cast<Shared*>(aligned_bytes);
 }

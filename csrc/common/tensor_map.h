@@ -1,4 +1,4 @@
-// Describes a tensor to TMA.
+// Encodes TMA tensor maps.
 #pragma once
 
 #include <cuda.h>
@@ -14,7 +14,7 @@ struct MappedAxis {
   int64_t stride;  // in bytes
 };
 
-// Null if the driver lacks it.
+// Looks up a function of the driver API. Returns null if the driver lacks it.
 template <typename Function>
 Function driver_function(const char* name) {
   void* function = nullptr;
@@ -22,7 +22,7 @@ Function driver_function(const char* name) {
   return reinterpret_cast<Function>(function);
 }
 
-// The runtime gives a thread its context at the first call that needs one, but the driver doesn't.
+// Gives the thread a CUDA context. The runtime API does that on demand, but the driver API doesn't.
 // A context that the thread already has stays, since it may not be the primary one.
 inline cudaError_t ensure_context() {
   static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
@@ -33,10 +33,10 @@ inline cudaError_t ensure_context() {
   return status ? status : cudaSetDevice(device);
 }
 
-// Rows of `row_bytes` dense bytes, along three more axes. A box is `box_rows` rows of the first,
-// and lies in shared memory as one block of a SwizzledTile.
-inline cudaError_t describe_rows(CUtensorMap& map, void* data, int row_bytes,
-                                 const MappedAxis (&axes)[3], int box_rows) {
+// Encodes a map of rows of `row_bytes` dense bytes, along three more axes. A box has `box_rows`
+// rows of the first axis, and lands in shared memory as one block of a SwizzledTile.
+inline cudaError_t encode_tensor_map(CUtensorMap& map, void* data, int row_bytes,
+                                     const MappedAxis (&axes)[3], int box_rows) {
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (!encode) return cudaErrorInsufficientDriver;
@@ -45,7 +45,8 @@ inline cudaError_t describe_rows(CUtensorMap& map, void* data, int row_bytes,
   cuuint64_t extents[4] = {static_cast<cuuint64_t>(row_bytes)}, strides[3];
   for (int i = 0; i < 3; ++i) {
     extents[i + 1] = axes[i].size;
-    strides[i] = axes[i].size > 1 ? axes[i].stride : row_bytes;  // which may be unaligned
+    // An axis of size 1 may have an unaligned stride, which TMA would refuse.
+    strides[i] = axes[i].size > 1 ? axes[i].stride : row_bytes;
   }
   const cuuint32_t width = row_bytes < 128 ? row_bytes : 128;
   const cuuint32_t box[4] = {width, static_cast<cuuint32_t>(box_rows), 1, 1},

@@ -1,4 +1,4 @@
-// PTX wrappers for a warpgroup's asynchronous products. Only for targets with kHasWarpgroupMma.
+// PTX wrappers for WGMMA, a warpgroup's asynchronous MMA. Only for targets with kHasWarpgroupMma.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace ebbtide::wgmma {
 
 constexpr int kThreads = 128;
 
-// A swizzled matrix in shared memory, whose rows of 64 or 128 bytes run along the summed axis.
+// A K-major swizzled matrix in shared memory, with rows of 64 or 128 bytes.
 template <int RowBytes>
 struct Matrix {
   static constexpr int kTransposed = 0;
@@ -24,8 +24,8 @@ struct Matrix {
   }
 };
 
-// A 16-bit matrix whose rows of 128 swizzled bytes run across the summed axis. Each further 64
-// columns are a block, `BlockBytes` on.
+// An MN-major matrix of 16-bit values, with swizzled rows of 128 bytes. Each further 64 columns are
+// a block of their own, `BlockBytes` after the last.
 template <int BlockBytes>
 struct TransposedMatrix {
   static constexpr int kTransposed = 1;
@@ -36,7 +36,7 @@ struct TransposedMatrix {
   }
 };
 
-// A 16-bit matrix of 16 summed columns, not swizzled: each 8 rows are two dense 8 x 8 matrices.
+// An unswizzled matrix of 16-bit values with K = 16. Each 8 rows are two dense 8 x 8 matrices.
 struct Panel {
   static constexpr int kTransposed = 0;
   uint32_t location;
@@ -47,33 +47,33 @@ struct Panel {
   }
 };
 
-// Before products that use registers which ordinary instructions have touched.
-__device__ inline void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// This must precede WGMMAs whose registers ordinary instructions have touched.
+__device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Keeps the compiler from moving the registers' uses across this point.
 template <int Count>
-__device__ inline void pin(float (&values)[Count]) {
+__device__ inline void fence_operand(float (&values)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int Count>
-__device__ inline void pin(uint32_t (&fragments)[Count][4]) {
+__device__ inline void fence_operand(uint32_t (&fragments)[Count][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * Count; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
 }
 
-// Waits for all but the last `Pending` commits. Those that it waits for write `sums`.
+// Waits for all but the last `Pending` committed groups. `sums` is the accumulator that they write.
 template <int Pending = 0, int Count>
 __device__ inline void wait_for(float (&sums)[Count]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-  pin(sums);
+  fence_operand(sums);
 }
 
-// Ordinary stores to shared memory need this before a barrier, if products read them after it.
-__device__ inline void publish_stores() { ptx::fence_async_proxy(); }
+// A thread that stores to shared memory calls this before the barrier after which WGMMAs read it.
+__device__ inline void fence_shared_stores() { ptx::fence_async_proxy(); }
 
 template <int Registers>
 __device__ inline void raise_registers_to() {
@@ -107,14 +107,14 @@ __device__ inline void lower_registers_to() {
 // d[64 x N] = a[64 x 32] b[N x 32]^T, of e4m3, plus d if `add`. A thread holds N / 2 of the sums,
 // which keep only about 14 bits.
 template <int RowBytes>
-__device__ inline void multiply(float (&d)[64], Matrix<RowBytes> a, Matrix<RowBytes> b, int add) {
+__device__ inline void mma_e4m3(float (&d)[64], Matrix<RowBytes> a, Matrix<RowBytes> b, int add) {
   asm volatile(EBBTIDE_MULTIPLY("%66", "m64n128k32", "{" EBBTIDE_FIRST_64 "}, %64, %65")
                : EBBTIDE_SUMS_32(0), EBBTIDE_SUMS_32(32)
                : "l"(a.descriptor()), "l"(b.descriptor()), "r"(add));
 }
 
 template <int RowBytes>
-__device__ inline void multiply(float (&d)[64], const uint32_t (&a)[4], Matrix<RowBytes> b,
+__device__ inline void mma_e4m3(float (&d)[64], const uint32_t (&a)[4], Matrix<RowBytes> b,
                                 int add) {
   asm volatile(
       EBBTIDE_MULTIPLY("%69", "m64n128k32", "{" EBBTIDE_FIRST_64 "}, {%64, %65, %66, %67}, %68")
@@ -123,7 +123,7 @@ __device__ inline void multiply(float (&d)[64], const uint32_t (&a)[4], Matrix<R
 }
 
 template <int RowBytes>
-__device__ inline void multiply(float (&d)[32], const uint32_t (&a)[4], Matrix<RowBytes> b,
+__device__ inline void mma_e4m3(float (&d)[32], const uint32_t (&a)[4], Matrix<RowBytes> b,
                                 int add) {
   asm volatile(
       EBBTIDE_MULTIPLY("%37", "m64n64k32", "{" EBBTIDE_FIRST_32 "}, {%32, %33, %34, %35}, %36")
@@ -148,7 +148,7 @@ __device__ inline void multiply(float (&d)[32], const uint32_t (&a)[4], Matrix<R
 
 // d[64 x N] = a[64 x 16] b[N x 16]^T, of fp16 or bf16, plus d if `add`.
 template <typename T, int N, typename B>
-__device__ inline void multiply_16(float* d, const uint32_t (&a)[4], B b, int add) {
+__device__ inline void mma_16bit(float* d, const uint32_t (&a)[4], B b, int add) {
   if constexpr (N == 16) {
     EBBTIDE_MULTIPLY_16("m64n16k16", EBBTIDE_FIRST_8, "{%8, %9, %10, %11}, %12", "%13", "%14",
                         EBBTIDE_SUMS_4(0), EBBTIDE_SUMS_4(4));
@@ -166,7 +166,7 @@ __device__ inline void multiply_16(float* d, const uint32_t (&a)[4], B b, int ad
 }
 
 // The same, of bf16, with a in shared memory and N = 64.
-__device__ inline void multiply_bf16(float (&d)[32], Matrix<128> a, Matrix<128> b, int add) {
+__device__ inline void mma_bf16(float (&d)[32], Matrix<128> a, Matrix<128> b, int add) {
   asm volatile(
       "{\n.reg .pred add;\nsetp.ne.b32 add, %34, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" EBBTIDE_FIRST_32

@@ -18,7 +18,9 @@ __device__ inline ConvInput key_input(const Params& p, int key_dim, const Sequen
   const int token = sequence.first_token, within = key & (key_dim - 1);
   return {((is_k ? p.key_heads : 0) + key_head) * key_dim + within,
           is_k ? p.k.at(token, key_head, within) : p.q.at(token, key_head, within),
-          is_k ? +p.k.stride[0] : +p.q.stride[0]};  // as values, so p stays in registers
+          // The unary + copies the strides. Selecting between references would put p in local
+          // memory.
+          is_k ? +p.k.stride[0] : +p.q.stride[0]};
 }
 
 __device__ inline ConvInput value_input(const Params& p, int key_dim, const Sequence& sequence,

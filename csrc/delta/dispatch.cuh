@@ -20,41 +20,41 @@ inline Problem problem_of(const Params& p) {
           p.routing.max_length};
 }
 
-// Returns run.operator()<Tile, Pinned>(), for a Tile of shape tile_shape(..., build).
+// Returns run.operator()<Tile, Specialised>(), for a Tile of shape tile_shape(..., variant).
 template <bool WithOlmo = false, typename Run>
-cudaError_t with_kernel(const Params& p, Build build, Run run) {
-  const auto by_gate = [&]<typename State, int KeyDim, Build Chosen>() {
+cudaError_t with_kernel(const Params& p, Variant variant, Run run) {
+  const auto by_gate = [&]<typename State, int KeyDim, Variant Chosen>() {
     constexpr TileShape kShape = tile_shape(KeyDim, sizeof(State), Chosen);
-    constexpr bool kPinned = Chosen != Build::kGeneral;
+    constexpr bool kSpecialised = Chosen != Variant::kGeneral;
     return p.gates.per_channel
-               ? run.template operator()<Tile<State, KeyDim, true, kShape>, kPinned>()
-               : run.template operator()<Tile<State, KeyDim, false, kShape>, kPinned>();
+               ? run.template operator()<Tile<State, KeyDim, true, kShape>, kSpecialised>()
+               : run.template operator()<Tile<State, KeyDim, false, kShape>, kSpecialised>();
   };
-  const auto by_build = [&]<typename State>() {
-    if (build == Build::kLatency) {
-      return by_gate.template operator()<State, kPinnedHeadDim, Build::kLatency>();
+  const auto by_variant = [&]<typename State>() {
+    if (variant == Variant::kLatency) {
+      return by_gate.template operator()<State, kSpecialisedHeadDim, Variant::kLatency>();
     }
-    if (build == Build::kThroughput) {
-      return by_gate.template operator()<State, kPinnedHeadDim, Build::kThroughput>();
+    if (variant == Variant::kThroughput) {
+      return by_gate.template operator()<State, kSpecialisedHeadDim, Variant::kThroughput>();
     }
     if constexpr (WithOlmo) {
       if (p.key_dim == kOlmoKeyDim)
-        return by_gate.template operator()<State, kOlmoKeyDim, Build::kGeneral>();
+        return by_gate.template operator()<State, kOlmoKeyDim, Variant::kGeneral>();
     }
     switch (p.key_dim) {
       case 16:
-        return by_gate.template operator()<State, 16, Build::kGeneral>();
+        return by_gate.template operator()<State, 16, Variant::kGeneral>();
       case 32:
-        return by_gate.template operator()<State, 32, Build::kGeneral>();
+        return by_gate.template operator()<State, 32, Variant::kGeneral>();
       case 64:
-        return by_gate.template operator()<State, 64, Build::kGeneral>();
+        return by_gate.template operator()<State, 64, Variant::kGeneral>();
       case 128:
-        return by_gate.template operator()<State, 128, Build::kGeneral>();
+        return by_gate.template operator()<State, 128, Variant::kGeneral>();
       default:
         return cudaErrorInvalidValue;
     }
   };
-  return with_float_type(p.state.dtype, by_build);
+  return with_float_type(p.state.dtype, by_variant);
 }
 
 }  // namespace ebbtide::delta

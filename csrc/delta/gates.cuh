@@ -46,11 +46,11 @@ __device__ inline float gate_of(const Norm& norm, float z) {
   return norm.sigmoid_gate ? Sigmoid(z) : silu<Sigmoid>(z);
 }
 
-// Where a row's squares overflow, the norm takes them again of its values times this.
+// If a row's sum of squares overflows, the norm recomputes it from the values times this factor.
 constexpr float kNormShrink = 0x1p-70f;
 
-// What the RMS norm multiplies a lane's row of `size` by. A whole warp calls sum_squares(unit) for
-// the sum of the squares of its values times `unit`.
+// The RMS norm's factor for the lane's row of `size` values. The whole warp must call this.
+// sum_squares(unit) gives the sum of the squares of the row's values times `unit`.
 template <typename SumSquares>
 __device__ inline float norm_factor(const Norm& norm, int size, SumSquares sum_squares) {
   const float factor = rsqrtf(__fdividef(sum_squares(1.f), size) + norm.eps);
@@ -60,7 +60,7 @@ __device__ inline float norm_factor(const Norm& norm, int size, SumSquares sum_s
   return factor == 0 ? kNormShrink * shrunk : factor;
 }
 
-// NaN where the sum has overflowed, since zeros would pass for a result.
+// The L2 norm's factor. It is NaN if the sum overflowed, since zeros would pass for a result.
 __device__ inline float inverse_length(float squares) {
   return fmaf(0.f, squares, rsqrtf(squares + kL2Epsilon));
 }

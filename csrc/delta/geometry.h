@@ -12,36 +12,38 @@ namespace ebbtide::delta {
 
 constexpr int kMinHeadDim = 16;
 constexpr int kMaxHeadDim = 128;
-// The recurrent kernel alone also takes these, which are OLMo Hybrid's.
+// OLMo Hybrid's head sizes, which only the recurrent kernel takes.
 constexpr int kOlmoKeyDim = 96;
 constexpr int kOlmoValueDim = 192;
 constexpr int kMaxWarps = 8;
 // Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
 constexpr int kStagedTokens = 16;
-// An item is one token of one value head. A fused-step CTA with more than fit works in rounds.
+// An item is one token of one value head. A fused-step CTA with more items than this works through
+// its heads in several rounds.
 constexpr int kStagedItems = kStagedTokens;
 
 // The columns that a warp holds in registers.
 struct TileShape {
-  int segments;    // the warp splits into this many lane groups, each reducing its own columns
-  int depth;       // columns in each segment; they share the loads of q and k
+  int subwarps;    // the warp splits into this many lane groups, each reducing its own columns
+  int depth;       // columns in each subwarp; they share the loads of q and k
   int load_bytes;  // width of a state access
 
-  EBBTIDE_HOST_DEVICE constexpr int columns() const { return segments * depth; }
-  EBBTIDE_HOST_DEVICE constexpr int lanes() const { return kWarpSize / segments; }
+  EBBTIDE_HOST_DEVICE constexpr int columns() const { return subwarps * depth; }
+  EBBTIDE_HOST_DEVICE constexpr int lanes() const { return kWarpSize / subwarps; }
 };
 
-// The general build takes any arguments. The others are pinned to the common case: one for small
-// batches, which wait on a chain of latencies, and one for large ones, which wait on memory.
-enum class Build { kGeneral, kLatency, kThroughput };
+// The general kernel takes any arguments. The other two are specialised for released models'
+// layout: one for small batches, which are latency-bound, and one for large ones, which are
+// bandwidth-bound.
+enum class Variant { kGeneral, kLatency, kThroughput };
 
-// docs/kernels.md has the measurements behind the choices in this file.
-constexpr TileShape tile_shape(int key_dim, int state_bytes, Build build) {
+// docs/design/kernels.md has the reasons for the choices in this file.
+constexpr TileShape tile_shape(int key_dim, int state_bytes, Variant variant) {
   constexpr int kLoadBytes = 16;
-  const int columns = build == Build::kLatency ? 4 : 8;
+  const int columns = variant == Variant::kLatency ? 4 : 8;
   const int most_lanes = state_bytes == 4 && columns == 8 ? 16 : 8;
-  const int segments = kWarpSize / std::gcd(most_lanes, key_dim * state_bytes / kLoadBytes);
-  return {segments, std::max(1, columns / segments), kLoadBytes};
+  const int subwarps = kWarpSize / std::gcd(most_lanes, key_dim * state_bytes / kLoadBytes);
+  return {subwarps, std::max(1, columns / subwarps), kLoadBytes};
 }
 
 struct Problem {
@@ -60,19 +62,20 @@ struct Problem {
   }
 };
 
-constexpr Build build_for(const Problem& problem, bool common_case, const Device& device) {
-  if (!common_case) return Build::kGeneral;
-  return problem.small_for(device) ? Build::kLatency : Build::kThroughput;
+constexpr Variant variant_for(const Problem& problem, bool specialisable, const Device& device) {
+  if (!specialisable) return Variant::kGeneral;
+  return problem.small_for(device) ? Variant::kLatency : Variant::kThroughput;
 }
 
-// Recurrent kernel: a CTA stays within one head. CTAs are wide where that shares the staging of
-// several tokens, or keeps a small batch within two CTAs to an SM. They narrow while half of the
-// SMs would be idle.
+// The warps in a CTA of the recurrent kernel, which stays within one head. CTAs are large where
+// that shares the staging of several tokens, or keeps a small batch within two CTAs to an SM. They
+// shrink while half of the SMs would be idle.
 constexpr int recurrent_warps(const Problem& problem, TileShape tile, const Device& device) {
   const int tiles_per_head = problem.value_dim / tile.columns();
   const long tiles = problem.heads() * tiles_per_head;
-  const bool crowded = problem.small_for(device) && tiles > kMaxWarps * device.multiprocessors;
-  const bool wide = problem.multi_token || crowded;
+  const bool too_many_ctas =
+      problem.small_for(device) && tiles > kMaxWarps * device.multiprocessors;
+  const bool wide = problem.multi_token || too_many_ctas;
   int warps = std::gcd(wide ? kMaxWarps : kMaxWarps / 2, tiles_per_head);
   while (warps > 2 && tiles / warps * 2 <= device.multiprocessors) warps /= 2;
   return warps;
@@ -106,18 +109,21 @@ constexpr StepPlan step_plan_with(const Problem& problem, int cluster) {
 }
 
 constexpr long wanted_cluster(const Problem& problem, const Device& device) {
-  const long teams = long{problem.sequences} * problem.key_heads;
+  const long clusters = long{problem.sequences} * problem.key_heads;
   const int sms = device.multiprocessors;
-  const bool wide_state = problem.state_bytes == 4;
+  const bool fp32_state = problem.state_bytes == 4;
   if (problem.small_for(device)) {
-    // Spread over the SMs. For one token of fp32, the exchange soon costs more than it saves.
-    const long most = 2 * sms / teams, enough = std::max<long>(2 * problem.group, sms / 2 / teams);
-    return wide_state && !problem.multi_token ? std::min(most, enough) : most;
+    // A small batch is spread over the SMs. For one token with an fp32 state, the exchange within a
+    // cluster soon costs more than it saves.
+    const long most = 2 * sms / clusters,
+               enough = std::max<long>(2 * problem.group, sms / 2 / clusters);
+    return fp32_state && !problem.multi_token ? std::min(most, enough) : most;
   }
   // Short-lived CTAs sweep memory in order, which DRAM serves fastest, so each takes one head. It
-  // takes half of one where the stores are many, and up to three where a head is little work.
-  if (wide_state && problem.multi_token && problem.heads() >= 5 * sms) return 2 * problem.group;
-  if (!wide_state && !problem.multi_token && 2 * teams >= 3 * sms) {
+  // takes half a head in a large fp32 verify, which stores many states, and up to three heads in a
+  // 16-bit decode, where a head is little work.
+  if (fp32_state && problem.multi_token && problem.heads() >= 5 * sms) return 2 * problem.group;
+  if (!fp32_state && !problem.multi_token && 2 * clusters >= 3 * sms) {
     return ceil_div(problem.group, 3);
   }
   return problem.group;
@@ -132,26 +138,27 @@ constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Devic
 // Deferred step: one cluster serves one key head of one sequence, whole value heads to each CTA.
 constexpr int kShortStep = 4;  // tokens
 
-// What a build stages at once. The general build takes any arguments, a head at a time in rounds.
+// What one variant of the deferred kernel stages at once. The general one takes any arguments, and
+// works through its heads one round each.
 struct DeferredShape {
   int heads;
   int tokens;
-  bool pinned;
+  bool specialised;
 
-  // Few tokens leave room in shared memory for the state to wait in.
+  // Whether the state is bulk-copied to shared memory, where only a short step leaves room for it.
   EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }
 };
 
 struct DeferredPlan {
   int cluster;
-  int heads;  // of a CTA
+  int heads;  // value heads of each CTA
   int key_share;
   bool early_prefetch;
 };
 
 // Staging takes about as long as a head's arithmetic, so a batch that fills the GPU shares it among
-// several heads. Every CTA must have keys to send, which also tells its peers that it has read the
-// log.
+// several heads. Every CTA of a cluster must have channels of q | k to send, since that message
+// also tells its peers that it has read the log.
 constexpr DeferredPlan deferred_plan(const Problem& problem, int heads_at_once,
                                      const Device& device) {
   const bool fills_gpu = 2 * problem.heads() > 3 * device.multiprocessors;
@@ -162,7 +169,7 @@ constexpr DeferredPlan deferred_plan(const Problem& problem, int heads_at_once,
       (cluster - 1) * key_share(problem, cluster) >= 2 * problem.key_dim) {
     cluster = 1;
   }
-  // State that is asked for ahead of the inputs delays them, which pays only over many waves.
+  // Prefetching the state ahead of the inputs delays them, which pays only over many waves of CTAs.
   const bool many_waves = problem.heads() >= 16 * device.multiprocessors;
   return {cluster, problem.group / cluster, key_share(problem, cluster), many_waves};
 }

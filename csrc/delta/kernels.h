@@ -11,16 +11,18 @@ namespace ebbtide::delta {
 cudaError_t run_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
                           const Device& device, cudaStream_t stream);
 
-// A sum of fp16 inputs can leave fp16's range.
+// The dtype of the prefill conv's output. It is never fp16, which a sum of fp16 inputs can
+// overflow.
 constexpr DType convolved_type(DType inputs) {
   return inputs == DType::kBFloat16 ? inputs : DType::kFloat32;
 }
 
-// To a dense [tokens, channels] of convolved_type(), and updates the conv's histories.
+// Writes the conv's output to `out`, a dense [tokens, channels] of convolved_type(), and updates
+// the conv state.
 cudaError_t run_prompt_conv(const Params& p, const Prefill& prefill, const Conv& conv, void* out,
                             const Device& device, cudaStream_t stream);
 
-// From `input`, which is laid out as v and is fp32, or bf16 if q is, to the output.
+// Writes the gated norm of `input` to p.out. `input` is laid out as v, in fp32, or in bf16 if q is.
 cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& norm,
                             const Device& device, cudaStream_t stream);
 

@@ -1,4 +1,4 @@
-// Arguments of the delta-rule kernels. docs/ops.md gives their meaning.
+// Arguments of the delta-rule kernels. docs/reference/ops.md gives their meaning.
 #pragma once
 
 #include "common/step.h"
@@ -43,8 +43,8 @@ struct Scratch {
   View<3> states;  // [row, token, value head], laid out as the pool's
   View<1> rows;    // [sequence]; without it, sequence n uses row n
   int row_count;
-  // In place of the states, the fp32 terms of S = exp(log decay) S + update key'. Each is
-  // [row, token, value head], and all but the last have dense channels.
+  // These may be stored in place of the states: the fp32 terms of S = exp(log decay) S + update
+  // key'. Each is [row, token, value head], and all but the last have dense channels.
   View<3> updates, keys, log_decays;
 };
 
@@ -53,7 +53,7 @@ struct Prefill {
   View<1> has_initial_state;   // of bools; a sequence without one starts from zeros
   View<1> checkpoint_offsets;  // the tokens before its checkpoint
   View<1> checkpoint_slots;
-  // Both kernels run: the chunked one for the long prompts, and the recurrent one for the others.
+  // If set, the chunked kernel takes the long prompts and the recurrent one takes the others.
   bool splits_by_length;
 };
 

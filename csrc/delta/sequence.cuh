@@ -1,4 +1,4 @@
-// Where a sequence's states go, and what one that is not run puts out.
+// Where a sequence's states are stored, and the output of a sequence that is skipped.
 #pragma once
 
 #include "common/sequence.cuh"

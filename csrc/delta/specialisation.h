@@ -1,4 +1,5 @@
-// The argument layout of released models: bf16, heads of 128, dense channels, a conv of width 4.
+// The layout that delta-rule kernels are specialised for, which is that of released models: bf16,
+// heads of 128, dense channels and a conv of width 4.
 #pragma once
 
 #include "common/specialisation.h"
@@ -7,13 +8,13 @@
 
 namespace ebbtide::delta {
 
-constexpr int kPinnedHeadDim = 128;
+constexpr int kSpecialisedHeadDim = 128;
 
-// Calls visit(field, constant) for each pinned field.
+// Calls visit(field, constant) for each field that a specialised kernel fixes.
 template <typename Visit, typename P>
-EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
-  visit(p.key_dim, kPinnedHeadDim);
-  visit(p.value_dim, kPinnedHeadDim);
+EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p) {
+  visit(p.key_dim, kSpecialisedHeadDim);
+  visit(p.value_dim, kSpecialisedHeadDim);
   visit(p.q.dtype, DType::kBFloat16);
   visit(p.q.stride[2], 2);
   visit(p.k.stride[2], 2);
@@ -24,8 +25,8 @@ EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
 }
 
 template <typename Visit, typename P, typename C, typename N>
-EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv, N& norm) {
-  visit_common_case(visit, p);
+EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p, C& conv, N& norm) {
+  visit_specialised_fields(visit, p);
   const bool per_channel = p.gates.per_channel;
   const int weight_bytes = per_channel ? 4 : 2;  // KDA models keep their conv weights in fp32
   visit(conv.width, kMaxConvWidth);

@@ -16,7 +16,7 @@ class GateChannel : public GateInputs {
   }
 };
 
-// Four columns of what multiplies a normalised output: the norm's weight and the activated z.
+// What four columns of a normalised output are multiplied by: the weight and the activated z.
 class OutGate {
  public:
   __device__ void fetch(const Params& p, const Norm& norm, const char* z, int column) {
@@ -35,7 +35,7 @@ class OutGate {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float gate = gate_of(norm, z_[i].value(p.q.dtype));
-      gates[i] = scale * weight_[i].here().value(norm.weight.dtype) * gate;
+      gates[i] = scale * weight_[i].opaque().value(norm.weight.dtype) * gate;
     }
     return {gates[0], gates[1], gates[2], gates[3]};
   }
@@ -45,7 +45,7 @@ class OutGate {
   float out_scale_ = 1.f;
 };
 
-// A warp normalises, gates and writes a head's output, a lane its four columns from `out` on.
+// A warp normalises, gates and writes a head's output. Each lane writes four columns from `out` on.
 __device__ inline void write_normed(char* out, const Params& p, const Norm& norm,
                                     const float* values, float4 gate) {
   const int lane = threadIdx.x % kWarpSize;
@@ -53,7 +53,7 @@ __device__ inline void write_normed(char* out, const Params& p, const Norm& norm
   const float4 o = inside ? reinterpret_cast<const float4*>(values)[lane] : float4{};
   const float r = norm_factor(norm, p.value_dim, [&](float unit) {
     const float4 scaled = times(o, {unit, unit, unit, unit});
-    return segment_sum(dot(scaled, scaled));
+    return warp_reduce_sum(dot(scaled, scaled));
   });
   if (!inside) return;
   store_outputs(out, p.out.stride[3], p.out.dtype,
@@ -68,7 +68,8 @@ struct KeySums {
 
   template <int KeyDim>
   __device__ void stage(TokenKeys<KeyDim>& keys, const Params& p) const {
-    const float q_norm = segment_sum(qq), k_norm = segment_sum(kk), q_dot_k = segment_sum(qk);
+    const float q_norm = warp_reduce_sum(qq), k_norm = warp_reduce_sum(kk),
+                q_dot_k = warp_reduce_sum(qk);
     if (threadIdx.x % kWarpSize != 0) return;
     keys.q_scale = q_scale_of(p, q_norm);
     keys.k_scale = k_scale_of(p, k_norm);

@@ -36,7 +36,7 @@ class Tile {
   using Gates = TokenGates<kGateChannels>;
 
  private:
-  static constexpr int kSegments = Shape.segments;
+  static constexpr int kSubwarps = Shape.subwarps;
   static constexpr int kDepth = Shape.depth;
   static constexpr int kLanes = Shape.lanes();
   static constexpr int kLoadBytes = Shape.load_bytes;
@@ -51,7 +51,7 @@ class Tile {
   static_assert(kDepth <= kLanes, "each column needs a lane to report its output");
 
  public:
-  // Where a key channel is staged. In this order a segment reads q and k as consecutive float4s,
+  // Where a key channel is staged. In this order a subwarp reads q and k as consecutive float4s,
   // free of bank conflicts, whatever the width of the state's loads.
   __device__ static int position_of(unsigned channel) {
     const unsigned lane = channel / kVector % kLanes;
@@ -59,9 +59,9 @@ class Tile {
     return (value / 4 * kLanes + lane) * 4 + value % 4;
   }
 
-  // The column whose output step() returns to this lane, if it is one that reports().
-  __device__ static int reported_column() { return lane() * kSegments + segment(); }
-  __device__ static bool reports() { return lane() < kDepth; }
+  // The column whose output step() returns to this lane, if the lane has_output().
+  __device__ static int output_column() { return lane() * kSubwarps + subwarp(); }
+  __device__ static bool has_output() { return lane() < kDepth; }
 
   // Starts the loads, which stay in flight until widen_fetched(). The raw words wait in the state's
   // own registers. `columns` is the address of the tile's first column, here and in store().
@@ -71,7 +71,7 @@ class Tile {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         uint32_t words[kWords];
-        ptx::load_once(words, columns + lane_offset() + load_offset(d, i));
+        ptx::load_streaming(words, columns + lane_offset() + load_offset(d, i));
 #pragma unroll
         for (int w = 0; w < kWords; ++w) state_[d][i * kWords + w] = __uint_as_float(words[w]);
       }
@@ -113,7 +113,7 @@ class Tile {
 
   // One token: S = decay * S; u = beta * (v - S k); S += u k'; o = S q.
   // o is formed as (decay * S) q + u (k . q), so that both reductions run side by side.
-  // `v` points at the tile's first column. `u` takes that of the reported one.
+  // `v` points at the tile's first column. `u`, if given, receives the update of output_column().
   __device__ float step(const Keys& keys, const Gates& gates, const float* v, float* u = nullptr) {
     if constexpr (PerChannel) decay_channels(gates.decay);
     const float decay = PerChannel ? 1.f : gates.decay[0];
@@ -124,18 +124,18 @@ class Tile {
     float along_k[kDepth], along_q[kDepth];
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      along_k[d] = decay * segment_sum<kLanes>(dot(state_[d], k));
-      along_q[d] = decay * segment_sum<kLanes>(dot(state_[d], q));
+      along_k[d] = decay * warp_reduce_sum<kLanes>(dot(state_[d], k));
+      along_q[d] = decay * warp_reduce_sum<kLanes>(dot(state_[d], q));
     }
 
     float output = 0.f;
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      const float error = v[d * kSegments + segment()] - keys.k_scale * along_k[d];
+      const float error = v[d * kSubwarps + subwarp()] - keys.k_scale * along_k[d];
       const float update = gates.beta * keys.k_scale * error;
 #pragma unroll
       for (int i = 0; i < kValues; ++i) state_[d][i] = fmaf(update, k[i], decay * state_[d][i]);
-      // Lane d keeps column d. With ==, nvcc indexes an array in local memory.
+      // Lane d ends with column d's output. With ==, nvcc would index an array in local memory.
       if (lane() >= d) output = fmaf(update, keys.q_dot_k, along_q[d]);
       if (u && lane() >= d) *u = gates.beta * error;
     }
@@ -144,10 +144,10 @@ class Tile {
 
  private:
   __device__ static int lane() { return threadIdx.x % kLanes; }
-  __device__ static int segment() { return threadIdx.x % kWarpSize / kLanes; }
-  __device__ static int lane_offset() { return segment() * kColumnBytes + lane() * kLoadBytes; }
+  __device__ static int subwarp() { return threadIdx.x % kWarpSize / kLanes; }
+  __device__ static int lane_offset() { return subwarp() * kColumnBytes + lane() * kLoadBytes; }
   __device__ static constexpr int load_offset(int d, int i) {
-    return d * kSegments * kColumnBytes + i * kLanes * kLoadBytes;
+    return d * kSubwarps * kColumnBytes + i * kLanes * kLoadBytes;
   }
 
   __device__ static void read_staged(float (&values)[kValues], const float* staged) {
@@ -158,8 +158,9 @@ class Tile {
     }
   }
 
-  // fp32 tiles have 8 or 16 lanes to a column. Eight sum their even and odd loads apart, as sixteen
-  // do, so a sequence gets the same bits whichever shape its batch selects.
+  // An fp32 tile has 8 or 16 lanes to a column. With 8, a lane sums its even and odd loads
+  // separately, as two of 16 lanes would, so a sequence gets the same bits whichever shape its
+  // batch selects.
   __device__ static float dot(const float (&a)[kValues], const float (&b)[kValues]) {
     constexpr int kChains = kLanes < 16 && kLoads > 1 ? 2 : 1;
     float sums[kChains] = {};

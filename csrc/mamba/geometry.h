@@ -1,6 +1,6 @@
 // How Mamba-2 work is cut into warps and CTAs. Plain C++, shared by host and kernel.
 //
-// docs/kernels.md has the reasons behind the choices in this file.
+// docs/design/kernels.md has the reasons behind the choices in this file.
 #pragma once
 
 #include <algorithm>
@@ -15,15 +15,15 @@ constexpr int kUsualStateSize = 128;
 constexpr int kMaxStateSize = 256;
 constexpr int kPassTokens = 4;  // tokens that are staged at once
 constexpr int kMaxWarps = 8;
-constexpr int kComputeWarps = 4;  // of the horizontal kernel
+constexpr int kComputeWarps = 4;  // in a CTA of the horizontal kernel
 
 enum class Algorithm : int { kSimple, kVertical, kHorizontal };
 
 // The rows of a head's state that a warp holds in registers.
 struct TileShape {
   int width;  // dstate, padded
-  int lanes;  // that share a row
-  int depth;  // rows that they hold; these share the loads of B and C
+  int lanes;  // lanes that share a row
+  int depth;  // rows that those lanes hold; they share the loads of B and C
 
   EBBTIDE_HOST_DEVICE constexpr int rows() const { return kWarpSize / lanes * depth; }
 };
@@ -32,7 +32,7 @@ EBBTIDE_HOST_DEVICE constexpr int width_for(int dstate) {
   return dstate <= kUsualStateSize ? kUsualStateSize : kMaxStateSize;
 }
 
-// A lane holds 32 values. All builds of an algorithm have the same tile, so that the order of a
+// A lane holds 32 values. All variants of an algorithm have the same tile, so that the order of a
 // row's sums doesn't depend on the batch.
 EBBTIDE_HOST_DEVICE constexpr TileShape tile_shape(Algorithm algorithm, int width) {
   const int lanes = algorithm == Algorithm::kVertical ? kWarpSize
@@ -53,8 +53,8 @@ struct Problem {
   constexpr long heads() const { return long{sequences} * sizes.groups * sizes.group_heads; }
 };
 
-// Simple and vertical: a CTA stays within one head, which is split evenly. CTAs are wide where that
-// shares the staging of several tokens.
+// The plan of the simple and vertical kernels. A CTA stays within one head, which is split evenly.
+// CTAs are large where that shares the staging of several tokens.
 struct UpdatePlan {
   int parts;  // CTAs to a head
   int warps;
@@ -77,29 +77,31 @@ constexpr UpdatePlan direct_plan(const Sizes& sizes, int tokens) {
   return {tiles / warps, warps};
 }
 
-// Deferred step: a CTA takes whole heads of one group, and its warps take turns at their tiles.
+// Deferred step: a CTA takes whole heads of one group, and its warps take their tiles round-robin.
 constexpr int kShortStep = 4;  // tokens
 
-// What a build stages at once.
+// What one variant of the deferred kernel stages at once.
 struct DeferredShape {
   int tokens;
-  int dstate;  // at most, or exactly if pinned
-  int rows;    // of all the CTA's heads
-  bool pinned;
+  int dstate;  // the most, or in a specialised kernel the only value
+  int rows;    // state rows, over all the CTA's heads
+  bool specialised;
 
-  // Few tokens leave room in shared memory for the state to wait in.
-  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return pinned && tokens <= kShortStep; }
+  // Whether the state is bulk-copied to shared memory, where only a short step leaves room for it.
+  EBBTIDE_HOST_DEVICE constexpr bool buffered() const {
+    return specialised && tokens <= kShortStep;
+  }
 };
 
-constexpr DeferredShape usual_step(int dstate) {
+constexpr DeferredShape specialised_shape(int dstate) {
   return {kShortStep, dstate, dstate <= kUsualStateSize ? 512 : 256, true};
 }
 
-constexpr DeferredShape kAnyStep{log::kMaxEntries, kMaxStateSize, 256, false};
+constexpr DeferredShape kGeneralShape{log::kMaxEntries, kMaxStateSize, 256, false};
 
 struct DeferredPlan {
   int parts;  // CTAs to a group
-  int heads;  // of each but the last
+  int heads;  // heads of each CTA but the last
 };
 
 constexpr DeferredPlan deferred_plan_with(const Sizes& sizes, int most_heads) {
@@ -107,8 +109,9 @@ constexpr DeferredPlan deferred_plan_with(const Sizes& sizes, int most_heads) {
   return {parts, ceil_div(sizes.group_heads, parts)};
 }
 
-// More heads share the staging of B and C, so a CTA takes as many as it can, or as fill the GPU
-// once. Past kMostBufferedBytes of state, the longer wait for the last CTAs costs more.
+// A CTA's heads share the staging of B and C, so it takes as many as fit, but no more than leaves
+// one full wave of CTAs. Past this much state to a CTA, the last wave's tail costs more than that
+// saves.
 constexpr int kMostBufferedBytes = 160 << 10;
 
 constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape, int state_bytes,

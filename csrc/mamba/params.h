@@ -1,4 +1,4 @@
-// Arguments of the Mamba-2 kernels. docs/mamba.md gives their meaning.
+// Arguments of the Mamba-2 kernels. docs/reference/ops.md gives their meaning.
 //
 // Head h reads B and C of group h / group_heads. Its state is a dense [dim, dstate] matrix.
 #pragma once
@@ -14,7 +14,7 @@ struct Sizes {
   int dstate;
 };
 
-// Divides numbers below 2^16 by one that is too, without the long sequence of a division.
+// Divides by multiplying with a reciprocal. The dividend and the divisor must be below 2^16.
 struct Divisor {
   uint64_t reciprocal;
 
@@ -54,7 +54,7 @@ struct UpdateRouting {
   bool slot_per_token;
 };
 
-// selective_state_update. Ragged inputs have stride 0 along the sequence.
+// The arguments of selective_state_update. Ragged inputs have stride 0 along the sequence.
 struct Update {
   UpdateRouting routing;
   Sizes sizes;
@@ -68,7 +68,7 @@ struct Update {
   Rounding rounding;
 };
 
-// The deferred step. The conv's channels are ordered x | B | C.
+// The arguments of the deferred step. The conv's channels are ordered x | B | C.
 struct Step {
   Routing routing;
   Sizes sizes;

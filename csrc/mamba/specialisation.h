@@ -1,5 +1,6 @@
-// The argument layout of released models: bf16, dense channels, scalars that are the same for a
-// whole head, and int32 indices. A pinned build also fixes dstate.
+// The layout that Mamba-2 kernels are specialised for, which is that of released models: bf16,
+// dense channels, scalars that are the same for a whole head, and int32 indices. A specialised
+// kernel also fixes dstate.
 #pragma once
 
 #include "common/specialisation.h"
@@ -7,9 +8,9 @@
 
 namespace ebbtide::mamba {
 
-// Returns run.operator()<DState>() for a dstate that has pinned builds, and otherwise other().
+// Returns run.operator()<DState>() for a dstate that has specialised kernels, or else other().
 template <typename Run, typename Other>
-auto with_pinned_dstate(int dstate, Run run, Other other) {
+auto with_specialised_dstate(int dstate, Run run, Other other) {
   switch (dstate) {
     case 64:
       return run.template operator()<64>();
@@ -24,9 +25,9 @@ auto with_pinned_dstate(int dstate, Run run, Other other) {
   }
 }
 
-// Each calls visit(field, constant) for every pinned field. This one is for an Update.
+// Calls visit(field, constant) for each field of an Update that a specialised kernel fixes.
 template <typename Visit, typename P>
-EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
+EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p) {
   visit(p.x.dtype, DType::kBFloat16);
   visit(p.b.dtype, DType::kBFloat16);
   visit(p.c.dtype, DType::kBFloat16);
@@ -53,9 +54,9 @@ EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p) {
   visit(p.routing.snapshot_rows.dtype, DType::kInt32);
 }
 
-// And this one for a Step.
+// The same for a Step and its conv.
 template <typename Visit, typename P, typename C>
-EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv) {
+EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p, C& conv) {
   visit(p.x.dtype, DType::kBFloat16);
   visit(p.x.stride[2], 2);
   visit(p.b.stride[2], 2);
@@ -68,22 +69,23 @@ EBBTIDE_HOST_DEVICE void visit_common_case(Visit visit, P& p, C& conv) {
   visit(conv.state.dtype, DType::kBFloat16);
 }
 
-// One token a sequence, which a build may pin as well.
+// The further fields that a kernel for one token a sequence fixes.
 template <typename Visit, typename P>
-EBBTIDE_HOST_DEVICE void visit_plain_decode(Visit visit, P& p) {
+EBBTIDE_HOST_DEVICE void visit_single_token_fields(Visit visit, P& p) {
   visit(p.routing.tokens, 1);
   visit(p.routing.max_length, 1);
   visit(p.routing.cu_seqlens.data, nullptr);
   visit(p.routing.num_accepted.data, nullptr);
 }
 
-EBBTIDE_HOST_DEVICE inline void pin_plain_decode(Update& p) {
-  visit_plain_decode([](auto& field, auto constant) { field = constant; }, p);
+EBBTIDE_HOST_DEVICE inline void specialise_single_token(Update& p) {
+  visit_single_token_fields([](auto& field, auto constant) { field = constant; }, p);
 }
 
-EBBTIDE_HOST_DEVICE inline bool is_plain_decode(const Update& p) {
+EBBTIDE_HOST_DEVICE inline bool is_single_token(const Update& p) {
   bool same = true;
-  visit_plain_decode([&](const auto& field, auto constant) { same &= field == constant; }, p);
+  visit_single_token_fields([&](const auto& field, auto constant) { same &= field == constant; },
+                            p);
   return same;
 }
 

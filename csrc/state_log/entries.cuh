@@ -14,7 +14,8 @@ __device__ inline int row_of(const Rows& rows, int sequence) {
   return row >= 0 && row < rows.count ? row : kNoRow;
 }
 
-// A cursor is found through its row. Asking for them all saves a small batch a trip to DRAM.
+// A cursor's load depends on the load of its row. Prefetching all cursors saves a small batch that
+// second trip to DRAM.
 __device__ inline void prefetch_cursors(const Rows& rows) {
   constexpr int kCursorsPerLine = 128 / sizeof(Cursor);
   if (blockIdx.y + blockIdx.z == 0 && threadIdx.x * kCursorsPerLine < rows.count) {
@@ -26,14 +27,14 @@ __device__ inline int length_within(int length, const Log& log) {
   return min(max(length, 0), log.capacity);
 }
 
-// One thread of a layer's step.
+// Records a step's entries as pending. One thread of each layer's step calls this for a sequence.
 __device__ inline void record_step(const Log& log, int row, int tokens, bool wrote_back) {
   Cursor::Pending& pending = log.rows.cursors[row].pending;
   pending.count = tokens;
-  if (wrote_back) ptx::raise_to(&pending.folded_layers, log.layer + 1);
+  if (wrote_back) ptx::atomic_max(&pending.folded_layers, log.layer + 1);
 }
 
-// The entries of one value head in one row. A whole log has fewer than 2^31.
+// The entries of one value head in one row. A whole log has fewer than 2^31, so indices are 32-bit.
 class HeadLog {
  public:
   __device__ HeadLog(const Log& log, const Heads& heads, int row, int key_head, int member)
@@ -61,12 +62,13 @@ class HeadLog {
   const unsigned first_key_, first_;
 };
 
-// fp16 vectors in shared memory, zero past the last entry. Padding spreads a quad over the banks.
+// A head's logged keys or updates in shared memory, as fp16 and zero past the last entry. The
+// padding spreads a quad's reads over the banks.
 struct alignas(16) StagedVectors {
   uint16_t entries[kMaxEntries][kBlockChannels + 8];
 
-  // All threads start copying `count` vectors of `size`, to be followed by a wait and a barrier.
-  // Of a longer vector they take the block from `first` on.
+  // All threads start copying `count` vectors of `size`. wait_for_copies() and a barrier must
+  // follow. Of a vector longer than kBlockChannels, they copy the block from `first` on.
   __device__ void copy(const uint16_t* vectors, int size, int count, int first = 0) {
     const unsigned index = first + own_index();
     const bool wanted = static_cast<int>(own_entry()) < count && index < size;
@@ -85,32 +87,33 @@ struct alignas(16) StagedVectors {
     return __half22float2(reinterpret_cast<const __half2&>(entries[entry][index]));
   }
 
-  // Chunk i of the keys, read as a tile with an entry for each column.
-  __device__ Chunk key_chunk(int i) const {
-    Chunk chunk;
+  // Fragment i of the keys, read as a tile with an entry for each column.
+  __device__ Fragment key_fragment(int i) const {
+    Fragment fragment;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-      const uint16_t* key = entries[2 * quad() + e] + i * kChunkChannels;
+      const uint16_t* key = entries[2 * quad() + e] + i * kFragmentChannels;
       const uint2 four = reinterpret_cast<const uint2*>(key)[quad_lane()];
-      unpack<__half>(four.x, chunk.values[e]), unpack<__half>(four.y, chunk.values[e] + 2);
+      unpack<__half>(four.x, fragment.values[e]), unpack<__half>(four.y, fragment.values[e] + 2);
     }
-    return chunk;
+    return fragment;
   }
 
-  // The updates of a warp's tile, read as a chunk with an entry for each channel.
-  __device__ Chunk update_chunk(int warp) const {
-    Chunk chunk;
+  // The updates of a warp's tile, read as a fragment with an entry for each channel.
+  __device__ Fragment update_fragment(int warp) const {
+    Fragment fragment;
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       const float2 columns = pair(4 * quad_lane() + e, warp * kTileColumns + quad_column());
-      chunk.values[0][e] = columns.x, chunk.values[1][e] = columns.y;
+      fragment.values[0][e] = columns.x, fragment.values[1][e] = columns.y;
     }
-    return chunk;
+    return fragment;
   }
 };
 
-// An entry counts with its scale times the decays of the entries after it. Only products are taken,
-// so a decay that underflows does no harm.
+// What the checkpoint and each entry are multiplied by in the current state. An entry's weight is
+// its scale times the decays of the entries after it. Decays are never divided by, so one that
+// underflows does no harm.
 template <bool PerChannel>
 struct Weights;
 
@@ -119,8 +122,8 @@ struct alignas(16) Weights<false> {
   float entries[kMaxEntries];
   float checkpoint;
 
-  // One warp, a lane to each entry.
-  class Weigher {
+  // One warp computes the weights, with a lane for each entry.
+  class WeightLoader {
    public:
     __device__ void fetch(const HeadLog& log, int count) {
       if (lane() >= count) return;
@@ -151,8 +154,8 @@ struct alignas(16) Weights<true> {
   float entries[kMaxEntries][kBlockChannels + 4];
   float checkpoint[kBlockChannels];
 
-  // One warp, a lane to every four channels.
-  class Weigher {
+  // One warp computes the weights, with a lane for every four channels.
+  class WeightLoader {
    public:
     __device__ void fetch(const HeadLog& log, int count) {
       count_ = count, key_dim_ = log.heads().key_dim, decays_ = log.channel_decays(0);
@@ -187,38 +190,38 @@ struct alignas(16) Weights<true> {
   };
 };
 
-// Turns the chunks of a warp's tile of the checkpoint into those of the state after the last entry.
-// Weights for a whole head go on the updates, and those for each channel on the keys. The other
-// side stays exact in TF32, so only one needs splitting.
+// Folds the log into a warp's tile: it turns a fragment of the checkpoint into that of the state
+// after the last entry. Per-head weights multiply the updates, and per-channel weights the keys.
+// The other operand stays exact in TF32, so only one needs splitting.
 template <bool PerChannel>
-class Folder {
+class Fold {
  public:
-  __device__ Folder(const StagedVectors& keys, const StagedVectors& updates,
-                    const Weights<PerChannel>& weights, int warp)
+  __device__ Fold(const StagedVectors& keys, const StagedVectors& updates,
+                  const Weights<PerChannel>& weights, int warp)
       : keys_(keys), weights_(weights) {
-    const Chunk chunk = updates.update_chunk(warp);
-    const auto& [left, right] = chunk.values;
+    const Fragment fragment = updates.update_fragment(warp);
+    const auto& [left, right] = fragment.values;
 #pragma unroll
     for (int e = 0; e < 4; e += 2) {
       float2 w = {1.f, 1.f};
       if constexpr (!PerChannel)
         w = reinterpret_cast<const float2&>(weights.entries[4 * quad_lane() + e]);
       updates_[e / 2] =
-          Split<4>({w.x * left[e], w.x * right[e], w.y * left[e + 1], w.y * right[e + 1]});
+          SplitTf32<4>({w.x * left[e], w.x * right[e], w.y * left[e + 1], w.y * right[e + 1]});
     }
   }
 
-  __device__ Chunk operator()(Chunk chunk, int i) const {
+  __device__ Fragment operator()(Fragment fragment, int i) const {
     float sums[2][4] = {};  // for the even channels, and the odd ones
 #pragma unroll
     for (int e = 0; e < 4; e += 2) {
-      const Split<4>& updates = updates_[e / 2];
+      const SplitTf32<4>& updates = updates_[e / 2];
       const float2 first = key(e, i), second = key(e + 1, i);
       const float keys[2][2] = {{first.x, second.x}, {first.y, second.y}};
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
         if constexpr (PerChannel) {
-          const Split<2> split(keys[odd]);
+          const SplitTf32<2> split(keys[odd]);
           ptx::mma_tf32(sums[odd], updates.high, split.low);
           ptx::mma_tf32(sums[odd], updates.high, split.high);
         } else {
@@ -230,17 +233,17 @@ class Folder {
     // The tensor cores truncate, so the checkpoint is added outside them.
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const float decay = checkpoint_weight(i * kChunkChannels + 4 * quad_lane() + c);
-      chunk.values[0][c] = fmaf(decay, chunk.values[0][c], sums[c % 2][c / 2]);
-      chunk.values[1][c] = fmaf(decay, chunk.values[1][c], sums[c % 2][c / 2 + 2]);
+      const float decay = checkpoint_weight(i * kFragmentChannels + 4 * quad_lane() + c);
+      fragment.values[0][c] = fmaf(decay, fragment.values[0][c], sums[c % 2][c / 2]);
+      fragment.values[1][c] = fmaf(decay, fragment.values[1][c], sums[c % 2][c / 2 + 2]);
     }
-    return chunk;
+    return fragment;
   }
 
  private:
-  // The quad's two channels in chunk i of the lane's entry e.
+  // The quad's two channels in fragment i of the lane's entry e.
   __device__ float2 key(int e, int i) const {
-    const unsigned entry = 4 * quad_lane() + e, channel = i * kChunkChannels + 2 * quad();
+    const unsigned entry = 4 * quad_lane() + e, channel = i * kFragmentChannels + 2 * quad();
     const float2 key = keys_.pair(entry, channel);
     if constexpr (PerChannel) {
       const float2 weight = reinterpret_cast<const float2&>(weights_.entries[entry][channel]);
@@ -259,11 +262,11 @@ class Folder {
 
   const StagedVectors& keys_;
   const Weights<PerChannel>& weights_;
-  Split<4> updates_[2];
+  SplitTf32<4> updates_[2];
 };
 
-// A warp rounds a vector in shared memory to fp16, relative to its largest magnitude, which it
-// returns. A null `destination` only measures.
+// A warp divides a vector in shared memory by its largest magnitude and stores it as fp16. Returns
+// that magnitude. With a null `destination`, it stores nothing.
 template <int Blocks = 1>
 __device__ inline float store_normalised(uint16_t* destination, const float* vector, int size) {
   const int first = threadIdx.x % kWarpSize * 4;

@@ -5,8 +5,9 @@
 namespace ebbtide::log {
 namespace {
 
-// Sequences that start a log together cut their first rounds by their rank among a warp's starters,
-// so that they write back in different steps. One that starts alone cuts nothing, in any row.
+// Moves each cursor past the step's accepted entries. Sequences that start a log in the same step
+// would all write back together, so each cuts its first log short by its rank among those in its
+// warp. One that starts alone has rank 0 and cuts nothing, whichever row it has.
 __global__ void commit_kernel(const Rows rows, const View<1> accepted, const int sequences) {
   const int sequence = blockIdx.x * kThreads + threadIdx.x;
   const int row = sequence < sequences ? row_of(rows, sequence) : kNoRow;
@@ -17,7 +18,7 @@ __global__ void commit_kernel(const Rows rows, const View<1> accepted, const int
   if (pending.count <= 0) return;
   const int wanted = accepted ? load_index(accepted.at(sequence)) : pending.count;
   const int kept = min(max(wanted, 1), pending.count);
-  // With its bits reversed, neighbouring ranks stay apart in a short log too.
+  // Reversing the rank's bits keeps neighbouring ranks' cuts apart in a log of small capacity too.
   static_assert(kMaxEntries == 1 << 4);
   const int cut = __brev(rank) >> 28;
   Cursor::Committed next{kept, starts ? cut : 0};
@@ -25,18 +26,19 @@ __global__ void commit_kernel(const Rows rows, const View<1> accepted, const int
   rows.cursors[row] = {next, {}};
 }
 
-// A sequence's work in one layer, if `row` is one.
+// A sequence's work in one layer. There is none if `row` is kNoRow.
 struct Job {
   int row = kNoRow;
   int source, destination;
-  int entries;  // negative for a state from before the checkpoint
+  int entries;  // negative if the wanted state precedes the checkpoint, which gives NaN
 };
 
 __device__ bool is_slot(const WriteOut& work, int slot) {
   return slot >= 0 && slot < work.pool_slots && slot != work.null_slot;
 }
 
-// Of a step that is folded at once: the tracked state, and then the one that is kept.
+// A job for WriteOut's `last` mode. Each sequence has two: its tracked state, and then the state
+// that replaces its checkpoint.
 __device__ Job fold_of(const WriteOut& work, int layer, int sequence, bool tracks) {
   if (sequence >= work.sequences || (tracks && !work.destinations)) return {};
   const int source = load_index(work.slots.at(layer, sequence));
@@ -66,8 +68,8 @@ __device__ Job job_of(const WriteOut& work, int layer, int sequence) {
 }
 
 // Grid: (members of a key head times shares, key heads, layers times blocks of the key). Often few
-// sequences have work, so a CTA looks through a share of them, where a CTA for each would mostly be
-// launched for nothing.
+// sequences have work, so each CTA searches a share of them. With a CTA for each sequence, most
+// would be launched for nothing.
 template <typename State, bool PerChannel>
 __global__ void __launch_bounds__(kThreads, 2)
     write_out_kernel(const __grid_constant__ WriteOut work, const int shares) {
@@ -105,21 +107,22 @@ __global__ void __launch_bounds__(kThreads, 2)
         keys.copy(log.key(0), heads.key_dim, job.entries, channel);
         updates.copy(log.update(0), heads.value_dim, job.entries);
         if (warp == 0) {
-          typename Weights<PerChannel>::Weigher weigher;
-          weigher.fetch(log, job.entries);
-          weigher.stage(weights);
+          typename Weights<PerChannel>::WeightLoader weight_loader;
+          weight_loader.fetch(log, job.entries);
+          weight_loader.stage(weights);
         }
         if (has_tile) source.fetch();
         ptx::wait_for_copies();
         __syncthreads();
         if (has_tile) {
-          const Folder fold(keys, updates, weights, warp);
+          const Fold fold(keys, updates, weights, warp);
           const float nan = not_a_number();
-          const Chunk lost = {{{nan, nan, nan, nan}, {nan, nan, nan, nan}}};
-          const uint3 name =
+          const Fragment invalid = {{{nan, nan, nan, nan}, {nan, nan, nan, nan}}};
+          const uint3 rng_id =
               make_uint3(head * kWarps + warp, job.destination, work.log.layer + layer);
-          source.for_each_chunk([&](int i) {
-            target.store(i, job.entries < 0 ? lost : fold(source.chunk(i), i), work.rounding, name);
+          source.for_each_fragment([&](int i) {
+            target.store(i, job.entries < 0 ? invalid : fold(source.fragment(i), i), work.rounding,
+                         rng_id);
           });
         }
         __syncthreads();
@@ -142,7 +145,8 @@ __device__ void move_to_front(const WriteOut& work, void* array, int heads, int 
   }
 }
 
-// A CTA to each sequence. A step that awaits its commit keeps its entries.
+// Empties a sequence's log, with one CTA for each. The entries of a step that awaits its commit
+// stay, and move to the front.
 __global__ void clear_kernel(const __grid_constant__ WriteOut work) {
   const Log& log = work.log;
   const int row = row_of(log.rows, blockIdx.x);
@@ -174,7 +178,8 @@ cudaError_t run_commit(const Rows& rows, const View<1>& accepted, int sequences,
 cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream_t stream) {
   const int blocks = ceil_div(work.heads.key_dim, kBlockChannels);
   dim3 grid(work.heads.group, work.heads.key_heads, work.layers * blocks);
-  // All but an export may have work for every sequence, and get enough CTAs to end evenly.
+  // A copy to `destinations` usually concerns few sequences, so it gets one share. The other modes
+  // may have work for every sequence, and get enough waves of CTAs to keep the tail short.
   constexpr int kWaves = 8;
   const int64_t wanted = work.last || !work.destinations ? kWaves * 2 * device.multiprocessors : 0;
   const int shares =

@@ -14,7 +14,7 @@ cudaError_t run_commit(const Rows& rows, const View<1>& accepted, int sequences,
 
 constexpr int kLayersPerLaunch = 64;
 
-// Writing out the states of consecutive layers.
+// The arguments for writing out consecutive layers' states: each checkpoint with its log folded in.
 struct WriteOut {
   Log log;  // the first layer's
   Heads heads;
@@ -23,8 +23,8 @@ struct WriteOut {
   View<2> slots;                    // [layer, sequence]; without it, sequence n uses slot n
   View<2> destinations;             // as slots; without it, the states are written in place
   View<1> rewind;                   // [sequence]: trailing entries to leave out
-  // [sequence]. With `last`, sequence n has row n and cursors aren't used. Its state goes in place
-  // after entry `last`, and to its destination after entry `tracked`.
+  // Both are [sequence]. With `last`, sequence n has row n and the cursors aren't used. The state
+  // after entry `last` is written in place, and the state after entry `tracked` to its destination.
   View<1> last, tracked;
   Rounding rounding;
   int layers;
@@ -35,7 +35,7 @@ struct WriteOut {
 
 cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream_t stream);
 
-// Drops the committed entries of the sequences that `work`, which has every layer, writes in place.
+// Drops the committed entries of the sequences that `work`, which has every layer, wrote in place.
 cudaError_t run_clear(const WriteOut& work, cudaStream_t stream);
 
 }  // namespace ebbtide::log

@@ -10,24 +10,28 @@
 namespace ebbtide::log {
 
 constexpr int kMaxEntries = 16;
-constexpr int kBlockChannels = 128;             // of a key, that are worked on at once
-constexpr int kMaxKeyDim = 2 * kBlockChannels;  // one block where the decay differs by channel
-constexpr int kTileColumns = 16;                // of a head's state, to a warp
+constexpr int kBlockChannels = 128;  // key channels that are processed at once
+// The limit is kBlockChannels where the decay differs by channel.
+constexpr int kMaxKeyDim = 2 * kBlockChannels;
+constexpr int kTileColumns = 16;  // columns of a head's state that one warp takes
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxValueDim = kWarps * kTileColumns;
 constexpr int kNoRow = -1;
 
-// A row's place in its log, the same for all layers. Zeros are an empty log.
+// How full a row's log is, which is the same for all layers. All zeros is an empty log.
 struct alignas(16) Cursor {
-  // Steps only read this half, so every layer decides alike.
+  // Steps only read this half, so every layer makes the same decision to write back.
   struct alignas(8) Committed {
     int length;
-    int cut;  // by which this round ends early, in kMaxEntries-ths of the capacity
+    // How early this log writes back, in units of capacity / kMaxEntries. commit_kernel sets it to
+    // stagger the write-backs of different sequences.
+    int cut;
   } committed;
   // Steps only write this half.
   struct alignas(8) Pending {
-    // 0, or the step wrote back in the layers before this one, and its entries start at 0.
+    // The number of layers, from the first, in which the pending step has written back. If it isn't
+    // 0, the step's entries start at entry 0.
     int folded_layers;
     int count;
   } pending;
@@ -55,7 +59,8 @@ struct Log {
   float* decays;      // [row, value head, entry, 1 or key channel]
   int capacity;
   int layer;
-  View<2> conv_scratch;  // [row, channel], with the conv state's columns; takes a step's history
+  // [row, channel], with the conv state's columns. If present, it takes a step's new history.
+  View<2> conv_scratch;
 };
 
 struct Heads {

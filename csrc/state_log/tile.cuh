@@ -9,7 +9,7 @@
 
 namespace ebbtide::log {
 
-constexpr int kChunkChannels = 16;
+constexpr int kFragmentChannels = 16;
 
 __device__ inline unsigned quad() { return threadIdx.x % kWarpSize / 4; }
 __device__ inline unsigned quad_lane() { return threadIdx.x % 4; }
@@ -20,19 +20,19 @@ __device__ inline unsigned quad_column() {
 }
 
 // A lane's share of 16 columns by 16 channels: a quad has two adjacent columns, and each of its
-// lanes four adjacent channels. Both sides of an MMA may order their sums as they like, so this
-// serves as its left operand and as its accumulator.
-struct Chunk {
+// lanes four adjacent channels. An MMA allows any order of its rows and of its summed axis, so this
+// serves both as its A operand and as its accumulator.
+struct Fragment {
   float values[2][4];
 };
 
 // Values as sums of two TF32 numbers, which keep 21 bits between them.
 template <int Count>
-struct Split {
+struct SplitTf32 {
   float high[Count], low[Count];
 
-  Split() = default;
-  __device__ explicit Split(const float (&values)[Count]) {
+  SplitTf32() = default;
+  __device__ explicit SplitTf32(const float (&values)[Count]) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       high[i] = ptx::truncate_to_tf32(values[i]);
@@ -41,39 +41,42 @@ struct Split {
   }
 };
 
-// Sixteen columns times eight vectors, of which each quad names one. Lane n of a quad gets vectors
-// 2n and 2n + 1 for its first column, and then for its second.
+// Accumulates the products of sixteen columns with eight vectors, of which each quad supplies one.
+// Lane n of a quad gets the results of vectors 2n and 2n + 1 for its first column, and then for its
+// second.
 class Products {
  public:
-  // `x` is the lane's four channels of its quad's vector. A chunk of 16-bit values is exact in
-  // TF32.
-  template <bool ExactChunk>
-  __device__ void add(const Chunk& chunk, float4 x) {
-    const auto& [left, right] = chunk.values;
+  // `x` is the lane's four channels of its quad's vector. A fragment of 16-bit values is exact in
+  // TF32, and needs no splitting.
+  template <bool ExactFragment>
+  __device__ void add(const Fragment& fragment, float4 x) {
+    const auto& [left, right] = fragment.values;
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       const float a[4] = {left[i], right[i], left[i + 1], right[i + 1]};
-      const Split<2> b({i ? x.z : x.x, i ? x.w : x.y});
-      if constexpr (ExactChunk) {
+      const SplitTf32<2> b({i ? x.z : x.x, i ? x.w : x.y});
+      if constexpr (ExactFragment) {
         ptx::mma_tf32(main_, a, b.high);
         ptx::mma_tf32(vector_low_, a, b.low);
       } else {
-        const Split<4> split(a);
+        const SplitTf32<4> split(a);
         ptx::mma_tf32(main_, split.high, b.high);
-        ptx::mma_tf32(chunk_low_, split.low, b.high);
+        ptx::mma_tf32(fragment_low_, split.low, b.high);
         ptx::mma_tf32(vector_low_, split.high, b.low);
       }
     }
   }
 
-  __device__ float operator[](int i) const { return main_[i] + (chunk_low_[i] + vector_low_[i]); }
+  __device__ float operator[](int i) const {
+    return main_[i] + (fragment_low_[i] + vector_low_[i]);
+  }
 
  private:
-  float main_[4] = {}, chunk_low_[4] = {}, vector_low_[4] = {};
+  float main_[4] = {}, fragment_low_[4] = {}, vector_low_[4] = {};
 };
 
-// A tile in shared memory, for keys of `KeyDim` channels. Padding puts its halves in different
-// banks, and bulk copies are fastest to whole sectors.
+// A tile in shared memory, for keys of `KeyDim` channels. The padding puts its halves in different
+// banks, and keeps them aligned to whole sectors, which bulk copies write fastest.
 template <typename State, int KeyDim>
 struct alignas(128) TileBuffer {
   static_assert(KeyDim <= kBlockChannels || KeyDim % kBlockChannels == 0);
@@ -82,7 +85,7 @@ struct alignas(128) TileBuffer {
   static constexpr int kHalfBytes = kHalfColumns * kColumnBytes;
 
   char halves[2][kHalfBytes + 64];
-  ptx::BulkCopies copies;
+  ptx::Mbarrier barrier;
 
   __device__ char* column(int c) {
     return halves[c / kHalfColumns] + c % kHalfColumns * kColumnBytes;
@@ -92,7 +95,7 @@ struct alignas(128) TileBuffer {
 template <typename State>
 class Tile {
  public:
-  // The block of channels from `first` on. Prefetches are for keys of one block.
+  // A tile covers the block of channels from `first` on. prefetch() needs keys of a single block.
   __device__ Tile(char* head, int key_dim, int warp, int first = 0)
       : key_dim_(key_dim),
         first_(first),
@@ -108,44 +111,46 @@ class Tile {
     }
   }
 
-  // Starts the loads, which stay in flight until a chunk is read.
+  // Starts the loads, which stay in flight until a fragment is read.
   __device__ void fetch() {
     const char* own = own_part();
-    for_each_chunk([&](int i) {
+    for_each_fragment([&](int i) {
 #pragma unroll
-      for (int c = 0; c < 2; ++c) ptx::load_once(words_[i][c], own + offset(i, c));
+      for (int c = 0; c < 2; ++c) ptx::load_streaming(words_[i][c], own + offset(i, c));
     });
   }
 
-  // Starts the warp's copy number `batch` to its buffer, which ties up no register.
+  // Starts a bulk copy to the warp's buffer, which ties up no register. `phase` counts the copies.
   template <int KeyDim>
-  __device__ void copy_to(TileBuffer<State, KeyDim>& buffer, int batch) const {
+  __device__ void copy_to(TileBuffer<State, KeyDim>& buffer, int phase) const {
     using Buffer = TileBuffer<State, KeyDim>;
     if (threadIdx.x % kWarpSize != 0) return;
-    batch == 0 ? buffer.copies.open() : buffer.copies.follow_reads();
-    buffer.copies.expect(2 * Buffer::kHalfBytes);
+    phase == 0 ? buffer.barrier.init() : buffer.barrier.fence_after_reads();
+    buffer.barrier.expect_bytes(2 * Buffer::kHalfBytes);
     if constexpr (KeyDim <= kBlockChannels) {
-      buffer.copies.copy(buffer.halves[0], columns_, Buffer::kHalfBytes);
-      buffer.copies.copy(buffer.halves[1], columns_ + Buffer::kHalfBytes, Buffer::kHalfBytes);
+      buffer.barrier.bulk_copy(buffer.halves[0], columns_, Buffer::kHalfBytes);
+      buffer.barrier.bulk_copy(buffer.halves[1], columns_ + Buffer::kHalfBytes, Buffer::kHalfBytes);
     } else {
 #pragma unroll
       for (int c = 0; c < kTileColumns; ++c) {
-        buffer.copies.copy(buffer.column(c), columns_ + c * column_bytes(), Buffer::kColumnBytes);
+        buffer.barrier.bulk_copy(buffer.column(c), columns_ + c * column_bytes(),
+                                 Buffer::kColumnBytes);
       }
     }
   }
 
-  // Waits for that copy, and empties the buffer. A barrier must have followed the first copy.
+  // Waits for that copy and moves it into registers, which frees the buffer. A barrier must follow
+  // the first copy_to(), since that initialises the mbarrier.
   template <int KeyDim>
-  __device__ void take_from(TileBuffer<State, KeyDim>& buffer, int batch) {
+  __device__ void take_from(TileBuffer<State, KeyDim>& buffer, int phase) {
     constexpr int kColumnBytes = TileBuffer<State, KeyDim>::kColumnBytes;
     struct alignas(4 * kWords) Words {
       uint32_t words[kWords];
     };
-    buffer.copies.wait(batch);
+    buffer.barrier.wait(phase);
     const char* own =
         buffer.halves[quad() % 2] + quad() / 2 * 2 * kColumnBytes + quad_lane() * sizeof(Words);
-    for_each_chunk([&](int i) {
+    for_each_fragment([&](int i) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         const Words four = *reinterpret_cast<const Words*>(own + offset(i, c, kColumnBytes));
@@ -157,40 +162,42 @@ class Tile {
   }
 
   template <typename Visit>
-  __device__ void for_each_chunk(Visit visit) const {
+  __device__ void for_each_fragment(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      if (i * kChunkChannels < key_dim_ - first_) visit(i);
+    for (int i = 0; i < kFragments; ++i) {
+      if (i * kFragmentChannels < key_dim_ - first_) visit(i);
     }
   }
 
-  __device__ Chunk chunk(int i) const {
-    Chunk chunk;
+  __device__ Fragment fragment(int i) const {
+    Fragment fragment;
 #pragma unroll
     for (int w = 0; w < 2 * kWords; ++w) {
       unpack<State>(words_[i][w / kWords][w % kWords],
-                    chunk.values[w / kWords] + w % kWords * 4 / kWords);
+                    fragment.values[w / kWords] + w % kWords * 4 / kWords);
     }
-    return chunk;
+    return fragment;
   }
 
-  __device__ void store(int i, const Chunk& chunk) const {
+  __device__ void store(int i, const Fragment& fragment) const {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       uint32_t words[kWords];
 #pragma unroll
-      for (int w = 0; w < kWords; ++w) words[w] = pack<State>(chunk.values[c] + w * 4 / kWords);
+      for (int w = 0; w < kWords; ++w) words[w] = pack<State>(fragment.values[c] + w * 4 / kWords);
       ptx::store_words(own_part() + offset(i, c), words);
     }
   }
 
-  // `name` tells this tile from all others that are rounded with the same seed.
-  __device__ void store(int i, const Chunk& chunk, const Rounding& rounding, uint3 name) const {
+  // `rng_id` goes into the Philox counter, and must differ for all tiles that share a seed.
+  __device__ void store(int i, const Fragment& fragment, const Rounding& rounding,
+                        uint3 rng_id) const {
     if constexpr (sizeof(State) == 2) {
       if (rounding.seed) {
-        const unsigned place = (first_ + i * kChunkChannels) * kWarpSize + threadIdx.x % kWarpSize;
-        const uint4 bits = random_bits(rounding, {place, name.x, name.y, name.z});
-        const auto& [left, right] = chunk.values;
+        const unsigned position =
+            (first_ + i * kFragmentChannels) * kWarpSize + threadIdx.x % kWarpSize;
+        const uint4 bits = random_bits(rounding, {position, rng_id.x, rng_id.y, rng_id.z});
+        const auto& [left, right] = fragment.values;
         ptx::store_words<2>(own_part() + offset(i, 0),
                             {pack_stochastically<State>(left, bits.x),
                              pack_stochastically<State>(left + 2, bits.y)});
@@ -200,27 +207,27 @@ class Tile {
         return;
       }
     }
-    store(i, chunk);
+    store(i, fragment);
   }
 
  private:
-  static constexpr int kChunks = kBlockChannels / kChunkChannels;
-  static constexpr int kWords = sizeof(State);  // in four values
+  static constexpr int kFragments = kBlockChannels / kFragmentChannels;
+  static constexpr int kWords = sizeof(State);  // 32-bit words in four values
 
   __device__ int column_bytes() const { return key_dim_ * sizeof(State); }
   __device__ char* own_part() const {
     return columns_ + (quad_column() * column_bytes() + 4 * quad_lane() * unsigned{sizeof(State)});
   }
-  __device__ static int offset(int chunk, int column, int column_bytes) {
-    return column * column_bytes + chunk * kChunkChannels * sizeof(State);
+  __device__ static int offset(int fragment, int column, int column_bytes) {
+    return column * column_bytes + fragment * kFragmentChannels * sizeof(State);
   }
-  __device__ int offset(int chunk, int column) const {
-    return offset(chunk, column, column_bytes());
+  __device__ int offset(int fragment, int column) const {
+    return offset(fragment, column, column_bytes());
   }
 
   const int key_dim_, first_;
   char* const columns_;
-  uint32_t words_[kChunks][2][kWords] = {};
+  uint32_t words_[kFragments][2][kWords] = {};
 };
 
 }  // namespace ebbtide::log

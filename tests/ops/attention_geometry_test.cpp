@@ -73,8 +73,8 @@ void check_prefill_parts(const std::vector<int>& units, int ctas) {
   CHECK(splits <= ctas && slots <= partial_slots(ctas));
 }
 
-void check_factor(int value) {
-  const Factor factor = Factor::of(value);
+void check_divmod(int value) {
+  const FastDivmod factor = FastDivmod::of(value);
   const int last = 0x7fffffff / value * value;
   for (const int number : {0, value - 1, value, value + 1, last - 1, last, 0x7fffffff}) {
     CHECK(factor.quotient(number) == number / value && factor.remainder(number) == number % value);
@@ -83,7 +83,7 @@ void check_factor(int value) {
 
 int main() {
   for (int value = 1; value < 100000; ++value)
-    check_factor(value), check_factor(kUnbounded + 1 - value);
+    check_divmod(value), check_divmod(kUnbounded + 1 - value);
   for (int group = 1; group <= 256; ++group) {
     for (int tokens = 0; tokens <= 256; ++tokens) {
       for (const int head_size : {64, 128, 256}) check_tile(head_size, group, tokens);

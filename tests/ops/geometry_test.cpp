@@ -15,9 +15,9 @@ using namespace ebbtide::delta;
     std::exit(1);                                                                              \
   }
 
-void check(const Problem& problem, const Device& device, bool common_case) {
+void check(const Problem& problem, const Device& device, bool specialisable) {
   const TileShape tile =
-      tile_shape(problem.key_dim, problem.state_bytes, build_for(problem, common_case, device));
+      tile_shape(problem.key_dim, problem.state_bytes, variant_for(problem, specialisable, device));
   EXPECT(problem.key_dim * problem.state_bytes % (tile.lanes() * tile.load_bytes) == 0);
 
   const int warps = recurrent_warps(problem, tile, device);
@@ -45,7 +45,7 @@ void check(const Problem& problem, const Device& device, bool common_case) {
 }
 
 constexpr Device kH100{90, 132, 8};
-constexpr TileShape kTile = tile_shape(128, 4, Build::kLatency);
+constexpr TileShape kTile = tile_shape(128, 4, Variant::kLatency);
 
 // Few heads still fill the GPU, and code for an older target never asks for a cluster.
 static_assert(step_plan({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100).cluster == 8);

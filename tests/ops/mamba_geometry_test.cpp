@@ -27,9 +27,9 @@ constexpr Device kH100{90, 132, 8};
 constexpr Sizes kNemotron{8, 12, 80, 128};
 
 static_assert(direct_plan(kNemotron, 1).warps == 5);
-static_assert(deferred_plan({1, kNemotron, true}, usual_step(128), 4, kH100).heads == 1);
-static_assert(deferred_plan({16, kNemotron, true}, usual_step(128), 4, kH100).heads == 4);
-static_assert(deferred_plan({16, kNemotron, true}, usual_step(128), 2, kH100).heads == 6);
+static_assert(deferred_plan({1, kNemotron, true}, specialised_shape(128), 4, kH100).heads == 1);
+static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 4, kH100).heads == 4);
+static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 2, kH100).heads == 6);
 
 int main() {
   // A quotient can be wrong only next to a multiple.
@@ -56,8 +56,8 @@ int main() {
     for (const int sequences : {1, 3, 16, 128, kMaxSequences})
       for (int group_heads = 1; group_heads <= 128; ++group_heads)
         for (int dim = 16; dim <= log::kMaxValueDim; dim += 16)
-          for (const DeferredShape shape :
-               {usual_step(64), usual_step(128), usual_step(256), kAnyStep})
+          for (const DeferredShape shape : {specialised_shape(64), specialised_shape(128),
+                                            specialised_shape(256), kGeneralShape})
             for (const int bytes : {2, 4})
               check_deferred({sequences, {8, group_heads, dim, 128}, true}, shape, bytes, device);
 }

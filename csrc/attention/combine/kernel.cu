@@ -1,5 +1,5 @@
-// Turns partial results into outputs. There is a CTA for each part, which takes an equal share of
-// its unit's columns. So each reads the same amount, however many parts a unit has.
+// Merges split-KV partial results into outputs. A unit gets one CTA for each of its parts, and they
+// divide its columns equally, so every CTA reads the same amount however many parts there are.
 #include "attention/kernels.h"
 #include "attention/sums.cuh"
 #include "common/launch.cuh"
@@ -13,22 +13,21 @@ constexpr int kLoadsInFlight = 5;
 template <int D>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     combine_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials) {
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
   const Work work = partials.works[blockIdx.x];
   const Part& part = work.part;
   if (part.is_whole()) return;
 
-  // A warp takes `width` quads of columns at a time, and `ways` of its lanes share each one's
-  // parts.
+  // A warp takes `width` float4s of columns at a time, and `ways` lanes divide the parts of each.
   int ways = 1, width = kWarpSize;
   while (ways * kLoadsInFlight < part.count && width > 1) ways *= 2, width /= 2;
-  const int lane = threadIdx.x % kWarpSize, quads = work.rows.count * D / 4;
-  const int share = ceil_div(quads, part.count), end = min((part.index + 1) * share, quads);
+  const int lane = threadIdx.x % kWarpSize, vecs = work.rows.count * D / 4;
+  const int share = ceil_div(vecs, part.count), end = min((part.index + 1) * share, vecs);
   for (int first = part.index * share + warp_index() * width; first < end;
        first += blockDim.x / kWarpSize * width) {
-    const int quad = first + (lane & (width - 1)), row = quad / (D / 4), column = quad * 4 % D;
+    const int vec = first + (lane & (width - 1)), row = vec / (D / 4), column = vec * 4 % D;
     Sums total;
-    for (int next = lane * ways / kWarpSize; next < part.count && quad < end;) {
+    for (int next = lane * ways / kWarpSize; next < part.count && vec < end;) {
       Sums parts[kLoadsInFlight + 1] = {total};
 #pragma unroll
       for (int i = 1; i <= kLoadsInFlight; ++i, next += ways) {
@@ -42,7 +41,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     for (int mask = width; mask < kWarpSize; mask *= 2) {
       total = Sums::of({total, total.from_lane(mask)});
     }
-    if (lane < width && quad < end) total.write_output(p, work, row, column);
+    if (lane < width && vec < end) total.write_output(p, work, row, column);
   }
 }
 
@@ -53,7 +52,7 @@ cudaError_t run_combine(const Params& p, const Partials& partials, const Device&
   return with_head_size(p.head_size, [&]<int D>() {
     const Launch shape{.grid = dim3(partial_slots(device.multiprocessors)),
                        .threads = partials.rows * D / 8 > kMinThreads ? kMaxThreads : kMinThreads,
-                       .early = arch_for(device.compute).early_launch};
+                       .dependent = arch_for(device.compute).dependent_launch};
     return launch(combine_kernel<D>, shape, stream, p, partials);
   });
 }

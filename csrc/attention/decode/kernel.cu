@@ -1,5 +1,5 @@
 // Decode and verify: a persistent kernel that streams its share of the keys through shared memory.
-// One warp loads, and eight attend, each at its own pace until a unit ends.
+// One warp loads and eight compute attention. Those eight synchronise only at the end of a unit.
 #include "attention/decode/loader.cuh"
 #include "attention/decode/warp.cuh"
 #include "attention/kernels.h"
@@ -13,25 +13,25 @@ constexpr int kAttendingThreads = kDecodeWarps * kWarpSize;
 
 __device__ void synchronise_attending_warps() { ptx::named_barrier(1, kAttendingThreads); }
 
-// Adds up the warps that share rows, and writes the output or a partial result.
+// Merges the results of the warps that share rows, and writes the output or a partial result.
 template <int D>
 __device__ void write_exchanged(const Params& p, const Partials& partials, const DecodeWork& work,
                                 DecodeShared<D>& shared, Exchange<D>& exchange, int half,
                                 int first_column) {
-  constexpr int kQuads = Exchange<D>::kColumns / 4;
-  const int key_warps = work.key_warps(), quad = threadIdx.x % kQuads;
+  constexpr int kVecs = Exchange<D>::kColumns / 4;
+  const int key_warps = work.key_warps(), vec = threadIdx.x % kVecs;
 #pragma unroll 1
-  for (int i = threadIdx.x / kQuads;; i += kAttendingThreads / kQuads) {
+  for (int i = threadIdx.x / kVecs;; i += kAttendingThreads / kVecs) {
     const int own = i % 8, row = i / 8 * warp_rows(D) + 8 * half + own;
     if (row >= work.rows.count) return;
     Sums parts[kDecodeWarps];
 #pragma unroll
     for (int k = 0; k < kDecodeWarps; ++k) {
       const int warp = i / 8 * key_warps + k;
-      if (k < key_warps) parts[k] = {shared.stats[warp][own], exchange.quad(warp, own, quad)};
+      if (k < key_warps) parts[k] = {shared.stats[warp][own], exchange.vec(warp, own, vec)};
     }
     const Sums total = Sums::of(parts);
-    const int column = first_column + 4 * quad, slot = work.part.slot();
+    const int column = first_column + 4 * vec, slot = work.part.slot();
     if (work.part.is_whole()) {
       total.write_output(p, work, row, column);
     } else {
@@ -57,14 +57,14 @@ __device__ void finish(const Params& p, const Partials& partials, const DecodeWo
       if (lane < 4) shared.stats[warp][row] = mine.stats(half, own);
 #pragma unroll
       for (int step = 0; step < kColumns / 16; ++step) {
-        reinterpret_cast<float2*>(&exchange.quad(warp, row, 4 * step + lane / 8))[lane / 4 % 2] =
+        reinterpret_cast<float2*>(&exchange.vec(warp, row, 4 * step + lane / 8))[lane / 4 % 2] =
             mine.columns(half, own, first_column / 16 + step);
       }
     }
     synchronise_attending_warps();
     write_exchanged(p, partials, work, shared, exchange, half, first_column);
   }
-  ptx::BulkCopies::follow_reads();
+  ptx::Mbarrier::fence_after_reads();
 }
 
 template <int D>
@@ -73,17 +73,17 @@ __device__ void attend_to_share(const Params& p, const Partials& partials,
   RingPosition ring;
   using KeyTile = DecodeKeys<D>;
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
-  const auto filled_stage = [&]() -> Stage<D>& {
-    shared.filled[ring.stage].wait(ring.lap);
+  const auto full_stage = [&]() -> Stage<D>& {
+    shared.full[ring.stage].wait(ring.phase);
     return shared.stages[ring.stage];
   };
-  const auto free_stage = [&] { shared.freed[ring.stage].arrive(), ring.advance(); };
+  const auto free_stage = [&] { shared.empty[ring.stage].arrive(), ring.advance(); };
 
-  for (Stage<D>* stage = &filled_stage(); shared.works[ring.stage].tiles; stage = &filled_stage()) {
+  for (Stage<D>* stage = &full_stage(); shared.works[ring.stage].tiles; stage = &full_stage()) {
     const DecodeWork work = shared.works[ring.stage];
     const int first_row = (warp >> work.key_warp_bits) * warp_rows(D);
     DecodeWarp<D> mine(p, work, first_row, *stage);
-    ptx::BulkCopies::follow_reads();
+    ptx::Mbarrier::fence_after_reads();
     const Range unmasked =
         p.softcap > 0 ? Range{} : keys_seen(p, work.rows, work.rows.count - 1, 0);
     int key = work.first_key + (warp & (work.key_warps() - 1)) * kChunkKeys;
@@ -91,7 +91,7 @@ __device__ void attend_to_share(const Params& p, const Partials& partials,
 
     for (int tile = 0; tile < work.tiles; ++tile) {
       free_stage();
-      stage = &filled_stage();
+      stage = &full_stage();
       const int first_key = work.first_key + tile * KeyTile::kHeight;
       const int end = min(first_key + KeyTile::kHeight, work.keys.end);
       const uint32_t k = ptx::shared_address(stage->tiles.k.bytes) +
@@ -111,7 +111,7 @@ __device__ void attend_to_share(const Params& p, const Partials& partials,
   }
 }
 
-// Brings what the first loads need to L2, while the kernel ahead is still running.
+// Prefetches the lengths, scales and tensor maps while the previous kernel is still running.
 __device__ void prefetch_metadata(const Params& p, const CacheMaps& maps) {
   const View<1>* views[] = {&p.seq_lens, &p.cu_seqlens, &p.q_scale, &p.k_scale, &p.v_scale};
 #pragma unroll
@@ -126,13 +126,13 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                   const __grid_constant__ CacheMaps maps) {
   if constexpr (arch_for(kCompiledCompute).float8) {
-    auto& shared = shared_tiles<DecodeShared<D>>();
+    auto& shared = aligned_dynamic_shared<DecodeShared<D>>();
     if (threadIdx.x < kStages) {
-      shared.filled[threadIdx.x].open(kWarpSize + 1);
-      shared.freed[threadIdx.x].open(kAttendingThreads);
+      shared.full[threadIdx.x].init(kWarpSize + 1);
+      shared.empty[threadIdx.x].init(kAttendingThreads);
     }
     if (threadIdx.x == kAttendingThreads) prefetch_metadata(p, maps);
-    ptx::follow_previous_kernel();
+    ptx::wait_for_previous_kernel();
     DecodeSchedule<D> schedule(p, shared.schedule);
     if (warp_index() < kDecodeWarps) {
       attend_to_share(p, partials, shared);
@@ -150,14 +150,14 @@ cudaError_t run_decode(const Params& p, const Partials& partials, const Device& 
                        cudaStream_t stream) {
   CacheMaps maps{};
   if (arch_for(device.compute).bulk_copies && p.page_size.value % kPageMultiple == 0) {
-    if (const auto status = describe_cache(maps, p, decode_keys(p.head_size))) return status;
+    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size))) return status;
   }
   return with_head_size(p.head_size, [&]<int D>() {
     static_assert(sizeof(DecodeShared<D>) <= kPortableSharedBytes);
     const Launch shape{.grid = dim3(device.multiprocessors),
                        .threads = kDecodeThreads,
                        .shared_bytes = sizeof(DecodeShared<D>),
-                       .early = arch_for(device.compute).early_launch};
+                       .dependent = arch_for(device.compute).dependent_launch};
     return launch(decode_kernel<D>, shape, stream, p, partials, maps);
   });
 }

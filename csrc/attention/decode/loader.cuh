@@ -7,10 +7,11 @@
 
 namespace ebbtide::attention {
 
-// Every lane arrives at `filled` once for a stage, and the first lane once more.
+// Copies a tile by TMA. As with RowCopies, every lane arrives at `full` once for a stage, and lane
+// 0 arrives a second time.
 template <int D>
 struct BoxCopies {
-  Box<DecodeKeys<D>> box;
+  TmaBox<DecodeKeys<D>> box;
 
   __device__ BoxCopies(const Params& p, const CacheMaps& maps, const Work& work, int tile)
       : box(maps, threadIdx.x % kWarpSize / 2) {
@@ -18,19 +19,19 @@ struct BoxCopies {
   }
 
   __device__ void copy(const Params& p, const CacheMaps& maps, const Work&, Stage<D>& stage,
-                       ptx::BulkCopies& filled) const {
+                       ptx::Mbarrier& full) const {
     const int lane = threadIdx.x % kWarpSize;
-    if (lane == 0) filled.expect(sizeof(stage));
-    filled.arrive();
+    if (lane == 0) full.expect_bytes(sizeof(stage));
+    full.arrive();
     __syncwarp();
-    box.copy(p, lane % 2 ? stage.tiles.v : stage.tiles.k, lane % 2 ? maps.v : maps.k, filled);
+    box.copy(p, lane % 2 ? stage.tiles.v : stage.tiles.k, lane % 2 ? maps.v : maps.k, full);
   }
 };
 
 template <int D>
 struct RowCopies {
   static constexpr int kRuns = decode_keys(D) / kWarpSize, kRowLanes = D / 16;
-  uint32_t pages[kRuns], slots[kRuns];  // of one key in each run
+  uint32_t pages[kRuns], slots[kRuns];  // a lane looks up one key in each run of 32
 
   __device__ RowCopies(const Params& p, const CacheMaps&, const Work& work, int tile) {
 #pragma unroll
@@ -43,7 +44,7 @@ struct RowCopies {
   }
 
   __device__ void copy(const Params& p, const CacheMaps&, const Work& work, Stage<D>& stage,
-                       ptx::BulkCopies& filled) const {
+                       ptx::Mbarrier& full) const {
     const int lane = threadIdx.x % kWarpSize, chunk = lane % kRowLanes;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -60,14 +61,15 @@ struct RowCopies {
         ptx::copy_async(stage.tiles.v.bytes + offset, source(p.v), wanted);
       }
     }
-    filled.arrive_after_copies();
-    if (lane == 0) filled.arrive();
+    full.arrive_after_copies();
+    if (lane == 0) full.arrive();
   }
 };
 
 template <int D>
 __device__ void copy_queries(const Params& p, const Rows& rows, Stage<D>& stage) {
-  const int bits = __ffs(p.q.dtype == DType::kFloat8 ? D / 16 : D / 8) - 1;  // of a row's chunks
+  // log2 of the 16-byte chunks in a row
+  const int bits = __ffs(p.q.dtype == DType::kFloat8 ? D / 16 : D / 8) - 1;
   for (int i = threadIdx.x % kWarpSize; i < rows.count << bits; i += kWarpSize) {
     const int row = i >> bits, byte = 16 * (i - (row << bits));
     const Row source(p, rows, row);
@@ -79,29 +81,30 @@ template <int D, typename Copies>
 __device__ void load_share(const Params& p, const Partials& partials, const CacheMaps& maps,
                            DecodeSchedule<D>& schedule, DecodeShared<D>& shared) {
   RingPosition ring;
-  const bool leads = threadIdx.x % kWarpSize == 0;
-  // Only a share's first and last work can be parts, and only the last can be a first part.
+  const bool is_leader = threadIdx.x % kWarpSize == 0;
+  // A CTA needs two records for the combine kernel. Only the first and last work of its share can
+  // be parts of a split unit, and only the last can be a unit's first part.
   Work* const records = partials.works + 2 * blockIdx.x;
-  if (leads && p.split_keys) records[0].part = records[1].part = {};
+  if (is_leader && p.split_keys) records[0].part = records[1].part = {};
 
   while (true) {
     DecodeWork work = schedule.next(p);
     Copies next(p, maps, work, 0);
     read_scales(p, work);
-    shared.freed[ring.stage].wait(ring.lap - 1);
+    shared.empty[ring.stage].wait(ring.phase - 1);
     copy_queries(p, work.rows, shared.stages[ring.stage]);
-    shared.filled[ring.stage].arrive_after_copies();
-    if (leads) shared.works[ring.stage] = work, shared.filled[ring.stage].arrive();
+    shared.full[ring.stage].arrive_after_copies();
+    if (is_leader) shared.works[ring.stage] = work, shared.full[ring.stage].arrive();
     ring.advance();
     if (work.tiles == 0) return ptx::wait_for_copies();
 
     for (int tile = 0; tile < work.tiles; ++tile, ring.advance()) {
       const Copies copies = next;
       if (tile + 1 < work.tiles) next = Copies(p, maps, work, tile + 1);
-      shared.freed[ring.stage].wait(ring.lap - 1);
-      copies.copy(p, maps, work, shared.stages[ring.stage], shared.filled[ring.stage]);
+      shared.empty[ring.stage].wait(ring.phase - 1);
+      copies.copy(p, maps, work, shared.stages[ring.stage], shared.full[ring.stage]);
     }
-    if (leads && !work.part.is_whole()) records[work.part.index == 0] = work;
+    if (is_leader && !work.part.is_whole()) records[work.part.index == 0] = work;
   }
 }
 

@@ -1,7 +1,7 @@
 // Finds a CTA's share of the decode work, from the lengths in device memory.
 //
-// CTAs go in teams that walk the same units for neighbouring KV heads. So the heads of one slot,
-// which lie side by side, are read at about the same time.
+// The CTAs of a group process the same units for neighbouring KV heads. The heads of one cache slot
+// lie side by side in memory, and so are read at about the same time.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -15,28 +15,28 @@ constexpr int kDecodeThreads = (kDecodeWarps + 1) * kWarpSize;  // the last warp
 struct DecodeWork : Work {
   int key_warp_bits;
 
-  // How many warps have the same rows, and take turns with the keys.
+  // The number of warps that hold the same rows and divide the keys among them.
   __device__ int key_warps() const { return 1 << key_warp_bits; }
 };
 
 template <int D>
 class DecodeSchedule {
-  struct Line {
+  struct Totals {
     int64_t cost, units;
 
-    __device__ Line operator+(const Line& other) const {
+    __device__ Totals operator+(const Totals& other) const {
       return {cost + other.cost, units + other.units};
     }
   };
 
-  using Scan = cub::BlockScan<Line, kDecodeThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  using Scan = cub::BlockScan<Totals, kDecodeThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
   struct Cursor {
-    int64_t position;  // in the line of units
+    int64_t position;  // the total cost of all earlier units
     int sequence, unit;
   };
 
-  // A sequence's units for one member of a team, which all cover the same keys.
+  // A sequence's units for one CTA of a group. They all cover the same keys.
   struct Units : Sequence {
     DecodeTile tile;
     Range seen;
@@ -46,7 +46,7 @@ class DecodeSchedule {
       tile = decode_tile(D, p.group.value, min(tokens, p.max_query_len));
       seen = p.window.seen(keys - tokens, keys - 1, keys);
       const int rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
-      count = p.member_heads.value * (rows <= tile.rows ? rows > 0 : ceil_div(rows, tile.rows));
+      count = p.heads_per_cta.value * (rows <= tile.rows ? rows > 0 : ceil_div(rows, tile.rows));
       tiles = seen.tiles(decode_keys(D));
     }
 
@@ -60,23 +60,24 @@ class DecodeSchedule {
     Cursor start;
   };
 
-  // The whole CTA, which it synchronises.
-  __device__ DecodeSchedule(const Params& p, Shared& shared) : team_(p.team.quotient(blockIdx.x)) {
+  // Every thread of the CTA must call this, since it synchronises them.
+  __device__ DecodeSchedule(const Params& p, Shared& shared)
+      : cta_group_(p.cta_group.quotient(blockIdx.x)) {
     const int each = ceil_div(p.sequences, kDecodeThreads);
     const int first = min(static_cast<int>(threadIdx.x) * each, p.sequences);
     const int last = min(first + each, p.sequences);
-    Line own{}, earlier, all;
+    Totals own{}, earlier, all;
     for (int index = first; index < last; ++index) {
       const Units units(p, index);
-      own = own + Line{units.cost(), units.count};
+      own = own + Totals{units.cost(), units.count};
     }
     Scan(shared.scan)
-        .ExclusiveScan(own, earlier, Line{}, [](Line a, Line b) { return a + b; }, all);
+        .ExclusiveScan(own, earlier, Totals{}, [](Totals a, Totals b) { return a + b; }, all);
 
     const int64_t total = all.cost;
     int64_t start = earlier.cost;
-    shares_ = Shares::of(total, all.units, p.team.quotient(gridDim.x));
-    const int64_t begin = shares_.size * team_;
+    shares_ = Shares::of(total, all.units, p.cta_group.quotient(gridDim.x));
+    const int64_t begin = shares_.size * cta_group_;
     end_ = min(begin + shares_.size, total);
     for (int index = first; start <= begin && index < last; ++index) {
       const Units units(p, index);
@@ -90,7 +91,7 @@ class DecodeSchedule {
     at_ = begin < total ? shared.start : Cursor{total};
   }
 
-  // Work with no tiles ends the share.
+  // Returns the CTA's next work, which has no tiles once its share is done.
   __device__ DecodeWork next(const Params& p) {
     while (at_.position < end_) {
       const Units units(p, at_.sequence);
@@ -99,14 +100,15 @@ class DecodeSchedule {
         continue;
       }
       const int unit = at_.unit;
-      Portion mine = shares_.portion(team_, at_.position + kUnitCost, units.tiles, p.split_keys);
+      Portion mine =
+          shares_.portion(cta_group_, at_.position + kUnitCost, units.tiles, p.split_keys);
       at_.unit += 1, at_.position += units.each();
       if (mine.part.count == 0) continue;
 
-      const int member = p.team.remainder(blockIdx.x);
-      const int kv_head = p.member_heads.remainder(unit) * p.team.value + member;
-      mine.part.first_slot += member * partial_slots(p.team.quotient(gridDim.x));
-      Work work{units.rows(p, kv_head, p.member_heads.quotient(unit), units.tile.rows), units.seen,
+      const int member = p.cta_group.remainder(blockIdx.x);
+      const int kv_head = p.heads_per_cta.remainder(unit) * p.cta_group.value + member;
+      mine.part.first_slot += member * partial_slots(p.cta_group.quotient(gridDim.x));
+      Work work{units.rows(p, kv_head, p.heads_per_cta.quotient(unit), units.tile.rows), units.seen,
                 (units.seen.first_tile(decode_keys(D)) + mine.tiles.begin) * decode_keys(D),
                 mine.tiles.end - mine.tiles.begin, mine.part};
       return {work, __ffs(kDecodeWarps) - __ffs(units.tile.row_warps)};
@@ -115,7 +117,7 @@ class DecodeSchedule {
   }
 
  private:
-  const int team_;
+  const int cta_group_;
   Shares shares_;
   int64_t end_;
   Cursor at_;

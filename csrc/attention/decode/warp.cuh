@@ -1,8 +1,8 @@
 // One warp's query rows against 16 keys at a time, with mma.sync.
 //
 // K and V are widened to fp16, which is exact, so the sums are true fp32 and the probabilities keep
-// 11 bits. They take the product's side of 16, and the rows its side of 8, in one or two "halves".
-// A lane's results are for rows 2t and 2t + 1 of each half, where t is lane % 4.
+// 11 bits. Keys lie along the MMA's M = 16 and query rows along its N = 8, so a warp's rows come in
+// one or two "halves" of eight. A lane holds rows 2t and 2t + 1 of each half, where t is lane % 4.
 #pragma once
 
 #include "attention/decode/shared.cuh"
@@ -17,8 +17,8 @@ template <int D>
 class DecodeWarp {
   using KeyTile = DecodeKeys<D>;
   static constexpr int kSteps = D / 16;
-  // In log2 units. The largest probability is set to 2^7, and may grow to 2^15 before the sums are
-  // rescaled.
+  // Exponents of two. A rescale sets the largest probability to 2^kTop, and the next one comes when
+  // a probability would exceed 2^kCeiling.
   static constexpr float kTop = 7, kCeiling = 15;
 
  public:
@@ -52,7 +52,7 @@ class DecodeWarp {
   // and there is no softcap. Only the values of keys in `kept` are used.
   template <bool Masked>
   __device__ void attend(const Params& p, uint32_t k, int first_key, Range kept) {
-    float logits[2][kHalves][4] = {};  // two chains of products
+    float logits[2][kHalves][4] = {};  // two independent chains of MMAs
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
       uint32_t words[4];
@@ -92,18 +92,18 @@ class DecodeWarp {
     }
   }
 
-  // The reference and the sum of the lane's first or second row.
+  // The softmax reference and sum of the lane's first or second row.
   __device__ float2 stats(int half, int own) const {
     return {rows_[half][own].reference, sums_[half][own]};
   }
 
-  // That row's two columns, from lane / 4 * 2, of the step's 16.
+  // Two of that row's outputs: columns lane / 4 * 2 and the next, of the 16 in `step`.
   __device__ float2 columns(int half, int own, int step) const {
     return {out_[half][step][own], out_[half][step][own + 2]};
   }
 
  private:
-  // mma's first operand, from the lane's bytes of its upper and lower eight rows.
+  // The MMA's A operand in fp16, from the lane's e4m3 bytes of its upper and lower eight rows.
   struct Widened {
     uint32_t words[4];
 
@@ -127,7 +127,7 @@ class DecodeWarp {
       const RowState& row = rows_[i / 4][i % 2];
       float& logit = logits[i / 4][i % 4];
       logit = (products[0][i / 4][i % 4] + products[1][i / 4][i % 4]) * row.to_logit;
-      if (Masked && p.softcap > 0) logit = capped(p, logit);
+      if (Masked && p.softcap > 0) logit = soft_capped(p, logit);
       if (Masked && !row.seen.holds(key + i / 2 % 2 * 8)) logit = -INFINITY;
       excess = fmaxf(excess, logit - row.reference);
     }

@@ -1,7 +1,7 @@
-// A warpgroup that attends 64 query rows with WGMMA.
+// A consumer warpgroup, which computes attention for 64 query rows with WGMMA.
 //
-// The consumers take turns at the tensor cores. In its turn, one starts the last tile's product
-// with V and the next tile's with K, while the others work on their softmax.
+// The consumers use ping-pong scheduling: they take turns at the tensor cores. In its turn, one
+// starts the previous tile's P V and the next tile's Q K', while the others work on their softmax.
 #pragma once
 
 #include "attention/prefill/shared.cuh"
@@ -26,7 +26,7 @@ class Consumer {
   }
 
   __device__ void attend(const Partials& partials, const Work& work) {
-    if (index_ * kConsumerRows >= work.rows.count) return stand_by(work.tiles);
+    if (index_ * kConsumerRows >= work.rows.count) return skip_work(work.tiles);
     Softmax softmax;
     stage_queries(work, softmax);
     const Range unmasked = unmasked_tiles(work);
@@ -46,8 +46,8 @@ class Consumer {
     softmax.store(p_, partials, work, row());
   }
 
-  // Takes the turn that is still on offer, so that no barrier is left half full.
-  __device__ void leave() {
+  // Takes the turn that was passed last, so that no named barrier is left with pending arrivals.
+  __device__ void finish() {
     if (index_ == 0) take_turn();
   }
 
@@ -62,21 +62,22 @@ class Consumer {
     ptx::arrive_at_barrier(kTurnBarriers + (index_ + 1) % kConsumers, 2 * wgmma::kThreads);
   }
 
-  // With no rows, it only keeps the others going.
-  __device__ void stand_by(int tiles) {
+  // A consumer with no rows must still pass its turns and free its stages, or the others hang.
+  __device__ void skip_work(int tiles) {
     for (int tile = 0; tile < tiles; ++tile, ++n_) {
       take_turn(), pass_turn();
-      shared_.k_ring.wait_until_filled(n_), free_stage(shared_.k_ring, n_);
-      shared_.transposed_ring.wait_until_filled(n_), free_stage(shared_.transposed_ring, n_);
+      shared_.k_ring.wait_until_full(n_), free_stage(shared_.k_ring, n_);
+      shared_.transposed_ring.wait_until_full(n_), free_stage(shared_.transposed_ring, n_);
     }
     take_turn(), pass_turn();
   }
 
-  __device__ static void free_stage(Handoff<Shared::kStages>& ring, uint32_t n) {
+  __device__ static void free_stage(Pipeline<Shared::kStages>& ring, uint32_t n) {
     if (threadIdx.x % kWarpSize == 0) ring.free(n);
   }
 
-  // Every warp's products with the last queries ended before it took the turn after them.
+  // Overwriting the query tile is safe: every warp's WGMMAs on the previous queries ended before it
+  // took the turn that followed them.
   __device__ void stage_queries(const Work& work, Softmax& softmax) {
     using QueryTile = Shared::QueryTile;
     char* bytes = shared_.q[index_].bytes + threadIdx.x % 4 * 4;
@@ -92,7 +93,7 @@ class Consumer {
           *reinterpret_cast<uint32_t*>(bytes + QueryTile::offset(own + 8 * half, step)) =
               narrow_to_e4m3(values);
         });
-    wgmma::publish_stores();
+    wgmma::fence_shared_stores();
     ptx::named_barrier(kQueryBarriers + index_, wgmma::kThreads);
   }
 
@@ -105,36 +106,37 @@ class Consumer {
             min((common.end - work.first_key) / kPrefillKeys, work.tiles)};
   }
 
-  // One turn: the last tile's product with V, and this tile's with K.
+  // One turn: P V for the previous tile, and Q K' for this one.
   template <bool Masked>
   __device__ void step(const Work& work, int tile, Scores& scores, Softmax& softmax) {
     take_turn_with_values();
     add_values(softmax, scores, [] {});
-    start_scores(scores, overwrite());
+    start_scores(scores, opaque_zero());
     pass_turn();
     finish_scores<Masked>(work, tile, scores, softmax);
   }
 
   __device__ void take_turn_with_values() {
-    shared_.transposed_ring.wait_until_filled(n_ - 1);
+    shared_.transposed_ring.wait_until_full(n_ - 1);
     take_turn();
   }
 
-  // Zero. The scores and the products with V must share registers. They do if the
-  // compiler can't tell that a product ignores their old values; otherwise it spills.
-  __device__ int overwrite() const { return D >= 128 && p_.sequences < 0; }
+  // Always 0, but the compiler can't prove it at head sizes from 128. Q K' and P V must share their
+  // accumulator registers or they spill, and they share them only if the compiler can't tell that a
+  // WGMMA ignores the old values.
+  __device__ int opaque_zero() const { return D >= 128 && p_.sequences < 0; }
 
   __device__ void start_scores(Scores& scores, int add) {
     using QueryTile = Shared::QueryTile;
     using KeyTile = Shared::KeyTile;
     const auto q = KeyMatrix::at(ptx::shared_address(&shared_.q[index_]));
     const auto k = KeyMatrix::at(ptx::shared_address(&shared_.k[n_ % Shared::kStages]));
-    shared_.k_ring.wait_until_filled(n_);
-    wgmma::begin();
-    wgmma::multiply(scores, q, k, add);
+    shared_.k_ring.wait_until_full(n_);
+    wgmma::fence();
+    wgmma::mma_e4m3(scores, q, k, add);
 #pragma unroll
     for (int chunk = 2; chunk < D / 16; chunk += 2) {
-      wgmma::multiply(scores, q + QueryTile::offset(0, chunk), k + KeyTile::offset(0, chunk), 1);
+      wgmma::mma_e4m3(scores, q + QueryTile::offset(0, chunk), k + KeyTile::offset(0, chunk), 1);
     }
     wgmma::commit();
   }
@@ -144,39 +146,39 @@ class Consumer {
     wgmma::wait_for(scores);
     free_stage(shared_.k_ring, n_++);
     if constexpr (Masked) {
-      softmax.take_masked(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
+      softmax.update_masked(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
     } else {
-      softmax.take(scores);
+      softmax.update(scores);
     }
   }
 
-  // Some rows of the transposed V, from 2 * `first`.
+  // Starts P V for the rows of the transposed V from 2 * `first` on.
   template <int Count>
   __device__ void start_values(float (&product)[Count], const Softmax& softmax, int first,
                                int add) {
     const auto& tile = shared_.transposed[(n_ - 1) % Shared::kStages];
     const auto v = ValueMatrix::at(ptx::shared_address(&tile)) + 2 * first * kPrefillKeys;
-    wgmma::begin();
-    wgmma::multiply(product, softmax.probabilities[0], v, add);
+    wgmma::fence();
+    wgmma::mma_e4m3(product, softmax.probabilities[0], v, add);
 #pragma unroll
     for (int i = 1; i < kPrefillKeys / 32; ++i) {
-      wgmma::multiply(product, softmax.probabilities[i], v + 32 * i, 1);
+      wgmma::mma_e4m3(product, softmax.probabilities[i], v + 32 * i, 1);
     }
     wgmma::commit();
   }
 
-  // The whole product with V, 128 columns at a time. `started` is called once all are under way.
+  // Adds P V to the output, 128 columns at a time. It calls `started` once all WGMMAs are issued.
   template <typename Started>
   __device__ void add_values(Softmax& softmax, Scores& scores, Started started) {
     constexpr int kCount = lesser(D, 128) / 2;
     const auto add = [&](float (&product)[kCount], int first) {
       const bool last = first + kCount == D / 2;
-      start_values(product, softmax, first, overwrite());
+      start_values(product, softmax, first, opaque_zero());
       if (last) started();
       wgmma::wait_for(product);
       if (last) free_stage(shared_.transposed_ring, n_ - 1);
       softmax.add(product, first);
-      softmax.pin();
+      softmax.fence_operand();
     };
     if constexpr (D >= 128) {
       add(scores, 0);

@@ -7,7 +7,7 @@
 namespace ebbtide::attention {
 namespace {
 
-// For each thread. The launch divides the same total evenly.
+// Registers per thread after setmaxnreg. At launch, all warpgroups divide the same total evenly.
 template <int D>
 constexpr int kProducerRegisters = prefill_consumers(D) == 2 ? 40 : 32;
 template <int D>
@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
     prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                    const __grid_constant__ Queue queue, const __grid_constant__ CacheMaps maps) {
   if constexpr (kHasWarpgroupMma) {
-    auto& shared = shared_tiles<PrefillShared<D>>();
-    if (threadIdx.x == 0) shared.open();
+    auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
+    if (threadIdx.x == 0) shared.init();
     __syncthreads();
-    ptx::follow_previous_kernel();
+    ptx::wait_for_previous_kernel();
     const int warp = warp_index();
     if (warp <= kTransposerWarps) {
       wgmma::lower_registers_to<kProducerRegisters<D>>();
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
       wgmma::raise_registers_to<kConsumerRegisters<D>>();
       Consumer<D> consumer(p, shared);
       shared.for_each_work([&](const Work& work) { consumer.attend(partials, work); });
-      consumer.leave();
+      consumer.finish();
     }
   }
 }
@@ -40,12 +40,12 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
 cudaError_t run_prefill(const Params& p, const Partials& partials, const Queue& queue,
                         const Device& device, cudaStream_t stream) {
   CacheMaps maps;
-  if (const cudaError_t status = describe_cache(maps, p, kPrefillKeys)) return status;
+  if (const cudaError_t status = encode_cache_maps(maps, p, kPrefillKeys)) return status;
   return with_head_size(p.head_size, [&]<int D>() {
     const Launch shape{.grid = dim3(device.multiprocessors),
                        .threads = PrefillShared<D>::kThreads,
                        .shared_bytes = sizeof(PrefillShared<D>),
-                       .early = true};
+                       .dependent = true};
     return launch(prefill_kernel<D>, shape, stream, p, partials, queue, maps);
   });
 }

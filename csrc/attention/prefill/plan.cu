@@ -1,5 +1,5 @@
-// Lists the prefill work, heaviest first, and splits the keys of units that exceed a CTA's share.
-// One CTA sorts by counting.
+// Builds the prefill work queue, longest first, and splits the keys of units that exceed a CTA's
+// share. It is a counting sort, by one CTA.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -19,8 +19,9 @@ __device__ int row_tiles(const Params& p, const Sequence& sequence) {
   return ceil_div(rows, prefill_rows(D));
 }
 
-// Calls visit(work) once for each unit of KV head 0. Runs of 32 units go round the warps, from one
-// that depends on the sequence, so that neither one long sequence nor many short ones are serial.
+// Calls visit(work) once for each unit of KV head 0. Runs of 32 units go to the warps round-robin,
+// starting at a warp that depends on the sequence, so that both one long sequence and many short
+// ones are spread over the CTA.
 template <int D, typename Visit>
 __device__ void for_each_unit(const Params& p, Visit visit) {
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
@@ -44,11 +45,11 @@ __device__ void for_each_unit(const Params& p, Visit visit) {
   }
 }
 
-struct Weight {
+struct Totals {
   int64_t tiles, units;
   int heaviest, most_in_a_thread;
 
-  __device__ Weight operator+(const Weight& other) const {
+  __device__ Totals operator+(const Totals& other) const {
     return {tiles + other.tiles, units + other.units, max(heaviest, other.heaviest),
             max(most_in_a_thread, other.most_in_a_thread)};
   }
@@ -59,21 +60,21 @@ __global__ void __launch_bounds__(kThreads)
     prefill_plan_kernel(const __grid_constant__ Params p, const Partials partials,
                         const Queue queue, const int ctas) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  using Reduce = cub::BlockReduce<Weight, kThreads>;
+  using Reduce = cub::BlockReduce<Totals, kThreads>;
   __shared__ Scan::TempStorage scan;
   __shared__ Reduce::TempStorage reduce;
-  __shared__ Weight total;
+  __shared__ Totals total;
   __shared__ int buckets[kBuckets], slots;
   buckets[threadIdx.x] = 0;
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
 
-  // Weigh the work. Only sequences that overlap can overfill the queue, and then none is done.
-  Weight own{};
+  // Total the work. Only overlapping sequences can overfill the queue, and then no work is queued.
+  Totals own{};
   Work last;
   for_each_unit<D>(
-      p, [&](const Work& unit) { own = own + Weight{unit.tiles, 1, unit.tiles}, last = unit; });
+      p, [&](const Work& unit) { own = own + Totals{unit.tiles, 1, unit.tiles}, last = unit; });
   own.most_in_a_thread = own.units;
-  const Weight sum = Reduce(reduce).Reduce(own, [](Weight a, Weight b) { return a + b; });
+  const Totals sum = Reduce(reduce).Reduce(own, [](Totals a, Totals b) { return a + b; });
   if (threadIdx.x == 0) total = sum, slots = 0;
   for (int i = threadIdx.x; p.split_keys && i < partial_slots(ctas); i += kThreads) {
     partials.works[i].part = {};
@@ -83,7 +84,7 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x == 0) *queue.counts = {};
     return;
   }
-  const auto again = [&](auto visit) {
+  const auto revisit_units = [&](auto visit) {
     if (total.most_in_a_thread > 1) return for_each_unit<D>(p, visit);
     if (own.units) visit(last);
   };
@@ -93,8 +94,8 @@ __global__ void __launch_bounds__(kThreads)
   const int bucket_tiles = total.heaviest / kBuckets + 1;
   const auto bucket = [&](int tiles) { return &buckets[kBuckets - 1 - tiles / bucket_tiles]; };
 
-  // Count the entries of each weight, and find where they start.
-  again([&](const Work& unit) {
+  // Count the entries in each bucket, and scan the counts to find where each bucket starts.
+  revisit_units([&](const Work& unit) {
     const int part = prefill_part_tiles(unit.tiles, share);
     atomicAdd(bucket(part), unit.tiles / part);
     if (unit.tiles % part) atomicAdd(bucket(unit.tiles % part), 1);
@@ -104,8 +105,8 @@ __global__ void __launch_bounds__(kThreads)
   Scan(scan).ExclusiveSum(buckets[threadIdx.x], buckets[threadIdx.x], entries);
   __syncthreads();
 
-  // Place them.
-  again([&](Work unit) {
+  // Write the entries into their buckets.
+  revisit_units([&](Work unit) {
     const int part = prefill_part_tiles(unit.tiles, share), parts = ceil_div(unit.tiles, part);
     unit.part = {0, parts, parts > 1 ? atomicAdd(&slots, parts * p.kv_heads) : 0};
     for (int left = unit.tiles; left > 0; left -= part) {
@@ -122,7 +123,7 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t run_prefill_plan(const Params& p, const Partials& partials, const Queue& queue,
                              const Device& device, cudaStream_t stream) {
   return with_head_size(p.head_size, [&]<int D>() {
-    const Launch shape{.grid = dim3(1), .threads = kThreads, .early = true};
+    const Launch shape{.grid = dim3(1), .threads = kThreads, .dependent = true};
     return launch(prefill_plan_kernel<D>, shape, stream, p, partials, queue,
                   device.multiprocessors);
   });

@@ -1,5 +1,5 @@
-// The prefill kernel's producers: a warp that takes work and starts its copies, and the warps that
-// transpose V.
+// The prefill kernel's producers: a warp that takes work from the queue and starts its TMA loads,
+// and the warps that transpose V.
 #pragma once
 
 #include "attention/prefill/shared.cuh"
@@ -11,32 +11,32 @@ namespace ebbtide::attention {
 
 __device__ inline Work take_work(const Params& p, const Partials& partials, const Queue& queue,
                                  bool first) {
-  int piece = blockIdx.x;
-  if (!first && threadIdx.x == 0) piece = atomicAdd(&queue.counts->taken, 1);
-  piece = __shfl_sync(kAllLanes, piece, 0);
-  if (piece >= queue.counts->pieces) return {};
-  Work work = queue.entries[piece / p.kv_heads];
-  work.rows.kv_head = piece % p.kv_heads;
+  int item = blockIdx.x;
+  if (!first && threadIdx.x == 0) item = atomicAdd(&queue.counts->taken, 1);
+  item = __shfl_sync(kAllLanes, item, 0);
+  if (item >= queue.counts->items) return {};
+  Work work = queue.entries[item / p.kv_heads];
+  work.rows.kv_head = item % p.kv_heads;
   work.part.first_slot += work.rows.kv_head * work.part.count;
   read_scales(p, work);
   if (threadIdx.x == 0 && !work.part.is_whole()) partials.works[work.part.slot()] = work;
   return work;
 }
 
-// A lane copies one box of each tile.
+// The loading warp's loop. Each lane loads one TMA box of each tile.
 template <int D>
 __device__ void load_tiles(const Params& p, const Partials& partials, const Queue& queue,
                            const CacheMaps& maps, PrefillShared<D>& shared) {
   using KeyTile = PrefillShared<D>::KeyTile;
   const int lane = threadIdx.x;
-  Box<KeyTile> box(maps, lane);
+  TmaBox<KeyTile> box(maps, lane);
   uint32_t n = 0;
   for (uint32_t taken = 0;; ++taken) {
     const Work work = take_work(p, partials, queue, taken == 0);
     shared.work_ring.wait_until_free(taken);
     if (lane == 0) {
       shared.work[taken % shared.kWorkStages] = work;
-      shared.work_ring.filling(taken).arrive();
+      shared.work_ring.full_barrier(taken).arrive();
     }
     if (work.tiles == 0) return;
     for (int query = lane; query < work.rows.count; query += kWarpSize) {
@@ -49,9 +49,9 @@ __device__ void load_tiles(const Params& p, const Partials& partials, const Queu
       box.look_up(p, maps, work, tile);
       const auto copy = [&](auto& ring, KeyTile* tiles, const CUtensorMap& map) {
         ring.wait_until_free(n);
-        if (lane == 0) ring.filling(n).expect(sizeof(KeyTile));
+        if (lane == 0) ring.full_barrier(n).expect_bytes(sizeof(KeyTile));
         __syncwarp();
-        box.copy(p, tiles[n % shared.kStages], map, ring.filling(n));
+        box.copy(p, tiles[n % shared.kStages], map, ring.full_barrier(n));
       };
       copy(shared.k_ring, shared.k, maps.k);
       copy(shared.v_ring, shared.v, maps.v);
@@ -59,9 +59,10 @@ __device__ void load_tiles(const Params& p, const Partials& partials, const Queu
   }
 }
 
-// A warp takes 16 columns of V at a time. The result has the even columns first, and each 16 keys
-// in the order 0 1 8 9 2 3 10 11 and so on, in which the consumers hold their probabilities.
-// Values of keys outside `kept` become zeros, since an unused slot may hold NaN.
+// Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns
+// first, and each 16 keys in the order 0 1 8 9 2 3 10 11 and so on, in which the consumers hold
+// their probabilities. Values of keys outside `kept` become zeros, since an unused slot may hold
+// NaN.
 template <int D, bool Masked>
 __device__ void transpose(uint32_t source, uint32_t target, Range kept) {
   using KeyTile = PrefillShared<D>::KeyTile;
@@ -100,15 +101,15 @@ __device__ void transpose_tiles(PrefillShared<D>& shared) {
       const Range kept{work.keys.begin - first, work.keys.end - first};
       const uint32_t source = ptx::shared_address(&shared.v[n % shared.kStages]);
       const uint32_t target = ptx::shared_address(&shared.transposed[n % shared.kStages]);
-      shared.v_ring.wait_until_filled(n);
+      shared.v_ring.wait_until_full(n);
       shared.transposed_ring.wait_until_free(n);
       if (kept.begin <= 0 && kept.end >= kPrefillKeys) {
         transpose<D, false>(source, target, kept);
       } else {
         transpose<D, true>(source, target, kept);
       }
-      wgmma::publish_stores();
-      shared.transposed_ring.filling(n).arrive();
+      wgmma::fence_shared_stores();
+      shared.transposed_ring.full_barrier(n).arrive();
       shared.v_ring.free(n);
     }
   });

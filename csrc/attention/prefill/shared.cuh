@@ -1,4 +1,4 @@
-// The prefill kernel's shared memory, and the barriers by which its warps hand it on.
+// The prefill kernel's shared memory, and the mbarriers that pass its buffers between warps.
 #pragma once
 
 #include "attention/params.h"
@@ -8,26 +8,27 @@
 
 namespace ebbtide::attention {
 
-// One warpgroup produces: a warp loads and three transpose V. The others consume.
+// In the producer warpgroup, one warp loads and three transpose V. The other warpgroups consume.
 constexpr int kTransposerWarps = wgmma::kThreads / kWarpSize - 1;
 
-// The barriers of a ring of buffers, which its users go round by a count of their own.
+// The full and empty mbarriers of a ring of buffers. Producers and consumers each count the buffers
+// that they have used, and pass that count as `n`.
 template <int Stages>
-struct Handoff {
+struct Pipeline {
   static_assert((Stages & (Stages - 1)) == 0);
-  ptx::BulkCopies filled[Stages], freed[Stages];
+  ptx::Mbarrier full[Stages], empty[Stages];
 
-  __device__ void open(int writers, int readers) {
+  __device__ void init(int writers, int readers) {
     for (int stage = 0; stage < Stages; ++stage) {
-      filled[stage].open(writers), freed[stage].open(readers);
+      full[stage].init(writers), empty[stage].init(readers);
     }
   }
 
-  __device__ ptx::BulkCopies& filling(uint32_t n) { return filled[n % Stages]; }
-  __device__ void wait_until_filled(uint32_t n) { filling(n).wait(n / Stages); }
-  __device__ void free(uint32_t n) { freed[n % Stages].arrive(); }
-  // The batch before a barrier's first counts as complete.
-  __device__ void wait_until_free(uint32_t n) { freed[n % Stages].wait(n / Stages - 1); }
+  __device__ ptx::Mbarrier& full_barrier(uint32_t n) { return full[n % Stages]; }
+  __device__ void wait_until_full(uint32_t n) { full_barrier(n).wait(n / Stages); }
+  __device__ void free(uint32_t n) { empty[n % Stages].arrive(); }
+  // The phase before an mbarrier's first counts as complete, so a new buffer is free at once.
+  __device__ void wait_until_free(uint32_t n) { empty[n % Stages].wait(n / Stages - 1); }
 };
 
 template <int D>
@@ -44,23 +45,23 @@ struct PrefillShared {
   KeyTile k[kStages], v[kStages];
   TransposedTile transposed[kStages];  // V, as 8-bit WGMMA can't transpose an operand
   Work work[kWorkStages];              // one with no tiles ends the kernel
-  Handoff<kStages> k_ring, v_ring, transposed_ring;
-  Handoff<kWorkStages> work_ring;
+  Pipeline<kStages> k_ring, v_ring, transposed_ring;
+  Pipeline<kWorkStages> work_ring;
 
-  __device__ void open() {
+  __device__ void init() {
     constexpr int kTransposers = kTransposerWarps * kWarpSize;
     constexpr int kConsumerWarps = kConsumers * wgmma::kThreads / kWarpSize;
-    k_ring.open(1, kConsumerWarps);
-    v_ring.open(1, kTransposers);
-    transposed_ring.open(kTransposers, kConsumerWarps);
-    work_ring.open(1, kThreads - kWarpSize);
+    k_ring.init(1, kConsumerWarps);
+    v_ring.init(1, kTransposers);
+    transposed_ring.init(kTransposers, kConsumerWarps);
+    work_ring.init(1, kThreads - kWarpSize);
   }
 
-  // Every thread but the loader's calls `run(work)` for each piece of the CTA's work.
+  // Every thread outside the loading warp calls `run(work)` for each of the CTA's work items.
   template <typename Run>
   __device__ void for_each_work(Run run) {
     for (uint32_t n = 0;; ++n) {
-      work_ring.wait_until_filled(n);
+      work_ring.wait_until_full(n);
       if (work[n % kWorkStages].tiles == 0) return;
       run(work[n % kWorkStages]);
       work_ring.free(n);

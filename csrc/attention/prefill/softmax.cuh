@@ -1,8 +1,8 @@
-// A consumer thread's two rows, or "halves", of a prefill tile: their probabilities and sums.
+// Online softmax for a consumer thread's two rows, or "halves", of a prefill tile.
 //
 // Each tile's probabilities are scaled by that tile's own maximum, so e4m3 loses none to a large
 // logit elsewhere. Its product with V starts from zero and is then added, times the tile's weight,
-// to true fp32 sums. Those change their reference only when a weight would grow too large.
+// to true fp32 sums. Those are rescaled only when a weight would grow too large.
 #pragma once
 
 #include "attention/rows.cuh"
@@ -13,8 +13,8 @@ namespace ebbtide::attention {
 // A thread's share of 64 rows by 128 keys. Element i is in half i / 2 % 2.
 using Scores = float[kPrefillKeys / 2];
 
-// The only reduction over a tile's scores. Compute capability 10.3 can do it as it loads an
-// unmasked accumulator.
+// The maximum of a row's scores, which is the only reduction over them. Compute capability 10.3 can
+// do it as it loads an unmasked accumulator.
 __device__ inline float row_maximum(const Scores& scores, int half) {
   float top[2] = {scores[2 * half], scores[2 * half + 1]};
 #pragma unroll
@@ -24,12 +24,12 @@ __device__ inline float row_maximum(const Scores& scores, int half) {
   return quad_max(fmaxf(top[0], top[1]));
 }
 
-// Whether the largest score gives the largest logit, by a multiplication.
+// Whether a logit is its score times a positive factor, so that the raw scores give the maximum.
 __device__ inline bool are_raw_scores_ordered(const Params& p, const Work& work) {
   return p.softcap == 0 && work.logit_scale > 0x1p-50f;
 }
 
-// A bit for each score of a half, set for those of the tile's keys before `key`.
+// A mask with a bit for each of the thread's scores in a row, set for the tile's keys before `key`.
 __device__ inline uint32_t held_before(int key) {
   const int own = min(max(key - static_cast<int>(threadIdx.x % 4) * 2, 0), kPrefillKeys);
   return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
@@ -37,26 +37,26 @@ __device__ inline uint32_t held_before(int key) {
 
 template <int D>
 class PrefillSoftmax {
-  // In log2 units: a tile's largest probability, and the largest weight.
+  // Exponents of two: a tile's largest probability, and the largest weight before a rescale.
   static constexpr float kTop = 8, kMaxWeight = 40;
 
  public:
   float to_logit[2];
-  uint32_t probabilities[kPrefillKeys / 32][4];  // as WGMMA's first operand
+  uint32_t probabilities[kPrefillKeys / 32][4];  // P in e4m3, as WGMMA's A operand
 
-  // Straight from the accumulator, whose scores must be ordered. The last tile's product must have
-  // been added.
-  __device__ void take(Scores& scores) { exponentiate(scores, to_logit); }
+  // Takes an unmasked tile's raw scores, for which are_raw_scores_ordered() must hold. The previous
+  // tile's P V must have been added.
+  __device__ void update(Scores& scores) { exponentiate(scores, to_logit); }
 
-  // `row` is the thread's first.
-  __device__ void take_masked(const Params& p, const Work& work, int row, int first_key,
-                              Scores& scores) {
+  // The same for a tile that needs a mask or a softcap. `row` is the thread's first row.
+  __device__ void update_masked(const Params& p, const Work& work, int row, int first_key,
+                                Scores& scores) {
     float scale[2] = {to_logit[0], to_logit[1]};
     if (!are_raw_scores_ordered(p, work)) {
 #pragma unroll
       for (int i = 0; i < kPrefillKeys / 2; ++i) {
         const float logit = scores[i] * scale[i / 2 % 2];
-        scores[i] = p.softcap > 0 ? capped(p, logit) : logit;
+        scores[i] = p.softcap > 0 ? soft_capped(p, logit) : logit;
       }
       scale[0] = scale[1] = 1;
     }
@@ -73,7 +73,7 @@ class PrefillSoftmax {
     exponentiate(scores, scale);
   }
 
-  // Adds the probabilities' product with the transposed V's rows from 2 * `first`.
+  // Adds P V to the output. `product` covers the rows of the transposed V from 2 * `first` on.
   template <int Count>
   __device__ void add(const float (&product)[Count], int first) {
 #pragma unroll
@@ -82,8 +82,8 @@ class PrefillSoftmax {
     }
   }
 
-  // Has the sums so far added before what follows, which may need the product's registers.
-  __device__ void pin() { wgmma::pin(out_); }
+  // Keeps the compiler from delaying add() past later code, which may need the product's registers.
+  __device__ void fence_operand() { wgmma::fence_operand(out_); }
 
   __device__ void store(const Params& p, const Partials& partials, const Work& work,
                         int first_row) const {
@@ -91,7 +91,7 @@ class PrefillSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half;
-      const float sum = segment_sum<4>(sum_[half]);
+      const float sum = warp_reduce_sum<4>(sum_[half]);
       const auto columns = [&](int step) {
         const float* even = out_ + 8 * step + 2 * half;
         return float4{even[0], even[4], even[1], even[5]};
@@ -134,7 +134,7 @@ class PrefillSoftmax {
       probabilities[i / 4][i % 4] = narrow_to_e4m3({pairs[0], pairs[1], pairs[4], pairs[5]});
     }
     float total[2] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
-    wgmma::pin(total);  // or the scores stay in registers across the branch
+    wgmma::fence_operand(total);  // otherwise the scores stay in registers across the branch
     if (__any_sync(kAllLanes, fmaxf(own[0] - reference_[0], own[1] - reference_[1]) > kMaxWeight)) {
       rescale(0, own[0]), rescale(1, own[1]);
     }

@@ -2,7 +2,7 @@
 //
 // Each warp multiplies its tile of the checkpoint by the tokens' k and q. What the log and the new
 // tokens add to that needs only the dot products of their keys. A decay for each channel doesn't
-// factor out of those, so KDA folds the log into the tile on the way.
+// factor out of those, so KDA folds the log into the tile before it multiplies.
 #pragma once
 
 #include "delta/conv.cuh"
@@ -17,7 +17,7 @@ struct DeferredCta {
   using Shared = DeferredShared<State, PerChannel, Shape>;
   using Tile = log::Tile<State>;
   static constexpr DeferredShape kShape = Shape;
-  static constexpr int kHeadBytes = kPinnedHeadDim * kPinnedHeadDim * sizeof(State);
+  static constexpr int kHeadBytes = kSpecialisedHeadDim * kSpecialisedHeadDim * sizeof(State);
   static constexpr int kThreads = log::kThreads, kWarps = log::kWarps, kHeads = Shape.heads;
   static constexpr int kGateChannels = PlainGates<PerChannel>::kGateChannels;
   static constexpr int kTokensAtOnce = 4;  // their k and q fill an MMA's eight columns
@@ -25,7 +25,7 @@ struct DeferredCta {
 
   static_assert(kMaxHeadDim == log::kBlockChannels && kMaxHeadDim == log::kMaxValueDim);
   static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
-  static_assert(Shape.pinned || !Shape.buffered(), "a buffer holds the widest tile");
+  static_assert(Shape.specialised || !Shape.buffered(), "a buffer holds the widest tile");
   static_assert(kHeads == 1 || (Shape.buffered() && !PerChannel));
 
   const Params& p;
@@ -35,9 +35,9 @@ struct DeferredCta {
   const DeferredPlan& plan;
   Shared& shared;
   const Sequence sequence;
-  const int row, logged;  // the sequence's place in the log, and its committed entries
+  const int row, logged;  // the sequence's log row, and its committed entries
   const int warp;
-  int first_member;  // of the round's heads
+  int first_member;  // the round's first value head, within the key head's group
 
   __device__ static int rank() { return blockIdx.x; }
   __device__ static int key_head() { return blockIdx.y; }
@@ -59,7 +59,7 @@ struct DeferredCta {
         log, {p.key_heads, p.group, p.key_dim, p.value_dim}, row, key_head(), first_member + head};
   }
 
-  __device__ log::Folder<PerChannel> folder(int head) const {
+  __device__ log::Fold<PerChannel> fold_for(int head) const {
     return {shared.logged_keys, shared.logged_updates[head], shared.weights[head], warp};
   }
 
@@ -73,7 +73,8 @@ struct DeferredCta {
   }
 
   // Convolves `keys` channels of q | k and the heads' v, and stages the gates and the log. All
-  // loads are issued before one is used, and the first head's state is asked for behind them.
+  // loads are issued before one is used. The first head's state is requested after them, so that it
+  // doesn't delay them.
   __device__ void stage(int keys) const {
     shared.logged_keys.copy(log_of(0).key(0), p.key_dim, logged);
 #pragma unroll
@@ -81,10 +82,11 @@ struct DeferredCta {
       shared.logged_updates[head].copy(log_of(head).update(0), p.value_dim, logged);
     }
 
-    // The conv fills threads from the first, the gates from the last, and the weights before those.
-    const unsigned weighed_head = kWarps - 2 - warp;
-    typename log::Weights<PerChannel>::Weigher weigher;
-    if (weighed_head < kHeads) weigher.fetch(log_of(weighed_head), logged);
+    // To spread the loads, the conv takes threads from the first up and the gates from the last
+    // down. The log's weights take the warps below the last.
+    const unsigned weights_head = kWarps - 2 - warp;
+    typename log::Weights<PerChannel>::WeightLoader weight_loader;
+    if (weights_head < kHeads) weight_loader.fetch(log_of(weights_head), logged);
 
     GateChannel<PlainGates<PerChannel>> gate;
     unsigned gate_index = kThreads - 1 - threadIdx.x;
@@ -138,7 +140,7 @@ struct DeferredCta {
           index < keys ? sizeof(shared.vectors[0]) : kHeads * sizeof(shared.values[0]);
       channels[i].run(conv_step(p), conv, sequence.length, staged, bytes / sizeof(float));
     }
-    if (weighed_head < kHeads) weigher.stage(shared.weights[weighed_head]);
+    if (weights_head < kHeads) weight_loader.stage(shared.weights[weights_head]);
 #pragma unroll 1
     for (;; has_gate = fetch_gate()) {
       if (has_gate) {
@@ -155,22 +157,24 @@ struct DeferredCta {
     ptx::wait_for_copies();
   }
 
-  // A warp serves a peer, with a lane to every four channels.
+  // Sends this CTA's channels of q | k to the cluster's other CTAs, and waits for theirs. Warp n
+  // sends to CTA n, four channels to a lane.
   __device__ void exchange_keys() const {
     if (warp < plan.cluster && warp != rank() && lane() * 4 < own_keys()) {
 #pragma unroll 1
       for (int t = 0; t < sequence.length; ++t) {
-        shared.keys_mail.send(key_at(t, first_key() + lane() * 4), warp);
+        shared.keys_barrier.send(key_at(t, first_key() + lane() * 4), warp);
       }
     }
-    shared.keys_mail.wait();
+    shared.keys_barrier.wait();
   }
 
-  // A warp walks back from an item's token, decaying its k and q as it meets each earlier key.
-  __device__ void relate(unsigned item) const {
+  // One warp takes the dot products of an item's k and q with the step's keys up to its own. It
+  // goes backwards through the tokens, applying each one's decay as it passes.
+  __device__ void compute_key_dots(unsigned item) const {
     const int t = item / kHeads, head = item % kHeads;
     float4 q = four_of(shared.vectors[t].q, p.key_dim), k = four_of(shared.vectors[t].k, p.key_dim);
-    const float q_norm = segment_sum(dot(q, q));
+    const float q_norm = warp_reduce_sum(dot(q, q));
     float k_norm, decay = 1.f;
 #pragma unroll 1
     for (int latest = t; latest >= 0; latest -= 4) {
@@ -188,10 +192,10 @@ struct DeferredCta {
           decay *= decays[0];
         }
       }
-      const float sum = scattered_sums(sums);
-      if (latest == t) k_norm = sum;  // in the first quad
+      const float sum = warp_reduce_scatter(sums);
+      if (latest == t) k_norm = sum;  // valid in lanes 0 to 3
       if (const int s = latest - lane() / 8; s >= 0 && lane() % 4 == 0) {
-        (&shared.overlaps[item][s].x)[lane() / 4 % 2] = sum;
+        (&shared.key_dots[item][s].x)[lane() / 4 % 2] = sum;
       }
     }
     if constexpr (PerChannel) {
@@ -204,11 +208,13 @@ struct DeferredCta {
     }
   }
 
-  // The lane's channels in a chunk of its quad's vector: k or q of a token from `first` on.
-  __device__ float4 vector_chunk(int first, int chunk) const {
+  // The lane's part of an MMA's B operand, for one fragment of channels. Each quad supplies the k
+  // or q of one of the four tokens from `first` on.
+  __device__ float4 vector_fragment(int first, int fragment) const {
     const auto& vectors = (PerChannel ? shared.decayed : shared.vectors)[first + log::quad() / 2];
     const float* vector = log::quad() % 2 ? vectors.q : vectors.k;
-    return reinterpret_cast<const float4*>(vector + chunk * log::kChunkChannels)[log::quad_lane()];
+    return reinterpret_cast<const float4*>(vector +
+                                           fragment * log::kFragmentChannels)[log::quad_lane()];
   }
 
   template <typename Visit>
@@ -221,13 +227,13 @@ struct DeferredCta {
     }
   }
 
-  // A warp takes one chunk of the channels.
+  // Multiplies the logged keys by the step's k and q. Each warp takes one fragment of the channels.
   __device__ void multiply_logged_keys() const {
-    if (warp * log::kChunkChannels >= p.key_dim) return;
-    const log::Chunk keys = shared.logged_keys.key_chunk(warp);
+    if (warp * log::kFragmentChannels >= p.key_dim) return;
+    const log::Fragment keys = shared.logged_keys.key_fragment(warp);
     for_each_four_tokens([&](int first) {
       log::Products products;
-      products.add<true>(keys, vector_chunk(first, warp));
+      products.add<true>(keys, vector_fragment(first, warp));
 #pragma unroll
       for (int is_q = 0; is_q < 2; ++is_q) {
         float* row = shared.logged[warp][2 * (first + log::quad_lane()) + is_q];
@@ -236,22 +242,23 @@ struct DeferredCta {
     });
   }
 
-  // The state before the step times four tokens' k and q, laid out as Products. The round's first
-  // call holds the barrier that ends relate() and multiply_logged_keys(), as late as it can.
+  // Multiplies the state before the step by four tokens' k and q, giving the layout of Products.
+  // The round's first call holds the barrier that ends compute_key_dots() and
+  // multiply_logged_keys(), as late as it can.
   __device__ float4 multiply(const Tile& tile, int head, int first) const {
     log::Products own;
     if constexpr (PerChannel) {
       if (head + first == 0) __syncthreads();
-      const auto fold = folder(head);
-      tile.for_each_chunk(
-          [&](int i) { own.add<false>(fold(tile.chunk(i), i), vector_chunk(first, i)); });
+      const auto fold = fold_for(head);
+      tile.for_each_fragment(
+          [&](int i) { own.add<false>(fold(tile.fragment(i), i), vector_fragment(first, i)); });
       return {own[0], own[1], own[2], own[3]};
     } else {
-      tile.for_each_chunk(
-          [&](int i) { own.add<sizeof(State) == 2>(tile.chunk(i), vector_chunk(first, i)); });
+      tile.for_each_fragment(
+          [&](int i) { own.add<sizeof(State) == 2>(tile.fragment(i), vector_fragment(first, i)); });
       if (head + first == 0) __syncthreads();
       float4 sum = {};
-      tile.for_each_chunk([&](int i) {
+      tile.for_each_fragment([&](int i) {
         const float* row = shared.logged[i][2 * first + log::quad()];
         const float4 part = reinterpret_cast<const float4*>(row)[log::quad_lane()];
         sum = i ? float4{sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w} : part;
@@ -259,15 +266,16 @@ struct DeferredCta {
       const auto& weights = shared.weights[head];
       log::Products entries;
       entries.add<true>(
-          shared.logged_updates[head].update_chunk(warp),
+          shared.logged_updates[head].update_fragment(warp),
           times(sum, reinterpret_cast<const float4*>(weights.entries)[log::quad_lane()]));
       const auto total = [&](int i) { return fmaf(weights.checkpoint, own[i], entries[i]); };
       return {total(0), total(1), total(2), total(3)};
     }
   }
 
-  // Outputs and updates of four tokens, one to each lane of a quad, for the quad's two columns.
-  // Lanes past the last token or column compute on stale memory, and pass nothing on.
+  // Computes the outputs and updates of four tokens by forward substitution. Each lane of a quad
+  // takes one token, for the quad's two columns. Lanes past the last token or column compute on
+  // stale memory, and no valid lane uses their results.
   __device__ void solve(float4 products, int head, int first) const {
     const int t = first + log::quad_lane(), item = t * kHeads + head;
     const int column = warp * log::kTileColumns + log::quad_column();
@@ -286,25 +294,25 @@ struct DeferredCta {
 
 #pragma unroll 1
     for (int s = 0; s < first; ++s) {
-      const float2 overlap = shared.overlaps[item][s];
+      const float2 key_dot = shared.key_dots[item][s];
       const float2 update = reinterpret_cast<float2&>(shared.updates[s * kHeads + head][column]);
-      add(along_k, overlap.x, update), add(along_q, overlap.y, update);
+      add(along_k, key_dot.x, update), add(along_q, key_dot.y, update);
     }
 #pragma unroll
     for (int i = 0, s = first; i < kTokensAtOnce; ++i, ++s) {
       if (s >= sequence.length) break;
-      const float2 overlap = shared.overlaps[item][s], own = own_update();
+      const float2 key_dot = shared.key_dots[item][s], own = own_update();
       const float2 update = {__shfl_sync(kAllLanes, own.x, i, 4),
                              __shfl_sync(kAllLanes, own.y, i, 4)};
-      if (s < t) add(along_k, overlap.x, update);
-      if (s <= t) add(along_q, overlap.y, update);
+      if (s < t) add(along_k, key_dot.x, update);
+      if (s <= t) add(along_q, key_dot.y, update);
     }
     reinterpret_cast<float2&>(shared.updates[item][column]) = own_update();
     value = {q_scale * along_q.x, q_scale * along_q.y};
     __syncwarp();
   }
 
-  // Runs the round's heads, each while the next one's state is on its way.
+  // Runs the round's heads. A buffered kernel loads the next head's state while it computes one.
   __device__ void run_heads(Tile& tile, bool writes_back) const {
 #pragma unroll 1
     for (int head = 0; head < kHeads; ++head) {
@@ -314,14 +322,14 @@ struct DeferredCta {
       }
       for_each_four_tokens([&](int first) { solve(multiply(tile, head, first), head, first); });
       if (writes_back && has_tile()) {
-        const auto fold = folder(head);
+        const auto fold = fold_for(head);
         const Tile target = tile_of(head);
-        tile.for_each_chunk([&](int i) { target.store(i, fold(tile.chunk(i), i)); });
+        tile.for_each_fragment([&](int i) { target.store(i, fold(tile.fragment(i), i)); });
       }
     }
   }
 
-  // A warp to each item.
+  // Normalises and writes the outputs. Each warp takes whole items.
   __device__ void write_outputs() const {
 #pragma unroll 1
     for (unsigned item = warp; item < items(); item += kWarps) {
@@ -330,8 +338,9 @@ struct DeferredCta {
     }
   }
 
-  // A warp to each item, from the last warp. The last value head writes the shared keys: its CTA
-  // has heard from every peer, and a peer sends only after it has staged the old ones.
+  // Appends the step's entries to the log. Each warp takes whole items, counting from the last
+  // warp. The group's last value head writes the keys that all share. That is safe because its CTA
+  // has received q | k from every peer, and a peer sends only after it has staged the old keys.
   __device__ void append(int first_entry) const {
 #pragma unroll 1
     for (unsigned item = kWarps - 1 - warp; item < items(); item += kWarps) {

@@ -1,7 +1,7 @@
 // A layer's decode or verify step that reads the state once and appends to a log.
 //
 // Grid: (cluster, key heads, sequences). Each CTA takes whole value heads, and a cluster shares the
-// conv of q and k as the fused step's does.
+// conv of q and k as in the fused step.
 #pragma once
 
 #include "common/launch.cuh"
@@ -15,11 +15,11 @@ __global__ void __launch_bounds__(log::kThreads, 2)
   constexpr DeferredShape kShape = Cta::kShape;
   constexpr bool kPerChannel = Cta::kGateChannels > 1;
   p.gates.per_channel = kPerChannel;
-  if constexpr (kShape.pinned) pin_common_case(p, conv, norm);
+  if constexpr (kShape.specialised) specialise(p, conv, norm);
   auto& shared = dynamic_shared<typename Cta::Shared>();
   const bool clustered = arch_for(kCompiledCompute).max_cluster > 1 && plan.cluster > 1;
   if (clustered) {
-    if (threadIdx.x == 0) shared.keys_mail.open();
+    if (threadIdx.x == 0) shared.keys_barrier.init();
     ptx::cluster_arrive_relaxed();
   }
 
@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(log::kThreads, 2)
       log::writes_back(logged, committed.cut, sequence.length, log.capacity) ? 0 : logged;
   Cta cta{p, conv, norm, log, plan, shared, sequence, row, logged, warp, begin_member};
   if (clustered && threadIdx.x == 0) {
-    shared.keys_mail.expect((2 * p.key_dim - cta.own_keys()) * sequence.length * sizeof(float));
+    shared.keys_barrier.expect_bytes((2 * p.key_dim - cta.own_keys()) * sequence.length *
+                                     sizeof(float));
   }
 #pragma unroll 1
   for (;; ++cta.first_member) {
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     if (clustered && first_round) cta.exchange_keys();
     if (!kPerChannel && first_round) cta.multiply_logged_keys();
 #pragma unroll 1
-    for (unsigned item = warp; item < cta.items(); item += Cta::kWarps) cta.relate(item);
+    for (unsigned item = warp; item < cta.items(); item += Cta::kWarps) cta.compute_key_dots(item);
     cta.run_heads(tile, writes_back);
     __syncthreads();
 
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     if (blockIdx.x + blockIdx.y + threadIdx.x == 0) {
       log::record_step(log, row, sequence.length, writes_back);
     }
-    if (kShape.pinned || cta.first_member + 1 == end_member) return;
+    if (kShape.specialised || cta.first_member + 1 == end_member) return;
     __syncthreads();
   }
 }

@@ -6,16 +6,16 @@ namespace ebbtide::delta {
 cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, const log::Log& log,
                          const Device& device, cudaStream_t stream) {
   const Problem problem = problem_of(p);
-  const bool common_case = is_common_case(p, conv, norm);
+  const bool specialisable = can_specialise(p, conv, norm);
 
-  // Runs the first of the builds that fits the arguments, the plan and the GPU.
+  // Launches the first of the variants that fits the arguments, the plan and the GPU.
   const auto first_of = [&]<typename State, bool PerChannel, DeferredShape... Shapes>() {
     cudaError_t status = cudaErrorInvalidValue;
     const auto attempt = [&]<DeferredShape Shape>() {
       const DeferredPlan plan = deferred_plan(problem, Shape.heads, device);
       const bool fits = problem.max_length <= Shape.tokens &&
                         (!Shape.buffered() || arch_for(device.compute).bulk_copies) &&
-                        (!Shape.pinned || (common_case && plan.heads == Shape.heads)) &&
+                        (!Shape.specialised || (specialisable && plan.heads == Shape.heads)) &&
                         sizeof(DeferredShared<State, PerChannel, Shape>) <= device.shared_bytes;
       if (fits)
         status = launch_deferred<State, PerChannel, Shape>(p, conv, norm, log, plan, stream);

@@ -7,7 +7,7 @@
 
 namespace ebbtide::delta {
 
-// Natural channel order, for GateChannel.
+// Stands in for a Tile as GateChannel's parameter, so that gates are staged in channel order.
 template <bool PerChannel>
 struct PlainGates {
   static constexpr int kGateChannels = PerChannel ? kMaxHeadDim : 1;
@@ -15,7 +15,7 @@ struct PlainGates {
   __device__ static int position_of(int channel) { return channel; }
 };
 
-// Item t * heads + h is token t of head h. Rows that are read side by side are padded apart.
+// Item t * heads + h is token t of head h. Rows are padded to avoid bank conflicts.
 template <typename State, bool PerChannel, DeferredShape Shape>
 struct DeferredShared {
   static constexpr int kItems = Shape.tokens * Shape.heads;
@@ -24,26 +24,28 @@ struct DeferredShared {
   };
   struct alignas(16) Factors {
     float q_scale, k_scale, beta;
-    float decay;  // since the step began; 1 where it differs by channel
+    float decay;  // the decay since the step began; 1 where it differs by channel
   };
   using Columns = float[kMaxHeadDim + 8];
 
   Vectors vectors[Shape.tokens];
   union {
-    Vectors decayed[PerChannel ? Shape.tokens : 1];  // KDA: by the decay since the step began
-    // GDN: each warp's part of [token's k or q] . [entry's key].
+    // KDA: q and k, times the decay since the step began.
+    Vectors decayed[PerChannel ? Shape.tokens : 1];
+    // GDN: each warp's partial dot products of a token's k or q with the logged keys.
     float logged[PerChannel ? 1 : log::kWarps][2 * Shape.tokens][log::kMaxEntries];
   };
   typename PlainGates<PerChannel>::Gates gates[kItems];
   Factors factors[kItems];
-  float2 overlaps[kItems][Shape.tokens + 1];  // [t][s]: t's k and q on s's decayed k
-  alignas(16) Columns values[kItems];         // v, which solve() replaces with o
+  // [t][s]: the dot products of token t's k and q with token s's decayed k.
+  float2 key_dots[kItems][Shape.tokens + 1];
+  alignas(16) Columns values[kItems];  // v, which solve() replaces with o
   alignas(16) Columns updates[kItems];
   float4 out_gate[kItems][kWarpSize];
   log::StagedVectors logged_keys, logged_updates[Shape.heads];
   log::Weights<PerChannel> weights[Shape.heads];
-  ptx::Mailbox keys_mail;
-  std::conditional_t<Shape.buffered(), log::TileBuffer<State, kPinnedHeadDim>, char>
+  ptx::ClusterMbarrier keys_barrier;
+  std::conditional_t<Shape.buffered(), log::TileBuffer<State, kSpecialisedHeadDim>, char>
       tiles[log::kWarps];
 };
 

@@ -10,14 +10,14 @@ constexpr int kConvTokens = 16;
 constexpr int kConvHistory = kMaxConvWidth - 1;
 
 template <typename T>
-using ConvRows = Quad<T>[kConvHistory + kConvTokens];
+using ConvRows = Vec4<T>[kConvHistory + kConvTokens];
 
 struct Prompt {
   Sequence sequence;
   Checkpoint checkpoint;
   bool resumes;
 
-  // Where its states are stored: at its checkpoint, and then at its last token.
+  // The two points at which states are stored: 0 is the checkpoint, and 1 the last token.
   __device__ Checkpoint end(int which) const {
     return which == 0 ? checkpoint : Checkpoint{sequence.length, sequence.start_slot};
   }
@@ -53,9 +53,9 @@ struct ConvBlock {
   alignas(16) Row taps[kMaxConvWidth];
   Row bias, history[kConvHistory];
 
-  // One warp, for the tokens from `offset` in their sequence. `rows` has the lane's inputs from
-  // three tokens earlier on, and output(t, values) takes its results. The earlier ones are needed
-  // last.
+  // One warp convolves the tokens from `offset` in their sequence. `rows` has the lane's inputs,
+  // starting three tokens earlier, and output(t, values) takes the results. It goes from the last
+  // token to the first, so the earliest inputs are needed last.
   template <typename T, typename Output>
   __device__ void convolve(int offset, const ConvRows<T>& rows, Output output) const {
     Floats weights[kMaxConvWidth], first, x[kConvHistory + kConvTokens];
@@ -73,7 +73,7 @@ struct ConvBlock {
       widen(t);
       Floats results;
 #pragma unroll
-      for (int c = 0; c < kQuadChannels; ++c) {
+      for (int c = 0; c < kLaneChannels; ++c) {
         float sum = first[c];
 #pragma unroll
         for (int i = 0; i < kMaxConvWidth; ++i) sum = fmaf(weights[i][c], x[t + i][c], sum);
@@ -84,7 +84,7 @@ struct ConvBlock {
   }
 
   __device__ static void read(Floats& values, const Row& row) {
-    reinterpret_cast<const Quad<float>*>(row)[threadIdx.x % kWarpSize].widen(values);
+    reinterpret_cast<const Vec4<float>*>(row)[threadIdx.x % kWarpSize].widen(values);
   }
 };
 
@@ -122,7 +122,8 @@ class ConvStager {
     }
   }
 
-  // It also leaves the new histories in the pool, so only one thread of a launch may fetch the old.
+  // This also writes the new histories to the pool, so only one thread of a launch may fetch a
+  // channel's old history.
   __device__ void stage_history(const Params& p, const Conv& conv, const Prompt& prompt,
                                 ConvBlock& block, int index) const {
 #pragma unroll

@@ -2,7 +2,7 @@
 //
 // Grid: (parts of a key head's value heads, key heads, sequences). Each warp keeps a tile in
 // registers from the first token to the last, while the CTA stages the tokens through shared memory
-// in chunks. Only the general build reads `prefill`'s views.
+// in chunks. Only the general kernel reads `prefill`'s views.
 #pragma once
 
 #include "common/launch.cuh"
@@ -18,10 +18,10 @@ struct RecurrentShared {
   typename Tile::Keys keys[kStagedTokens];
   typename Tile::Gates gates[kStagedTokens];
   float v[kStagedTokens][kMaxHeadDim];
-  char* destination[kStagedTokens];  // of this head's state after each token, or null
+  char* destination[kStagedTokens];  // where the state after each token goes, or null
 };
 
-// Or -1.
+// The sequence's row of the scratch, or -1 if it has none.
 __device__ inline int scratch_row(const Scratch& scratch, const Sequence& sequence) {
   const int row = scratch.rows ? load_index(scratch.rows.at(sequence.index)) : sequence.index;
   return row >= 0 && row < scratch.row_count ? row : -1;
@@ -41,8 +41,8 @@ __device__ inline char* head_destination(const Params& p, const Scratch& scratch
   return slot ? slot + head * p.state.stride[1] : nullptr;
 }
 
-// A token's inputs don't depend on the slot, so they can travel while it is read. The warps that
-// will stage them each ask for their own, a sector or so to a lane.
+// A token's inputs don't depend on its slot, so they are prefetched while the slot is read. Each
+// warp prefetches what it will stage, about one sector to a lane.
 template <typename Tile>
 __device__ inline void prefetch_vectors(const Params& p, int token, int key_head, int member,
                                         int first_column) {
@@ -61,22 +61,25 @@ __device__ inline void prefetch_gates(const Params& p, int token, int key_head, 
   ptx::prefetch_l2(address);
 }
 
-// What a copy of a pinned build adds: the terms, or an fp32 output. The general build has both.
-enum class Extra { kNone, kTerms, kWideOutput };
+// A specialised kernel is compiled again for each extra: storing Scratch's terms, or an fp32
+// output. The general kernel handles both at run time.
+enum class Extra { kNone, kTerms, kFp32Output };
 
-template <typename Tile, bool Pinned, Extra With>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChannels == 1 ? 3 : 2)
+template <typename Tile, bool Specialised, Extra With>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize,
+                                  Specialised&& Tile::kGateChannels == 1 ? 3 : 2)
     recurrent_kernel(Params p, const Scratch scratch, const Prefill prefill) {
-  constexpr bool kWithTerms = Tile::kGateChannels == 1 && (!Pinned || With == Extra::kTerms);
-  if constexpr (Pinned) pin_common_case(p);
-  if (prefill.splits_by_length) ptx::admit_next_kernel();
+  constexpr bool kWithTerms = Tile::kGateChannels == 1 && (!Specialised || With == Extra::kTerms);
+  if constexpr (Specialised) specialise(p);
+  if (prefill.splits_by_length) ptx::launch_dependents();
   __shared__ RecurrentShared<Tile> shared;
   const int warp = warp_index(), warps = blockDim.x / kWarpSize;
   const int columns = warps * Tile::kColumns;
-  const int group_column = blockIdx.x * columns;  // a pinned value_dim is a power of two
+  const int group_column = blockIdx.x * columns;  // a specialised value_dim is a power of two
   const int member =
-      Pinned ? group_column >> (31 - __clz(p.value_dim)) : group_column / p.value_dim;
-  const int first_column = Pinned ? group_column & (p.value_dim - 1) : group_column % p.value_dim;
+      Specialised ? group_column >> (31 - __clz(p.value_dim)) : group_column / p.value_dim;
+  const int first_column =
+      Specialised ? group_column & (p.value_dim - 1) : group_column % p.value_dim;
   const int key_head = blockIdx.y, head = key_head * p.group + member;
 
   if (!p.routing.cu_seqlens) {
@@ -91,17 +94,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     return fill_skipped(p, sequence, key_head, member, first_column, columns);
   }
 
-  // The tile travels to L2 while the first chunk is staged. Loads into registers would share a
-  // scoreboard with the inputs', and hold those up.
+  // The tile is prefetched to L2 while the first chunk is staged. Loads into registers would share
+  // a scoreboard with the inputs' loads, and stall them.
   const int column = warp * Tile::kColumns, offset = (first_column + column) * Tile::kColumnBytes;
   const char* source = p.state.at(sequence.start_slot, head) + offset;
   Tile::prefetch(source);
   Tile tile;
-  const bool resumes = Pinned || has_initial_state(prefill, sequence);
-  const Checkpoint checkpoint = Pinned ? Checkpoint{} : checkpoint_of(p, prefill, sequence);
+  const bool resumes = Specialised || has_initial_state(prefill, sequence);
+  const Checkpoint checkpoint = Specialised ? Checkpoint{} : checkpoint_of(p, prefill, sequence);
   const int terms_row = kWithTerms && scratch.updates ? scratch_row(scratch, sequence) : -1;
-  const DType out_dtype = !Pinned                      ? p.out.dtype
-                          : With == Extra::kWideOutput ? DType::kFloat32
+  const DType out_dtype = !Specialised                 ? p.out.dtype
+                          : With == Extra::kFp32Output ? DType::kFloat32
                                                        : p.q.dtype;
   const bool stores_head_terms = terms_row >= 0 && first_column == 0;
 
@@ -143,35 +146,35 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Pinned&& Tile::kGateChan
     }
 
     if (begin == 0) tile.widen_fetched();
-    const int reported = first_column + column + Tile::reported_column();
-    char* out = p.out.at(first_token, key_head, member, reported);
+    const int out_column = first_column + column + Tile::output_column();
+    char* out = p.out.at(first_token, key_head, member, out_column);
 #pragma unroll 1
     for (int t = 0; t < count; ++t, out += p.out.stride[0]) {
       float update = 0.f;
       const float output = tile.step(shared.keys[t], shared.gates[t], shared.v[t] + column,
                                      kWithTerms ? &update : nullptr);
-      if (terms_row >= 0 && Tile::reports())
-        term_at(scratch.updates, terms_row, begin + t, head, reported) = update;
+      if (terms_row >= 0 && Tile::has_output())
+        term_at(scratch.updates, terms_row, begin + t, head, out_column) = update;
       if (char* destination = shared.destination[t]) tile.store(destination + offset);
-      if (!Pinned && begin + t + 1 == checkpoint.offset) {
+      if (!Specialised && begin + t + 1 == checkpoint.offset) {
         tile.store(p.state.at(checkpoint.slot, head) + offset);
       }
-      if (Tile::reports()) store_float(out, out_dtype, output);
+      if (Tile::has_output()) store_float(out, out_dtype, output);
     }
   }
 }
 
-template <typename Tile, bool Pinned>
+template <typename Tile, bool Specialised>
 cudaError_t launch_recurrent(const Params& p, const Scratch& scratch, const Prefill& prefill,
                              int warps, cudaStream_t stream) {
   const int columns = warps * Tile::kColumns;
   const dim3 grid(p.group * p.value_dim / columns, p.key_heads, p.routing.sequences);
-  auto kernel = recurrent_kernel<Tile, Pinned, Extra::kNone>;
-  if constexpr (Pinned && Tile::kGateChannels == 1) {
+  auto kernel = recurrent_kernel<Tile, Specialised, Extra::kNone>;
+  if constexpr (Specialised && Tile::kGateChannels == 1) {
     if (scratch.updates) kernel = recurrent_kernel<Tile, true, Extra::kTerms>;
   }
-  if constexpr (Pinned) {
-    if (p.out.dtype != p.q.dtype) kernel = recurrent_kernel<Tile, true, Extra::kWideOutput>;
+  if constexpr (Specialised) {
+    if (p.out.dtype != p.q.dtype) kernel = recurrent_kernel<Tile, true, Extra::kFp32Output>;
   }
   return launch(kernel, {grid, warps * kWarpSize}, stream, p, scratch, prefill);
 }

@@ -21,18 +21,19 @@ struct StepShared {
   alignas(16) float values[kStagedItems][kMaxHeadDim];  // v, which the recurrence replaces with o
   float4 out_gate[kStagedItems][kWarpSize];             // norm weight times the activated z
   char* destination[kStagedTokens];  // slot for the state after each token, or null
-  ptx::Mailbox keys_mail;
-  ptx::Mailbox out_mail;
+  ptx::ClusterMbarrier keys_barrier;
+  ptx::ClusterMbarrier out_barrier;
 };
 
-template <typename Tile, bool Pinned>
+template <typename Tile, bool Specialised>
 struct StepCta {
   static constexpr int kKeyDim = Tile::kKeyDim;
   static constexpr int kThreads = kMaxWarps * kWarpSize;
-  // Channels that a thread convolves in a pass. Wide tiles go with small clusters, and more work.
-  static constexpr int kConvChannels = Tile::kColumns <= 4                ? 1
-                                       : Pinned && Tile::kStateBytes == 2 ? 3
-                                                                          : 2;
+  // Channels that a thread convolves in a pass. Wide tiles are used with small clusters, where each
+  // CTA has more channels.
+  static constexpr int kConvChannels = Tile::kColumns <= 4                     ? 1
+                                       : Specialised && Tile::kStateBytes == 2 ? 3
+                                                                               : 2;
 
   const Params& p;
   const Conv& conv;
@@ -55,7 +56,7 @@ struct StepCta {
   __device__ int first_key() const { return rank() * plan.key_share; }
   __device__ int own_keys() const { return max(0, min(plan.key_share, 2 * kKeyDim - first_key())); }
 
-  // The round's columns are numbered through its heads; plan.columns is a power of two.
+  // A column's `index` runs through all of the round's heads. plan.columns is a power of two.
   __device__ int round_columns() const { return members * plan.columns; }
   __device__ int head_of(int index) const { return index >> (31 - __clz(plan.columns)); }
   __device__ int column_of(int index) const {
@@ -66,7 +67,8 @@ struct StepCta {
     return head * p.state.stride[1] + column_of(index) * Tile::kColumnBytes;
   }
 
-  // Items are few, so a float quotient is exact, and far shorter than an integer one.
+  // Divides in float, which is exact for so few items and takes far fewer instructions than an
+  // integer division.
   __device__ int head_of_item(int item) const {
     return __float2int_rz(__fdividef(item + 0.5f, sequence.length));
   }
@@ -113,11 +115,11 @@ struct StepCta {
   }
 
   // Stages the round's inputs. A pass issues all of its loads before it uses one, so it waits for
-  // memory once; released models need a single pass. The conv fills threads from the first, the
-  // gates from the last, and the destinations from the middle.
+  // memory once; released models need a single pass. To spread the loads, the conv takes threads
+  // from the first up, the gates from the last down, and the destinations from the middle.
   //
   // The first tile is only prefetched: its loads would share a scoreboard with the inputs', and
-  // hold up the conv until the state had arrived.
+  // stall the conv until the state had arrived.
   __device__ void stage(int keys) const {
     const int conv_count = keys + round_columns(), gate_count = items() * Tile::kGateChannels;
     const int out_gate_count = part == 0 ? items() : 0, column = lane() * 4;
@@ -167,20 +169,21 @@ struct StepCta {
     }
   }
 
-  // A warp serves a peer, with a lane to every four channels.
+  // Sends this CTA's channels of q | k to the cluster's other CTAs, and waits for theirs. A warp
+  // sends to one peer at a time, four channels to a lane.
   __device__ void exchange_keys() const {
 #pragma unroll 1
     for (int peer = warp; peer < plan.cluster; peer += kMaxWarps) {
       if (peer == rank() || lane() * 4 >= own_keys()) continue;
 #pragma unroll 1
       for (int t = 0; t < sequence.length; ++t) {
-        shared.keys_mail.send(&shared.keys[t].qk[key_position(first_key() + lane() * 4)], peer);
+        shared.keys_barrier.send(&shared.keys[t].qk[key_position(first_key() + lane() * 4)], peer);
       }
     }
-    shared.keys_mail.wait();
+    shared.keys_barrier.wait();
   }
 
-  __device__ void measure_keys() const {
+  __device__ void stage_key_norms() const {
 #pragma unroll 1
     for (int t = warp; t < sequence.length; t += kMaxWarps) {
       KeySums sums;
@@ -195,7 +198,7 @@ struct StepCta {
   }
 
   // Runs every token over each of the warp's tiles, with the next tile's loads in flight.
-  __device__ void recur(Tile& next) const {
+  __device__ void run_recurrence(Tile& next) const {
     const int stride = kMaxWarps * Tile::kColumns;
 #pragma unroll 1
     for (int index = warp * Tile::kColumns; index < round_columns(); index += stride) {
@@ -211,7 +214,7 @@ struct StepCta {
             tile.step(shared.keys[t], shared.gates[item], &shared.values[item][column]);
         if (char* destination = shared.destination[t]) tile.store(destination + offset);
         __syncwarp();  // every lane has read its v
-        if (Tile::reports()) shared.values[item][column + Tile::reported_column()] = output;
+        if (Tile::has_output()) shared.values[item][column + Tile::output_column()] = output;
       }
     }
   }
@@ -220,7 +223,7 @@ struct StepCta {
     if (lane() * 4 >= plan.columns) return;
 #pragma unroll 1
     for (int t = warp; t < sequence.length; t += kMaxWarps) {
-      shared.out_mail.send(&shared.values[t][first_column() + lane() * 4], rank() - part);
+      shared.out_barrier.send(&shared.values[t][first_column() + lane() * 4], rank() - part);
     }
   }
 
@@ -229,13 +232,13 @@ struct StepCta {
     for (int item = warp; item < items(); item += kMaxWarps) {
       const auto [token, member] = locate(item);
       char* out = p.out.at(token, key_head(), member, lane() * 4);
-      if (split) shared.out_mail.wait();
+      if (split) shared.out_barrier.wait();
       write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
     }
   }
 };
 
-template <typename Tile, bool Pinned>
+template <typename Tile, bool Specialised>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
                                   Tile::kColumns <= 4 && Tile::kGateChannels == 1 ? 3 : 2)
     step_kernel(Params p, Conv conv, Norm norm, const StepPlan plan) {
@@ -244,7 +247,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
   static_assert(Tile::kAdjacentChannels >= 4,
                 "a send moves four channels that are staged together");
   p.gates.per_channel = Tile::kGateChannels > 1;
-  if constexpr (Pinned) pin_common_case(p, conv, norm);
+  if constexpr (Specialised) specialise(p, conv, norm);
   __shared__ StepShared<Tile> shared;
   constexpr bool kHasClusters = arch_for(kCompiledCompute).max_cluster > 1;
   const bool clustered = kHasClusters && plan.cluster > 1;
@@ -252,8 +255,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
 
   if (clustered) {
     if (threadIdx.x == 0) {
-      shared.keys_mail.open();
-      shared.out_mail.open();
+      shared.keys_barrier.init();
+      shared.out_barrier.init();
     }
     ptx::cluster_arrive_relaxed();
   }
@@ -264,7 +267,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
 
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (clustered) ptx::cluster_wait();
-  StepCta<Tile, Pinned> cta{p, conv, norm, plan, shared, sequence, warp, part};
+  StepCta<Tile, Specialised> cta{p, conv, norm, plan, shared, sequence, warp, part};
 
   // The whole cluster takes these exits together.
   if (sequence.length == 0) return;
@@ -277,21 +280,21 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
     return;
   }
 
-  // A CTA waits for all that it is sent, so none exits with bytes on their way to it.
+  // A CTA waits for every byte that it is sent, so it never exits while a peer is writing to it.
   if (clustered && threadIdx.x == 0) {
     const int bytes_per_channel = sequence.length * sizeof(float);
-    shared.keys_mail.expect((2 * Tile::kKeyDim - cta.own_keys()) * bytes_per_channel);
+    shared.keys_barrier.expect_bytes((2 * Tile::kKeyDim - cta.own_keys()) * bytes_per_channel);
     if (split && part == 0) {
-      shared.out_mail.expect((p.value_dim - plan.columns) * bytes_per_channel);
+      shared.out_barrier.expect_bytes((p.value_dim - plan.columns) * bytes_per_channel);
     }
   }
 
-  const int heads_per_round = Pinned ? plan.heads : cta.head_of_item(kStagedItems);
+  const int heads_per_round = Specialised ? plan.heads : cta.head_of_item(kStagedItems);
 #pragma unroll 1
   for (int member = begin_member;; member += heads_per_round) {
     const bool first_round = member == begin_member;
     cta.first_member = member;
-    cta.members = Pinned ? plan.heads : min(heads_per_round, end_member - member);
+    cta.members = Specialised ? plan.heads : min(heads_per_round, end_member - member);
 
     cta.stage(first_round ? cta.own_keys() : 0);
     Tile tile;
@@ -299,28 +302,28 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
     __syncthreads();
     if (first_round) {
       if (clustered) cta.exchange_keys();
-      cta.measure_keys();
+      cta.stage_key_norms();
       __syncthreads();
     }
 
-    cta.recur(tile);
+    cta.run_recurrence(tile);
     __syncthreads();
     if (part == 0) {
       cta.write_outputs(split);
     } else {
       cta.send_outputs();
     }
-    if (Pinned || member + cta.members == end_member) return;
+    if (Specialised || member + cta.members == end_member) return;
     __syncthreads();
   }
 }
 
-template <typename Tile, bool Pinned>
+template <typename Tile, bool Specialised>
 cudaError_t launch_step(const Params& p, const Conv& conv, const Norm& norm, const StepPlan& plan,
                         cudaStream_t stream) {
   const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
-  return launch(step_kernel<Tile, Pinned>, {grid, kMaxWarps * kWarpSize, plan.cluster}, stream, p,
-                conv, norm, plan);
+  return launch(step_kernel<Tile, Specialised>, {grid, kMaxWarps * kWarpSize, plan.cluster}, stream,
+                p, conv, norm, plan);
 }
 
 }  // namespace ebbtide::delta

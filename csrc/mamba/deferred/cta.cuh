@@ -12,7 +12,7 @@
 
 namespace ebbtide::mamba {
 
-// The rows of the CTA's heads are numbered through.
+// A "CTA row" is an index that runs through the state rows of all the CTA's heads.
 template <typename State, DeferredShape Shape>
 struct DeferredShared {
   static constexpr int kKeyBlocks = ceil_div(Shape.dstate, log::kBlockChannels);
@@ -20,7 +20,7 @@ struct DeferredShared {
   struct alignas(16) Token {
     float b[Shape.dstate], c[Shape.dstate], x[Shape.rows];
     // C's dot products with the logged keys, and then with the step's B.
-    float overlaps[2 * log::kMaxEntries];
+    float key_dots[2 * log::kMaxEntries];
     float padding[16];  // puts neighbouring tokens in different banks
   };
   struct Head {
@@ -44,9 +44,9 @@ struct DeferredCta {
                        kTileRows = log::kTileColumns;
   static constexpr int kTokensAtOnce = 4;  // one to each lane of a quad
   static constexpr int kTokenStride = sizeof(typename Shared::Token) / sizeof(float);
-  // Conv channels that a thread has in flight: all of its own, where they take few registers.
+  // Conv channels that a thread loads at once. A specialised kernel has registers for them all.
   static constexpr int kConvBatch =
-      Shape.pinned ? ceil_div(2 * Shape.dstate + Shape.rows, kThreads) : 1;
+      Shape.specialised ? ceil_div(2 * Shape.dstate + Shape.rows, kThreads) : 1;
 
   static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
   static_assert(!Shape.buffered() || Shape.tokens == kTokensAtOnce);
@@ -56,7 +56,7 @@ struct DeferredCta {
   const log::Log& log;
   Shared& shared;
   const Sequence sequence;
-  const int row, logged;  // the sequence's place in the log, and its committed entries
+  const int row, logged;  // the sequence's log row, and its committed entries
   const int warp;
   const int first_member, heads;  // the CTA's share of the group
 
@@ -73,7 +73,7 @@ struct DeferredCta {
     return {log, {groups, group_heads, dstate, dim}, row, group(), first_member + own};
   }
 
-  // One of the CTA's rows: which of its heads, and where in that head.
+  // A CTA row as one of the CTA's heads, and a row within that head.
   struct Position {
     int own, within;
   };
@@ -87,7 +87,7 @@ struct DeferredCta {
             block * log::kBlockChannels};
   }
 
-  // The CTA's conv channels are the group's B, its C, and then the rows.
+  // The CTA's conv channels are the group's B, its C, and then x for each CTA row.
   __device__ int key_channels() const { return 2 * p.sizes.dstate; }
 
   __device__ ConvInput conv_input(int index) const {
@@ -122,14 +122,14 @@ struct DeferredCta {
   }
 
   // Convolves B, C and x, and stages the heads' scalars and the log. All loads are issued before
-  // one is used, and each warp's first tile is asked for behind them.
+  // one is used. Each warp's first tile is requested after them, so that it doesn't delay them.
   __device__ void stage() const {
     stage_log();
-    log::Weights<false>::Weigher weigher;
+    log::Weights<false>::WeightLoader weight_loader;
     TimeStep step;
     Scalar d;
     const bool has_step = warp < heads && lane() < sequence.length;
-    if (warp < heads) weigher.fetch(log_of(warp), logged);
+    if (warp < heads) weight_loader.fetch(log_of(warp), logged);
     if (has_step) {
       step.fetch(p, p.dt.at(sequence.first_token + lane(), head_of(warp)), head_of(warp));
       if (p.d) d.fetch(p.d.at(head_of(warp)), p.d.dtype);
@@ -151,11 +151,11 @@ struct DeferredCta {
       for (int i = 0, index = first; i < kConvBatch; ++i, index += kThreads) {
         if (index < conv_count) convolve(channels[i], index);
       }
-      if (Shape.pinned || first + kThreads >= conv_count) break;
+      if (Shape.specialised || first + kThreads >= conv_count) break;
     }
 
     auto& head = shared.heads[warp];
-    if (warp < heads) weigher.stage(head.weights);
+    if (warp < heads) weight_loader.stage(head.weights);
     if (has_step) {
       const float size = step.size(p);
       head.steps[lane()] = size, head.decays[lane()] = step.decay(p, size);
@@ -170,7 +170,8 @@ struct DeferredCta {
     channel.use_scratch(log.conv_scratch, row, input.channel);
   }
 
-  // The history of B and C stays as it is while the group's other CTAs may read it.
+  // This leaves the conv history of B and C to write_group(), since the group's other CTAs may
+  // still read it.
   __device__ void convolve(ConvChannel& channel, int index) const {
     auto& staged = shared.tokens[0];
     if (index >= key_channels()) {
@@ -181,9 +182,9 @@ struct DeferredCta {
     channel.run<ConvResults::kOutputs>(conv_step(), conv, sequence.length, vector, kTokenStride);
   }
 
-  // Eight lanes to each key: the logged ones in the first half of the warps, the step's in the
-  // second.
-  __device__ void find_overlaps() const {
+  // Takes the dot products of each token's C with every key. Eight lanes take a key: the first half
+  // of the warps take the logged keys, and the second half the step's B.
+  __device__ void compute_key_dots() const {
     constexpr int kLanes = kThreads / (2 * log::kMaxEntries), kStride = 4 * kLanes;
     const int key = threadIdx.x / kLanes, first_channel = threadIdx.x % kLanes * 4;
     const int new_token = key - log::kMaxEntries;
@@ -212,12 +213,13 @@ struct DeferredCta {
       for_each_four([&](float4 four, int channel) {
         sum += dot(four, reinterpret_cast<const float4&>(shared.tokens[t].c[channel]));
       });
-      sum = segment_sum<kLanes>(sum);
-      if (first_channel == 0) shared.tokens[t].overlaps[key] = sum;
+      sum = warp_reduce_sum<kLanes>(sum);
+      if (first_channel == 0) shared.tokens[t].key_dots[key] = sum;
     }
   }
 
-  // A warp to each token of each head, from the last warp.
+  // Appends the step's updates, scales and decays to the log. A warp takes one token of one head at
+  // a time, counting from the last warp.
   __device__ void append_updates(int first_entry) const {
 #pragma unroll 1
     for (unsigned item = kWarps - 1 - warp; item < heads * sequence.length; item += kWarps) {
@@ -235,8 +237,8 @@ struct DeferredCta {
     }
   }
 
-  // What the group shares: its keys, and the conv history of B and C. For the last CTA to read
-  // them.
+  // Writes what the group shares: its logged keys, and the conv history of B and C. Only the last
+  // of the group's CTAs to have read the old ones calls this.
   __device__ void write_group(int first_entry) const {
 #pragma unroll 1
     for (int index = threadIdx.x; index < key_channels(); index += kThreads) {
@@ -251,7 +253,7 @@ struct DeferredCta {
     }
   }
 
-  // Warps take turns at the tiles, each while its next one is on the way.
+  // Warps take the tiles round-robin. A buffered kernel loads the next tile while it computes one.
   __device__ void run_tiles(bool writes_back) const {
     constexpr int kTurn = kWarps * kTileRows;
 #pragma unroll 1
@@ -266,12 +268,12 @@ struct DeferredCta {
         for (int block = 0; block * log::kBlockChannels < p.sizes.dstate; ++block) {
           Tile tile = tile_at(at, block);
           if constexpr (Shape.buffered()) {
-            const int batch = turn * Shared::kKeyBlocks + block;
-            tile.take_from(shared.tiles[warp], batch);
+            const int phase = turn * Shared::kKeyBlocks + block;
+            tile.take_from(shared.tiles[warp], phase);
             if (block + 1 < Shared::kKeyBlocks) {
-              tile_at(at, block + 1).copy_to(shared.tiles[warp], batch + 1);
+              tile_at(at, block + 1).copy_to(shared.tiles[warp], phase + 1);
             } else if (cta_row + kTurn < rows()) {
-              tile_at(position_of(cta_row + kTurn)).copy_to(shared.tiles[warp], batch + 1);
+              tile_at(position_of(cta_row + kTurn)).copy_to(shared.tiles[warp], phase + 1);
             }
           } else {
             tile.fetch();
@@ -285,26 +287,28 @@ struct DeferredCta {
     }
   }
 
-  // Two quads name each token's C, so lane n of every quad gets token n.
+  // Multiplies a tile by four tokens' C. Two quads supply each token's C, so lane n of every quad
+  // gets token n's result.
   __device__ void multiply(log::Products& products, const Tile& tile, int first, int block) const {
     const float* c = shared.tokens[first + log::quad() / 2].c + block * log::kBlockChannels;
-    tile.for_each_chunk([&](int i) {
+    tile.for_each_fragment([&](int i) {
       const float4 four =
-          reinterpret_cast<const float4*>(c + i * log::kChunkChannels)[log::quad_lane()];
-      products.add<sizeof(State) == 2>(tile.chunk(i), four);
+          reinterpret_cast<const float4*>(c + i * log::kFragmentChannels)[log::quad_lane()];
+      products.add<sizeof(State) == 2>(tile.fragment(i), four);
     });
   }
 
   __device__ void write_back(const Tile& tile, Position at, int turn, int block) const {
-    const log::Folder fold(shared.logged_keys[block], shared.logged_updates[turn],
-                           shared.heads[at.own].weights, warp);
-    const uint3 name =
+    const log::Fold fold(shared.logged_keys[block], shared.logged_updates[turn],
+                         shared.heads[at.own].weights, warp);
+    const uint3 rng_id =
         make_uint3(head_of(at.own) * kWarps + at.within / kTileRows, sequence.first_slot, 0);
-    tile.for_each_chunk([&](int i) { tile.store(i, fold(tile.chunk(i), i), p.rounding, name); });
+    tile.for_each_fragment(
+        [&](int i) { tile.store(i, fold(tile.fragment(i), i), p.rounding, rng_id); });
   }
 
-  // A lane has one token and its quad's two rows. Those past the last token compute on stale
-  // memory, and pass nothing on.
+  // A lane writes one token's outputs for its quad's two rows. Lanes past the last token compute on
+  // stale memory, and write nothing.
   __device__ void write_outputs(const log::Products& checkpoint, Position at, int turn,
                                 int first) const {
     const auto& head = shared.heads[at.own];
@@ -312,8 +316,8 @@ struct DeferredCta {
       return reinterpret_cast<const float4*>(entries)[log::quad_lane()];
     };
     log::Products entries;
-    entries.add<true>(shared.logged_updates[turn].update_chunk(warp),
-                      times(four_of(shared.tokens[first + log::quad() / 2].overlaps),
+    entries.add<true>(shared.logged_updates[turn].update_fragment(warp),
+                      times(four_of(shared.tokens[first + log::quad() / 2].key_dots),
                             four_of(head.weights.entries)));
     float2 y = {fmaf(head.weights.checkpoint, checkpoint[0], entries[0]),
                 fmaf(head.weights.checkpoint, checkpoint[2], entries[2])};
@@ -325,7 +329,7 @@ struct DeferredCta {
 #pragma unroll 1
     for (int s = 0; s <= t; ++s) {
       x = reinterpret_cast<const float2&>(shared.tokens[s].x[cta_row]);
-      const float weight = head.steps[s] * shared.tokens[t].overlaps[log::kMaxEntries + s];
+      const float weight = head.steps[s] * shared.tokens[t].key_dots[log::kMaxEntries + s];
       y = {fmaf(head.decays[s], y.x, weight * x.x), fmaf(head.decays[s], y.y, weight * x.y)};
     }
     char* out = p.out.at(sequence.first_token + t, head_of(at.own), at.within + log::quad_column());
@@ -333,7 +337,7 @@ struct DeferredCta {
     store_float(out + p.out.stride[2], p.x.dtype, fmaf(head.d, x.y, y.y));
   }
 
-  // For a sequence that doesn't run.
+  // Fills the outputs of a sequence that is skipped.
   __device__ void fill_outputs(float value) const {
 #pragma unroll 1
     for (int cta_row = threadIdx.x; cta_row < rows(); cta_row += kThreads) {

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     deferred_kernel(Step p, Conv conv, const log::Log log, const DeferredPlan plan) {
   constexpr DeferredShape kShape = Cta::kShape;
   if constexpr (!kShape.buffered() || arch_for(kCompiledCompute).bulk_copies) {
-    if constexpr (kShape.pinned) pin_common_case(p, conv), p.sizes.dstate = kShape.dstate;
+    if constexpr (kShape.specialised) specialise(p, conv), p.sizes.dstate = kShape.dstate;
     __builtin_assume(threadIdx.x < log::kThreads);
     log::prefetch_cursors(log.rows);
     const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
@@ -38,9 +38,10 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     cta.stage();
     __syncthreads();
 
-    // Every read of what the group shares has returned by now, so arriving needs no fence. The last
-    // arrival sets the count back to zero. If nothing that was read gets overwritten, any CTA will
-    // do.
+    // Elect the last of the group's CTAs to arrive, which will overwrite what the group shares.
+    // Every read of that has returned by now, so the atomic needs no fence. The last arrival wraps
+    // the count back to zero. If nothing that was read gets overwritten, any CTA will do, and none
+    // counts.
     const unsigned others = plan.parts - 1;
     unsigned earlier = 0;
     if (others > 0 && threadIdx.x == 0) {
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     }
     const bool writes_back = log::writes_back(logged, committed.cut, sequence.length, log.capacity);
     const int first_entry = writes_back ? 0 : logged;
-    cta.find_overlaps();
+    cta.compute_key_dots();
     cta.append_updates(first_entry);
     if (__syncthreads_or(earlier == others)) cta.write_group(first_entry);
 
@@ -64,8 +65,8 @@ __global__ void __launch_bounds__(log::kThreads, 2)
 cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, const Device& device,
                          cudaStream_t stream) {
   const Problem problem{p.routing.sequences, p.sizes, p.routing.max_length > 1};
-  const bool usual = is_common_case(p, conv) && p.routing.max_length <= kShortStep &&
-                     arch_for(device.compute).bulk_copies;
+  const bool specialisable = can_specialise(p, conv) && p.routing.max_length <= kShortStep &&
+                             arch_for(device.compute).bulk_copies;
   return with_float_type(p.state.dtype, [&]<typename State>() {
     const auto run = [&]<DeferredShape Shape>() {
       const DeferredPlan plan = deferred_plan(problem, Shape, sizeof(State), device);
@@ -74,15 +75,16 @@ cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, c
                     {grid, log::kThreads, 1, sizeof(DeferredShared<State, Shape>)}, stream, p, conv,
                     log, plan);
     };
-    static_assert(sizeof(DeferredShared<State, kAnyStep>) <= kPortableSharedBytes);
-    const auto general = [&] { return run.template operator()<kAnyStep>(); };
-    const auto pinned = [&]<int DState>() {
-      constexpr DeferredShape kShape = usual_step(DState);
+    static_assert(sizeof(DeferredShared<State, kGeneralShape>) <= kPortableSharedBytes);
+    const auto general = [&] { return run.template operator()<kGeneralShape>(); };
+    const auto specialised = [&]<int DState>() {
+      constexpr DeferredShape kShape = specialised_shape(DState);
       return sizeof(DeferredShared<State, kShape>) <= device.shared_bytes
                  ? run.template operator()<kShape>()
                  : general();
     };
-    return usual ? with_pinned_dstate(p.sizes.dstate, pinned, general) : general();
+    return specialisable ? with_specialised_dstate(p.sizes.dstate, specialised, general)
+                         : general();
   });
 }
 

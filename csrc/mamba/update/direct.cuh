@@ -1,5 +1,5 @@
-// The simple algorithm for an engine's usual call: the common case, with up to four tokens and
-// states that go to the pool, rounded to nearest.
+// The simple algorithm for an engine's usual call: the specialised layout, with up to four tokens
+// and states that go to the pool, rounded to nearest.
 //
 // Each lane loads its own channels of B and C, so there is no shared memory and no barrier. The
 // sums have the order of recurrence.cuh, and so the same bits.
@@ -16,24 +16,24 @@ class OwnChannels {
  public:
   __device__ void fetch(const Rows& rows, const char* vector) {
 #pragma unroll
-    for (int i = 0; i < Rows::kValues; i += Rows::kPiece)
+    for (int i = 0; i < Rows::kValues; i += Rows::kVector)
       if (rows.has_value(i))
-        ptx::load_words(words_[i / Rows::kPiece], vector + 2 * Rows::channel(i));
+        ptx::load_words(words_[i / Rows::kVector], vector + 2 * Rows::channel(i));
   }
 
-  // The four that meet the lane's values from i on.
+  // The four channels that multiply the lane's state values from i on.
   __device__ float4 four(int i) const {
-    const uint32_t* words = words_[i / Rows::kPiece] + i % Rows::kPiece / 2;
+    const uint32_t* words = words_[i / Rows::kVector] + i % Rows::kVector / 2;
     float values[4];
     unpack<__nv_bfloat16>(words[0], values), unpack<__nv_bfloat16>(words[1], values + 2);
     return {values[0], values[1], values[2], values[3]};
   }
 
  private:
-  uint32_t words_[Rows::kValues / Rows::kPiece][Rows::kPiece / 2] = {};
+  uint32_t words_[Rows::kValues / Rows::kVector][Rows::kVector / 2] = {};
 };
 
-// A lane's B and C take more registers for more tokens and longer rows.
+// The register limit. A lane's B and C need more registers for more tokens and longer rows.
 constexpr int direct_registers(int dstate, int tokens) {
   if (dstate <= kUsualStateSize) return tokens == 1 ? 64 : 128;
   return tokens == 1 ? 80 : 168;
@@ -46,19 +46,20 @@ __global__ void __maxnreg__(direct_registers(DState, Tokens)) direct_kernel(Upda
                 kLaneBytes = kRows * DState * sizeof(State) / kWarpSize;
   constexpr int kDepth = Tile::kDepth, kLanes = Tile::kLanes, kRun = kLanes / kDepth;
   static_assert(Tokens <= kRun);
-  pin_common_case(p), p.sizes.dstate = DState;
-  if constexpr (Tokens == 1) pin_plain_decode(p);
+  specialise(p), p.sizes.dstate = DState;
+  if constexpr (Tokens == 1) specialise_single_token(p);
   const int head = blockIdx.y, n = blockIdx.z, group = p.group_heads.divide(head);
   Route route(p, n);
-  if (!runs(p, route, head)) return;
+  if (!has_work(p, route, head)) return;
 
-  // One token's few inputs can follow the state. Several tokens' would queue behind it.
+  // With one token the inputs are few, so the state is loaded first. With several, the inputs go
+  // first, or they would queue behind the state.
   const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
   Tile rows(p, thread / kWarpSize * kRows);
   rows.assume_all_present();
   const auto fetch_state = [&] {
     route.find_slots(p);
-    const Place source = Place::in(p.pool, route.source, 0, head);
+    const StateRef source = StateRef::in(p.pool, route.source, 0, head);
     if (Tokens > 1 && source.states) ptx::prefetch_l2(source.states + thread * kLaneBytes);
     rows.fetch(source);
   };
@@ -101,7 +102,7 @@ __global__ void __maxnreg__(direct_registers(DState, Tokens)) direct_kernel(Upda
     advance_rows(rows, inputs, decays, sums,
                  [&](int i) { return Fours{b[t].four(i), c[t].four(i)}; });
     if (slot != kNoSlot) rows.template store_as<State>({p.pool.states.at(slot, 0, head)});
-    const float sum = scattered_sums<kLanes>(sums);
+    const float sum = warp_reduce_scatter<kLanes>(sums);
     if (own_token == t) y = sum;
   }
   if (threadIdx.x % kRun <= last)
@@ -113,7 +114,7 @@ inline bool has_aligned_channels(const View<4>& v) {
 }
 
 inline bool is_direct(const Update& p) {
-  return is_common_case(p) && p.pool.states.dtype != DType::kInt16 &&
+  return can_specialise(p) && p.pool.states.dtype != DType::kInt16 &&
          p.routing.max_length <= kPassTokens && !p.snapshots.states && !p.rounding.seed &&
          p.sizes.dim % direct_tile(p.sizes.dstate).rows() == 0 && has_aligned_channels(p.b) &&
          has_aligned_channels(p.c);
@@ -121,7 +122,7 @@ inline bool is_direct(const Update& p) {
 
 template <int DState>
 cudaError_t launch_direct(const Update& p, cudaStream_t stream) {
-  const bool decodes = is_plain_decode(p);
+  const bool decodes = is_single_token(p);
   const UpdatePlan plan = direct_plan(p.sizes, decodes ? 1 : kPassTokens);
   return with_float_type(p.pool.states.dtype, [&]<typename State>() {
     return launch(

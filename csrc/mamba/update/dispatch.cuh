@@ -1,4 +1,4 @@
-// Picks the build of a selective_state_update kernel by its arguments.
+// Picks the variant of a selective_state_update kernel by its arguments.
 #pragma once
 
 #include "common/launch.cuh"
@@ -7,15 +7,15 @@
 
 namespace ebbtide::mamba {
 
-// Returns run.operator()<Rows, Pinned>().
+// Returns run.operator()<Rows, Specialised>().
 template <Algorithm Chosen, typename Run>
-cudaError_t with_build(const Update& p, Run run) {
+cudaError_t with_variant(const Update& p, Run run) {
   const auto with_width = [&]<int Bytes>() {
-    using Usual = Rows<Bytes, tile_shape(Chosen, kUsualStateSize)>;
+    using Narrow = Rows<Bytes, tile_shape(Chosen, kUsualStateSize)>;
     using Wide = Rows<Bytes, tile_shape(Chosen, kMaxStateSize)>;
-    if (is_common_case(p) && p.sizes.dstate == kUsualStateSize)
-      return run.template operator()<Usual, true>();
-    return width_for(p.sizes.dstate) == kUsualStateSize ? run.template operator()<Usual, false>()
+    if (can_specialise(p) && p.sizes.dstate == kUsualStateSize)
+      return run.template operator()<Narrow, true>();
+    return width_for(p.sizes.dstate) == kUsualStateSize ? run.template operator()<Narrow, false>()
                                                         : run.template operator()<Wide, false>();
   };
   return p.pool.states.dtype == DType::kFloat32 ? with_width.template operator()<4>()

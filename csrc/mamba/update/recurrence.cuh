@@ -1,7 +1,7 @@
 // The recurrence of selective_state_update over a warp's rows, which all three algorithms run.
 //
-// Tokens go in passes of four. What belongs to a row and a token is worked out once, by one
-// of the row's lanes, and shuffled to the others.
+// Tokens go in passes of four. The scalars of one row at one token, an "item", are worked out by
+// one of the row's lanes and shuffled to the others.
 #pragma once
 
 #include "mamba/time_step.cuh"
@@ -9,8 +9,8 @@
 
 namespace ebbtide::mamba {
 
-// S = S * decay + input B', and the lane's share of each row of S C. fours(i) gives the channels
-// that meet its values from i on.
+// Computes S = S * decay + input B', and the lane's partial sum of each row of S C. fours(i) gives
+// the channels of B and C for the lane's state values from i on.
 template <typename Rows, int Depth, typename GetFours>
 __device__ inline void advance_rows(Rows& rows, const float (&inputs)[Depth],
                                     const float (&decays)[Depth], float (&sums)[Depth],
@@ -35,7 +35,7 @@ __device__ inline void advance_rows(Rows& rows, const float (&inputs)[Depth],
   for (int d = 0; d < Depth; ++d) sums[d] = partial[d].x + partial[d].y;
 }
 
-// fetch(), prepare(), and run() once the rows and the first pass's vectors are there.
+// Call fetch() and prepare(), then run() once the rows and the first pass's B and C have arrived.
 template <typename Rows>
 class Recurrence {
  public:
@@ -75,7 +75,7 @@ class Recurrence {
         float sums[kDepth];
         advance(t, sums);
         store(first_ + t, __shfl_sync(kAllLanes, item_.destination, t));
-        const float sum = scattered_sums<kLanes>(sums);
+        const float sum = warp_reduce_scatter<kLanes>(sums);
         if (threadIdx.x % kRun == t) y = sum;
       }
       if (has_item()) {
@@ -113,7 +113,8 @@ class Recurrence {
     advance_rows(rows_, inputs, decays, sums, [&](int i) { return vectors_.fours(t, i); });
   }
 
-  // For an A that differs by channel. Takes the rows' step sizes, and leaves decays of 1.
+  // Applies the decay where A differs by channel. `steps` holds the rows' step sizes, and is set to
+  // 1 so that the caller decays nothing further.
   __device__ void decay_each_value(float (&steps)[kDepth]) {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
@@ -129,31 +130,32 @@ class Recurrence {
     }
   }
 
-  __device__ Place snapshot(int t) const {
-    return Place::in(p_.snapshots, route_.snapshot_row, t, head_);
+  __device__ StateRef snapshot(int t) const {
+    return StateRef::in(p_.snapshots, route_.snapshot_row, t, head_);
   }
 
   __device__ void store(int t, int destination) const {
-    const uint3 name = make_uint3(head_, route_.sequence, t);
+    const uint3 rng_id = make_uint3(head_, route_.sequence, t);
 #pragma unroll 1
     for (bool in_pool = route_.snapshot_row == kNoSlot;; in_pool = true) {
-      const Place place = in_pool ? Place::in(p_.pool, destination, 0, head_) : snapshot(t);
-      if (place.states) rows_.store(place, name);
+      const StateRef ref = in_pool ? StateRef::in(p_.pool, destination, 0, head_) : snapshot(t);
+      if (ref.states) rows_.store(ref, rng_id);
       if (in_pool) return;
     }
   }
 
-  // A token of a tree goes on from the state that this warp stored for its parent.
+  // In tree verification, a token continues from the state that this warp stored for its parent.
   __device__ void return_to_parent(int t) {
     Index fetched;
     fetched.fetch(p_.routing.parents, route_.sequence, t);
-    const int parent = fetched.among(t);
+    const int parent = fetched.slot_or_none(t);
     if (parent == kNoSlot) return;
     const int slot = route_.destination(p_, parent, route_.fetch_destination(p_, parent));
-    const Place place = p_.snapshots.states ? snapshot(parent) : Place::in(p_.pool, slot, 0, head_);
-    if (!place.states) return;
+    const StateRef ref =
+        p_.snapshots.states ? snapshot(parent) : StateRef::in(p_.pool, slot, 0, head_);
+    if (!ref.states) return;
     __syncwarp();  // one lane wrote a row's scale
-    rows_.fetch(place);
+    rows_.fetch(ref);
     rows_.unpack();
   }
 

@@ -22,10 +22,10 @@ class Index {
     if (wide_) high_ = ptx::load_u32(view.at(position...) + 4);
   }
 
-  __device__ int within(int least, int most) const { return min(max(value(), least), most); }
+  __device__ int clamped(int least, int most) const { return min(max(value(), least), most); }
 
-  // kNoSlot unless it is one of `count`, and not `pad`.
-  __device__ int among(unsigned count, int pad = kNoSlot) const {
+  // Returns the index if it is below `count` and isn't `pad`, and otherwise kNoSlot.
+  __device__ int slot_or_none(unsigned count, int pad = kNoSlot) const {
     return static_cast<unsigned>(value()) < count && value() != pad ? value() : kNoSlot;
   }
 
@@ -50,18 +50,18 @@ class Route {
     source_.fetch(routing.sources, sequence);  // brings the row's other slots into L1
     snapshot_row_.fetch(routing.snapshot_rows, sequence);
     if (routing.num_accepted) {
-      source_.fetch(routing.sources, sequence, accepted.within(1, routing.source_columns) - 1);
+      source_.fetch(routing.sources, sequence, accepted.clamped(1, routing.source_columns) - 1);
     }
-    first_token = begin.within(0, routing.tokens);
-    length = end.within(first_token, routing.tokens) - first_token;
+    first_token = begin.clamped(0, routing.tokens);
+    length = end.clamped(first_token, routing.tokens) - first_token;
   }
 
-  // Waits for the slots.
+  // Waits for the loads of the slots, and checks them.
   __device__ void find_slots(const Update& p) {
     const UpdateRouting& routing = p.routing;
-    source = source_.among(p.pool.slots, routing.sources ? routing.pad_slot : kNoSlot);
+    source = source_.slot_or_none(p.pool.slots, routing.sources ? routing.pad_slot : kNoSlot);
     if (!routing.snapshot_rows) snapshot_row_ = Index(source);
-    snapshot_row = source == kNoSlot ? kNoSlot : snapshot_row_.among(p.snapshots.slots);
+    snapshot_row = source == kNoSlot ? kNoSlot : snapshot_row_.slot_or_none(p.snapshots.slots);
   }
 
   // Starts the load of token t's destination.
@@ -76,7 +76,7 @@ class Route {
     const UpdateRouting& routing = p.routing;
     const bool stored = routing.updates_pool && (routing.slot_per_token || t == length - 1);
     if (!stored || source == kNoSlot) return kNoSlot;
-    return routing.destinations ? fetched.among(p.pool.slots, routing.pad_slot) : source;
+    return routing.destinations ? fetched.slot_or_none(p.pool.slots, routing.pad_slot) : source;
   }
 
   const int sequence;
@@ -89,7 +89,7 @@ class Route {
 };
 
 // Whether the CTA has work. An overlong sequence gets NaN, from the first CTA of each head.
-__device__ inline bool runs(const Update& p, const Route& route, int head) {
+__device__ inline bool has_work(const Update& p, const Route& route, int head) {
   if (route.length <= p.routing.max_length) return route.length > 0;
   if (blockIdx.x > 0) return false;
 #pragma unroll 1

@@ -6,18 +6,18 @@
 
 namespace ebbtide::mamba {
 
-// The channels that meet four of a lane's values.
+// The channels of B and C for four of a lane's state values.
 struct Fours {
   float4 b, c;
 };
 
-// For the first `threads` threads of a CTA.
+// The first `threads` threads of a CTA stage the vectors together.
 template <typename Rows>
 class SharedVectors {
  public:
   static constexpr int kWidth = Rows::kShape.width;
 
-  // Zero past dstate, and in the order in which lanes read them.
+  // The channels are in the order in which lanes read them, and are zero past dstate.
   struct Staged {
     alignas(16) float b[kPassTokens][kWidth], c[kPassTokens][kWidth];
   };
@@ -49,7 +49,7 @@ class SharedVectors {
     ptx::named_barrier(kBarrier, threads_);
   }
 
-  // Of the pass's token t, for the values from i on.
+  // The channels of the pass's token t, for the lane's state values from i on.
   __device__ Fours fours(int t, int i) const {
     const int index = i / 4 * Rows::kLanes + Rows::lane();
     return {reinterpret_cast<const float4*>(staged_.b[t])[index],
@@ -60,9 +60,9 @@ class SharedVectors {
   static constexpr int kBarrier = 1;
 
   __device__ static unsigned position_of(unsigned channel) {
-    const unsigned piece = channel / Rows::kPiece;
-    const unsigned value = piece / Rows::kLanes * Rows::kPiece + channel % Rows::kPiece;
-    return (value / 4 * Rows::kLanes + piece % Rows::kLanes) * 4 + channel % 4;
+    const unsigned vector = channel / Rows::kVector;
+    const unsigned value = vector / Rows::kLanes * Rows::kVector + channel % Rows::kVector;
+    return (value / 4 * Rows::kLanes + vector % Rows::kLanes) * 4 + channel % 4;
   }
 
   __device__ void fetch_channel(int channel) {

@@ -1,4 +1,4 @@
-// A warp's 16 x 16 matrices, in the layout of the tensor cores' operands and sums.
+// A warp's 16 x 16 blocks, in the layout of the tensor cores' operands and accumulators.
 //
 // With r = lane / 4 and c = lane % 4 * 2, a lane holds the pairs of columns that start at (r, c),
 // (r + 8, c), (r, c + 8) and (r + 8, c + 8): as four words of 16-bit values, or as eight floats.
@@ -15,7 +15,7 @@ namespace ebbtide::delta::chunk {
 using Bf16 = __nv_bfloat16;
 using Fragment = uint32_t[4];
 
-constexpr int kSums = 8;  // a lane's floats of a block
+constexpr int kSums = 8;  // accumulator values that a lane holds of a block
 constexpr int kKeySteps = kHeadDim / kBlock;
 
 template <int Tokens>
@@ -23,7 +23,8 @@ using KeyTile = SwizzledTile<Tokens, kHeadDim * sizeof(Bf16)>;
 template <int Tokens>
 using ValueTile = SwizzledTile<Tokens, kHalfDim * sizeof(Bf16)>;
 constexpr int kRowBytes =
-    ValueTile<kBlock>::kBlockWidth;  // of a block of any tile, and of a TMA box
+    // The width of a TMA box, and of a swizzled block of any tile.
+    ValueTile<kBlock>::kBlockWidth;
 
 // A chunk's tokens in a tile, which may hold others too.
 template <typename Tile>
@@ -69,7 +70,7 @@ class Vector {
   ColumnValues columns_[Length / kBlock][4];
 };
 
-// Rounds value(sum) for each of a lane's sums.
+// Rounds value(i), for each of a lane's accumulator values, into an MMA operand.
 template <typename T, typename Value>
 __device__ inline void round_to(Fragment& words, Value value) {
 #pragma unroll
@@ -85,29 +86,30 @@ __device__ inline void widen(float (&sums)[kSums], const Fragment& words) {
   for (int i = 0; i < 4; ++i) unpack<T>(words[i], sums + 2 * i);
 }
 
-// The bits of a word of an 8 x 8 matrix for which kept(row, column) holds.
+// A mask for a lane's word of an 8 x 8 matrix, with the elements for which kept(row, column) holds.
 template <typename Kept>
 __device__ inline uint32_t mask_where(Kept kept, int lane = lane_index()) {
   const int row = lane / 4, column = lane % 4 * 2;
   return (kept(row, column) ? 0xffffu : 0) | (kept(row, column + 1) ? 0xffff0000u : 0);
 }
 
-// The lane's index, hidden from the compiler, which would lift masks out of loops and spill them.
-__device__ inline int unhoisted_lane() {
+// The lane's index, hidden from the compiler. It would otherwise hoist the masks that depend on it
+// out of loops, and spill them.
+__device__ inline int opaque_lane() {
   int lane = lane_index();
   asm volatile("" : "+r"(lane));
   return lane;
 }
 
-// Of a word of fp16 values.
+// The absolute values of a word's two fp16 values.
 __device__ inline __half2 magnitudes(uint32_t word) {
   return __habs2(reinterpret_cast<const __half2&>(word));
 }
 
-// What a block has below its diagonal, in shared memory and half of a Block's space.
+// The strictly lower triangle of a block, in shared memory. It takes half of a Block's space.
 class StrictTriangle {
   __device__ static uint32_t below_diagonal() {
-    return mask_where([](int row, int column) { return row > column; }, unhoisted_lane());
+    return mask_where([](int row, int column) { return row > column; }, opaque_lane());
   }
 
  public:
@@ -134,8 +136,8 @@ struct alignas(128) Block {
 
   __device__ void load(Fragment& words) const { ptx::load_matrices(words, lane_address()); }
 
-  // As the right operand of a product: two words for the first 8 columns, and two for the rest.
-  __device__ void load_as_factor(Fragment& words) const {
+  // Loads the block as an MMA's B operand: two words for the first 8 columns, and two for the rest.
+  __device__ void load_as_b_operand(Fragment& words) const {
     ptx::load_matrices_transposed(words, lane_address());
   }
 
@@ -146,7 +148,7 @@ struct alignas(128) Block {
   }
 };
 
-// Channels 16 * step and on, of a block of a tile's tokens.
+// Loads the 16 tokens of `block`, at the 16 channels from 16 * step on.
 template <int Tokens>
 __device__ inline void load_rows(Fragment& words, const KeyTile<Tokens>& tile, int block,
                                  int step) {
@@ -161,7 +163,7 @@ __device__ inline void add_product_of_rows(float (&sums)[2][4], const Fragment& 
   ptx::mma_bf16(sums[1], a, {b[1], b[3]});
 }
 
-// Of a block, given the lane's first and last two sums.
+// A block's diagonal, given the lane's first two and last two accumulator values.
 __device__ inline RowValues diagonal_of(float2 first, float2 last) {
   const int row = row_of(0), holder = 4 * row + row / 2;
   return {__shfl_sync(kAllLanes, row % 2 ? first.y : first.x, holder),
@@ -180,7 +182,7 @@ __device__ inline RowValues squared_norms(Rows<Tile> block) {
   return diagonal_of({sums[0][0], sums[0][1]}, {sums[1][2], sums[1][3]});
 }
 
-// The same without the tensor cores, for a warp that has them busy.
+// As squared_norms(), but without the tensor cores, for a warp that has WGMMAs in flight.
 template <int Tokens>
 __device__ inline RowValues summed_squares(const KeyTile<Tokens>& tile, int block) {
   float sums[2] = {};
@@ -193,7 +195,7 @@ __device__ inline RowValues summed_squares(const KeyTile<Tokens>& tile, int bloc
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i / 2 % 2] += values[i] * values[i];
   }
-  return {segment_sum<4>(sums[0]), segment_sum<4>(sums[1])};
+  return {warp_reduce_sum<4>(sums[0]), warp_reduce_sum<4>(sums[1])};
 }
 
 }  // namespace ebbtide::delta::chunk

@@ -1,7 +1,7 @@
-// The gated RMS norm of a chunk's outputs, on their way from the ring to global memory.
+// The gated RMS norm, fused into the chunked kernel between the ring and global memory.
 //
-// A preparing warp does this for 16 tokens, just before it prepares the stage's next chunk. The two
-// CTAs of a head exchange their sums of squares.
+// A preparer warp normalises 16 tokens of a stage's outputs, just before it prepares that stage's
+// next chunk. The two CTAs of a head exchange their sums of squares.
 #pragma once
 
 #include "delta/gates.cuh"
@@ -10,7 +10,7 @@
 
 namespace ebbtide::delta::chunk {
 
-// All preparing threads, which `thread` counts.
+// Every preparer thread must call this. `thread` is its index among them.
 template <typename Ring>
 __device__ inline void stage_norm_weights(Ring& ring, const Norm& norm, int thread) {
   if (thread < kHeadDim) {
@@ -25,25 +25,26 @@ __device__ inline void stage_norm_weights(Ring& ring, const Norm& norm, int thre
 template <typename Ring>
 class Normaliser {
   using Stage = typename Ring::Stage;
-  static constexpr int kChannels = 8;  // a lane's, of one token in each pass
+  static constexpr int kChannels = 8;  // channels that a lane takes of one token in each pass
   static constexpr int kRowLanes = kHalfDim / kChannels;
   static constexpr int kPassTokens = kWarpSize / kRowLanes, kPasses = kBlock / kPassTokens;
   using Values = float[kChannels];
 
  public:
-  // `warp` counts among all the preparing ones.
+  // `warp` is the index among all preparer warps.
   __device__ Normaliser(Ring& ring, const Params& p, const Norm& norm,
                         const Work<Stage::kTokens>& work, int warp)
       : ring_(ring), p_(p), norm_(norm), work_(work), warp_(warp) {}
 
-  // Brings z into L2, a lap of the ring before finish() wants it.
+  // Prefetches z into L2, one trip round the ring before finish() needs it.
   __device__ void prefetch(int chunk) const {
-    const Span span = work_.walk[chunk];
+    const Span span = work_.range[chunk];
     const int t = min(first_token() + lane_index() % kBlock, span.count - 1);
     ptx::prefetch_l2(row(norm_.z, span.first_token + t) + work_.first_half * kRowBytes);
   }
 
-  // Both CTAs get the same sums, so they go round again together.
+  // Normalises a chunk, and again with scaled values where the squares overflowed. Both CTAs get
+  // the same sums, so they agree on whether to repeat the exchange.
   __device__ void finish(int chunk) {
     const unsigned overflowed = normalise<false>(chunk, ~0u);
     if (__any_sync(kAllLanes, overflowed)) [[unlikely]]
@@ -52,33 +53,33 @@ class Normaliser {
   }
 
  private:
-  // Writes the lane's tokens in `passes`, a bit to each, and returns those that it left out because
-  // their squares overflowed.
+  // Writes the lane's tokens that the bit mask `passes` selects. Returns a mask of those that it
+  // left out because their squares overflowed.
   template <bool Shrunk>
   __device__ unsigned normalise(int chunk, unsigned passes) {
     constexpr float kUnit = Shrunk ? kNormShrink : 1.f;
-    const auto place = ring_[chunk];
-    const Span span = work_.walk[chunk];
+    const auto handle = ring_[chunk];
+    const Span span = work_.range[chunk];
     const int t = first_token() + lane_index() / kRowLanes, left = span.count - t;
     const int channel = work_.first_half * kHalfDim + lane_index() % kRowLanes * kChannels;
     const char* gates = row(norm_.z, span.first_token + t) + channel * sizeof(Bf16);
     Fragment z[kPasses] = {};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass, gates += kPassTokens * norm_.z.stride[0]) {
-      if (pass * kPassTokens < left) ptx::load_once(z[pass], gates);
+      if (pass * kPassTokens < left) ptx::load_streaming(z[pass], gates);
     }
 
-    place.wait(&StageBarriers::scanned);
+    handle.wait(&StageBarriers::scanned);
     float squares[kPasses] = {};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       Values values;
-      read(values, place.stage, t + pass * kPassTokens);
+      read(values, handle.stage, t + pass * kPassTokens);
 #pragma unroll
       for (float value : values) squares[pass] += (kUnit * value) * (kUnit * value);
-      squares[pass] = segment_sum<kRowLanes>(squares[pass]);
+      squares[pass] = warp_reduce_sum<kRowLanes>(squares[pass]);
     }
-    __syncwarp();  // also has the values read again, since holding them would spill
+    __syncwarp();  // also makes the compiler reload the values, since holding them would spill
     add_other_half(squares);
 
     char* out = row(p_.out, span.first_token + t) + channel * p_.out.stride[3];
@@ -89,7 +90,7 @@ class Normaliser {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass, out += kPassTokens * p_.out.stride[0]) {
       Values values;
-      read(values, place.stage, t + pass * kPassTokens);
+      read(values, handle.stage, t + pass * kPassTokens);
       const float factor =
           kUnit * rsqrtf(squares[pass] * (1.f / kHeadDim) + (Shrunk ? 0.f : norm_.eps));
       if (!Shrunk && factor == 0) overflowed |= 1 << pass;
@@ -112,16 +113,17 @@ class Normaliser {
     widen<Bf16>(values, {words.x, words.y, words.z, words.w});
   }
 
-  // A warp sends again only once it has read what came, so two boxes in turn are never overrun.
+  // Adds the sums of squares from the head's other CTA. A warp sends again only after it has read
+  // what it received, so two alternating buffers are never overrun.
   __device__ void add_other_half(float (&squares)[kPasses]) {
-    auto& box = ring_.norm.boxes[warp_][exchanges_ % 2];
-    float4& theirs = box.squares[lane_index() / kRowLanes];
-    if (lane_index() == 0) box.mail.expect(sizeof(box.squares));
+    auto& buffer = ring_.norm.buffers[warp_][exchanges_ % 2];
+    float4& theirs = buffer.squares[lane_index() / kRowLanes];
+    if (lane_index() == 0) buffer.barrier.expect_bytes(sizeof(buffer.squares));
     if (lane_index() % kRowLanes == 0) {
-      box.mail.send({squares[0], squares[1], squares[2], squares[3]}, &theirs.x,
-                    work_.first_half ^ 1);
+      buffer.barrier.send({squares[0], squares[1], squares[2], squares[3]}, &theirs.x,
+                          work_.first_half ^ 1);
     }
-    box.mail.wait(exchanges_++ / 2);
+    buffer.barrier.wait(exchanges_++ / 2);
     squares[0] += theirs.x, squares[1] += theirs.y, squares[2] += theirs.z, squares[3] += theirs.w;
   }
 
@@ -135,12 +137,12 @@ class Normaliser {
   }
 
   __device__ void write(char* out, const Values& x, bool wanted) const {
-    Fragment wide;
-    round_to<Bf16>(wide, [&](int i) { return x[i]; });
-    const uint32_t narrow[2] = {narrow_to_e4m3({x[0], x[1], x[2], x[3]}),
+    Fragment as_bf16;
+    round_to<Bf16>(as_bf16, [&](int i) { return x[i]; });
+    const uint32_t as_fp8[2] = {narrow_to_e4m3({x[0], x[1], x[2], x[3]}),
                                 narrow_to_e4m3({x[4], x[5], x[6], x[7]})};
-    ptx::store_words_if(wanted && norm_.out_scale, out, narrow);
-    ptx::store_words_if(wanted && !norm_.out_scale, out, wide);
+    ptx::store_words_if(wanted && norm_.out_scale, out, as_fp8);
+    ptx::store_words_if(wanted && !norm_.out_scale, out, as_bf16);
   }
 
   Ring& ring_;

@@ -9,7 +9,7 @@ constexpr int kHeadDim = 128;
 constexpr int kHalfDim = 64;  // the rows of a state that one warpgroup holds
 constexpr int kBlock = 16;    // the tokens in a warp's matrix fragment
 
-// A gate for each channel can be factored out of a product only over a few tokens.
+// KDA's chunks are short: its per-channel decay factors out of a product only over a few tokens.
 EBBTIDE_HOST_DEVICE constexpr int chunk_tokens(bool per_channel) {
   return per_channel ? kBlock : 64;
 }
@@ -19,11 +19,12 @@ struct Span {
   int count;
 };
 
-// A sequence's chunks. One ends at its checkpoint, so it may be short as well as the last.
+// A range of tokens, divided into chunks. A chunk ends at the checkpoint, so that one may be short,
+// as the last may be.
 template <int Tokens>
-struct Walk {
+struct ChunkRange {
   Span sequence;
-  int checkpoint;  // the tokens before it, or 0
+  int checkpoint;  // the tokens before the checkpoint, or 0 for none
 
   EBBTIDE_HOST_DEVICE constexpr int before_checkpoint() const {
     return ceil_div(checkpoint, Tokens);
@@ -40,8 +41,8 @@ struct Walk {
     return {sequence.first_token + begin, left < Tokens ? left : Tokens};
   }
 
-  // One of `count` runs of whole chunks. The last ones may be short or empty.
-  EBBTIDE_HOST_DEVICE constexpr Walk piece(int index, int count) const {
+  // Segment `index` of `count`, each a run of whole chunks. The last ones may be short or empty.
+  EBBTIDE_HOST_DEVICE constexpr ChunkRange segment(int index, int count) const {
     const int length = ceil_div(ceil_div(sequence.count, Tokens), count) * Tokens;
     const int begin = index * length, left = sequence.count > begin ? sequence.count - begin : 0;
     const bool has_checkpoint = checkpoint > begin && checkpoint - begin <= length;
@@ -52,29 +53,31 @@ struct Walk {
   EBBTIDE_HOST_DEVICE constexpr int end() const { return sequence.first_token + sequence.count; }
 };
 
-// The halves of a head that a CTA takes. Two share the work that doesn't depend on the state.
+// How many halves of a head a CTA takes. Taking both shares the work that doesn't depend on the
+// state, so a head is split only if half of the SMs would be idle.
 constexpr int halves_per_cta(long heads, const Device& device) {
   return 2 * heads <= device.multiprocessors && device.max_cluster > 1 ? 1 : 2;
 }
 
-// The pieces that each of GDN's sequences is cut into, so that SMs that would be idle have work.
-// `heads` counts every sequence's, and `tokens` is their mean length.
-constexpr int pieces_for(long heads, int tokens, const Device& device) {
-  // In units of the time that a chunk takes: two more launches, and a step for each piece.
+// How many segments each GDN sequence is split into, to give idle SMs work. `heads` is the total
+// over all sequences, and `tokens` is their mean length.
+constexpr int segments_for(long heads, int tokens, const Device& device) {
+  // Times are in chunks. Splitting costs kSplitting for two extra launches, and 1 for each segment.
   constexpr int kSplitting = 12;
   const int chunks = ceil_div(tokens, chunk_tokens(false));
   int best = 1, least = chunks;
-  for (int pieces = 3; halves_per_cta(heads * pieces, device) == 1; ++pieces) {
-    const int time = 2 * ceil_div(chunks, pieces) + kSplitting + pieces;
-    if (time < least) best = pieces, least = time;
+  for (int segments = 3; halves_per_cta(heads * segments, device) == 1; ++segments) {
+    const int time = 2 * ceil_div(chunks, segments) + kSplitting + segments;
+    if (time < least) best = segments, least = time;
   }
   return best;
 }
 
-// The norm adds a fixed time to each chunk, while a launch of its own takes longer the more heads
-// there are. `heads` counts every piece's, and `tokens` is a piece's mean length.
+// Whether to fuse the norm. Fused, it adds a fixed time to each chunk, while its own kernel takes
+// longer the more heads there are. `heads` is the total over all segments, and `tokens` is a
+// segment's mean length.
 constexpr bool fuses_norm(long heads, int tokens, bool per_channel, const Device& device) {
-  // In units of the time that the norm's own kernel takes for a chunk of one head.
+  // The unit of time is what the norm's own kernel takes for one chunk of one head.
   constexpr int kFusedChunk = 40, kLaunch = 256;
   const long chunks = ceil_div(tokens, chunk_tokens(false));
   return !per_channel && halves_per_cta(heads, device) == 1 &&

@@ -1,4 +1,4 @@
-// GDN's gates for a chunk, by one warp. A lane takes two neighbouring tokens.
+// GDN's gates for a chunk, computed by one warp. A lane takes two neighbouring tokens.
 #pragma once
 
 #include "delta/gates.cuh"
@@ -30,14 +30,14 @@ class HeadGates {
     Scalar a_log, bias;
     if (gates_.a_log) a_log.fetch(gates_.a_log.at(work.head), gates_.a_log.dtype);
     if (gates_.dt_bias) bias.fetch(gates_.dt_bias.at(work.head), gates_.dt_bias.dtype);
-    fetch(work.walk[0]);
+    fetch(work.range[0]);
     rate_ = expf(a_log.value(gates_.a_log.dtype)), bias_ = bias.value(gates_.dt_bias.dtype);
   }
 
-  // For each chunk in turn. The next one's loads are on their way while this one is worked out.
-  // Tokens past the chunk's end neither decay nor write.
+  // Returns the gates of `span`, and starts the loads of `next`. Call it for each chunk in order.
+  // Tokens past the chunk's end get no decay and a beta of 0.
   __device__ Values advance(Span span, Span next) {
-    // A decay below this is 0 in fp32. Without the limit, it would swamp the later ones in the sum.
+    // A log decay below this is 0 in fp32. Unclamped, it would swamp later ones in the prefix sum.
     constexpr float kLowest = -128.f;
     Values values;
     auto& [log_decay, beta] = values;
@@ -82,7 +82,7 @@ class HeadGates {
     }
   }
 
-  // A token's log decay.
+  // A token's log decay, in base 2.
   __device__ float in_base_2(float g) const {
     if (!gates_.a_log) return g * kLog2e;
     if (gates_.bounded) return gates_.lower_bound * kLog2e * sigmoid(rate_ * (g + bias_));

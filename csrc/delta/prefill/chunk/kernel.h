@@ -8,12 +8,12 @@
 
 namespace ebbtide::delta::chunk {
 
-// Of q or k, as if a key head had one member.
+// Views q or k with v's axes, as if each key head had one member.
 inline View<4> with_member_axis(const View<3>& view) {
   return {view.data, {view.stride[0], view.stride[1], 0, view.stride[2]}, view.dtype};
 }
 
-// Whether TMA can move a tensor's rows, each of which is a head's channels at a token.
+// Whether TMA can move a tensor's rows. A row is one head's channels at one token.
 inline bool has_mappable_rows(const Params& p, const View<4>& view, int members) {
   const auto fits = [](int size, int64_t stride) {
     return size == 1 || (stride > 0 && stride % 16 == 0 && stride < int64_t{1} << 40);
@@ -24,9 +24,9 @@ inline bool has_mappable_rows(const Params& p, const View<4>& view, int members)
          fits(members, view.stride[2]);
 }
 
-// What the kernel needs and these arguments lack, or null. The conv and the norm, which may be
-// empty, take any strides as launches of their own.
-inline const char* unmet_need(const Params& p, const Conv& conv, const Norm& norm) {
+// Returns what the kernel requires and these arguments lack, or null. The conv and the norm may be
+// empty. If present, their own kernels accept any strides for the inputs and the output.
+inline const char* unmet_requirement(const Params& p, const Conv& conv, const Norm& norm) {
   const bool per_channel = p.gates.per_channel;
   if (p.key_dim != kHeadDim || p.value_dim != kHeadDim) return "heads of size 128";
   if (p.q.dtype != DType::kBFloat16) return "bfloat16 q, k and v";
@@ -41,18 +41,18 @@ inline const char* unmet_need(const Params& p, const Conv& conv, const Norm& nor
                   : "contiguous channels, and the other strides positive multiples of 16 bytes";
 }
 
-// Whether the kernel can do the norm, and faster than a launch of its own.
-inline bool takes_norm(const Params& p, const Pieces& pieces, const Norm& norm,
-                       const Device& device) {
-  const long heads = long{p.routing.sequences} * pieces.heads * pieces.count;
-  const int tokens = p.routing.tokens / p.routing.sequences / pieces.count;
+// Whether the kernel can fuse the norm, and is faster that way than with a separate launch.
+inline bool should_fuse_norm(const Params& p, const Segments& segments, const Norm& norm,
+                             const Device& device) {
+  const long heads = long{p.routing.sequences} * segments.heads * segments.count;
+  const int tokens = p.routing.tokens / p.routing.sequences / segments.count;
   return norm.z && has_mappable_rows(p, p.out, p.group) && has_mappable_rows(p, norm.z, p.group) &&
          fuses_norm(heads, tokens, p.gates.per_channel, device);
 }
 
-// For arguments with no unmet need, on a device with warpgroup_mma. `norm` is one that the kernel
-// takes, or empty.
-cudaError_t run(const Params& p, const Prefill& prefill, const Pieces& pieces, const Norm& norm,
+// The arguments must have no unmet_requirement(), and the device must have WGMMA. `norm` is empty,
+// or one for which should_fuse_norm() holds.
+cudaError_t run(const Params& p, const Prefill& prefill, const Segments& segments, const Norm& norm,
                 const Device& device, cudaStream_t stream);
 
 }  // namespace ebbtide::delta::chunk

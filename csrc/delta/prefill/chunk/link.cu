@@ -1,6 +1,6 @@
-// Carries the state through a sequence's joints, in fp32.
+// Propagates the state across a sequence's segment boundaries, in fp32. segments.h has the method.
 //
-// Grid: (bands of a state's rows, heads, sequences). In a product, a warp sums over a run of
+// Grid: (bands of a state's rows, heads, sequences). In the product S M, a warp sums over a run of
 // channels, and a lane takes four columns. Between products, a warp holds one row.
 #include "common/launch.cuh"
 #include "delta/prefill/chunk/segments.h"
@@ -28,14 +28,15 @@ __device__ inline float4 load_four(const View<2>& pool, int slot, int head, int 
           x[3].value(pool.dtype)};
 }
 
-// Of a warp's row. NaN counts as the largest.
+// The largest magnitude in a warp's row. NaN counts as the largest.
 __device__ inline float largest(float4 x) {
   const auto bits = [](float value) { return __float_as_uint(fabsf(value)); };
   const unsigned own = max(max(bits(x.x), bits(x.y)), max(bits(x.z), bits(x.w)));
   return __uint_as_float(__reduce_max_sync(kAllLanes, own));
 }
 
-// Whether a transition's error is lost in a row: it has shrunk little, or little of it was carried.
+// Whether the transition's error is negligible in a row. It is if the row has shrunk little, or if
+// little of the new row comes from the old state.
 __device__ inline bool is_exact(float4 before, float4 carried, float4 after) {
   const float size = largest(after);
   return (largest(before) <= 0x1p12f * size) | (largest(carried) <= 0x1p-10f * size);
@@ -43,42 +44,43 @@ __device__ inline bool is_exact(float4 before, float4 carried, float4 after) {
 
 __global__ void __launch_bounds__(kRows* kWarpSize, 1)
     link_kernel(const __grid_constant__ Params p, const __grid_constant__ Prefill prefill,
-                const __grid_constant__ Pieces pieces) {
+                const __grid_constant__ Segments segments) {
   if constexpr (kHasWarpgroupMma) {
     __shared__ float4 rows[kRows][kWarpSize], parts[kRows][kRows][kWarpSize];
-    ptx::follow_previous_kernel();
+    ptx::wait_for_previous_kernel();
     const Sequence sequence = load_sequence(p.routing, blockIdx.z);
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     const int head = blockIdx.y, row = blockIdx.x * kRows + warp;
-    const Walk<chunk_tokens(false)> whole{{0, sequence.length}, 0};
-    const int length = whole.piece(0, pieces.count).sequence.count;
-    const auto has_piece = [&](int piece) { return piece * length < sequence.length; };
-    Joint* const joints = pieces.of(sequence.index, head);
+    const ChunkRange<chunk_tokens(false)> whole{{0, sequence.length}, 0};
+    const int length = whole.segment(0, segments.count).sequence.count;
+    const auto has_segment = [&](int segment) { return segment * length < sequence.length; };
+    SegmentBoundary* const boundaries = segments.of(sequence.index, head);
     if (sequence.start_slot == kNoSlot) {
-      if (lane == 0) joints[0].inexact_rows[row] = false;
+      if (lane == 0) boundaries[0].inexact_rows[row] = false;
       return;
     }
 
     float4 transition[kRun];
 #pragma unroll
-    for (int i = 0; i < kRun && has_piece(1); ++i) {
-      transition[i] = four_of(joints[1].transition[warp * kRun + i], lane);
+    for (int i = 0; i < kRun && has_segment(1); ++i) {
+      transition[i] = four_of(boundaries[1].transition[warp * kRun + i], lane);
     }
     float4 state{};
     if (has_initial_state(prefill, sequence)) {
       state = load_four(p.state, sequence.start_slot, head, row * kHeadDim + 4 * lane);
     }
 
-    // The first piece gets a copy, since the last one may write the pool before it has read it.
+    // The first segment gets a copy of the initial state, since the last segment may overwrite the
+    // pool before the first has read it.
     bool exact = true;
-    for (int piece = 0;; ++piece) {
-      four_of(joints[piece].state[row], lane) = state;
-      if (!has_piece(piece + 1)) break;
+    for (int segment = 0;; ++segment) {
+      four_of(boundaries[segment].state[row], lane) = state;
+      if (!has_segment(segment + 1)) break;
       rows[warp][lane] = state;
       __syncthreads();
-      state = four_of(joints[piece + 1].state[row], lane);
-      // Each part of the transition makes way for the next joint's as soon as it has been used.
-      Joint& next = joints[has_piece(piece + 2) ? piece + 2 : piece + 1];
+      state = four_of(boundaries[segment + 1].state[row], lane);
+      // Each part of the next boundary's transition is loaded as soon as its registers are free.
+      SegmentBoundary& next = boundaries[has_segment(segment + 2) ? segment + 2 : segment + 1];
       float4 sums[kRows] = {};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
@@ -97,18 +99,18 @@ __global__ void __launch_bounds__(kRows* kWarpSize, 1)
       add_scaled(state, 1.f, carried);
       exact &= is_exact(rows[warp][lane], carried, state);
     }
-    if (lane == 0) joints[0].inexact_rows[row] = !exact;
+    if (lane == 0) boundaries[0].inexact_rows[row] = !exact;
   }
 }
 
 }  // namespace
 
-cudaError_t link(const Params& p, const Prefill& prefill, const Pieces& pieces,
-                 cudaStream_t stream) {
-  const Launch shape{.grid = dim3(kHeadDim / kRows, pieces.heads, p.routing.sequences),
+cudaError_t run_link(const Params& p, const Prefill& prefill, const Segments& segments,
+                     cudaStream_t stream) {
+  const Launch shape{.grid = dim3(kHeadDim / kRows, segments.heads, p.routing.sequences),
                      .threads = kRows * kWarpSize,
-                     .early = true};
-  return launch(link_kernel, shape, stream, p, prefill, pieces);
+                     .dependent = true};
+  return launch(link_kernel, shape, stream, p, prefill, segments);
 }
 
 }  // namespace ebbtide::delta::chunk

@@ -1,9 +1,10 @@
-// KDA's work on a chunk that doesn't depend on the state, by one warp.
+// KDA's work on a chunk that doesn't depend on the state, done by one warp.
 //
-// Entry (t, s) of K K' and Q K' needs each channel's decay from s to t. That splits into a factor
-// for t and one for s at any token between them, and the decayed rows can then be multiplied. The
-// chunk's start serves for all entries while its total decay is mild enough to divide by. Otherwise
-// each entry takes the boundary between the two blocks that it joins, where no factor exceeds 1.
+// Entry (t, s) of K K' and Q K' needs each channel's decay from s to t. At any token between them,
+// that splits into a factor for t and one for s, and the decayed rows can then go through an MMA.
+// The chunk's start serves for all entries while the chunk's total decay is safe to divide by.
+// Otherwise each entry splits at the boundary between the two diagonal blocks that it lies between,
+// where no factor exceeds 1.
 #pragma once
 
 #include "delta/gates.cuh"
@@ -40,25 +41,25 @@ class ChannelGatePreparer {
     }
   }
 
-  template <typename Place>
-  __device__ void prepare(const Place& place, Span span) {
-    Stage& stage = place.stage;
-    place.wait(&StageBarriers::keys_loaded);
+  template <typename StageHandle>
+  __device__ void prepare(const StageHandle& handle, Span span) {
+    Stage& stage = handle.stage;
+    handle.wait(&StageBarriers::keys_loaded);
     if (span.count < kTokens) clear_past_end(stage, span.count, lane_index());
     __syncwarp();
 
     const RowValues k_squares = squared_norms(stage.keys()),
                     q_squares = squared_norms(stage.queries());
-    const float reach = reach_for(k_squares, q_squares);
+    const float max_exponent = max_exponent_for(k_squares, q_squares);
     stage_scales(stage, k_squares, q_squares);
     Products products{};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass)
-      decay_channels(stage, pass, span.count, reach, products);
+      decay_channels(stage, pass, span.count, max_exponent, products);
 
     finish(stage, products);
-    place.publish(&StageBarriers::prepared);
-    if (Stage::kCtas > 1 && lane_index() == 0) share(stage, place.barriers.prepared);
+    handle.publish(&StageBarriers::prepared);
+    if (Stage::kCtas > 1 && lane_index() == 0) send_to_peer(stage, handle.barriers.prepared);
   }
 
  private:
@@ -66,14 +67,14 @@ class ChannelGatePreparer {
     float kk[kSums], qk[kSums];
   };
 
-  // Sends what the scan takes to the head's other CTA.
-  __device__ static void share(Stage& stage, ptx::BulkCopies& prepared) {
+  // Sends the scan's operands to the head's other CTA.
+  __device__ static void send_to_peer(Stage& stage, ptx::Mbarrier& prepared) {
     const int other = Shared<Stage>::rank() ^ 1;
     const auto send = [&](const auto&... parts) {
-      prepared.expect_in(other, (sizeof(parts) + ...));
-      (prepared.copy_to(other, &parts, sizeof(parts)), ...);
+      prepared.expect_bytes_remote(other, (sizeof(parts) + ...));
+      (prepared.bulk_copy_remote(other, &parts, sizeof(parts)), ...);
     };
-    send(stage.qk, stage.written_keys(), stage.operands, stage.decay, stage.overlaps);
+    send(stage.qk, stage.written_keys(), stage.operands, stage.decay, stage.key_dots);
   }
 
   __device__ static int first_channel(int pass) { return pass * kPassChannels + 2 * lane_index(); }
@@ -113,15 +114,15 @@ class ChannelGatePreparer {
     pair_at<uint32_t>(rows.tile, pass, rows.first + t) = pack<Bf16>(&product.x);
   }
 
-  // The powers of two by which these q and k can be scaled up or down in bf16. The greater figure
-  // admits a chunk whose every gate is -5, the usual bound.
-  __device__ static float reach_for(RowValues k_squares, RowValues q_squares) {
+  // The largest exponent of two by which these q and k can be scaled up or down within bf16's
+  // range. 116 admits a chunk whose every gate is -5, the usual lower bound.
+  __device__ static float max_exponent_for(RowValues k_squares, RowValues q_squares) {
     const float least = fminf(fminf(k_squares[0], k_squares[2]), fminf(q_squares[0], q_squares[2]));
     const bool moderate = least >= 0x1p-8f && fmaxf(k_squares[0], k_squares[2]) <= 0x1p20f;
     return __all_sync(kAllLanes, moderate) ? 116.f : 64.f;
   }
 
-  // From g to each token's decay. Gives the chunk's log decay, in base 2.
+  // Replaces g with each token's decay. Returns the whole chunk's log decay, in base 2.
   __device__ float2 to_decays(Pairs& g, int pass, int count) const {
     const float2 offset = pass ? offsets_[1] : offsets_[0];
     const auto apply = [&](auto gate) {
@@ -150,14 +151,14 @@ class ChannelGatePreparer {
     return total;
   }
 
-  // A pass's channels from 16 * step on.
+  // Loads an MMA operand with 16 of the pass's channels, from 16 * step on.
   __device__ static void load(Fragment& words, auto rows, int pass, int step) {
     const uint32_t own = Tile::offset(lane_index() % 16, lane_index() / 16) ^ step * 32;
     const uint32_t first = (pass * rows.tile.kHeight + rows.first) * kRowBytes;
     ptx::load_matrices(words, ptx::shared_address(&rows.tile) + first + own);
   }
 
-  // Adds the entries of k columns' and q columns' for which wanted(t, s) holds.
+  // Multiplies k and q by `columns` transposed, and adds the entries for which wanted(t, s) holds.
   __device__ static void add_products(Products& products, auto k, auto q, auto columns, int pass,
                                       auto wanted) {
     float kk[2][4] = {}, qk[2][4] = {};
@@ -180,8 +181,8 @@ class ChannelGatePreparer {
     }
   }
 
-  // Calls take(t, factor) for `Count` tokens from `first`, with the decay from before the first of
-  // them through t.
+  // Calls take(t, factor) for `Count` tokens from `first`. The factor is the product of the decays
+  // from `first` through t.
   template <int Count, typename Take>
   __device__ static void with_decay_so_far(const Pairs& decay, int first, Take take) {
     float2 factor = {1.f, 1.f};
@@ -189,7 +190,7 @@ class ChannelGatePreparer {
     for (int t = first; t < first + Count; ++t) take(t, factor = ptx::mul2(factor, decay[t]));
   }
 
-  // The same, with the decay after t through the last of them, times `factor`.
+  // The same, but with `factor` times the decays after t, through the last of those tokens.
   template <int Count, typename Take>
   __device__ static void with_decay_to_come(const Pairs& decay, int first, float2 factor,
                                             Take take) {
@@ -198,11 +199,11 @@ class ChannelGatePreparer {
       take(t, factor);
   }
 
-  // The entries that join blocks of `Size` tokens, and of each smaller size. Every round reads k
-  // again, since holding it as well would spill.
+  // Adds the entries of the off-diagonal blocks of `Size` tokens, and then of each smaller size.
+  // Every round reloads k, since holding it in registers as well would spill.
   template <int Size>
-  __device__ static void add_joins(Products& products, Stage& stage, int pass, const Words& q,
-                                   const Pairs& decay) {
+  __device__ static void add_off_diagonal_blocks(Products& products, Stage& stage, int pass,
+                                                 const Words& q, const Pairs& decay) {
     const Rows<Tile> keys{stage.written_keys()};
     Words k;
     read(k, stage.keys(), pass);
@@ -215,11 +216,11 @@ class ChannelGatePreparer {
       });
     }
     add_products(products, keys, stage.queries(), keys, pass,
-                 [](int t, int s) { return joins(Size, t, s); });
-    if constexpr (Size > 1) add_joins<Size / 2>(products, stage, pass, q, decay);
+                 [](int t, int s) { return in_off_diagonal_block(Size, t, s); });
+    if constexpr (Size > 1) add_off_diagonal_blocks<Size / 2>(products, stage, pass, q, decay);
   }
 
-  __device__ void decay_channels(Stage& stage, int pass, int count, float reach,
+  __device__ void decay_channels(Stage& stage, int pass, int count, float max_exponent,
                                  Products& products) const {
     Pairs decay;
     Words k, q;
@@ -230,11 +231,11 @@ class ChannelGatePreparer {
     stage.decay[first_channel(pass) + 1] = ptx::exp2(total.y);
 
     __syncwarp();  // all of this pass's g has been read
-    const bool mild = __all_sync(kAllLanes, fminf(total.x, total.y) >= -reach);
-    if (!mild) {
+    const bool in_range = __all_sync(kAllLanes, fminf(total.x, total.y) >= -max_exponent);
+    if (!in_range) {
       add_products(products, stage.keys(), stage.queries(), stage.keys(), pass,
                    [](int t, int s) { return t == s; });
-      add_joins<kTokens / 2>(products, stage, pass, q, decay);
+      add_off_diagonal_blocks<kTokens / 2>(products, stage, pass, q, decay);
     }
     read(k, stage.keys(), pass);
     const Rows<Tile> keys{stage.written_keys()};
@@ -242,7 +243,7 @@ class ChannelGatePreparer {
     with_decay_so_far<kTokens>(decay, 0, [&](int t, float2 factor) {
       write(stage.keys(), pass, t, k[t], factor), write(stage.queries(), pass, t, q[t], factor);
     });
-    if (mild) {
+    if (in_range) {
       with_decay_to_come<kTokens>(decay, 0, {ptx::exp2(-total.x), ptx::exp2(-total.y)}, write_key);
       add_products(products, stage.keys(), stage.queries(), keys, pass,
                    [](int t, int s) { return t >= s; });
@@ -266,11 +267,11 @@ class ChannelGatePreparer {
     Fragment words, inverse;
     round_to<Bf16>(words, [&](int i) { return q_scale[i] * scale[i] * products.qk[i]; });
     operands.scores.at(0, 0).store(words);
-    const auto overlap = [&](int i) { return -k_scale[i] * scale[i] * products.kk[i]; };
-    round_to<Bf16>(words, overlap);
-    stage.overlaps.store(words);
-    round_to<__half>(words, overlap);
-    invert_block(inverse, words, unhoisted_lane());
+    const auto key_dot = [&](int i) { return -k_scale[i] * scale[i] * products.kk[i]; };
+    round_to<Bf16>(words, key_dot);
+    stage.key_dots.store(words);
+    round_to<__half>(words, key_dot);
+    invert_block(inverse, words, opaque_lane());
     operands.solve.at(0, 0).store(inverse);
     const bool overflowed = has_overflowed(inverse);
     if (lane_index() == 0) operands.solve_overflowed = overflowed;

@@ -12,25 +12,25 @@ class HeadGatePreparer {
   static constexpr int kTokens = Stage::kTokens, kBlocks = kTokens / kBlock;
 
  public:
-  __device__ HeadGatePreparer(const Params& p, const Work<kTokens>&, int team)
-      : p_(p), barrier_(kFirstPreparer + team), row_(warp_index() % kWarpgroupWarps) {}
+  __device__ HeadGatePreparer(const Params& p, const Work<kTokens>&, int worker)
+      : p_(p), barrier_(kFirstPreparer + worker), row_(warp_index() % kWarpgroupWarps) {}
 
-  // All but complete_inverse(), which other warps do.
-  template <typename Place>
-  __device__ void prepare(const Place& place, Span span) {
-    Stage& stage = place.stage;
+  // Does all of a chunk's preparation except complete_inverse(), which invert_chunks() does.
+  template <typename StageHandle>
+  __device__ void prepare(const StageHandle& handle, Span span) {
+    Stage& stage = handle.stage;
     Operands<kTokens>& operands = stage.operands;
-    place.wait(&StageBarriers::keys_loaded);
+    handle.wait(&StageBarriers::keys_loaded);
     if (span.count < kTokens) {
       clear_past_end(stage, span.count, threadIdx.x % wgmma::kThreads);
-      wgmma::publish_stores();
-      meet();
+      wgmma::fence_shared_stores();
+      sync_warpgroup();
     }
 
-    // K K' and Q K', of the keys as they are. The L2 norm scales their rows and columns.
+    // K K' and Q K' are taken before the L2 norm, which only scales their rows and columns.
     float kk[kTokens / 2], qk[kTokens / 2];
     RowValues q_scale{};
-    wgmma::begin();
+    wgmma::fence();
     start_product(kk, stage.k, stage.k);
     if constexpr (Stage::kOutputs) {
       start_product(qk, stage.q, stage.k);
@@ -39,14 +39,14 @@ class HeadGatePreparer {
     }
     const RowValues log_decay = stage.log_decay.rows(row_);
     wgmma::wait_for(kk);
-    if constexpr (Stage::kOutputs) wgmma::pin(qk);
+    if constexpr (Stage::kOutputs) wgmma::fence_operand(qk);
     const RowValues k_squares = own_diagonal(kk);
     const RowValues k_scale = {k_scale_of(p_, k_squares[0]), k_scale_of(p_, k_squares[2])};
     stage_vectors(stage, log_decay, k_scale, q_scale);
-    meet();
+    sync_warpgroup();
 
-    // Decay both. What lies above the diagonal may overflow, so it is masked by its bits.
-    Fragment overlaps;
+    // Apply the decays. Entries above the diagonal may overflow, so they are masked bitwise.
+    Fragment key_dots;
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       if (j > row_) continue;
@@ -55,9 +55,9 @@ class HeadGatePreparer {
       float weight[kSums];
 #pragma unroll
       for (int i = 0; i < kSums; ++i) weight[i] = ptx::exp2(log_decay[i] - earlier[i]) * scale[i];
-      round_to<__half>(overlaps,
+      round_to<__half>(key_dots,
                        [&](int i) { return -k_scale[i] * weight[i] * kk[j * kSums + i]; });
-      if (j < row_) operands.solve.at(row_, j).store(overlaps);
+      if (j < row_) operands.solve.at(row_, j).store(key_dots);
       if constexpr (Stage::kOutputs) {
         Fragment scores;
         round_to<Bf16>(scores, [&](int i) { return q_scale[i] * weight[i] * qk[j * kSums + i]; });
@@ -67,27 +67,27 @@ class HeadGatePreparer {
     }
 
     Fragment inverse;
-    invert_block(inverse, overlaps, lane_for_masks());
+    invert_block(inverse, key_dots, lane_for_masks());
     operands.solve.at(row_, row_).store(inverse);
     operands.scores.clear_beyond_diagonal(row_);
     operands.solve.clear_beyond_diagonal(row_);
-    place.publish(&StageBarriers::multiplied);
+    handle.publish(&StageBarriers::multiplied);
   }
 
  private:
-  __device__ void meet() const { ptx::named_barrier(barrier_, wgmma::kThreads); }
+  __device__ void sync_warpgroup() const { ptx::named_barrier(barrier_, wgmma::kThreads); }
 
-  // A whole head's preparer has no registers to keep them in.
+  // When a CTA takes a whole head, its preparer has no registers to spare for hoisted masks.
   __device__ static int lane_for_masks() {
-    return Stage::kHalves == 2 ? unhoisted_lane() : lane_index();
+    return Stage::kHalves == 2 ? opaque_lane() : lane_index();
   }
 
-  // sums = a b'.
+  // Starts sums = a b'.
   __device__ static void start_product(float (&sums)[kTokens / 2], const KeyTile<kTokens>& a,
                                        const KeyTile<kTokens>& b) {
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      wgmma::multiply_bf16(sums, channels_of(a, step), channels_of(b, step), step > 0);
+      wgmma::mma_bf16(sums, channels_of(a, step), channels_of(b, step), step > 0);
     }
     wgmma::commit();
   }
@@ -135,18 +135,18 @@ class HeadGatePreparer {
 
 constexpr int kInvertingWarps = 2;
 
-// The rest of the preparing is a chain of small products. It waits on the tensor cores for so long
-// that the preparers leave it to single warps, and go on to the next chunk.
+// Completes the inverse, which is a chain of small dependent MMAs. They wait on the tensor cores
+// for so long that single producer warps run them, while the preparers go on to the next chunk.
 template <typename Ring>
 __device__ inline void invert_chunks(Ring& ring, int chunks, int warp) {
-  Ring::template in_turns<kInvertingWarps>(warp, chunks, [&](int chunk) {
-    const auto place = ring[chunk];
-    place.wait_until_free();
-    place.wait(&StageBarriers::multiplied);
-    auto& operands = place.stage.operands;
+  Ring::template round_robin<kInvertingWarps>(warp, chunks, [&](int chunk) {
+    const auto handle = ring[chunk];
+    handle.wait_until_free();
+    handle.wait(&StageBarriers::multiplied);
+    auto& operands = handle.stage.operands;
     const bool overflowed = complete_inverse<Ring::Stage::kTokens / kBlock>(operands.solve);
     if (lane_index() == 0) operands.solve_overflowed = overflowed;
-    place.publish(&StageBarriers::prepared);
+    handle.publish(&StageBarriers::prepared);
   });
 }
 

@@ -14,7 +14,7 @@
 
 namespace ebbtide::delta::chunk {
 
-// A lane's columns of a vector, in registers.
+// A lane's columns of a Vector, held in registers.
 template <int Length>
 class Scales {
  public:
@@ -31,7 +31,7 @@ class Scales {
 
 class Scanner {
  public:
-  // `head` is a state in the pool, of which this takes one half.
+  // Loads one half of a head's state, which starts at `head`.
   __device__ void load(const char* head, DType dtype, int half) {
     with_state_type(dtype, [&]<typename T>() {
       const T* first = reinterpret_cast<const T*>(head) + first_index(half);
@@ -65,26 +65,28 @@ class Scanner {
     });
   }
 
-  // `index` counts among the stage's scanners.
-  template <typename Place>
-  __device__ void scan(const Place& place, int index) {
-    auto& stage = place.stage;
+  // Advances the state over one chunk. `index` is this warpgroup's index among the scanners.
+  template <typename StageHandle>
+  __device__ void scan(const StageHandle& handle, int index) {
+    auto& stage = handle.stage;
     auto& operands = stage.operands;
     using Stage = std::remove_reference_t<decltype(stage)>;
     constexpr int kTokens = Stage::kTokens, kBlocks = kTokens / kBlock;
-    // KDA has S Q' and S K' in one product. One of GDN's scanners runs S Q' under the first steps.
-    // Two lack the registers for that, and fill each other's gaps instead.
+    // KDA gets S Q' and S K' from one product. A lone GDN scanner overlaps S Q' with the first
+    // steps of the solve. Two scanners lack the registers for that, and overlap with each other
+    // instead.
     constexpr bool kOverlaps = !Stage::kPerChannel && Stage::kScanners == 1;
-    constexpr bool kTakesTurns = !Stage::kPerChannel && Stage::kOutputs && Stage::kScanners == 2;
-    // A warp that needs the wide solve still joins in the product, and drops the result. With the
-    // registers to keep its residuals it solves afterwards, and so decides under that product.
+    constexpr bool kPingPong = !Stage::kPerChannel && Stage::kOutputs && Stage::kScanners == 2;
+    // A warp that needs the TF32 solve still takes part in the fp16 solve's WGMMA, and drops the
+    // result. If it has the registers to keep its residuals, it solves after that WGMMA, which then
+    // hides the time taken to decide.
     constexpr bool kSolvesLate = Stage::kPerChannel || !Stage::kOutputs;
 
     Fragment state[kKeySteps];
     round_blocks(state, state_);
-    place.wait(&StageBarriers::prepared);
-    place.wait(&StageBarriers::values_loaded);
-    // Products hold up loads from shared memory, so each is started a step before its use where
+    handle.wait(&StageBarriers::prepared);
+    handle.wait(&StageBarriers::values_loaded);
+    // WGMMAs stall loads from shared memory, so each load is issued a step before its use, where
     // there are registers for it.
     const uint32_t values = lane_address(stage.v[Stage::kOutputs ? index : 0]);
     const bool has_values = Stage::kOutputs || index == 0;
@@ -94,47 +96,48 @@ class Scanner {
       for (int j = 0; j < kBlocks; ++j)
         ptx::load_matrices_transposed(residuals[j], values + j * kBlockBytes);
     }
-    const std::conditional_t<kTakesTurns, Vector<kTokens>&, Scales<kTokens>> read_scale(
+    const std::conditional_t<kPingPong, Vector<kTokens>&, Scales<kTokens>> read_scale(
         operands.read_scale);
     float products[2][kTokens / 2], updates[kTokens / 2];
-    auto& [out, recalled] = products;
-    wgmma::begin();
+    auto& [out, state_k] = products;
+    wgmma::fence();
     if constexpr (Stage::kPerChannel) {
       multiply_by_rows(reinterpret_cast<float (&)[kTokens]>(products), state, stage.qk);
     } else {
-      multiply_by_rows(recalled, state, stage.k);
+      multiply_by_rows(state_k, state, stage.k);
       if constexpr (kOverlaps) multiply_by_rows(out, state, stage.q);
     }
     decay(stage.decay);
-    // Already passed. Its branch keeps ptxas from putting the decay off until after these products.
-    if constexpr (kOverlaps) place.wait(&StageBarriers::values_loaded);
+    // This barrier has already completed. The wait's branch keeps ptxas from delaying the decay
+    // until after the WGMMAs above.
+    if constexpr (kOverlaps) handle.wait(&StageBarriers::values_loaded);
 
-    wgmma::wait_for<kOverlaps>(recalled);
-    Sums wide[kBlocks];
+    wgmma::wait_for<kOverlaps>(state_k);
+    Sums fp32_residuals[kBlocks];
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const ColumnValues& scale = read_scale.columns(j);
-      widen<Bf16>(wide[j], residuals[j]);
+      widen<Bf16>(fp32_residuals[j], residuals[j]);
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) wide[j][i] -= scale[i] * recalled[j * kSums + i];
-      round_to<__half>(residuals[j], [&](int i) { return wide[j][i]; });
+      for (int i = 0; i < kSums; ++i) fp32_residuals[j][i] -= scale[i] * state_k[j * kSums + i];
+      round_to<__half>(residuals[j], [&](int i) { return fp32_residuals[j][i]; });
     }
-    // link() answers for a transition that has decayed too far.
-    const bool is_wide = needs_wide_solve(residuals, operands.solve_overflowed, has_values);
-    if (!kSolvesLate && is_wide) [[unlikely]] {
-      solve_wide(wide, stage);  // whose updates wait in `residuals`
+    // A transition's small residuals need no TF32 solve: link_kernel detects where they matter.
+    const bool uses_tf32 = needs_tf32_solve(residuals, operands.solve_overflowed, has_values);
+    if (!kSolvesLate && uses_tf32) [[unlikely]] {
+      solve_in_tf32(fp32_residuals, stage);  // its updates are kept in `residuals` until later
 #pragma unroll
       for (int j = 0; j < kBlocks; ++j)
-        round_to<Bf16>(residuals[j], [&](int i) { return wide[j][i]; });
+        round_to<Bf16>(residuals[j], [&](int i) { return fp32_residuals[j][i]; });
     }
-    wgmma::pin(residuals);
-    if constexpr (kTakesTurns) {
-      wgmma::begin();
+    wgmma::fence_operand(residuals);
+    if constexpr (kPingPong) {
+      wgmma::fence();
       multiply_by_rows(out, state, stage.q);
     }
     const Scales out_scale(operands.out_scale);
     if constexpr (Stage::kOutputs && !kOverlaps) wgmma::wait_for(out);
-    wgmma::begin();
+    wgmma::fence();
     operands.solve.multiply(updates, residuals, false);
     wgmma::commit();
 
@@ -142,18 +145,18 @@ class Scanner {
     if constexpr (Stage::kOutputs) scale_columns(out, out_scale);
     const Scales write_scale(operands.write_scale);
     wgmma::wait_for(updates);
-    if (kSolvesLate && is_wide) [[unlikely]] {
-      solve_wide(wide, stage);
+    if (kSolvesLate && uses_tf32) [[unlikely]] {
+      solve_in_tf32(fp32_residuals, stage);
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) updates[i] = wide[i / kSums][i % kSums];
-    } else if (is_wide) [[unlikely]] {
+      for (int i = 0; i < kTokens / 2; ++i) updates[i] = fp32_residuals[i / kSums][i % kSums];
+    } else if (uses_tf32) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) unpack<Bf16>(residuals[i / 4][i % 4], updates + 2 * i);
     }
     Fragment rounded[kBlocks], written[kBlocks];
     if constexpr (Stage::kOutputs) {
       round_blocks(rounded, updates);
-      wgmma::begin();
+      wgmma::fence();
       operands.scores.multiply(out, rounded, true);
       wgmma::commit();
     }
@@ -161,11 +164,11 @@ class Scanner {
     scale_columns(updates, write_scale);
     round_blocks(written, updates);
     const auto keys = channels_of(stage.written_keys(), 0);
-    wgmma::begin();
+    wgmma::fence();
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
       const wgmma::TransposedMatrix<kTokens * kRowBytes> tokens{keys + j * kBlockBytes};
-      wgmma::multiply_16<Bf16, kHeadDim>(state_, written[j], tokens, true);
+      wgmma::mma_16bit<Bf16, kHeadDim>(state_, written[j], tokens, true);
     }
     wgmma::commit();
 
@@ -177,7 +180,7 @@ class Scanner {
         ptx::store_matrices_transposed(values + j * kBlockBytes, rounded[j]);
     }
     wgmma::wait_for(state_);
-    place.release();
+    handle.release();
   }
 
  private:
@@ -186,7 +189,7 @@ class Scanner {
 
   __device__ static int warp() { return threadIdx.x / kWarpSize % kWarpgroupWarps; }
 
-  // Where the lane's first value is in a head's state, and how far on its others are.
+  // The index of the lane's first value in a head's state. offset_of() leads to its others.
   __device__ static int first_index(int half) {
     return (half * kHalfDim + warp() * kBlock + row_of(0)) * kHeadDim + column_of(0);
   }
@@ -200,7 +203,7 @@ class Scanner {
     run.template operator()<__half>();
   }
 
-  // For the warp's 16 values of a tile's first 16 tokens, transposed.
+  // The lane's ldmatrix address for the warp's 16 columns of a tile's first 16 tokens, transposed.
   template <typename Tile>
   __device__ static uint32_t lane_address(const Tile& tile) {
     const int lane = lane_index();
@@ -214,7 +217,7 @@ class Scanner {
                                           const KeyTile<Tokens>& tile) {
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      wgmma::multiply_16<Bf16, Tokens>(d, a[step], channels_of(tile, step), step > 0);
+      wgmma::mma_16bit<Bf16, Tokens>(d, a[step], channels_of(tile, step), step > 0);
     }
     wgmma::commit();
   }
@@ -225,7 +228,7 @@ class Scanner {
 #pragma unroll
     for (int j = 0; j < Blocks; ++j)
       round_to<Bf16>(words[j], [&](int i) { return sums[j * kSums + i]; });
-    wgmma::pin(words);
+    wgmma::fence_operand(words);
   }
 
   template <int Count, typename AnyScales>
@@ -236,7 +239,7 @@ class Scanner {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[j * kSums + i] *= scale[i];
     }
-    wgmma::pin(sums);
+    wgmma::fence_operand(sums);
   }
 
   __device__ void decay(const Vector<kHeadDim>& factors) { scale_columns(state_, factors); }
@@ -244,7 +247,7 @@ class Scanner {
   __device__ void decay(float factor) {
 #pragma unroll
     for (float& value : state_) value *= factor;
-    wgmma::pin(state_);
+    wgmma::fence_operand(state_);
   }
 
   float state_[kValues] = {};

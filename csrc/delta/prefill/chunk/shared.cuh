@@ -10,8 +10,8 @@ constexpr int kWarpgroupWarps = wgmma::kThreads / kWarpSize;
 constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kFirstPreparer = 1, kAllPreparers = 3;  // named barriers
 
-__device__ inline void arrive_as_warp(ptx::BulkCopies& barrier) {
-  __syncwarp();  // for a lane that goes on to act for the warp
+__device__ inline void arrive_as_warp(ptx::Mbarrier& barrier) {
+  __syncwarp();  // so that one lane can then act for the whole warp
   barrier.arrive();
 }
 
@@ -27,7 +27,7 @@ class Triangle {
     return panels_[first_panel(row / kBandBlocks) + column][row % kBandBlocks];
   }
 
-  // What a row's band holds to the right of the diagonal.
+  // Zeroes the block to the right of a row's diagonal, if the row's band includes it.
   __device__ void clear_beyond_diagonal(int row) {
     if (row % kBandBlocks < kBandBlocks - 1) at(row, row + 1).store({});
   }
@@ -40,7 +40,7 @@ class Triangle {
 #pragma unroll
       for (int j = 0; j < (band + 1) * kBandBlocks; ++j) {
         const wgmma::Panel panel{(first + (first_panel(band) + j) * sizeof(panels_[0])).location};
-        wgmma::multiply_16<T, kBandRows>(d + band * kBandRows / 2, a[j], panel, add || j > 0);
+        wgmma::mma_16bit<T, kBandRows>(d + band * kBandRows / 2, a[j], panel, add || j > 0);
       }
     }
   }
@@ -58,20 +58,21 @@ struct StageBase {
   static constexpr int kTokens = Tokens, kHalves = Halves, kScanners = Halves;
   static constexpr bool kOutputs = true, kNormed = false;
 
-  ValueTile<Tokens> v[Halves];  // and then the outputs
+  ValueTile<Tokens> v[Halves];  // the scan replaces these with the outputs
 };
 
-// What the scan takes from a chunk, apart from its keys and decay. scan.cuh has the formulas.
+// The scan's operands for a chunk, apart from its keys and decay. scan.cuh has the formulas.
 template <int Tokens>
 struct Operands {
-  // Where keys repeat, a row's entries cancel. bf16 would then lose 10% of the state.
+  // This is fp16 because a row's entries cancel where keys repeat: bf16 would lose 10% of the
+  // state.
   Triangle<__half, Tokens> solve;
   Triangle<Bf16, Tokens> scores;
   Vector<Tokens> read_scale, write_scale, out_scale;
-  bool solve_overflowed;  // as it can where the recurrence amplifies its state
+  bool solve_overflowed;  // fp16 can overflow where the recurrence amplifies its state
 };
 
-// GDN's. Its decays go into the vectors and the triangles, so q and k stay as they are.
+// A GDN stage. Its decays go into the vectors and the triangles, so q and k stay as loaded.
 template <int Halves>
 struct HeadGateStage : StageBase<chunk_tokens(false), Halves> {
   static constexpr bool kPerChannel = false;
@@ -90,29 +91,29 @@ struct HeadGateStage : StageBase<chunk_tokens(false), Halves> {
   __device__ const KeyTile<kTokens>& written_keys() const { return k; }
 };
 
-// For what a piece of a sequence does to any state, which pieces.h describes. One scanner starts
-// from zeros, and the other from the identity and without values.
+// A stage of the launch that finds a segment's L and M, which segments.h describes. One scanner
+// starts from zeros, and the other from the identity and without values.
 struct SummaryStage : HeadGateStage<1> {
   static constexpr int kScanners = 2;
   static constexpr bool kOutputs = false;
 };
 
-// KDA's. Its q and k are decayed in place, and the keys that are written replace g.
+// A KDA stage. Its q and k are decayed in place. The keys that update the state overwrite g.
 template <int Halves, typename Gate>
 struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   static constexpr bool kPerChannel = true;
   static constexpr int kTokens = chunk_tokens(true);
   static constexpr int kPreparingWarps = 1;
-  // Preparing is most of the work, so a head's CTAs take its chunks in turn and share the results.
+  // Preparing is most of the work, so a head's two CTAs alternate chunks and share the results.
   static constexpr int kCtas = 2 / Halves;
 
-  KeyTile<2 * kTokens> qk;  // in one tile, so that one product takes both
+  KeyTile<2 * kTokens> qk;  // q and k share a tile, so that one WGMMA takes both
   SwizzledTile<kTokens, kHeadDim * sizeof(Gate)> g;
   Operands<kTokens> operands;
   Vector<kHeadDim> decay;
   union {
     Vector<kTokens> beta;
-    StrictTriangle overlaps;  // in bf16, for the wide solve, once beta has been used
+    StrictTriangle key_dots;  // in bf16, for the TF32 solve; stored once beta has been used
   };
 
   __device__ Rows<KeyTile<2 * kTokens>> queries() { return {qk}; }
@@ -120,7 +121,7 @@ struct ChannelGateStage : StageBase<chunk_tokens(true), Halves> {
   __device__ KeyTile<kTokens>& written_keys() { return reinterpret_cast<KeyTile<kTokens>&>(g); }
 };
 
-// Its outputs go through the gated norm.
+// A GDN stage whose outputs go through the fused norm.
 struct NormedStage : HeadGateStage<1> {
   static constexpr bool kNormed = true;
 };
@@ -129,33 +130,33 @@ template <int Stages>
 struct NormShared {
   static constexpr int kWarps = 2 * kWarpgroupWarps;
 
-  // For the sums of squares of a warp's 16 tokens, from the head's other CTA.
-  struct Box {
+  // Receives the sums of squares of a warp's 16 tokens from the head's other CTA.
+  struct ExchangeBuffer {
     float4 squares[kBlock / 4];
-    ptx::Mailbox mail;
+    ptx::ClusterMbarrier barrier;
   };
 
-  alignas(16) float weights[kHeadDim];  // over the output's scale
-  Box boxes[kWarps][2];
-  ptx::BulkCopies barriers[Stages];
+  alignas(16) float weights[kHeadDim];  // already divided by the output's scale
+  ExchangeBuffer buffers[kWarps][2];
+  ptx::Mbarrier barriers[Stages];
 
   // Completes when the chunk's outputs have left its stage.
-  __device__ ptx::BulkCopies& emptied(unsigned chunk) { return barriers[chunk % Stages]; }
+  __device__ ptx::Mbarrier& emptied(unsigned chunk) { return barriers[chunk % Stages]; }
 
-  // One warp.
-  __device__ void open() {
-    if (lane_index() < Stages) barriers[lane_index()].open(wgmma::kThreads);
-    if (lane_index() < 2 * kWarps) boxes[lane_index() / 2][lane_index() % 2].mail.open();
+  // One whole warp calls this.
+  __device__ void init() {
+    if (lane_index() < Stages) barriers[lane_index()].init(wgmma::kThreads);
+    if (lane_index() < 2 * kWarps) buffers[lane_index() / 2][lane_index() % 2].barrier.init();
   }
 };
 
-// Each completes once for every chunk that its stage holds, in this order. Only GDN has
-// `multiplied`.
+// A stage's mbarriers. Each completes one phase for every chunk that the stage holds, in this
+// order. Only GDN uses `multiplied`.
 struct StageBarriers {
-  ptx::BulkCopies keys_loaded, values_loaded, multiplied, prepared, scanned;
+  ptx::Mbarrier keys_loaded, values_loaded, multiplied, prepared, scanned;
 };
 
-// Beside one warpgroup that moves data, three scan or prepare.
+// The ring. Of the CTA's four warpgroups, one is the producer and three are scanners or preparers.
 template <typename StageType>
 struct Shared {
   using Stage = StageType;
@@ -163,7 +164,7 @@ struct Shared {
   static constexpr int kThreads = 4 * wgmma::kThreads;
   static constexpr int kCluster = Stage::kNormed ? 2 : Stage::kCtas;
   static constexpr int kOtherBytes = 3 * 1024;
-  // So many that the same CTA prepares all of a stage's chunks.
+  // The count is a multiple of kCtas, so that the same CTA prepares all of a stage's chunks.
   static constexpr int kStages =
       (kMaxSharedBytes - kOtherBytes) / sizeof(Stage) / Stage::kCtas * Stage::kCtas;
 
@@ -171,63 +172,66 @@ struct Shared {
   StageBarriers barriers[kStages];
   NormShared<kStages> norm;
 
-  // One thread for each stage. Every lane of a warp arrives, which is as fast as electing one and
-  // is what racecheck can follow. For the head's other CTA, one lane does.
-  __device__ void open(int stage) {
+  // One thread initialises each stage's barriers. The counts have every lane of a warp arrive,
+  // which is as fast as electing one and is what racecheck can follow. From the head's other CTA,
+  // only one lane of a warp arrives.
+  __device__ void init(int stage) {
     constexpr int kScanningWarps = Stage::kScanners * kWarpgroupWarps;
-    barriers[stage].keys_loaded.open(1 + kWarpSize);  // the copies, and a warp's gates
-    barriers[stage].values_loaded.open(kWarpSize);
-    barriers[stage].multiplied.open(wgmma::kThreads);
-    barriers[stage].prepared.open(stage % Stage::kCtas == rank() ? kWarpSize : 1);
-    barriers[stage].scanned.open((kWarpSize + Stage::kCtas - 1) * kScanningWarps);
+    // the TMA loads, and the warp that stages the gates
+    barriers[stage].keys_loaded.init(1 + kWarpSize);
+    barriers[stage].values_loaded.init(kWarpSize);
+    barriers[stage].multiplied.init(wgmma::kThreads);
+    barriers[stage].prepared.init(stage % Stage::kCtas == rank() ? kWarpSize : 1);
+    barriers[stage].scanned.init((kWarpSize + Stage::kCtas - 1) * kScanningWarps);
   }
 
-  // Among the CTAs that share their preparing.
+  // This CTA's rank among those that share a head's preparation.
   __device__ static int rank() { return blockIdx.x % Stage::kCtas; }
 
-  // A chunk's place in the ring.
-  struct Place {
+  // A chunk's stage in the ring, with the barriers and the phase that belong to that chunk.
+  struct StageHandle {
     Stage& stage;
     StageBarriers& barriers;
-    int round;
+    int phase;
 
-    __device__ void wait(ptx::BulkCopies StageBarriers::* barrier) const {
-      (barriers.*barrier).wait(round);
+    __device__ void wait(ptx::Mbarrier StageBarriers::* barrier) const {
+      (barriers.*barrier).wait(phase);
     }
 
-    // Until the chunk before it here has been scanned. The round before the first counts as done.
-    __device__ void wait_until_free() const { barriers.scanned.wait(round - 1); }
+    // Waits until the stage's previous chunk has been scanned. A new stage is free at once.
+    __device__ void wait_until_free() const { barriers.scanned.wait(phase - 1); }
 
-    // A whole warp, whose stores WGMMA or TMA will read.
-    __device__ void publish(ptx::BulkCopies StageBarriers::* barrier) const {
-      wgmma::publish_stores();
+    // A whole warp calls this to arrive after stores that WGMMA or TMA will read.
+    __device__ void publish(ptx::Mbarrier StageBarriers::* barrier) const {
+      wgmma::fence_shared_stores();
       arrive_as_warp(barriers.*barrier);
     }
 
-    // Every scanning warp. The stage is free once all CTAs' have called this.
+    // Every scanner warp calls this. The stage is free once those of all the head's CTAs have.
     __device__ void release() const {
       arrive_as_warp(barriers.scanned);
-      if (Stage::kCtas > 1 && lane_index() == 0) barriers.scanned.arrive_in(rank() ^ 1);
+      if (Stage::kCtas > 1 && lane_index() == 0) barriers.scanned.arrive_remote(rank() ^ 1);
     }
   };
 
-  __device__ Place operator[](unsigned chunk) {
+  __device__ StageHandle operator[](unsigned chunk) {
     return {stages[chunk % kStages], barriers[chunk % kStages], static_cast<int>(chunk / kStages)};
   }
 
-  // Calls take(chunk) for the share of one of the `Teams` teams that each CTA has for a job. A team
-  // skips rounds of a stage, so it must wait until that is free before it waits for anything else.
-  template <int Teams, typename Take>
-  __device__ static void in_turns(int team, int chunks, Take take) {
-    constexpr int kStep = Teams * Stage::kCtas;
-    static_assert(kStep <= kStages, "a team must not get two rounds ahead of a barrier");
+  // Calls take(chunk) for one worker's share of the chunks. A worker is a warp or a warpgroup, and
+  // each CTA has `Workers` for the job. A worker skips some of a stage's phases, so it must call
+  // wait_until_free() before it waits on any other of that stage's barriers.
+  template <int Workers, typename Take>
+  __device__ static void round_robin(int worker, int chunks, Take take) {
+    constexpr int kStep = Workers * Stage::kCtas;
+    static_assert(kStep <= kStages, "a worker must not get two phases ahead of a barrier");
 #pragma unroll 1
-    for (int chunk = team * Stage::kCtas + rank(); chunk < chunks; chunk += kStep) take(chunk);
+    for (int chunk = worker * Stage::kCtas + rank(); chunk < chunks; chunk += kStep) take(chunk);
   }
 };
 
-// What follows a short chunk in memory may be anything, NaN too. `thread` counts the preparing
-// ones.
+// Zeroes q and k past a short chunk's end, where memory may hold anything, NaN too. `thread` is the
+// index among the threads that prepare the chunk.
 template <typename Stage>
 __device__ inline void clear_past_end(Stage& stage, int count, int thread) {
   constexpr int kRowChunks = kRowBytes / 16;
@@ -245,7 +249,7 @@ __device__ inline void clear_past_end(Stage& stage, int count, int thread) {
   }
 }
 
-// The matrix whose rows are a tile's tokens, over channels 16 * step and on.
+// A WGMMA operand whose rows are a tile's tokens, over the 16 channels from 16 * step on.
 template <int Tokens>
 __device__ inline wgmma::Matrix<128> channels_of(const KeyTile<Tokens>& tile, int step) {
   return wgmma::Matrix<128>::at(ptx::shared_address(&tile)) + tile.offset(0, 2 * step);

@@ -1,7 +1,8 @@
-// A chunk's solve with fp32's range, for a warp whose residuals don't suit fp16.
+// A chunk's triangular solve with fp32's range, for a warp whose residuals don't fit fp16.
 //
-// U = R + U N' is worked out by forward substitution in TF32, from the overlaps N themselves: their
-// inverse in fp16 has lost whatever decayed below 2^-24. It takes several times as long as a chunk.
+// U = R + U N' is worked out by forward substitution in TF32, from N itself, the scaled dot
+// products of the keys. The fp16 inverse has lost whatever decayed below 2^-24. This solve takes
+// several times as long as a whole chunk otherwise does.
 #pragma once
 
 #include "delta/prefill/chunk/shared.cuh"
@@ -10,11 +11,12 @@ namespace ebbtide::delta::chunk {
 
 using Sums = float[kSums];
 
-// Whether the warp's residuals, rounded to fp16, have overflowed, or a token's are too small: for
-// fp16, or beside the others, which reach it through the rounded inverse. A token is in eight
-// lanes.
+// Whether the fp16 solve would be inaccurate. It is if the inverse or the warp's fp16 residuals
+// have overflowed. It also is if a token's residuals are too small, either for fp16 or next to
+// those of the other tokens, which reach it through the rounded inverse. Eight lanes hold each
+// token.
 template <int Blocks>
-__device__ inline bool needs_wide_solve(const Fragment (&residuals)[Blocks],
+__device__ inline bool needs_tf32_solve(const Fragment (&residuals)[Blocks],
                                         bool inverse_overflowed, bool small_ones_matter) {
   constexpr int kTokenLanes = 8;
   __half2 least, most;
@@ -33,9 +35,9 @@ __device__ inline bool needs_wide_solve(const Fragment (&residuals)[Blocks],
   return (largest >= kInfinity) | (__popc(small) >= kTokenLanes);
 }
 
-// sums += a b'. The summed axis is taken in the order in which lanes hold it. The tensor cores
-// truncate, and that bias would compound from token to token, so half a last place is added.
-__device__ inline void add_wide_product(Sums& sums, const Sums& a, const Sums& b) {
+// sums += a b', with the summed axis in the order in which lanes hold it. The tensor cores truncate
+// to TF32, and that bias would compound from token to token, so half an ulp is added first.
+__device__ inline void add_tf32_product(Sums& sums, const Sums& a, const Sums& b) {
   constexpr auto round = [](float x) { return __uint_as_float(__float_as_uint(x) + 0x1000); };
   auto& halves = reinterpret_cast<float (&)[2][4]>(sums);
 #pragma unroll
@@ -46,10 +48,10 @@ __device__ inline void add_wide_product(Sums& sums, const Sums& a, const Sums& b
   }
 }
 
-// A block of N, which is zero from the diagonal up. GDN's is made again from the keys.
+// Gives a block of N, which is zero on and above the diagonal. GDN recomputes it from the keys.
 template <int Halves>
-__device__ inline void find_overlaps(Sums& overlaps, HeadGateStage<Halves>& stage, int row,
-                                     int column) {
+__device__ inline void compute_key_dots(Sums& key_dots, HeadGateStage<Halves>& stage, int row,
+                                        int column) {
   float kk[2][4] = {};
 #pragma unroll 1
   for (int step = 0; step < kKeySteps; ++step) {
@@ -63,36 +65,36 @@ __device__ inline void find_overlaps(Sums& overlaps, HeadGateStage<Halves>& stag
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
     const float weight = ptx::exp2(later[i] - earlier[i]) * scale[i];
-    overlaps[i] =
+    key_dots[i] =
         row > column || row_of(i) > column_of(i) ? -k_scale[i] * kk[i / 4][i % 4] * weight : 0.f;
   }
 }
 
 template <int Halves, typename Gate>
-__device__ inline void find_overlaps(Sums& overlaps, ChannelGateStage<Halves, Gate>& stage, int,
-                                     int) {
+__device__ inline void compute_key_dots(Sums& key_dots, ChannelGateStage<Halves, Gate>& stage, int,
+                                        int) {
   Fragment words;
-  stage.overlaps.load(words);
-  widen<Bf16>(overlaps, words);
+  stage.key_dots.load(words);
+  widen<Bf16>(key_dots, words);
 }
 
-// From residuals to updates, in place.
+// Turns the residuals R into the updates U, in place.
 template <typename Stage, int Blocks>
-__device__ inline void solve_wide(Sums (&residuals)[Blocks], Stage& stage) {
+__device__ inline void solve_in_tf32(Sums (&residuals)[Blocks], Stage& stage) {
 #pragma unroll
   for (int row = 0; row < Blocks; ++row) {
-    Sums overlaps;
+    Sums key_dots;
 #pragma unroll
     for (int column = 0; column <= row; ++column) {
-      find_overlaps(overlaps, stage, row, column);
-      if (column < row) add_wide_product(residuals[row], residuals[column], overlaps);
+      compute_key_dots(key_dots, stage, row, column);
+      if (column < row) add_tf32_product(residuals[row], residuals[column], key_dots);
     }
 #pragma unroll 1
     for (int token = 0; token < kBlock - 1; ++token) {
       Sums solved;
 #pragma unroll
       for (int i = 0; i < kSums; ++i) solved[i] = column_of(i) == token ? residuals[row][i] : 0.f;
-      add_wide_product(residuals[row], solved, overlaps);
+      add_tf32_product(residuals[row], solved, key_dots);
     }
   }
 }

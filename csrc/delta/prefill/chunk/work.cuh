@@ -1,4 +1,4 @@
-// What a CTA of the chunked kernel works on, and the tensors as TMA sees them.
+// What a CTA of the chunked kernel works on, and its TMA tensor maps.
 #pragma once
 
 #include <cuda.h>
@@ -8,7 +8,7 @@
 
 namespace ebbtide::delta::chunk {
 
-// Their axes are bytes, token, member and key head.
+// Each map's axes are bytes, token, member and key head.
 struct Maps {
   CUtensorMap q, k, v, g, out;
 
@@ -19,8 +19,9 @@ struct Maps {
   }
 };
 
-// A long prompt is numbered by the first multiple of kLongPrompt among its tokens. Any other number
-// gets an empty sequence.
+// Finds the long prompt, if any, whose first kLongPrompt tokens include token `number` *
+// kLongPrompt. Every long prompt has exactly one such number. Any other number gets an empty
+// sequence.
 __device__ inline Sequence find_long_prompt(const Routing& routing, int number) {
   const int token = number * kLongPrompt;
   Sequence sequence = find_sequence(routing, [&](int, int begin) { return begin <= token; });
@@ -31,7 +32,7 @@ __device__ inline Sequence find_long_prompt(const Routing& routing, int number) 
 
 template <int Tokens>
 struct Work {
-  Walk<Tokens> walk;
+  ChunkRange<Tokens> range;
   int key_head;
   int member;
   int head;
