@@ -9,7 +9,6 @@ import workloads
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.bench.engine import model_shapes
 from ebbtide.engines.common.table import DEFERRAL_PART
-from ebbtide.engines.vllm.layers.families import GDN, MAMBA
 from ebbtide.parity import models
 from workloads import in_child, speculation, text_for
 
@@ -140,8 +139,8 @@ def test_stochastic_rounding():
 
 # The part, the namespace of its kernels, and the one that writes every state.
 STEPS = {
-    QWEN: (GDN.step_part, "ebbtide::delta::", "step_kernel"),
-    NEMOTRON: (MAMBA.step_part, "ebbtide::mamba::", "direct_kernel"),
+    QWEN: ("GDN decode and verify", "ebbtide::delta::", "step_kernel"),
+    NEMOTRON: ("Mamba-2 decode and verify", "ebbtide::mamba::", "direct_kernel"),
 }
 FALLBACKS = {
     "KV connector": ["--kv-offloading-size=1"],
@@ -159,9 +158,9 @@ def test_what_cannot_defer_starts_and_says_why(folder, reason):
     part, namespace, undeferred = STEPS[Path(folder)]
     job = workloads.Job([SMALL, *FALLBACKS[reason]], [], text_for(folder), model=folder)
     parts, launches, _ = in_child(workloads.run_briefly, job)
-    served = part == GDN.step_part or speculation("mtp") in FALLBACKS[reason]
+    served = part == "GDN decode and verify" or speculation("mtp") in FALLBACKS[reason]
     assert parts[part].served_by == ("ebbtide" if served else "vLLM")
-    assert reason in parts[DEFERRAL_PART if served else part].why_not_ours
+    assert reason in parts[DEFERRAL_PART if served else part].fallback_reason
     assert f"{namespace}deferred_kernel" not in launches
     assert (namespace + undeferred in launches) == (served and reason != "pooling")
 

@@ -21,13 +21,13 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def _unchecked():
-    self_check.why_wrong.cache_clear()
+    self_check.failure.cache_clear()
 
 
 @pytest.mark.parametrize("family", kernels.FAMILIES)
 def test_sound_kernels_pass_once(family, caplog):
     caplog.set_level(logging.INFO)
-    assert not any(self_check.why_wrong("cpu", family, LOGGER) for _ in range(2))
+    assert not any(self_check.failure("cpu", family, LOGGER) for _ in range(2))
     assert [record.levelname for record in caplog.records] == ["INFO"]
 
 
@@ -39,7 +39,7 @@ def test_a_failure_is_named_in_a_warning(fault, tmp_path, monkeypatch, caplog):
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(self_check, "MODULE", "faulty")
-    problem = self_check.why_wrong("cpu", "mamba", LOGGER)
+    problem = self_check.failure("cpu", "mamba", LOGGER)
     assert "failed at Mamba-2 commit and flush" in problem
     assert FAULTS[fault] in problem
     assert [(x.levelname, problem in x.message) for x in caplog.records] == [("WARNING", True)]
@@ -56,16 +56,16 @@ def test_a_write_that_does_nothing_fails(family, op, name, monkeypatch):
 
 def test_a_hang_is_a_failure(monkeypatch):
     monkeypatch.setattr(self_check, "SECONDS", 0.01)
-    assert "no result in" in self_check.why_wrong("cpu", "delta", LOGGER)
+    assert "no result in" in self_check.failure("cpu", "delta", LOGGER)
 
 
 @pytest.mark.parametrize("is_hoppers_own", [False, True])
 def test_only_hoppers_own_code_is_trusted(is_hoppers_own):
     with mock.patch.multiple(
         self_check,
-        why_no_kernels=lambda device: None,
+        unsupported_device_reason=lambda device: None,
         has_warpgroup_mma=lambda index: is_hoppers_own,
-        why_wrong=lambda device, *_: device,
+        failure=lambda device, *_: device,
     ):
-        problem = self_check.why_not_on(torch.device("cuda", 3), "delta", LOGGER)
+        problem = self_check.fallback_reason(torch.device("cuda", 3), "delta", LOGGER)
     assert problem == (None if is_hoppers_own else "cuda:3")

@@ -23,7 +23,7 @@ from packaging.version import Version
 
 from ebbtide.engines.common.engine import Engine
 from ebbtide.engines.common.source import Source
-from ebbtide.engines.sglang.contract import SGLANG
+from ebbtide.engines.sglang.versions import SGLANG
 from ebbtide.engines.vllm import patches
 from ebbtide.engines.vllm.versions import VLLM, release_of
 

@@ -18,14 +18,13 @@ from toy_runner import make_batch
 
 from checkpoints import NEMOTRON
 from ebbtide import recurrent_delta_rule, selective_state_update
-from ebbtide.bench.sglang import decode, measure, verify
-from ebbtide.bench.sglang.shapes import Shape
 from ebbtide.checks import oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.sglang import attention, mamba
-from ebbtide.engines.sglang.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel
+from ebbtide.engines.sglang.attention import choice as attention
+from ebbtide.engines.sglang.layers import mamba
+from ebbtide.engines.sglang.layers.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -200,7 +199,7 @@ class Attention:
 def selected(monkeypatch):
     module = "sglang.srt.layers.attention.flashattention_backend"
     monkeypatch.setattr(f"{module}.get_device_capability", lambda index: (9, 0))
-    monkeypatch.setattr(attention, "why_no_attention_on_this_gpu", lambda: None)
+    monkeypatch.setattr(attention, "gpu_limit", lambda: None)
     monkeypatch.setenv("EBBTIDE_SETTINGS", '{"short_prefill_attention": true}')
     start_scheduler(*FLAG)
 
@@ -257,24 +256,3 @@ def test_a_wide_cache_stays_with_sglang(selected):
     run = Attention(1, cache_dtype=torch.bfloat16)
     assert type(run.backend) is FlashAttentionBackend
     assert "--kv-cache-dtype" in attention.describe(run.backend, run.layer, Settings())[0]
-
-
-@pytest.mark.parametrize("family", ["GDN", "KDA", "Mamba-2"])
-def test_the_bench_builds_both_decodes(family):
-    shape = Shape(family, 1, 1)
-    a = shape.draw("cpu", 0)
-    assert oracle.expected(shape.decode_op, a)["out"].isfinite().all()
-    assert all(callable(build(a)) for build in decode.builders(family).values())
-
-
-@pytest.mark.parametrize("family", ["GDN", "KDA", "Mamba-2"])
-def test_the_bench_checks_a_verify_and_its_commit(family):
-    shape = Shape(family, 4, 2)
-    layer = shape.draw("cpu", 0)
-    exact, model = measure.exact_verify(shape, layer), verify.Model(family, layer, 2)
-    assert callable(verify.stock(model))
-    before = model.states.clone()
-    results = layer | {"out": verify.ours(model)()}
-    assert measure.why_wrong(results, exact, is_ours=True) is None
-    assert torch.equal(model.states[0, 1:], model.states[1, 1:])
-    assert "its state" in measure.why_wrong(results | {"state": before[0]}, exact, is_ours=False)

@@ -19,11 +19,12 @@ from sglang.srt.model_executor.model_runner_components import attention_backend_
 from sglang.srt.runtime_context import override_platform
 from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_layer
 
+from ebbtide.engines.common import rules
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.sglang import delta_choice, startup
-from ebbtide.engines.sglang.delta_backend import DeltaBackend
+from ebbtide.engines.sglang import api, startup
+from ebbtide.engines.sglang.layers.delta import DeltaBackend
 from ebbtide.engines.sglang.selection import current_settings
-from ebbtide.engines.sglang.verify_log import LoggedCache
+from ebbtide.engines.sglang.state_log.cache import LoggedCache
 
 each_kind = pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi"])
 LOG_ROUNDING = torch.finfo(torch.float16).eps
@@ -44,13 +45,13 @@ def build(monkeypatch, tmp_path):
         distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
         distributed.initialize_model_parallel("gloo")
         triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
-        for module in (gdn_backend, kda_backend, delta_choice):
+        for module in (gdn_backend, kda_backend, api):
             monkeypatch.setattr(
                 module, "bound_linear_attn_backends", chosen if as_on_an_h100 else lambda: triton
             )
         return (MambaRunner if kind == "mamba" else Runner)(make_layer(kind))
 
-    monkeypatch.setattr(delta_choice, "why_no_chunks", lambda *layer: None)  # it runs in fp32
+    monkeypatch.setattr(rules, "prefill_limit", lambda layer: None)  # it runs in fp32
     yield run
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
@@ -62,7 +63,7 @@ def parts_of(runner):
 
 
 def table(runner):
-    return {part.name: part.why_not_ours or part.served_by for part in parts_of(runner)}
+    return {part.name: part.fallback_reason or part.served_by for part in parts_of(runner)}
 
 
 def assert_close(actual, exact, error=1e-4):

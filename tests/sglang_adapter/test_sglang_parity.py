@@ -29,7 +29,7 @@ def is_due(runner, folder, running=32):
 
     (folder := folder / "tables").mkdir()
     sglang_probe._record_table(folder, start, SimpleNamespace())
-    return {x.part: not x.why_unreached for x in sglang_probe.read_tables(folder)[0]}
+    return {x.part: not x.unreached_reason for x in sglang_probe.read_tables(folder)[0]}
 
 
 def test_without_drafts_the_decode_is_due(build, tmp_path):
@@ -66,7 +66,9 @@ def test_attention_is_due_unless_a_verify_is_a_short_prefill(options, detail, he
     runner = build("qwen3_5", *options).stand_in
     runner.model.append(RadixAttention(heads, 128, 1.0, num_kv_heads=1, layer_id=1))
     parts = [part_of("SGLang", "attention", "fp8_attention", None, detail)]
-    assert (not sglang_probe._unreached(parts, runner, None, 32).get("fp8_attention")) == due
+    assert (
+        not sglang_probe._unreached_reasons(parts, runner, None, 32).get("fp8_attention")
+    ) == due
 
 
 def test_the_engines_schedulers_are_built_through_the_probe(monkeypatch, tmp_path):

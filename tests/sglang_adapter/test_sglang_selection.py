@@ -16,10 +16,11 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.server_args import ServerArgs
 
 from checkpoints import NEMOTRON, QWEN
-from ebbtide.cli import inputs
+from ebbtide.cli.misspellings import refuse_misspelt_options
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.source import Source
-from ebbtide.engines.sglang import contract, hooks, selection, startup
+from ebbtide.engines.sglang import api, patches, selection
+from ebbtide.engines.sglang.versions import SGLANG
 from ebbtide.harness.reports import CommandError
 from ebbtide.parity import in_sglang
 from ebbtide.parity.records import Job
@@ -28,10 +29,19 @@ from ebbtide_entry.command import app
 
 def test_the_plugin_is_discovered_and_has_every_name():
     assert "ebbtide" in metadata.entry_points(group="sglang.srt.plugins").names
-    assert contract.SGLANG.why_unusable() is None
     source = Source(Path(sglang.__path__[0]).parent)
-    assert all(map(source.find, contract.SGLANG.behaviours))
-    assert len(contract.SGLANG.behaviours) == len(startup.HOOKS) + 1
+    assert [name for name in api.NAMES if not source.find(name)] == []
+    assert SGLANG.refusal_reason() is None
+
+
+def test_every_patch_and_layer_class_is_declared():
+    from ebbtide.engines.sglang.layers.families import DELTA_LAYERS
+
+    assert {patches.PUBLISH, *(patch.target for patch in patches.table())} <= set(api.NAMES)
+    for path, layer_class in DELTA_LAYERS.items():
+        name = ":".join(path.rsplit(".", 1))
+        members = "attn", "forward", layer_class.norm, layer_class.out_proj
+        assert {f"{name}.{member}" for member in members} <= set(api.NAMES)
 
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
@@ -83,7 +93,7 @@ def test_settings_reach_the_scheduler(monkeypatch):
     start_scheduler(*FLAG)
     monkeypatch.delenv("EBBTIDE_SETTINGS")
     assert selection.current_settings() == Settings(gdn_prefill=False)
-    assert startup.HOOKS.keys() <= HookRegistry._patched
+    assert {patch.target.replace(":", ".") for patch in patches.table()} <= HookRegistry._patched
 
 
 @pytest.mark.parametrize(
@@ -107,7 +117,7 @@ def test_an_untested_version_needs_consent(monkeypatch):
 
 def test_a_missing_name_is_refused_whatever_is_allowed(monkeypatch):
     monkeypatch.setattr(sglang, "__version__", "1.0.3")
-    monkeypatch.setattr(contract, "NAMES", [*contract.NAMES, "sglang.srt.runtime_context:gone"])
+    monkeypatch.setattr(api, "NAMES", [*api.NAMES, "sglang.srt.runtime_context:gone"])
     monkeypatch.setenv("EBBTIDE_SETTINGS", '{"allow_untested_engine": true}')
     with pytest.raises(ValueError, match=r"lacks .*:gone.*pip install sglang==1.0.1.*ebbtide$"):
         resolve(*FLAG)
@@ -136,7 +146,7 @@ def test_settings_without_a_selection_are_never_ignored(monkeypatch, log):
 
 def test_a_hook_that_does_not_apply_stops_the_scheduler(monkeypatch):
     gone = "sglang.srt.runtime_context.renamed_function"
-    monkeypatch.setitem(startup.HOOKS, gone, print)
+    monkeypatch.setattr(patches, "table", lambda: [patches.Patch(gone, print)])
     with pytest.raises(RuntimeError, match=f"the hook on {gone} didn't apply"):
         start_scheduler(*FLAG)
     del HookRegistry._hooks[gone]
@@ -151,7 +161,7 @@ def test_a_target_that_another_plugin_has_patched_gets_each_hook_once():
     HookRegistry.register(target, lambda result, x: result + 1, HookType.AFTER)
     HookRegistry.apply_hooks()
     for _ in range(2):
-        hooks.attach({target: lambda original, x: 10 * original(x)})
+        patches.attach([patches.Patch(target, lambda original, x: 10 * original(x))])
     assert doubled(3) == 70
 
 
@@ -188,7 +198,7 @@ def test_no_option_of_sglang_is_taken_for_a_misspelling():
     command = typer.main.get_command(app).commands["parity"]
     passed_on = parser._option_string_actions.keys() - {n for x in command.params for n in x.opts}
     assert len(passed_on) > 100
-    inputs.refuse_misspelt_options(SimpleNamespace(command=command, args=passed_on))
+    refuse_misspelt_options(SimpleNamespace(command=command, args=passed_on))
 
 
 def test_parity_names_an_option_that_sglang_refuses():

@@ -198,7 +198,7 @@ class MambaRunner(Runner):
     def _create_backend(self):
         self.stand_in.model_config.hf_text_config = SimpleNamespace(mamba_chunk_size=128)
         whole = SimpleNamespace(linear_attn_backend=Mamba2AttnBackend(self.stand_in))
-        self.whole = startup._wrapping(lambda *given: whole, self.stand_in, None)
+        self.whole = startup.wrap_hybrid_backend(lambda *given: whole, self.stand_in, None)
         return whole.linear_attn_backend
 
     def _call(self, hidden, batch, backend):

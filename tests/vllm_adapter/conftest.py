@@ -4,9 +4,9 @@ import logging
 import pytest
 import torch
 
-from ebbtide.engines.common.rules import why_no_chunks
+from ebbtide.engines.common.rules import prefill_gpu_limit
 from ebbtide.engines.vllm import logger
-from ebbtide.engines.vllm.layers.families import FAMILIES
+from ebbtide.engines.vllm.layers.families import LAYER_CLASSES
 
 pytest.importorskip("vllm")
 
@@ -53,7 +53,7 @@ def mamba_kernels(triton_conv_update, monkeypatch):
 @pytest.fixture
 def any_prefill(monkeypatch):
     """Gives the op the prompts that it runs token by token too, such as those in fp32."""
-    monkeypatch.setattr("ebbtide.engines.vllm.layers.delta.why_no_chunks", lambda *layer: None)
+    monkeypatch.setattr("ebbtide.engines.common.rules.prefill_limit", lambda layer: None)
 
 
 class KeepsItsArguments:
@@ -107,8 +107,8 @@ def only_chunks(monkeypatch):
     """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
     from ebbtide.engines.vllm.layers import delta_batch
 
-    if why_not := why_no_chunks(torch.bfloat16, 128, 128):
-        pytest.skip(why_not)
+    if reason := prefill_gpu_limit():
+        pytest.skip(reason)
     rows = functools.partial(delta_batch.PromptRows, algorithm="chunked")
     monkeypatch.setattr(delta_batch, "PromptRows", rows)
 
@@ -130,11 +130,11 @@ def as_on_a_gpu(monkeypatch):
             patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
             return function(*arguments)
 
-    for family in FAMILIES:
-        family.load()  # vLLM's modules must see the real platform as they are imported
+    for layer_class in LAYER_CLASSES:
+        layer_class.load()  # vLLM's modules must see the real platform as they are imported
     yield call
-    for family in FAMILIES:
-        op_registry_oot.pop(family.stock_class, None)
+    for layer_class in LAYER_CLASSES:
+        op_registry_oot.pop(layer_class.stock_name, None)
 
 
 class Messages(list):

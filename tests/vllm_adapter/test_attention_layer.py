@@ -16,7 +16,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAt
 
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
-from ebbtide.engines.common.rules import is_short_prefill, why_no_attention_heads
+from ebbtide.engines.common.attention import head_size_limit, is_short_prefill
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.attention import choice as attention_choice
 from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
@@ -31,7 +31,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
     for feature in ("kv_cache_dtype", "quant_query_input", "sinks"):
         name = f"flash_attn_supports_{feature}"
         monkeypatch.setattr(flash_attn, name, lambda *_, **__: True, raising=False)
-    monkeypatch.setattr(attention_choice, "why_no_attention_on_this_gpu", lambda: None)
+    monkeypatch.setattr(attention_choice, "gpu_limit", lambda: None)
 
     def run(
         settings=(),
@@ -117,18 +117,18 @@ def test_other_layers_stay_and_say_why(options, reason, build):
     layer, part = build(**options)
     assert type(layer.impl) is FlashAttentionImpl
     assert part.served_by == "vLLM (FLASH_ATTN)"
-    assert reason in part.why_not_ours
+    assert reason in part.fallback_reason
 
 
 def test_batch_invariance_stays_with_vllm(build, monkeypatch):
     monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
-    assert "VLLM_BATCH_INVARIANT" in build()[1].why_not_ours
+    assert "VLLM_BATCH_INVARIANT" in build()[1].fallback_reason
 
 
 def test_context_parallelism_stays_with_vllm(build, monkeypatch):
     path = "vllm.distributed.parallel_state.get_dcp_world_size_and_rank"
     monkeypatch.setattr(path, lambda *_: (2, 0))
-    assert "context parallelism" in build()[1].why_not_ours
+    assert "context parallelism" in build()[1].fallback_reason
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -231,7 +231,7 @@ def test_beside_flash_attention_4_only_long_prefills_are_ours(rows, is_ours, gra
 
 
 def test_every_head_size_that_we_serve_has_a_rule_beside_flash_attention_4():
-    sizes = {size for size in range(1, 1025) if not why_no_attention_heads(size, size)}
+    sizes = {size for size in range(1, 1025) if not head_size_limit(size, size)}
     assert sizes == LONG_PREFILL_RULES.keys()
 
 

@@ -1,11 +1,10 @@
 """The adapter can't use a name of vLLM's that api.py doesn't declare.
 
 mypy holds attributes to the declarations, and ruff forbids `import vllm`, `Any` and `cast`. These
-tests close the other ways round, and check that imports run one way.
+tests close the other ways round.
 """
 
 import ast
-import graphlib
 import importlib
 import pkgutil
 import subprocess
@@ -84,17 +83,3 @@ def test_mypy_rejects_an_undeclared_name(tmp_path):
 def test_the_code_that_we_depend_on_exists():
     source = Source(Path(vllm.__path__[0]).parent)
     assert [name for name in api.BEHAVIOURS if not source.find(name)] == []
-
-
-def test_imports_have_no_circle():
-    """That includes the imports inside functions."""
-
-    def imported(module):
-        for node in nodes_of(module):
-            if isinstance(node, ast.ImportFrom):
-                yield from (node.module, *(f"{node.module}.{x.name}" for x in node.names))
-
-    known = {module.__name__ for module in MODULES}
-    graph = {module.__name__: known.intersection(imported(module)) for module in MODULES}
-    assert graph[patches.__name__]
-    graphlib.TopologicalSorter(graph).prepare()

@@ -44,7 +44,7 @@ class Planner:
         self.config = config = make_config(model, attention_backend="ebbtide", **options)
         kinds = config.model_config.hf_text_config.layer_types
         self.worker = make_worker(config, kinds.count("linear_attention"))
-        self.report = deferral.entry_bytes_or_why_not(self.worker)
+        self.report = deferral.entry_bytes_or_reason(self.worker)
 
         # An attention block is the fewest tokens that fill a state's page.
         cache, gdn = config.cache_config, recurrent_layers(config)
@@ -161,8 +161,8 @@ def test_ranks_decide_together(tmp_path):
     assert [draft_blocks(cache) for cache in caches] == [0, 0]
     assert all(cache_bytes(cache) + log.nbytes <= 20 * GIB for cache in caches)
 
-    caches, why_not = planner.ours(40 * GIB, 20 * GIB, reports=[planner.report, "one rank can't"])
-    assert why_not == "one rank can't"
+    caches, reason = planner.ours(40 * GIB, 20 * GIB, reports=[planner.report, "one rank can't"])
+    assert reason == "one rank can't"
     assert [draft_blocks(cache) for cache in caches] == [3, 3]
 
 
@@ -240,9 +240,9 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_cannot_defer_says_why(reason):
     worker = make_worker(make_config(attention_backend="ebbtide"))
-    assert isinstance(deferral.entry_bytes_or_why_not(worker), int)
+    assert isinstance(deferral.entry_bytes_or_reason(worker), int)
     REFUSED[reason](worker)
-    assert reason in deferral.entry_bytes_or_why_not(worker)
+    assert reason in deferral.entry_bytes_or_reason(worker)
 
 
 def test_kimis_runner_state_defers_and_keeps_its_own_methods():
@@ -252,9 +252,9 @@ def test_kimis_runner_state_defers_and_keeps_its_own_methods():
     model.specialized_decode_config = model.specialized_decode = None
     state = KimiK3ModelState(worker.vllm_config, model, None, torch.device("cpu"))
     worker.model_runner.model_state = state
-    assert isinstance(deferral.entry_bytes_or_why_not(worker), int)
+    assert isinstance(deferral.entry_bytes_or_reason(worker), int)
     model.specialized_decode = object()
-    assert "keeps its state in KimiK3ModelState" in deferral.entry_bytes_or_why_not(worker)
+    assert "keeps its state in KimiK3ModelState" in deferral.entry_bytes_or_reason(worker)
 
     DeferringModelState.adopt(state, LogPlan(1, 1, 1))
     assert type(state).__mro__[1:4] == (

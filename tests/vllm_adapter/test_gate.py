@@ -38,7 +38,7 @@ def pose_as(monkeypatch):
 
 
 def test_the_installed_vllm_passes():
-    assert VLLM.why_unusable() is None
+    assert VLLM.refusal_reason() is None
 
 
 def test_the_extra_the_makefile_and_the_adapter_agree_on_the_two_releases():

@@ -60,7 +60,7 @@ def build(interleaved=False, drafts=0, dtype=DTYPE, settings=None, **layer_optio
     layer.load_state_dict(weights)
     for linear in (layer.in_proj_qkvz, layer.in_proj_ba, layer.out_proj):
         linear.quant_method.process_weights_after_loading(linear)
-    assert layer.why_stock is None
+    assert layer.fallback_reasons.step is None
     return ToyEngine(config, layer), model
 
 
@@ -89,7 +89,7 @@ def test_requests_resume_from_checkpoints(interleaved, drafts, calls, our_prefil
 @LAYOUTS
 def test_the_chunked_kernel_takes_the_layers_tensors(interleaved, only_chunks):
     engine, model = build(interleaved, drafts=3, dtype="bfloat16")
-    assert engine.layer.why_stock_prefill is None
+    assert engine.layer.fallback_reasons.prefill is None
     for rows, padding in VERIFY:
         engine.run(rows, padding)
     assert engine.worst_error(model) < TOLERANCE["bfloat16"]
@@ -211,6 +211,6 @@ def test_prefix_cache_checkpoints_follow_their_rows(calls, any_prefill):
 )
 def test_what_we_lack_runs_vllms_own_forward(options, reason, monkeypatch):
     layer = make_gdn(gdn_layer.EbbtideGatedDeltaNet, make_config(**options))
-    assert reason in layer.why_stock
+    assert reason in layer.fallback_reasons.step
     monkeypatch.setattr(gdn_layer.QwenGatedDeltaNetAttention, "forward_cuda", lambda *a: "stock")
     assert layer.forward_cuda(None) == "stock"

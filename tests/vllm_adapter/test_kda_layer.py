@@ -45,7 +45,7 @@ def build(**options):
     config = configure(**options)
     layer = make_gdn(EbbtideKimiDeltaAttention, config).to(DEVICE)
     layer.load_state_dict(weights)
-    assert layer.why_stock is None
+    assert layer.fallback_reasons.step is None
     return ToyEngine(config, toy_kda.ready(layer)), lambda hidden: model(hidden, None)
 
 
@@ -70,7 +70,7 @@ def test_requests_resume_from_checkpoints(drafts, calls, any_prefill):
 @BATCHES
 def test_the_chunked_kernel_takes_the_layers_tensors(drafts, batches, only_chunks):
     engine, model = build(drafts=drafts, dtype="bfloat16")
-    assert engine.layer.why_stock_prefill is None
+    assert engine.layer.fallback_reasons.prefill is None
     for rows, padding in batches:
         engine.run(rows, padding)
     assert engine.worst_error(model) < TOLERANCE["bfloat16"]
@@ -132,7 +132,7 @@ def test_the_layer_breaks_a_piecewise_graph(calls, any_prefill, monkeypatch):
 )
 def test_what_we_lack_runs_vllms_own_forward(options, reason, monkeypatch):
     layer, seen = make_gdn(EbbtideKimiDeltaAttention, configure(**options)), []
-    assert reason in layer.why_stock
+    assert reason in layer.fallback_reasons.step
     monkeypatch.setattr(stock.KimiGatedDeltaNetAttention, "_forward", lambda *a: seen.append(a))
     layer._forward(mixed_qkv=1, g1=2, g2=3, beta=4, core_attn_out=5)
     assert seen == [(layer, 1, 2, 3, 4, 5)]

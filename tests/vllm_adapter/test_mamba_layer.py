@@ -66,7 +66,7 @@ def build(drafts=0, groups=None):
     layer.load_state_dict(weights)
     for linear in (module for name, module in layer.named_children() if name.endswith("_proj")):
         linear.quant_method.process_weights_after_loading(linear)
-    assert layer.why_stock is None
+    assert layer.fallback_reasons.step is None
     return ToyEngine(config, layer), model
 
 
@@ -143,7 +143,7 @@ def test_the_forward_traces_as_one_graph_for_any_token_count():
 def test_what_we_lack_runs_vllms_own_kernels(options, reason, stepped, monkeypatch):
     config, calls = make_config(NEMOTRON, enable_prefix_caching=False), []
     layer = make_mamba(mamba_layer.EbbtideMambaMixer2, config, **options)
-    assert reason in layer.why_stock
+    assert reason in layer.fallback_reasons.step
     monkeypatch.setattr(mamba_mixer2.MambaMixer2, "conv_ssm_forward", lambda *a: calls.append(a))
     engine = ToyEngine(config, layer)
     engine.histories[0].inputs.append(None)

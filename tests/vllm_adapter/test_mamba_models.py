@@ -15,10 +15,12 @@ from vllm.v1.worker.gpu.model_states import init_model_state
 
 from ebbtide.engines.common.table import DEFERRAL_PART
 from ebbtide.engines.vllm import startup
-from ebbtide.engines.vllm.layers.families import MAMBA, recurrent_layers
+from ebbtide.engines.vllm.layers.families import recurrent_layers
 from ebbtide.engines.vllm.layers.mamba import EbbtideMambaMixer2
 from ebbtide.engines.vllm.state_log import deferral
 from ebbtide.engines.vllm.state_log.plan import LogPlan
+
+MAMBA_STEPS = "Mamba-2 decode and verify"
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 LOG = LogPlan(rows=8, capacity=16, nbytes=1024)
@@ -46,7 +48,7 @@ def start(as_on_a_gpu):
                 built = initialize_model(config)
             state = init_model_state(config, built, None, torch.device("cpu"))
         runner = SimpleNamespace(model_state=state)
-        report = deferral.entry_bytes_or_why_not(
+        report = deferral.entry_bytes_or_reason(
             SimpleNamespace(vllm_config=config, model_runner=runner)
         )
         layers = recurrent_layers(config).values()
@@ -62,7 +64,7 @@ def test_each_family_of_models(architecture, start, tmp_path):
     kinds, report, parts = start(save_config(tmp_path, MODELS[architecture](), architecture))
     assert kinds == [EbbtideMambaMixer2] * 2
     assert isinstance(report, int), report
-    assert parts[MAMBA.step_part].served_by == "ebbtide"
+    assert parts[MAMBA_STEPS].served_by == "ebbtide"
     assert parts["Mamba-2 prefill"].served_by == "vLLM"
 
 
@@ -71,20 +73,20 @@ def test_nemotron(speculation, start):
     kinds, report, parts = start(speculative_config=speculation)
     assert kinds == [EbbtideMambaMixer2] * 4
     assert isinstance(report, int), report
-    assert list(parts)[:3] == [MAMBA.step_part, DEFERRAL_PART, "Mamba-2 prefill"]
+    assert list(parts)[:3] == [MAMBA_STEPS, DEFERRAL_PART, "Mamba-2 prefill"]
 
 
 def test_the_part_can_be_switched_off(start):
     kinds, report, parts = start(additional_config={"ebbtide": {"mamba_decode": False}})
     assert kinds == [MambaMixer2] * 4
     assert report == "switched off by mamba_decode"
-    assert parts[MAMBA.step_part].why_not_ours == "switched off by mamba_decode"
+    assert parts[MAMBA_STEPS].fallback_reason == "switched off by mamba_decode"
 
 
 def test_replayssm_keeps_vllms_kernels(start):
     _, report, parts = start(use_replayssm=True)
     assert "--use-replayssm" in report
-    assert "--use-replayssm" in parts[MAMBA.step_part].why_not_ours
+    assert "--use-replayssm" in parts[MAMBA_STEPS].fallback_reason
 
 
 @pytest.mark.parametrize(
@@ -99,23 +101,23 @@ def test_replayssm_keeps_vllms_kernels(start):
 def test_what_cannot_defer_is_still_served(options, reason, start):
     _, report, parts = start(**{"speculative_config": mtp()} | options)
     assert reason in report
-    assert parts[MAMBA.step_part].served_by == "ebbtide"
+    assert parts[MAMBA_STEPS].served_by == "ebbtide"
 
 
 def test_undeferred_decode_keeps_vllms_kernels(start):
     _, _, parts = start(**UNDEFERRED)
-    assert parts[MAMBA.step_part].served_by == "vLLM"
-    assert parts[MAMBA.step_part].why_not_ours.endswith("switched off by deferred_state")
+    assert parts[MAMBA_STEPS].served_by == "vLLM"
+    assert parts[MAMBA_STEPS].fallback_reason.endswith("switched off by deferred_state")
 
 
 def test_undeferred_decode_is_served_to_round_stochastically(start):
     rounding = {"mamba_ssm_cache_dtype": "float16", "enable_mamba_cache_stochastic_rounding": True}
     _, _, parts = start(**UNDEFERRED, **rounding)
-    assert parts[MAMBA.step_part].served_by == "ebbtide"
+    assert parts[MAMBA_STEPS].served_by == "ebbtide"
 
 
 def test_a_named_kernel_is_replaced_and_the_table_says_so(start):
-    steps = start(mamba_backend="flashinfer")[2][MAMBA.step_part]
+    steps = start(mamba_backend="flashinfer")[2][MAMBA_STEPS]
     assert (steps.served_by, steps.detail) == ("ebbtide", "replaces --mamba-backend flashinfer")
 
 
@@ -125,7 +127,7 @@ def test_a_prefill_server_that_verifies_no_drafts_keeps_vllms_decode(start):
     for skips, served_by in ((False, "ebbtide"), (True, "vLLM")):
         drafts = mtp(prefill_skip_draft_verification=skips)
         _, _, parts = start(speculative_config=drafts, kv_transfer_config=producer)
-        assert parts[MAMBA.step_part].served_by == served_by
+        assert parts[MAMBA_STEPS].served_by == served_by
 
 
 def test_an_unselected_engine_in_the_same_process_gets_vllms_layer(start, as_on_a_gpu):

@@ -6,7 +6,7 @@ import pytest
 import test_attention_layer
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from ebbtide.harness import probe, promises
+from ebbtide.harness import expectations, probe
 
 build = test_attention_layer.build
 
@@ -49,7 +49,7 @@ def test_attention_is_due_in_the_batches_that_it_serves(
 ):
     monkeypatch.setattr(probe.versions, "verified_drafts", lambda config: drafts)
     seen = as_on_a_gpu(observe, [worker(build(**options)[0])], batches)
-    check = promises.check(seen.promises, seen.launches)["attention"]
+    check = expectations.check(seen.expectations, seen.launches)["attention"]
     assert check["status"] == ("unmeasured" if reason else "failed")
     assert reason in check["detail"]
 
@@ -58,5 +58,5 @@ def test_every_stage_of_a_pipeline_counts(build, as_on_a_gpu):
     stages = [worker(build(cache="auto")[0], gemm=1), worker(build()[0], gemm=2, ours=1)]
     seen = as_on_a_gpu(observe, stages, [])
     assert seen.launches == {"gemm": 3, "ours": 1}
-    assert [promise.part for promise in seen.promises] == ["attention"]
+    assert [expectation.part for expectation in seen.expectations] == ["attention"]
     assert seen.notes == ["attention: needs --kv-cache-dtype fp8"]

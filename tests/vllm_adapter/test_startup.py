@@ -15,10 +15,8 @@ from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedD
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ebbtide.engines.common import rules
+from ebbtide.engines.common import rules, self_check
 from ebbtide.engines.vllm import startup
-from ebbtide.engines.vllm.layers import delta as delta_layer
-from ebbtide.engines.vllm.layers import families
 from ebbtide.engines.vllm.layers import gdn as gdn_layer
 from ebbtide.engines.vllm.layers import kda as kda_layer
 from ebbtide.engines.vllm.selection import is_selected
@@ -38,7 +36,7 @@ def start(as_on_a_gpu, single_rank, log):
         as_on_a_gpu(worker.init_device)
         layer = make_gdn(layer_class, config)
         if is_selected(config):
-            report = as_on_a_gpu(deferral.entry_bytes_or_why_not, worker)
+            report = as_on_a_gpu(deferral.entry_bytes_or_reason, worker)
             decision = report if isinstance(report, str) else LogPlan(8, 16, 2**20)
             as_on_a_gpu(startup.finish, worker, decision)
         return layer, " ".join(" ".join(log).split())
@@ -50,7 +48,7 @@ def test_selected_then_not(start, log):
     layer, table = start(make_config(**FLAG))
     assert type(layer) is gdn_layer.EbbtideGatedDeltaNet
     assert "GDN decode and verify 1 ebbtide deferred state writes 1 ebbtide" in table
-    on_hopper = not rules.why_no_chunks(torch.bfloat16, 128, 128)
+    on_hopper = not rules.prefill_gpu_limit()
     assert f"GDN prefill 1 {'ebbtide' if on_hopper else 'vLLM'}" in table
 
     log.clear()
@@ -155,7 +153,7 @@ def test_olmos_layers_are_listed_as_vllms(start, tmp_path):
 
 
 def test_a_gpu_without_matching_code_keeps_vllms_kernels(start, monkeypatch):
-    monkeypatch.setattr(delta_layer, "why_not_on", lambda *where: "no code for this GPU")
+    monkeypatch.setattr(self_check, "fallback_reason", lambda *where: "no code for this GPU")
     assert "GDN decode and verify 1 vLLM no code for this GPU" in start(make_config(**FLAG))[1]
 
 
@@ -163,7 +161,7 @@ def test_another_plugins_layer_stays(start):
     class Theirs(stock.QwenGatedDeltaNetAttention):
         pass
 
-    op_registry_oot[families.GDN.stock_class] = Theirs
+    op_registry_oot[stock.QwenGatedDeltaNetAttention.__name__] = Theirs
     layer, table = start(make_config(**FLAG))
     assert type(layer) is Theirs
     assert "the layer is test_startup.Theirs" in table
@@ -216,7 +214,7 @@ def test_a_graph_of_vllms_layer_is_never_loaded_for_ours(cause, start, monkeypat
     assert cache_key() == ours
     if cause == "another plugin":
         theirs = type("Theirs", (stock.QwenGatedDeltaNetAttention,), {})
-        op_registry_oot[families.GDN.stock_class] = theirs
+        op_registry_oot[stock.QwenGatedDeltaNetAttention.__name__] = theirs
     else:
-        monkeypatch.setattr(delta_layer, "why_not_on", lambda *where: "the check failed")
+        monkeypatch.setattr(self_check, "fallback_reason", lambda *where: "the check failed")
     assert cache_key() != ours

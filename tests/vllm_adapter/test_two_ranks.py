@@ -52,7 +52,10 @@ def test_two_ranks_make_the_whole_layer(model, whole_gates, monkeypatch):
         group = SimpleNamespace(world_size=2, rank_in_group=rank)
         monkeypatch.setattr(parallel_state, "_TP", group)
         layer = toy.make_layer(config, f"rank{rank}.0")
-        assert (layer.why_stock, 2 * layer.heads.value_heads) == (None, whole.heads.value_heads)
+        assert (layer.fallback_reasons.step, 2 * layer.heads.value_heads) == (
+            None,
+            whole.heads.value_heads,
+        )
         load(layer, whole)
         engine = ToyEngine(config, toy_kda.ready(layer))
         torch.manual_seed(0)

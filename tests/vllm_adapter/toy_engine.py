@@ -9,7 +9,8 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from ebbtide.engines.vllm.layers.families import KDA, family_of
+from ebbtide.engines.common.layers import KDA
+from ebbtide.engines.vllm.layers.families import family_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CPU = DEVICE.type == "cpu"

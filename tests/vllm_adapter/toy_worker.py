@@ -80,7 +80,7 @@ class ToyWorker:
             spec = AttentionSpec(config.cache_config.block_size, dtype=torch.float32, **sizes)
             layers["attention"] = FullAttentionManager.layer_config(spec)
         groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
-        reports = [deferral.entry_bytes_or_why_not(self)]
+        reports = [deferral.entry_bytes_or_reason(self)]
         self.plan, *rest = deferral.decide(config, [layers], [blocks * self.page], groups, reports)
         (self.cache,) = plan_caches(config, [layers], *rest)
 

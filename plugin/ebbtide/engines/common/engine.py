@@ -1,7 +1,7 @@
 """Checks that an installed engine is one that its adapter was written for."""
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -30,8 +30,8 @@ class Engine(NamedTuple):
         except InvalidVersion:
             return False
 
-    def why_unusable(self, allow_untested: bool = False) -> str | None:
-        """The cause, and only those remedies that will work."""
+    def refusal_reason(self, allow_untested: bool = False) -> str | None:
+        """Why the installed version must not start with ebbtide, and the remedies that work."""
         version, newest = self.version(), self.tested[-1]
         force = "--force-reinstall " if version.partition("+")[0] == newest else ""
         remedy = f"Run `pip install {force}{self.package}=={newest}`, or start without ebbtide"
@@ -47,10 +47,6 @@ class Engine(NamedTuple):
             f"{remedy}. This version has every name that ebbtide needs, so you can also set "
             "allow_untested_engine, and check the result with `ebbtide parity`"
         )
-
-    def why_lacking(self, owner: object, label: str, names: Iterable[str]) -> str | None:
-        lacking = next((name for name in names if not hasattr(owner, name)), None)
-        return lacking and f"{self.label} {self.version()} has no {label}.{lacking}"
 
 
 @cache

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Heads(NamedTuple):
-    """A layer's, on this rank. Mamba-2's key heads are its groups, and its key size is dstate."""
+    """A layer's heads on this rank. In Mamba-2, groups are the key heads and dstate is key_dim."""
 
     key_heads: int
     value_heads: int
@@ -14,13 +14,13 @@ class Heads(NamedTuple):
     value_dim: int
 
     def qkv(self, packed: Tensor) -> tuple[Tensor, ...]:
-        """Of `[tokens, q | k | v]`."""
+        """Splits `[tokens, q | k | v]`."""
         qk, v = packed.tensor_split((2 * self.key_heads * self.key_dim,), 1)
         q, k = qk.view(len(packed), 2, self.key_heads, self.key_dim).unbind(1)
         return q, k, v.view(len(packed), self.value_heads, self.value_dim)
 
     def qkvz(self, packed: Tensor) -> tuple[Tensor, ...]:
-        """Of Qwen3.5's `[tokens, q | k | v | z]`."""
+        """Splits Qwen3.5's `[tokens, q | k | v | z]`."""
         tokens, channels = packed.shape
         if self.key_dim == self.value_dim:  # two calls to torch, where the general case takes six
             heads = packed.view(tokens, channels // self.key_dim, self.key_dim)
@@ -46,7 +46,7 @@ class Heads(NamedTuple):
         return packed.split_with_sizes((z, channels, self.value_heads), 1)
 
     def xbc(self, channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of Mamba-2's `[tokens, x | B | C]`."""
+        """Splits Mamba-2's `[tokens, x | B | C]`."""
         tokens = channels.shape[0]
         x, grouped = channels.tensor_split((self.value_heads * self.value_dim,), 1)
         B, C = grouped.view(tokens, 2, self.key_heads, self.key_dim).unbind(1)

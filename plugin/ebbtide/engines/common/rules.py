@@ -1,73 +1,122 @@
-"""Which layers and batches our kernels can take, and take faster than an engine's."""
+"""Which parts of a recurrent layer ebbtide serves, and why the others stay with the engine."""
+
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
+from ebbtide.engines.common import self_check
+from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
+from ebbtide.engines.common.settings import Settings
 from ebbtide.ops import mamba
-from ebbtide.ops.attention import HEAD_SIZES, MAX_DECODE_TOKENS, max_decode_tokens
 from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, HEAD_DIMS, MAX_STEP_TOKENS
-from ebbtide.ops.library import has_warpgroup_mma, why_no_kernels
+from ebbtide.ops.library import has_warpgroup_mma
 
 CHUNKED_HEAD_SIZE = 128
+UPDATE_STATE_SIZES = range(8, 256 + 1, 8)  # those of `selective_state_update`
+NO_KERNEL = "ebbtide doesn't serve it"
 NEEDS_HOPPER = "needs a Hopper GPU, and a build for 9.0a"
-# By head size, the tokens times keys up to which our prefill's fixed costs outweigh its gain.
-SHORT_PREFILL = {64: 1 << 20, 128: 1 << 20, 256: 1 << 17}
 
 
-def why_not_fused(conv_width: int, activation: str, drafts: int) -> str | None:
-    """Why the kernels that include the conv can't take a layer's steps."""
-    if conv_width not in CONV_WIDTHS:
-        return f"conv width {conv_width} is not among {CONV_WIDTHS}"
-    if activation not in ("silu", "swish"):
-        return f"the conv's activation is {activation}, not SiLU"
-    if drafts >= MAX_STEP_TOKENS:
-        return f"{drafts} draft tokens are more than {MAX_STEP_TOKENS - 1}"
+class FallbackReasons(NamedTuple):
+    """Why each part of a layer stays with the engine. A part that ebbtide serves has None."""
+
+    step: str | None = None  # decode, without which ebbtide serves no other part
+    verify: str | None = None
+    prefill: str | None = None
+    log: str | None = None  # deferred state writes
+
+
+def fallback_reasons(
+    layer: RecurrentLayer,
+    settings: Settings,
+    from_engine: FallbackReasons,
+    device: torch.device,
+    logger: logging.Logger,
+) -> FallbackReasons:
+    """A setting comes first, then the engine's own options, and then the kernels' limits.
+
+    The self-check is last, since it starts a process.
+    """
+    family = layer.family
+    step = (
+        settings.fallback_reason(family.step_switch)
+        or from_engine.step
+        or _step_limit(layer)
+        or self_check.fallback_reason(device, family.kernels, logger)
+    )
+    if step:
+        return all_with_engine(step)
+    prefill: str | None = NO_KERNEL
+    if switch := family.prefill_switch:
+        prefill = settings.fallback_reason(switch) or from_engine.prefill or prefill_limit(layer)
+    log = from_engine.verify or from_engine.log or _log_limit(layer)
+    return FallbackReasons(None, from_engine.verify, prefill, log)
+
+
+def all_with_engine(reason: str) -> FallbackReasons:
+    return FallbackReasons(reason, reason, reason, reason)
+
+
+def merge(layers: Iterable[FallbackReasons]) -> FallbackReasons:
+    """For layers that share a backend, where a part is ours in all of them or in none."""
+    return FallbackReasons(*map(first_reason, zip(*layers, strict=True)))
+
+
+def first_reason(reasons: Iterable[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def state_size_limit(size: int) -> str | None:
+    """The limit of Mamba's step without a log."""
+    if size not in UPDATE_STATE_SIZES:
+        return f"the state size {size} isn't a multiple of 8 up to 256"
     return None
 
 
-def why_no_steps(key_dim: int, value_dim: int, pools: tuple[torch.dtype, ...]) -> str | None:
-    """For a GDN or KDA layer."""
-    if key_dim not in HEAD_DIMS or value_dim not in HEAD_DIMS:
-        return f"head sizes {key_dim} and {value_dim} are not among {HEAD_DIMS}"
-    if any(dtype not in FLOAT_TYPES for dtype in pools):
-        return f"the state's types are {pools}"
-    return None
-
-
-def why_no_mamba_log(head_size: int, state_size: int) -> str | None:
-    if head_size not in mamba.HEAD_DIMS:
-        return f"the log has no layout for head size {head_size}"
-    if state_size not in mamba.STATE_SIZES:
-        return f"the log has no layout for state size {state_size}"
-    return None
-
-
-def why_no_chunks(dtype: torch.dtype, key_dim: int, value_dim: int) -> str | None:
+def prefill_limit(layer: RecurrentLayer) -> str | None:
     """Without its chunked kernel the op goes token by token, which is slow for long prompts."""
+    key_dim, value_dim = layer.heads.key_dim, layer.heads.value_dim
     if key_dim != CHUNKED_HEAD_SIZE or value_dim != CHUNKED_HEAD_SIZE:
         return f"head sizes {key_dim} and {value_dim} aren't both {CHUNKED_HEAD_SIZE}"
-    if dtype != torch.bfloat16:
+    if layer.dtype != torch.bfloat16:
         return "needs --dtype bfloat16"
+    return prefill_gpu_limit()
+
+
+def prefill_gpu_limit() -> str | None:
     if torch.cuda.is_available() and not has_warpgroup_mma(torch.cuda.current_device()):
         return NEEDS_HOPPER
     return None
 
 
-def why_no_attention_heads(key_size: int, value_size: int) -> str | None:
-    if key_size not in HEAD_SIZES or value_size != key_size:
-        return f"the head size isn't {', '.join(map(str, HEAD_SIZES[:-1]))} or {HEAD_SIZES[-1]}"
+def _step_limit(layer: RecurrentLayer) -> str | None:
+    key_dim, value_dim = layer.heads.key_dim, layer.heads.value_dim
+    if any(dtype not in FLOAT_TYPES for dtype in layer.pool_dtypes):
+        return f"the state's types are {layer.pool_dtypes}"
+    if layer.family == MAMBA:  # whose step leaves the conv to the engine, unless it has a log
+        return state_size_limit(key_dim)
+    if key_dim not in HEAD_DIMS or value_dim not in HEAD_DIMS:
+        return f"head sizes {key_dim} and {value_dim} are not among {HEAD_DIMS}"
+    return _fused_conv_limit(layer)
+
+
+def _log_limit(layer: RecurrentLayer) -> str | None:
+    if layer.family != MAMBA:  # the deferred step takes every shape that the plain one does
+        return None
+    if layer.heads.value_dim not in mamba.HEAD_DIMS:
+        return f"the log has no layout for head size {layer.heads.value_dim}"
+    if layer.heads.key_dim not in mamba.STATE_SIZES:
+        return f"the log has no layout for state size {layer.heads.key_dim}"
+    return _fused_conv_limit(layer)
+
+
+def _fused_conv_limit(layer: RecurrentLayer) -> str | None:
+    if layer.conv_width not in CONV_WIDTHS:
+        return f"conv width {layer.conv_width} is not among {CONV_WIDTHS}"
+    if layer.conv_activation not in ("silu", "swish"):
+        return f"the conv's activation is {layer.conv_activation}, not SiLU"
+    if layer.drafts >= MAX_STEP_TOKENS:
+        return f"{layer.drafts} draft tokens are more than {MAX_STEP_TOKENS - 1}"
     return None
-
-
-def why_no_attention_on_this_gpu() -> str | None:
-    if problem := why_no_kernels(torch.device("cuda")):
-        return problem
-    return None if has_warpgroup_mma(torch.cuda.current_device()) else NEEDS_HOPPER
-
-
-def is_short_prefill(longest_query: int, work: int, head_size: int, group: int) -> bool:
-    """Whether FlashAttention-3 is the faster. `work` is the tokens times the most keys."""
-    if longest_query <= max_decode_tokens(group):
-        return False
-    if longest_query <= MAX_DECODE_TOKENS and head_size < 256:  # a verify with many rows
-        return True
-    return work <= SHORT_PREFILL[head_size]

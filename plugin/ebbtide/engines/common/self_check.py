@@ -4,34 +4,33 @@ import logging
 import subprocess
 import sys
 from functools import cache
-from typing import Literal
 
 import torch
 
-from ebbtide.ops.library import has_warpgroup_mma, why_no_kernels
+from ebbtide.engines.common.layers import Kernels
+from ebbtide.ops.library import has_warpgroup_mma, unsupported_device_reason
 
-Family = Literal["delta", "mamba"]
 MODULE = "ebbtide.checks.kernels"
 SECONDS = 600  # the driver may have to compile PTX first
 
 
-def why_not_on(device: torch.device, family: Family, logger: logging.Logger) -> str | None:
-    """Why a family's steps can't serve on `device`. Only the code for sm_90a is taken on trust."""
-    if (problem := why_no_kernels(device)) or device.type == "cpu":
+def fallback_reason(device: torch.device, kernels: Kernels, logger: logging.Logger) -> str | None:
+    """Why these steps can't serve on `device`. Only sm_90a, which the tests run, goes unchecked."""
+    if (problem := unsupported_device_reason(device)) or device.type == "cpu":
         return problem
     index = torch.cuda.current_device() if device.index is None else device.index
-    return None if has_warpgroup_mma(index) else why_wrong(f"cuda:{index}", family, logger)
+    return None if has_warpgroup_mma(index) else failure(f"cuda:{index}", kernels, logger)
 
 
 @cache
-def why_wrong(device: str, family: Family, logger: logging.Logger) -> str | None:
-    """In another process, since a kernel that faults or hangs takes its CUDA context with it."""
-    command = [sys.executable, "-m", MODULE, family, device]
+def failure(device: str, kernels: Kernels, logger: logging.Logger) -> str | None:
+    """Checks in another process, since a kernel that faults or hangs ruins its CUDA context."""
+    command = [sys.executable, "-m", MODULE, kernels, device]
     try:
         done = subprocess.run(command, capture_output=True, timeout=SECONDS)
         started, cause = done.stdout, _cause(done.stderr) or f"exit status {done.returncode}"
         if done.returncode == 0:
-            logger.info("ebbtide: its %s kernels passed their check on %s", family, device)
+            logger.info("ebbtide: its %s kernels passed their check on %s", kernels, device)
             return None
     except subprocess.TimeoutExpired as timeout:
         started, cause = timeout.stdout or b"", f"no result in {SECONDS} s"
@@ -42,7 +41,7 @@ def why_wrong(device: str, family: Family, logger: logging.Logger) -> str | None
 
 
 def _cause(stderr: bytes) -> str:
-    """torch follows a CUDA error with lines of advice."""
+    """The last line that names an error, since torch prints advice after a CUDA error."""
     lines = stderr.decode(errors="replace").strip().splitlines()
     errors = [line for line in lines if "Error: " in line]
     return (errors or lines or [""])[-1]

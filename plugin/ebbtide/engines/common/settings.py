@@ -27,7 +27,7 @@ class Settings:
     kda_prefill: bool = True
     require: tuple[str, ...] = ()  # the parts without which the engine must not start
 
-    def why_off(self, switch: str) -> str | None:
+    def fallback_reason(self, switch: str) -> str | None:
         return None if getattr(self, switch) else SWITCHED_OFF + switch
 
     @classmethod

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ebbtide import __version__
+from ebbtide.engines.common.layers import Family
+from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
 from ebbtide.engines.common.settings import SWITCHED_OFF
 
-NO_KERNEL = "ebbtide doesn't serve it"
+ALL_STEPS = "decode and verify"
 DEFERRAL_PART = "deferred state writes"
 SHORT_PREFILLS = "short prefills stay on {}'s kernel"
 REPLACES = "replaces {}"
@@ -16,41 +18,58 @@ REPLACES = "replaces {}"
 class Part(NamedTuple):
     name: str
     served_by: str
-    why_not_ours: str = ""
+    fallback_reason: str = ""
     detail: str = ""
     switch: str | None = None  # its setting, which is also its name in `require`
 
 
 def part_of(
-    fallback: str, name: str, switch: str | None, why_not: str | None, detail: str = ""
+    engine: str, name: str, switch: str | None, fallback_reason: str | None, detail: str = ""
 ) -> Part:
-    """The row of a part that is ours, or with a reason is served by `fallback`."""
-    if why_not:
-        return Part(name, fallback, why_not, switch=switch)
+    """The row of a part that is ours, or that `engine` serves for the given reason."""
+    if fallback_reason:
+        return Part(name, engine, fallback_reason, switch=switch)
     return Part(name, "ebbtide", detail=detail, switch=switch)
 
 
-def deferral_part(why_off: str | None, detail: str = "") -> Part:
-    return part_of("off", DEFERRAL_PART, "deferred_state", why_off, detail)
+def deferral_part(fallback_reason: str | None, detail: str = "") -> Part:
+    return part_of("off", DEFERRAL_PART, "deferred_state", fallback_reason, detail)
+
+
+def recurrent_parts(
+    engine: str, family: Family, reasons: FallbackReasons, steps: Mapping[str, str], log_detail: str
+) -> list[Part]:
+    """A recurrent layer's rows. `steps` has a detail for "decode" and "verify", or `ALL_STEPS`."""
+    of_step = {"decode": reasons.step, "verify": reasons.verify, ALL_STEPS: reasons.step}
+    label, prefill = family.label, reasons.prefill if family.prefill_switch else NO_KERNEL
+    return [
+        *(
+            part_of(engine, f"{label} {step}", family.step_switch, of_step[step], detail)
+            for step, detail in steps.items()
+        ),
+        deferral_part(reasons.log, log_detail),
+        part_of(engine, f"{label} prefill", family.prefill_switch, prefill),
+    ]
 
 
 def log_table(logger: logging.Logger, layers: Mapping[Part, int]) -> None:
     if not layers:
         return
     rows = [("part", "layers", "served by", "")]
-    rows += [(p.name, str(n), p.served_by, p.why_not_ours or p.detail) for p, n in layers.items()]
+    for part, count in layers.items():
+        rows.append((part.name, str(count), part.served_by, part.fallback_reason or part.detail))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    loss = _what_is_lost(layers)
+    loss = _lost_gain(layers)
     title = f"ebbtide {__version__}: {loss}" if loss else f"ebbtide {__version__}"
     logger.log(logging.WARNING if loss else logging.INFO, "%s", "\n  ".join([title, *lines]))
 
 
-def _what_is_lost(parts: Collection[Part]) -> str | None:
-    if all(part.why_not_ours for part in parts):
+def _lost_gain(parts: Collection[Part]) -> str | None:
+    if all(part.fallback_reason for part in parts):
         return "it serves no part of this model"
-    reasons = [p.why_not_ours for p in parts if p.name == DEFERRAL_PART and p.why_not_ours]
-    if any(not reason.startswith(SWITCHED_OFF) for reason in reasons):
+    reasons = [part.fallback_reason for part in parts if part.name == DEFERRAL_PART]
+    if any(reason and not reason.startswith(SWITCHED_OFF) for reason in reasons):
         return "deferred state writes are off, and with them most of the gain"
     return None
 
@@ -59,7 +78,7 @@ def require(switches: Iterable[str], parts: Collection[Part]) -> None:
     """Stops start-up unless each of these parts is ours, in every layer that has it."""
     problems = []
     for switch in switches:
-        reasons = [part.why_not_ours for part in parts if part.switch == switch]
+        reasons = [part.fallback_reason for part in parts if part.switch == switch]
         if reason := next(filter(None, reasons or ["no layer has that part"]), None):
             problems.append(f"{switch} is required, but isn't ebbtide's: {reason}")
     if problems:

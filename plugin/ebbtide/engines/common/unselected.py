@@ -12,7 +12,7 @@ from ebbtide.engines.common.settings import (
 REMEDY = f"add --attention-backend ebbtide, or set {SWITCH_VARIABLE}=1"
 
 
-def report_idle_settings(logger: logging.Logger, in_config: Mapping[str, object] | None) -> None:
+def report_unused_settings(logger: logging.Logger, in_config: Mapping[str, object] | None) -> None:
     """Warns, or refuses if they require a part. `EBBTIDE=0` says that it is off on purpose."""
     if environment_switch() is False:
         return

@@ -1,118 +1,107 @@
-"""In a scheduler: what is hooked, and the table of what serves each part."""
+"""In a scheduler: says what serves each part, once the model's backends are built."""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
-from sglang.srt.layers.attention.hybrid_linear_attn_backend import Mamba2AttnBackend
-from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
-from sglang.srt.runtime_context import get_parallel, get_spec
-
+from ebbtide.engines.common.layers import MAMBA, Family
+from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import (
-    NO_KERNEL,
+    ALL_STEPS,
     REPLACES,
     Part,
     deferral_part,
     log_table,
     part_of,
+    recurrent_parts,
     require,
 )
-from ebbtide.engines.sglang import (
-    attention,
-    contract,
-    delta_choice,
-    logger,
-    mamba,
-    mamba_verify,
-    ngram,
-    verify_log,
-)
+from ebbtide.engines.sglang import api, logger
+from ebbtide.engines.sglang.attention import choice
+from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_verify
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
 
-WHY_NO_LOG = "ebbtide_why_no_log"  # the attribute of a backend with Mamba-2 layers
-_part = partial(part_of, "SGLang")
+ENGINE = "SGLang"
+LOG_DETAIL = "until each verify's commit, with no snapshots"
+# The attribute of a backend with Mamba-2 layers that says why it has no log, or else is None.
+MAMBA_LOG_REASON = "ebbtide_log_fallback_reason"
 
 
-def parts(runner: Any, backend: Any, settings: Settings) -> Counter[Part]:
-    """What serves each part of the runner's model, and in how many layers."""
-    layers = runner.model.modules()
-    return Counter(part for layer in layers for part in _parts_of(layer, runner, backend, settings))
+def wrap_hybrid_backend(
+    stock: Callable[..., object], runner: api.ModelRunner, full_attention: object
+) -> object:
+    """SGLang joins a model's attention and recurrent backends here, so both exist after it."""
+    backend = stock(runner, full_attention)
+    if (settings := current_settings()) and not runner.is_draft_worker:
+        if mamba.mixers_of(runner):
+            linear = getattr(backend, "linear_attn_backend", None)
+            setattr(backend, MAMBA_LOG_REASON, mamba_verify.adopt(runner, linear, settings))
+        report(parts(runner, backend, settings), settings)
+    return backend
 
 
-def _parts_of(layer: Any, runner: Any, backend: Any, settings: Settings) -> Iterator[Part]:
-    if isinstance(layer, RadixAttention):
-        full = getattr(backend, "full_attn_backend", backend)
-        yield _part("attention", "fp8_attention", *attention.describe(full, layer, settings))
-    elif isinstance(layer, MambaMixer2):
-        why_stock = mamba.why_stock(layer.ssm_state_size, runner.device, settings)
-        yield _part("Mamba-2 decode and verify", "mamba_decode", why_stock, mamba.describe())
-        yield _log_part(getattr(backend, WHY_NO_LOG), settings)
-        yield _part("Mamba-2 prefill", None, NO_KERNEL)
-    elif isinstance(layer, RadixLinearAttention):
-        choice = getattr(getattr(backend, "linear_attn_backend", None), delta_choice.CHOICE, None)
-        if choice is None:
-            yield _part("linear attention", None, NO_KERNEL)
-            yield _log_part("the linear attention runs on SGLang's kernels", settings)
-            return
-        label, family = choice.label, choice.label.lower()
-        yield _part(f"{label} decode", f"{family}_decode", choice.why_stock, _replaced("decode"))
-        if get_spec().speculative_algorithm:
-            why_stock = choice.why_stock_verify
-            yield _part(f"{label} verify", f"{family}_decode", why_stock, _replaced("verify"))
-        yield _log_part(choice.why_stock or choice.why_no_log, settings)
-        yield _part(f"{label} prefill", f"{family}_prefill", choice.why_stock_prefill)
-
-
-def _replaced(phase: str) -> str:
-    option = current_named_kernels().get(phase)
-    return REPLACES.format(option) if option else ""
-
-
-def _log_part(why_off: str | None, settings: Settings) -> Part:
-    why_off = settings.why_off("deferred_state") or why_off
-    return deferral_part(why_off, "until each verify's commit, with no snapshots")
+def wrap_build_backends(
+    stock: Callable[..., api.AttentionBackends], *, model_runner: api.ModelRunner
+) -> api.AttentionBackends:
+    """Reports on a model of Mamba-2 layers alone, which has no hybrid backend."""
+    backends, settings = stock(model_runner=model_runner), current_settings()
+    backend = backends.attn_backend
+    if settings and not model_runner.is_draft_worker and isinstance(backend, api.Mamba2AttnBackend):
+        setattr(backend, MAMBA_LOG_REASON, "the model has no attention layers")
+        report(parts(model_runner, backend, settings), settings)
+    return backends
 
 
 def report(table: Counter[Part], settings: Settings) -> None:
     log_table(logger, table)
     required = settings.require
-    if get_parallel().pp_size > 1:  # a part that this stage lacks may be another's
+    if api.get_parallel().pp_size > 1:  # a part that this stage lacks may be another's
         required = tuple(x for x in required if any(part.switch == x for part in table))
     require(required, table)
 
 
-def _wrapping(wrap: Callable[..., Any], runner: Any, full_attention: Any) -> Any:
-    backend = wrap(runner, full_attention)
-    if (settings := current_settings()) and not runner.is_draft_worker:
-        if any(isinstance(module, MambaMixer2) for module in runner.model.modules()):
-            linear = getattr(backend, "linear_attn_backend", None)
-            setattr(backend, WHY_NO_LOG, mamba_verify.adopt(runner, linear, settings))
-        report(parts(runner, backend, settings), settings)
-    return backend
+def parts(runner: api.ModelRunner, backend: object, settings: Settings) -> Counter[Part]:
+    """What serves each part of the runner's model, and in how many layers."""
+    layers = runner.model.modules()
+    return Counter(part for layer in layers for part in _parts_of(layer, runner, backend, settings))
 
 
-def _building(build: Callable[..., Any], *, model_runner: Any) -> Any:
-    """A model of Mamba-2 layers alone has no attention backend to wrap."""
-    backends, settings = build(model_runner=model_runner), current_settings()
-    backend = backends.attn_backend
-    if settings and not model_runner.is_draft_worker and isinstance(backend, Mamba2AttnBackend):
-        setattr(backend, WHY_NO_LOG, "the model has no attention layers")
-        report(parts(model_runner, backend, settings), settings)
-    return backends
+def _parts_of(
+    layer: object, runner: api.ModelRunner, backend: object, settings: Settings
+) -> list[Part]:
+    if isinstance(layer, api.RadixAttention):
+        full = getattr(backend, "full_attn_backend", backend)
+        return [
+            part_of(ENGINE, "attention", choice.SWITCH, *choice.describe(full, layer, settings))
+        ]
+    if isinstance(layer, api.MambaMixer2):
+        reasons = mamba.fallback_reasons_of(layer, runner, settings)
+        reasons = reasons._replace(log=getattr(backend, MAMBA_LOG_REASON))
+        return _recurrent_parts(MAMBA, reasons, {ALL_STEPS: mamba.step_detail()}, settings)
+    if isinstance(layer, api.RadixLinearAttention):
+        return _delta_parts(getattr(backend, "linear_attn_backend", None), settings)
+    return []
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
-    contract.BUILD_BACKENDS: _building,
-    contract.WRAP_BACKENDS: _wrapping,
-    contract.CREATE_LINEAR_BACKEND: delta_choice.creating,
-    contract.UPDATE_MAMBA_STATE: mamba.updating,
-    contract.UPDATE_MAMBA_STATE_IN_FLASHINFER: mamba.updating,
-    contract.RUN_MAMBA_LAYER: mamba_verify.forwarding,
-    contract.COMMIT_DRAFTS: verify_log.committing,
-    contract.CREATE_FLASH_BACKEND: attention.creating,
-    contract.START_NGRAM_WORKER: ngram.starting,
-}
+def _delta_parts(backend: object, settings: Settings) -> list[Part]:
+    decision: delta_choice.Decision | None = getattr(backend, delta_choice.DECISION, None)
+    if decision is None:
+        no_log = "the linear attention runs on SGLang's kernels"
+        return [
+            Part("linear attention", ENGINE, NO_KERNEL),
+            deferral_part(settings.fallback_reason("deferred_state") or no_log),
+        ]
+    phases = ("decode", "verify") if api.get_spec().speculative_algorithm else ("decode",)
+    named = current_named_kernels()
+    steps = {phase: REPLACES.format(named[phase]) if phase in named else "" for phase in phases}
+    return _recurrent_parts(decision.family, decision.reasons, steps, settings)
+
+
+def _recurrent_parts(
+    family: Family, reasons: FallbackReasons, steps: dict[str, str], settings: Settings
+) -> list[Part]:
+    """Deferral that the user switched off is reported as that, so that the table doesn't warn."""
+    reasons = reasons._replace(log=settings.fallback_reason("deferred_state") or reasons.log)
+    return recurrent_parts(ENGINE, family, reasons, steps, LOG_DETAIL)

@@ -30,8 +30,8 @@ from ebbtide.engines.vllm.state_log import deferral
 class Patch(NamedTuple):
     target: str  # "module:function" or "module:Class.method", among the declared names
     hook: Callable[..., object]  # takes the target, and then the target's arguments
-    watches: bool = False  # for selection, and so is attached in every vLLM process
-    for_drafts: bool = False  # and so is attached only in a worker that verifies them
+    always: bool = False  # attached in every vLLM process, to notice when ebbtide is selected
+    for_drafts: bool = False  # attached only in a worker that verifies drafts
 
 
 def table(release: versions.Release) -> list[Patch]:
@@ -40,20 +40,24 @@ def table(release: versions.Release) -> list[Patch]:
     runner = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
     return [
         Patch(
-            "vllm.engine.arg_utils:EngineArgs.create_engine_config", _create_config, watches=True
+            "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+            _wrap_create_config,
+            always=True,
         ),
-        Patch("vllm.config.vllm:VllmConfig.__post_init__", _validate_config, watches=True),
-        Patch("vllm.config.vllm:VllmConfig.compile_factors", startup.add_compile_factors),
-        Patch("vllm.config.mamba:MambaConfig.__post_init__", rounding.validate_mamba_config),
-        Patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", _init_device),
-        Patch("vllm.model_executor.layers.attention.attention:Attention.__init__", choice.build),
-        Patch(f"{core}:EngineCore._initialize_kv_caches", _initialize_caches),
-        Patch(f"{core}:{release.planner}", deferral.plan_cache),
-        Patch(f"{scheduler}.add_request", short_prompts.add_request),
-        Patch(f"{scheduler}.schedule", short_prompts.schedule),
-        Patch(f"{scheduler}._handle_stopped_request", streaming.end_answer),
-        Patch(f"{scheduler}._update_request_as_session", streaming.take_input),
-        Patch(f"{runner}.gather_batch_req_state", row_order.gather_batch, for_drafts=True),
+        Patch("vllm.config.vllm:VllmConfig.__post_init__", _wrap_validate_config, always=True),
+        Patch("vllm.config.vllm:VllmConfig.compile_factors", startup.wrap_compile_factors),
+        Patch("vllm.config.mamba:MambaConfig.__post_init__", rounding.wrap_validate),
+        Patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", _wrap_init_device),
+        Patch(
+            "vllm.model_executor.layers.attention.attention:Attention.__init__", choice.wrap_init
+        ),
+        Patch(f"{core}:EngineCore._initialize_kv_caches", _wrap_initialize_caches),
+        Patch(f"{core}:{release.planner}", deferral.wrap_plan_cache),
+        Patch(f"{scheduler}.add_request", short_prompts.wrap_add_request),
+        Patch(f"{scheduler}.schedule", short_prompts.wrap_schedule),
+        Patch(f"{scheduler}._handle_stopped_request", streaming.wrap_stop),
+        Patch(f"{scheduler}._update_request_as_session", streaming.wrap_next_input),
+        Patch(f"{runner}.gather_batch_req_state", row_order.wrap_gather_batch, for_drafts=True),
     ]
 
 
@@ -61,18 +65,18 @@ def register() -> None:
     """Runs in every vLLM process, selected or not."""
     try:
         for patch in table(versions.installed()):
-            if patch.watches:
+            if patch.always:
                 _attach(patch)
         _offer_backend_name()
     except (ImportError, AttributeError) as error:
-        problem = versions.VLLM.why_unusable() or error
+        problem = versions.VLLM.refusal_reason() or error
         if environment_switch():
             raise RuntimeError(f"ebbtide: {problem}") from error
         logger.warning("--attention-backend ebbtide is unavailable: %s", problem)
 
 
 def open_gate(settings: Settings) -> None:
-    if problem := versions.VLLM.why_unusable(settings.allow_untested_engine):
+    if problem := versions.VLLM.refusal_reason(settings.allow_untested_engine):
         raise ValueError(f"ebbtide: {problem}")
     _attach_all()
 
@@ -109,7 +113,7 @@ def _attach(patch: Patch) -> None:
     setattr(owner, name, patched)
 
 
-def _create_config(
+def _wrap_create_config(
     stock: Callable[..., api.VllmConfig], arguments: api.EngineArgs, *args: object, **kwargs: object
 ) -> api.VllmConfig:
     """The gate comes first here, so that a refusal doesn't wait for a model's download."""
@@ -121,7 +125,7 @@ def _create_config(
         return stock(arguments, *args, **kwargs)
 
 
-def _validate_config(stock: Callable[..., None], config: api.VllmConfig) -> None:
+def _wrap_validate_config(stock: Callable[..., None], config: api.VllmConfig) -> None:
     if selection.needs_mark(config):
         settings = selection.read_settings(config.additional_config)
         open_gate(settings)
@@ -129,7 +133,7 @@ def _validate_config(stock: Callable[..., None], config: api.VllmConfig) -> None
     stock(config)
 
 
-def _init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> None:
+def _wrap_init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> None:
     config = worker.vllm_config
     startup.choose_layers(config)
     stock(worker)
@@ -137,7 +141,7 @@ def _init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> N
         _attach_all(for_drafts=True)
 
 
-def _initialize_caches(
+def _wrap_initialize_caches(
     stock: Callable[..., object], engine: api.EngineCore, config: api.VllmConfig
 ) -> object:
     if not selection.is_selected(config):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ebbtide.engines.common.layers import MAMBA
 from ebbtide.engines.vllm import api, selection
 from ebbtide.engines.vllm.layers import families
 
@@ -26,7 +27,7 @@ def check_postponed() -> Iterator[None]:
         _is_postponed.reset(token)
 
 
-def validate_mamba_config(stock: Callable[..., None], mamba_config: api.MambaConfig) -> None:
+def wrap_validate(stock: Callable[..., None], mamba_config: api.MambaConfig) -> None:
     if _is_postponed.get() and mamba_config.enable_stochastic_rounding:
         mamba_config = copy.copy(mamba_config)
         mamba_config.enable_stochastic_rounding = False
@@ -40,20 +41,20 @@ def check(engine: api.EngineCore, config: api.VllmConfig) -> None:
     try:
         config.mamba_config.__post_init__()
     except ValueError as refusal:
-        reports = engine.model_executor.collective_rpc(why_not_ours)
+        reports = engine.model_executor.collective_rpc(fallback_reason)
         if reason := next(filter(None, reports), None):
             raise ValueError(
                 f"ebbtide can't round this model's states: {reason}. {refusal}"
             ) from None
 
 
-def why_not_ours(worker: api.Worker) -> str | None:
-    """Runs in each worker."""
+def fallback_reason(worker: api.Worker) -> str | None:
+    """Why some layer of this worker doesn't round on our kernels."""
     settings = selection.settings_of(worker.vllm_config)
     assert settings
     for layer in families.recurrent_layers(worker.vllm_config).values():
-        if families.family_of(layer) is not families.MAMBA:
+        if families.family_of(layer) != MAMBA:
             return f"{type(layer).__name__} is not a Mamba-2 layer"
-        if reason := families.MAMBA.why_stock(layer, settings):
+        if reason := families.fallback_reasons_of(layer, settings).step:
             return reason
     return None

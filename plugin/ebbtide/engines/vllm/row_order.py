@@ -12,14 +12,14 @@ from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.selection import is_selected
 
 
-def gather_batch(
+def wrap_gather_batch(
     stock: Callable[..., object],
     runner: api.GPUModelRunner,
     work: api.SchedulerOutput,
     *args: object,
     **kwargs: object,
 ) -> object:
-    """Among rows without drafts, vLLM puts first those of `decode_query_len` tokens."""
+    """vLLM sorts rows of `decode_query_len` tokens first, so that is 1 for this call."""
     if not (
         1 in work.num_scheduled_tokens.values()
         and isinstance(runner.model_state, api.MambaHybridModelState)

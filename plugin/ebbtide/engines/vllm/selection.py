@@ -18,7 +18,7 @@ from enum import Enum
 from ebbtide import __version__
 from ebbtide.engines.common import settings as known
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.common.unselected import report_idle_settings
+from ebbtide.engines.common.unselected import report_unused_settings
 from ebbtide.engines.vllm import api, logger
 from ebbtide.ops.library import ARCHITECTURES
 
@@ -30,7 +30,7 @@ LEAST_LIKENESS = 0.8  # of a key to ours, for it to count as a misspelling
 
 
 class Mark(str):
-    """The same text in a config that was copied from a log, say, has passed no gate."""
+    """Proves that a config passed the version gate. Equal text, pasted from a log, doesn't."""
 
 
 def is_asked_for(arguments: api.EngineArgs) -> bool:
@@ -43,7 +43,7 @@ def is_asked_for(arguments: api.EngineArgs) -> bool:
 
 
 def needs_mark(config: api.VllmConfig) -> bool:
-    """vLLM validates again each changed copy of a config, and makes some that have no model."""
+    """vLLM also validates copies of a marked config, and configs with no model. Those need none."""
 
     def named_backends() -> Iterator[object]:
         yield from _named_in(config.attention_config)
@@ -71,7 +71,7 @@ def mark(config: api.VllmConfig, settings: Settings, text: Mark) -> None:
 def read_settings(additional_config: object) -> Settings:
     """What the user gave. A setting in the config overrides the same one in the environment."""
     extra = _as_dict(additional_config)
-    if problem := _why_misplaced(extra):
+    if problem := _misplaced_key_problem(extra):
         raise ValueError(f"ebbtide: {problem}")
     in_config = known.as_object(extra.get(SETTINGS_KEY, {}), "settings")
     return Settings.parse(known.environment_settings() | in_config)
@@ -81,10 +81,10 @@ def report_unselected(arguments: api.EngineArgs) -> None:
     with suppress(AttributeError):  # an unsupported vLLM must still start without us
         extra = arguments.additional_config if isinstance(arguments.additional_config, dict) else {}
         if not _is_marked(extra):
-            if problem := _why_misplaced(extra):
+            if problem := _misplaced_key_problem(extra):
                 logger.warning("ebbtide is off, and %s", problem)
             given = extra.get(SETTINGS_KEY)
-            report_idle_settings(logger, given if isinstance(given, dict) else None)
+            report_unused_settings(logger, given if isinstance(given, dict) else None)
 
 
 def is_selected(config: api.VllmConfig) -> bool:
@@ -98,13 +98,13 @@ def settings_of(config: api.VllmConfig) -> Settings | None:
     return Settings.parse(_as_dict(config.additional_config)[SETTINGS_KEY])
 
 
-def why_off(settings: Settings, switch: str) -> str | None:
-    """Why no layer can have the part with this switch."""
-    if problem := settings.why_off(switch):
+def fallback_reason(settings: Settings, switch: str) -> str | None:
+    """Why the part with this setting stays with vLLM in every layer."""
+    if problem := settings.fallback_reason(switch):
         return problem
     if not api.current_platform.is_cuda():
         return "the kernels need an NVIDIA GPU"
-    # Our kernels choose their launch by the batch, and so its results depend on it.
+    # Our kernels choose their launch by the batch's size, which can change a request's bits.
     return "VLLM_BATCH_INVARIANT is set" if api.envs.VLLM_BATCH_INVARIANT else None
 
 
@@ -112,7 +112,7 @@ def _is_marked(extra: object) -> bool:
     return isinstance(extra, dict) and isinstance(extra.get(MARK_KEY), Mark)
 
 
-def _why_misplaced(extra: dict[str, object]) -> str | None:
+def _misplaced_key_problem(extra: dict[str, object]) -> str | None:
     """vLLM takes any key in `additional_config`, so a misspelt one would go unnoticed."""
     for key in extra.keys() - {SETTINGS_KEY, MARK_KEY}:
         text = str(key).strip().lower()

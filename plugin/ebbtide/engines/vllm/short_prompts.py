@@ -15,16 +15,18 @@ from ebbtide.engines.vllm.selection import is_selected
 _unanswered: WeakKeyDictionary[api.Scheduler, list[api.Request]] = WeakKeyDictionary()
 
 
-def add_request(stock: Callable[..., None], scheduler: api.Scheduler, request: api.Request) -> None:
+def wrap_add_request(
+    stock: Callable[..., None], scheduler: api.Scheduler, request: api.Request
+) -> None:
     if request.num_tokens == 1 and scheduler.num_spec_tokens and is_selected(scheduler.vllm_config):
         _unanswered.setdefault(scheduler, []).append(request)
     stock(scheduler, request)
 
 
-def schedule(
+def wrap_schedule(
     stock: Callable[..., object], scheduler: api.Scheduler, *args: object, **kwargs: object
 ) -> object:
-    """vLLM pads nothing while a table picks the number of drafts, so it gets a constant one."""
+    """Dynamic speculation turns the padding off, so it is on for this call, at a fixed length."""
     if requests := _unanswered.get(scheduler):
         requests[:] = [x for x in requests if x.num_tokens == 1 and not x.is_finished()]
     if not requests or scheduler.dynamic_sd_lookup is not None:

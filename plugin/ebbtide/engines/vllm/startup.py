@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
+from ebbtide.engines.common.rules import NO_KERNEL
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.common.table import NO_KERNEL, Part, deferral_part, log_table
+from ebbtide.engines.common.table import ALL_STEPS, Part, deferral_part, log_table, recurrent_parts
 from ebbtide.engines.vllm import api, logger
 from ebbtide.engines.vllm.attention import choice
-from ebbtide.engines.vllm.layers.families import FAMILIES, family_of, recurrent_layers
+from ebbtide.engines.vllm.layers.families import (
+    LAYER_CLASSES,
+    fallback_reasons_of,
+    family_of,
+    recurrent_layers,
+)
 from ebbtide.engines.vllm.layers.served import ServedLayer
-from ebbtide.engines.vllm.selection import is_selected, settings_of, why_off
+from ebbtide.engines.vllm.selection import fallback_reason, is_selected, settings_of
 from ebbtide.engines.vllm.state_log.plan import LogPlan
 
 # The attribute of every recurrent layer, ours or not, that holds a LogPlan or why there is none.
@@ -20,16 +26,16 @@ DECISION = "ebbtide_deferral"
 
 def choose_layers(config: api.VllmConfig) -> None:
     settings, replacements = settings_of(config), api.op_registry_oot
-    for family in FAMILIES:
-        name = family.stock_class
+    for layer_class in LAYER_CLASSES:
+        name, switch = layer_class.stock_name, layer_class.family.step_switch
         # One process can start several engines, each with its own choice.
         if name in replacements and issubclass(replacements[name], ServedLayer):
             del replacements[name]
-        if settings and not why_off(settings, family.switch) and name not in replacements:
-            api.PluggableLayer.register_oot(family.load(), name=name)
+        if settings and not fallback_reason(settings, switch) and name not in replacements:
+            api.PluggableLayer.register_oot(layer_class.load(), name=name)
 
 
-def add_compile_factors(
+def wrap_compile_factors(
     stock: Callable[..., dict[str, object]], config: api.VllmConfig, *args: object, **kwargs: object
 ) -> dict[str, object]:
     """Adds the layers whose traced code is ours to the compile cache's key.
@@ -80,16 +86,18 @@ def _parts_of(layer: object, settings: Settings) -> list[Part]:
         return []
     if not isinstance(layer, api.MambaBase):
         return [choice.describe(layer, settings)]
-    deferral = _deferral(getattr(layer, DECISION))
-    if family := family_of(layer):
-        steps, prefill = family.describe(layer, settings)
-        return [steps, deferral, prefill]
-    served_by = f"vLLM ({layer.get_attn_backend().get_name()})"
-    return [Part(type(layer).__name__, served_by, NO_KERNEL), deferral]
+    decision = getattr(layer, DECISION)
+    undeferred_reason = decision if isinstance(decision, str) else None
+    log_detail = "" if undeferred_reason else _log_detail(decision)
+    family = family_of(layer)
+    if family is None:
+        served_by = f"vLLM ({layer.get_attn_backend().get_name()})"
+        return [Part(type(layer).__name__, served_by, NO_KERNEL), deferral_part(undeferred_reason)]
+    reasons = fallback_reasons_of(layer, settings)._replace(log=undeferred_reason)
+    steps = {ALL_STEPS: layer.step_detail() if isinstance(layer, ServedLayer) else ""}
+    return recurrent_parts("vLLM", family, reasons, steps, log_detail)
 
 
-def _deferral(decision: LogPlan | str) -> Part:
-    if isinstance(decision, str):
-        return deferral_part(decision)
-    size = f"{decision.capacity} tokens for each of {decision.rows} requests"
-    return deferral_part(None, f"{size}, {decision.nbytes / 2**20:,.0f} MiB")
+def _log_detail(plan: LogPlan) -> str:
+    size = f"{plan.capacity} tokens for each of {plan.rows} requests"
+    return f"{size}, {plan.nbytes / 2**20:,.0f} MiB"

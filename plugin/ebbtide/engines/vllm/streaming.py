@@ -14,16 +14,16 @@ from weakref import WeakSet
 from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.selection import is_selected
 
-_out_of_step: WeakSet[api.Request] = WeakSet()
+_must_recompute: WeakSet[api.Request] = WeakSet()
 
 
-def end_answer(stock: Callable[..., bool], scheduler: api.Scheduler, request: api.Request) -> bool:
-    if request.resumable and _may_lose_its_place(scheduler, request):
-        _out_of_step.add(request)
+def wrap_stop(stock: Callable[..., bool], scheduler: api.Scheduler, request: api.Request) -> bool:
+    if request.resumable and _state_may_be_unusable(scheduler, request):
+        _must_recompute.add(request)
     return stock(scheduler, request)
 
 
-def _may_lose_its_place(scheduler: api.Scheduler, request: api.Request) -> bool:
+def _state_may_be_unusable(scheduler: api.Scheduler, request: api.Request) -> bool:
     """A step in flight, or a draft accepted after the stop, takes the state too far. And prefill
     can't read a state as a verify or ReplaySSM leaves it."""
     config = scheduler.vllm_config
@@ -36,12 +36,12 @@ def _may_lose_its_place(scheduler: api.Scheduler, request: api.Request) -> bool:
     )
 
 
-def take_input(
+def wrap_next_input(
     stock: Callable[..., bool], scheduler: api.Scheduler, request: api.Request, update: object
 ) -> bool:
     """The request has held its blocks until now, so that the cache can't evict them."""
-    if request in _out_of_step:
-        _out_of_step.remove(request)
+    if request in _must_recompute:
+        _must_recompute.remove(request)
         if request.num_computed_tokens:  # otherwise vLLM has preempted it already
             _preempt(scheduler, request)
     return stock(scheduler, request, update)

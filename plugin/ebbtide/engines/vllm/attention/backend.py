@@ -1,7 +1,7 @@
 """vLLM's FlashAttention backend with our kernels.
 
-The cache, its writes and the metadata stay. That includes FlashAttention-3's schedule, which must
-be made for every batch, since a CUDA graph that captured its kernel replays it for any.
+The cache, its writes and the metadata are vLLM's. That includes FlashAttention-3's schedule, which
+must be made for every batch, since a CUDA graph that captured its kernel replays it for any.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ebbtide import paged_attention
-from ebbtide.engines.common.rules import is_short_prefill
+from ebbtide.engines.common.attention import is_short_prefill
 from ebbtide.engines.vllm.api import (
     Attention,
     CommonAttentionMetadata,
@@ -37,7 +37,7 @@ def adopt(layer: Attention, batches: Batches) -> None:
 
 class EbbtideAttentionImpl(FlashAttentionImpl):
     batches: Batches
-    query_quant: QuantFP8 | None  # the layer's, if we took it over
+    query_quant: QuantFP8 | None  # the layer's quantiser, which we apply only to vLLM's batches
 
     def forward(
         self,

@@ -18,7 +18,7 @@ class Batches(Enum):
 
     @property
     def takes_unquantised_queries(self) -> bool:
-        """Where most batches are vLLM's, it goes on quantising them in its own graph."""
+        """If most batches are vLLM's, the quantiser stays in its compiled graph, where it fuses."""
         return self is not Batches.LONG_PREFILLS
 
 
@@ -26,7 +26,7 @@ Lengths = npt.NDArray[np.int64]  # of each sequence in a batch
 
 
 class Rule(NamedTuple):
-    """What our gain on long prefills must pay for. Costs are in query-key pairs of a query head."""
+    """When our gain on a batch's long prefills outweighs our costs, all in query-key pairs."""
 
     long_query: int  # a sequence with fewer new tokens may gain nothing from our prefill kernel
     fixed_cost: int  # our planning and staging launches

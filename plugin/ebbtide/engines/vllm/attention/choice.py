@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ebbtide.engines.common.rules import why_no_attention_heads, why_no_attention_on_this_gpu
+from ebbtide.engines.common.attention import gpu_limit, head_size_limit
+from ebbtide.engines.common.rules import NO_KERNEL
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.common.table import NO_KERNEL, Part
+from ebbtide.engines.common.table import Part
 from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.attention.batches import Batches
-from ebbtide.engines.vllm.selection import settings_of, why_off
+from ebbtide.engines.vllm.selection import fallback_reason, settings_of
 
 PART, SWITCH = "attention", "fp8_attention"
 CHOICE = "ebbtide_choice"  # the attribute of a layer that holds its `Batches`, or why it has none
 FLOAT8_CACHES = ("fp8", "fp8_e4m3")
 
 
-def build(
+def wrap_init(
     stock: Callable[..., None], layer: api.Attention, *args: object, **kwargs: object
 ) -> None:
     """After `Attention.__init__`, vLLM has picked its backend and nothing is traced yet."""
@@ -26,7 +27,9 @@ def build(
     if settings is None:
         return
     choice = (
-        why_off(settings, SWITCH) or _why_unfit(layer, config) or _choose(layer, config, settings)
+        fallback_reason(settings, SWITCH)
+        or _layer_limit(layer, config)
+        or _choose(layer, config, settings)
     )
     setattr(layer, CHOICE, choice)
     if isinstance(choice, Batches):
@@ -41,25 +44,25 @@ def changes_trace(layer: object) -> bool:
 
 
 def describe(layer: api.AttentionLayerBase, settings: Settings) -> Part:
-    """The layer's row of the start-up table. Other classes, such as MLA's, have no choice."""
-    choice: Batches | str = getattr(layer, CHOICE, why_off(settings, SWITCH) or NO_KERNEL)
+    """The layer's row of the start-up table. Other classes, such as MLA's, are never ours."""
+    choice: Batches | str = getattr(layer, CHOICE, fallback_reason(settings, SWITCH) or NO_KERNEL)
     if isinstance(choice, Batches):
         return Part(PART, "ebbtide", detail=choice.value, switch=SWITCH)
     return Part(PART, f"vLLM ({layer.get_attn_backend().get_name()})", choice, switch=SWITCH)
 
 
-def _why_unfit(layer: api.Attention, config: api.VllmConfig) -> str | None:
+def _layer_limit(layer: api.Attention, config: api.VllmConfig) -> str | None:
     if layer.kv_cache_dtype not in FLOAT8_CACHES:
         return "needs --kv-cache-dtype fp8"
     if layer.attn_type != "decoder":
         return "the layer isn't a decoder's self-attention"
-    if problem := why_no_attention_heads(layer.head_size, layer.head_size_v):
+    if problem := head_size_limit(layer.head_size, layer.head_size_v):
         return problem
     if config.attention_config.backend or config.attention_config.backend_per_kind:
         return "another attention backend was named"
     if config.model_config.is_mm_prefix_lm or config.model_config.rswa_window is not None:
         return "the model has an attention mask of its own"
-    return why_no_attention_on_this_gpu()
+    return gpu_limit()
 
 
 def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) -> Batches | str:

@@ -28,7 +28,7 @@ class Steps:
 
     @cached_property
     def logged_rows(self) -> StepRows:
-        """Without the columns of slots that are for drafts."""
+        """The rows with one slot each, since the log stands in for the slots of drafts."""
         slots = self.rows.slots
         return (
             self.rows._replace(slots=slots[:, 0])
@@ -41,11 +41,11 @@ class Steps:
 class Prefills:
     tokens: Tokens
     metadata: GDNAttentionMetadata  # of these rows as a batch of their own
-    decodes: int = 0  # rows before them, which the metadata's schedule for the conv still covers
+    decodes: int = 0  # earlier rows that the metadata's conv schedule still counts
 
     @property
     def are_scattered(self) -> bool:
-        """Among the steps, where otherwise they follow them."""
+        """Whether these tokens lie among the steps' tokens, and not all after them."""
         return isinstance(self.tokens, Tensor)
 
     @cached_property
@@ -61,15 +61,15 @@ class Prefills:
         )
 
     @cached_property
-    def scheduled(self) -> GDNAttentionMetadata:
-        """With a schedule of their own. It is slow to make, and only vLLM's conv reads it."""
+    def with_conv_schedule(self) -> GDNAttentionMetadata:
+        """The metadata with these rows' own schedule, which is slow to make, for vLLM's conv."""
         return _rescheduled(self.metadata, self.decodes) if self.decodes else self.metadata
 
 
 def split_batch(batch: GDNAttentionMetadata) -> tuple[Steps | None, Prefills | None]:
-    """No branch here reads device memory, and a batch without prefills launches nothing.
+    """Splits without a host sync, and with no launch for a batch without prefills.
 
-    Metadata is built anew for each step, and shared by the layers of a cache group.
+    The result is kept on the metadata, which a cache group's layers share for one step.
     """
     if not hasattr(batch, SPLIT):
         setattr(batch, SPLIT, _split(batch))
@@ -100,7 +100,7 @@ def _steps(batch: GDNAttentionMetadata, tokens: Tokens) -> Steps | None:
         slots, accepted = batch.spec_state_indices_tensor, batch.num_accepted_tokens
         return Steps(tokens, StepRows(count, slots, batch.spec_query_start_loc, accepted.int()))
     if batch.num_decodes:
-        # A graph pads tokens and rows separately.
+        # A CUDA graph pads tokens and rows to different counts, so the smaller one holds.
         slots = batch.non_spec_state_indices_tensor[tokens]
         return Steps(slice(len(slots)), StepRows(len(slots), slots))
     return None
@@ -157,7 +157,7 @@ def _without_first_rows(
 
 
 def _rescheduled(batch: GDNAttentionMetadata, first_row: int) -> GDNAttentionMetadata:
-    """The conv's schedule depends only on the rows' block counts."""
+    """Rebuilds the conv's schedule from each row's count of blocks, which is all that it uses."""
     ((block, schedule),) = batch.nums_dict.items()
     lengths = schedule["nums"][first_row:] * block
     starts = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))

@@ -1,13 +1,12 @@
 """Qwen's GDN layer, on our kernels."""
 
 import os
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ebbtide.engines.common.layers import GDN, RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.common.rules import why_not_fused
 from ebbtide.engines.common.table import REPLACES
 from ebbtide.engines.vllm.api import (
     _BA_PROJ_OVERLAP_MAX_TOKENS,
@@ -32,33 +31,37 @@ FP8 = torch.float8_e4m3fn
 class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     """Runs inside vLLM's packed core op, which is a graph split point and includes the norm."""
 
-    _next_warm_up = 1
+    _next_warm_up = 1  # the next count of tokens for which vLLM's norm has to be compiled
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._choose_kernels("gdn_prefill")
+        self._choose_kernels()
 
-    @cached_property
-    def heads(self) -> Heads:
+    def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
         counts = self.num_k_heads // self.tp_size, self.num_v_heads // self.tp_size
-        return Heads(*counts, self.head_k_dim, self.head_v_dim)
+        return RecurrentLayer(
+            family=GDN,
+            heads=Heads(*counts, self.head_k_dim, self.head_v_dim),
+            dtype=dtype,
+            pool_dtypes=self.get_state_dtype(),
+            conv_width=self.conv_kernel_size,
+            conv_activation=self.activation,
+            drafts=self.num_spec,
+        )
 
-    def describe_steps(self) -> str:
+    def step_detail(self) -> str:
         if "VLLM_GDN_DECODE_KERNEL" not in os.environ:
             return ""
         return REPLACES.format(f"VLLM_GDN_DECODE_KERNEL={envs.VLLM_GDN_DECODE_KERNEL}")
 
     def get_attn_backend(self) -> type[AttentionBackend]:
-        """The runner asks again once the cache is planned."""
+        """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
         return StepBackend if self.is_deferred else super().get_attn_backend()
-
-    def _why_unfit(self) -> str | None:
-        return why_not_fused(self.conv_kernel_size, self.activation, self.num_spec)
 
     def forward_cuda(
         self, hidden_states: Tensor, qkvz_input: QuantizedActivation | None = None
     ) -> Tensor:
-        if self.why_stock:
+        if self.fallback_reasons.step:
             return super().forward_cuda(hidden_states, qkvz_input)
         qkvz, ba = self._project(hidden_states, qkvz_input)
 
@@ -80,7 +83,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         return self.out_proj(quantised)[0]
 
     def _project(self, hidden: Tensor, quantised: QuantizedActivation | None) -> list[Tensor]:
-        """qkvz and ba, side by side in the cases where vLLM overlaps them."""
+        """Projects qkvz and ba, on two streams in the cases where vLLM does so."""
 
         def project_qkvz() -> Tensor:
             return self.in_proj_qkvz(hidden if quantised is None else quantised)[0]
@@ -103,7 +106,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
     def _forward_core_fused_norm_packed(
         self, mixed_qkvz: Tensor, ba: Tensor, core_attn_out: Tensor
     ) -> None:
-        if self.why_stock:
+        if self.fallback_reasons.step:
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
         else:
             self._serve((mixed_qkvz, ba), core_attn_out)
@@ -112,7 +115,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         qkvz, ba = inputs
         if ba.shape[1] == 2 * self.heads.value_heads:
             return Packed(qkvz, ba, interleaved=self.gqa_interleaved_layout)
-        b, a = self.split_ba(ba)  # it has every rank's heads
+        b, a = self.split_ba(ba)  # this projection is replicated, and has every rank's heads
         return Packed(qkvz, a, b)
 
     def _weights(self, out: Tensor) -> Weights:
@@ -143,7 +146,7 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
             qkv, z = qkvz.tensor_split((-out.shape[1] * self.head_v_dim,), 1)
             b, a = self.split_ba(ba)
         core = qkvz.new_empty(out.shape) if out.dtype == FP8 else out
-        with self._as_the_batch(rows and rows.scheduled):  # without any, it compiles its kernels
+        with self._with_metadata(rows and rows.with_conv_schedule):  # None makes vLLM warm up
             self._forward_core(qkv, b, a, core)
         if rows is None:  # a profile run, in which nothing has written `core`
             core.zero_()

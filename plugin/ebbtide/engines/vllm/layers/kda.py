@@ -1,11 +1,10 @@
 """Kimi-Linear's KDA layer, on our kernels."""
 
-from functools import cached_property
-
+import torch
 from torch import Tensor
 
+from ebbtide.engines.common.layers import KDA, RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.common.rules import why_not_fused
 from ebbtide.engines.vllm.api import KimiGatedDeltaNetAttention, eager_break_during_capture
 from ebbtide.engines.vllm.layers.delta import DeltaLayer, Projections
 from ebbtide.engines.vllm.layers.delta_batch import Prefills
@@ -15,25 +14,26 @@ from ebbtide.ops.delta_batch import Packed, Weights
 class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
     """Replaces what lies between vLLM's projections, which is a break in its piecewise graphs."""
 
-    has_channel_gate = True
-
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._choose_kernels("kda_prefill")
+        self._choose_kernels()
 
-    @cached_property
-    def heads(self) -> Heads:
-        return Heads(self.local_num_heads, self.local_num_heads, self.head_dim, self.head_dim)
-
-    def _why_unfit(self) -> str | None:
-        # Its conv has SiLU whatever the model's activation is.
-        return why_not_fused(self.conv_size, "silu", self.num_spec)
+    def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
+        return RecurrentLayer(
+            family=KDA,
+            heads=Heads(self.local_num_heads, self.local_num_heads, self.head_dim, self.head_dim),
+            dtype=dtype,
+            pool_dtypes=self.get_state_dtype(),
+            conv_width=self.conv_size,
+            conv_activation="silu",  # whatever the model's activation is
+            drafts=self.num_spec,
+        )
 
     @eager_break_during_capture
     def _forward(
         self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
     ) -> None:
-        if self.why_stock:
+        if self.fallback_reasons.step:
             super()._forward(mixed_qkv, g1, g2, beta, core_attn_out)
         else:
             self._serve((mixed_qkv, g1[0], beta[0], g2), core_attn_out[0])
@@ -60,5 +60,5 @@ class EbbtideKimiDeltaAttention(KimiGatedDeltaNetAttention, DeltaLayer):
 
     def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills | None) -> None:
         qkv, g, beta, z = inputs
-        with self._as_the_batch(rows and rows.scheduled):
+        with self._with_metadata(rows and rows.with_conv_schedule):
             super()._forward(qkv, g[None], z, beta[None], out[None])

@@ -1,7 +1,6 @@
 """The Mamba-2 layer, with decode and verify on our kernels and prefill on vLLM's."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -9,25 +8,23 @@ import torch
 from torch import Tensor
 
 from ebbtide import deferred_mamba_step, selective_state_update
+from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.common.rules import why_no_mamba_log, why_not_fused
-from ebbtide.engines.common.self_check import why_not_on
+from ebbtide.engines.common.rules import FallbackReasons, all_with_engine
 from ebbtide.engines.common.table import REPLACES
-from ebbtide.engines.vllm import logger, versions
+from ebbtide.engines.vllm import api, versions
 from ebbtide.engines.vllm.api import (
     NULL_BLOCK_ID,
     AttentionBackend,
     Mamba2AttentionMetadata,
     MambaMixer2,
     causal_conv1d_update,
-    current_platform,
     get_current_vllm_config,
     is_conv_state_dim_first,
 )
 from ebbtide.engines.vllm.layers.mamba_batch import Steps, split_batch
 from ebbtide.engines.vllm.layers.mamba_metadata import DeferredBackend
-from ebbtide.engines.vllm.layers.served import LayerLog, Rounding, ServedLayer
-from ebbtide.ops.delta import FLOAT_TYPES
+from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, LayerLog, Rounding, ServedLayer
 from ebbtide.ops.mamba import STATE_SIZES
 
 DEFAULT_PHILOX_ROUNDS = 10
@@ -39,30 +36,46 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self.why_stock = self._why_stock()
-        if not self.why_stock:
-            self.why_not_deferred = self._why_not_deferred()
+        self._choose_kernels()
         # For one token, vLLM's update is about as fast as ours, and faster at small batches.
         drafts = versions.verified_drafts(get_current_vllm_config())
         self._needs_deferral = not (drafts or self.mamba_config.enable_stochastic_rounding)
 
-    @cached_property
-    def heads(self) -> Heads:
+    def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
         groups = self.n_groups // self.tp_size
-        return Heads(groups, self.tped_dt_size, self.ssm_state_size, self.head_dim)
+        return RecurrentLayer(
+            family=MAMBA,
+            heads=Heads(groups, self.tped_dt_size, self.ssm_state_size, self.head_dim),
+            dtype=dtype,
+            pool_dtypes=self.get_state_dtype(),
+            conv_width=self.conv_kernel_size,
+            conv_activation=self.activation,
+            drafts=self.num_spec,
+        )
+
+    def _engine_fallback_reasons(self, config: "api.VllmConfig") -> FallbackReasons:
+        if self.use_replayssm:
+            return FallbackReasons(step=REPLAYSSM_LAYOUT)
+        if self.ssm_state_size not in STATE_SIZES:  # in vLLM, we serve only sizes that have a log
+            return FallbackReasons(f"ebbtide has no kernel for state size {self.ssm_state_size}")
+        # A page holds the conv history and then the state.
+        history_bytes = math.prod(self.get_state_shape()[0]) * self.get_state_dtype()[0].itemsize
+        if history_bytes % STATE_ALIGNMENT:
+            return FallbackReasons(f"its state isn't aligned to {STATE_ALIGNMENT} bytes")
+        return FallbackReasons()
 
     def stepped_rows(self, batch: object, rows: int) -> npt.NDArray[np.bool_]:
         assert isinstance(batch, Mamba2AttentionMetadata)
         return np.arange(rows) < batch.num_decodes
 
-    def follow_decision(self, why_undeferred: str | None) -> None:
-        super().follow_decision(why_undeferred)
-        if why_undeferred and self._needs_deferral and not self.why_stock:
-            self.why_stock = (
-                f"only deferred writes would be faster, and they are off: {why_undeferred}"
+    def follow_decision(self, undeferred_reason: str | None) -> None:
+        super().follow_decision(undeferred_reason)
+        if undeferred_reason and self._needs_deferral and not self.fallback_reasons.step:
+            self.fallback_reasons = all_with_engine(
+                f"only deferred writes would be faster, and they are off: {undeferred_reason}"
             )
 
-    def describe_steps(self) -> str:
+    def step_detail(self) -> str:
         notes = ["stochastic rounding"] if self.mamba_config.enable_stochastic_rounding else []
         if (backend := self.mamba_config.backend.name.lower()) == "flashinfer":
             notes.append(REPLACES.format(f"--mamba-backend {backend}"))
@@ -78,31 +91,14 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
             "philox_rounds": options.stochastic_rounding_philox_rounds or DEFAULT_PHILOX_ROUNDS,
         }
 
-    def _why_stock(self) -> str | None:
-        if self.use_replayssm:
-            return "--use-replayssm has its own state layout"
-        if self.ssm_state_size not in STATE_SIZES:
-            return f"ebbtide has no kernel for state size {self.ssm_state_size}"
-        dtypes = self.get_state_dtype()
-        if any(dtype not in FLOAT_TYPES for dtype in dtypes):
-            return f"the state's types are {dtypes}"
-        # A page holds the conv history and then the state.
-        if math.prod(self.get_state_shape()[0]) * dtypes[0].itemsize % STATE_ALIGNMENT:
-            return f"its state isn't aligned to {STATE_ALIGNMENT} bytes"
-        return why_not_on(torch.device(current_platform.device_type), "mamba", logger)
-
-    def _why_not_deferred(self) -> str | None:
-        unfused = why_not_fused(self.conv_kernel_size, self.activation, self.num_spec)
-        return unfused or why_no_mamba_log(self.head_dim, self.ssm_state_size)
-
     def get_attn_backend(self) -> type[AttentionBackend]:
-        """The runner asks again once the cache is planned."""
+        """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
         return DeferredBackend if self.is_deferred else super().get_attn_backend()
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         batch = self._batch()
         if (
-            self.why_stock
+            self.fallback_reasons.step
             or not isinstance(batch, Mamba2AttentionMetadata)
             or not batch.num_decodes
         ):
@@ -117,7 +113,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         else:
             self._step(projected, out, steps)
         if prefills:
-            with self._as_the_batch(prefills):
+            with self._with_metadata(prefills):
                 super().conv_ssm_forward(projected_states[steps.tokens :], output[steps.tokens :])
 
     def _deferred_step(self, projected: Tensor, out: Tensor, rows: Steps, own: LayerLog) -> None:
@@ -143,7 +139,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         )
 
     def _step(self, projected: Tensor, out: Tensor, rows: Steps) -> None:
-        """Keeps vLLM's contract, which is a state for each token of a verify row."""
+        """The step without a log. Like vLLM's, it writes a state after each token of a verify."""
         _, channels, dt = self.heads.mamba(projected)
         columns, dim = rows.slots.shape[1], self.head_dim
         channels = causal_conv1d_update(

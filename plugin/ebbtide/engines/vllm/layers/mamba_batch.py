@@ -19,9 +19,9 @@ class Steps(NamedTuple):
 
 
 def split_batch(batch: Mamba2AttentionMetadata) -> tuple[Steps, Mamba2AttentionMetadata | None]:
-    """For a batch with steps. The second part describes the other tokens as a batch of their own.
+    """Gives the steps of a batch that has some, and metadata for its prefills alone.
 
-    Metadata is built anew for each step, and shared by the layers of a cache group.
+    The result is kept on the metadata, which a cache group's layers share for one step.
     """
     if not hasattr(batch, SPLIT):
         prefills = None

@@ -13,7 +13,7 @@ class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.num_speculative_blocks = 0
-        # At the width of the runner's own slots, CUDA graphs read those and nothing is copied.
+        # With one column, as the runner's slots have, vLLM lets CUDA graphs read those in place.
         staged = self.state_indices_tensor_d
         self.state_indices_tensor_d = staged.new_empty(len(staged), 1)
         # Cache groups differ only in their slots, so one build serves all, as it does for GDN.

@@ -1,9 +1,8 @@
-"""What our layers share, and what the runner's side of deferred writes asks of them."""
+"""The base of our layers: their choice of kernels, and what the log's upkeep asks of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -11,15 +10,21 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from ebbtide.engines.common.layers import RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.vllm import api
+from ebbtide.engines.common.rules import FallbackReasons, fallback_reasons
+from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.vllm import api, logger
+from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.ops.log import StateLog
+
+REPLAYSSM_LAYOUT = "--use-replayssm has its own state layout"
 
 
 class LayerLog(NamedTuple):
     log: StateLog
     layer: int
-    rows: Tensor  # of the batch's steps, in order
+    rows: Tensor  # the log row of each request that takes a step, in the batch's order
     arrivals: Tensor  # the Mamba-2 step's workspace
 
 
@@ -35,28 +40,44 @@ class ServedLayer(ABC):
     prefix: str
     kv_cache: tuple[Tensor, ...]
 
-    has_channel_gate = False
+    description: RecurrentLayer
+    heads: Heads  # the description's
+    fallback_reasons: FallbackReasons
     changes_trace = False  # whether torch.compile sees other code than in vLLM's layer
-    why_stock: str | None  # why vLLM's kernels run it after all
-    why_stock_prefill: str | None = None  # the same for its prefill, in a family that has ours
-    why_not_deferred: str | None = None
     is_deferred = False
     log: LayerLog | None = None  # set where state writes are deferred
 
-    @cached_property
     @abstractmethod
-    def heads(self) -> Heads: ...
+    def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
+        """`dtype` is the model's."""
+
+    @abstractmethod
+    def _engine_fallback_reasons(self, config: "api.VllmConfig") -> FallbackReasons:
+        """The options of vLLM's that rule a part out, whatever our kernels could do."""
+
+    def _choose_kernels(self) -> None:
+        """A subclass calls this once vLLM's `__init__` has run."""
+        config = api.get_current_vllm_config()
+        self.description = self._describe(config.model_config.dtype)
+        self.heads = self.description.heads
+        self.fallback_reasons = fallback_reasons(
+            self.description,
+            settings_of(config) or Settings(),
+            self._engine_fallback_reasons(config),
+            torch.device(api.current_platform.device_type),
+            logger,
+        )
 
     @abstractmethod
     def stepped_rows(self, batch: object, rows: int) -> npt.NDArray[np.bool_]:
         """Which of the first `rows` rows of this metadata take a step."""
 
-    def follow_decision(self, why_undeferred: str | None) -> None:
+    def follow_decision(self, undeferred_reason: str | None) -> None:
         """Called once the engine core has decided whether state writes are deferred."""
-        self.is_deferred = not why_undeferred
+        self.is_deferred = not undeferred_reason
 
-    def describe_steps(self) -> str:
-        """For the start-up table."""
+    def step_detail(self) -> str:
+        """What the start-up table adds to the row for this layer's steps."""
         return ""
 
     def rounding(self) -> Rounding:
@@ -68,7 +89,7 @@ class ServedLayer(ABC):
             layers=layers,
             rows=rows,
             capacity=capacity,
-            channel_decay=self.has_channel_gate,
+            channel_decay=self.description.family.has_channel_gate,
             device=device,
         )
 
@@ -78,8 +99,8 @@ class ServedLayer(ABC):
         return by_layer.get(self.prefix) if isinstance(by_layer, dict) else None
 
     @contextmanager
-    def _as_the_batch(self, metadata: object) -> Iterator[None]:
-        """Shows vLLM's own code only a part of the batch."""
+    def _with_metadata(self, metadata: object) -> Iterator[None]:
+        """Swaps the layer's metadata, so that vLLM's own code runs only a part of the batch."""
         context = api.get_forward_context()
         whole_batch, context.attn_metadata = context.attn_metadata, {self.prefix: metadata}
         try:

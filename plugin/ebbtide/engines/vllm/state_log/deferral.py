@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ebbtide.engines.common import table
-from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.common.rules import first_reason
 from ebbtide.engines.vllm import api, startup, versions
-from ebbtide.engines.vllm.layers.families import family_of, recurrent_layers
+from ebbtide.engines.vllm.layers.families import fallback_reasons_of, recurrent_layers
 from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.engines.vllm.state_log.plan import Cache, LogPlan, plan_log
@@ -31,14 +31,14 @@ class _Planning:
     decision: LogPlan | str = ""
 
 
-_under_way: ContextVar[_Planning] = ContextVar("planning")
+_current_planning: ContextVar[_Planning] = ContextVar("planning")
 
 
 @contextmanager
 def planning(engine: api.EngineCore) -> Iterator[None]:
     """Surrounds the engine core's cache set-up."""
     current = _Planning(engine.model_executor)
-    token = _under_way.set(current)
+    token = _current_planning.set(current)
     try:
         yield
     except ValueError as error:
@@ -49,10 +49,10 @@ def planning(engine: api.EngineCore) -> Iterator[None]:
             )
         raise
     finally:
-        _under_way.reset(token)
+        _current_planning.reset(token)
 
 
-def plan_cache(
+def wrap_plan_cache(
     stock: Callable[..., object],
     config: api.VllmConfig,
     layers: list[dict[str, api.KVCacheLayerConfig]],
@@ -63,8 +63,8 @@ def plan_cache(
     settings = settings_of(config)
     if settings is None:
         return stock(config, layers, memory, groups)
-    current = _under_way.get()
-    reports = current.executor.collective_rpc(entry_bytes_or_why_not)
+    current = _current_planning.get()
+    reports = current.executor.collective_rpc(entry_bytes_or_reason)
     current.decision, memory, groups = decide(config, layers, memory, groups, reports)
     plan = stock(config, layers, memory, groups)
     tables = current.executor.collective_rpc(startup.finish, args=(current.decision,))
@@ -80,33 +80,34 @@ def decide(
     reports: list[int | str],
 ) -> tuple[LogPlan | str, list[int], list[api.KVCacheGroup]]:
     """The log or why there is none, and the memory and groups that are then left to plan with."""
-    if why_not := next((report for report in reports if isinstance(report, str)), None):
-        return why_not, memory, groups
+    if reason := next((report for report in reports if isinstance(report, str)), None):
+        return reason, memory, groups
     recurrent = list(filter(api.is_mamba_group, groups))
     if not recurrent:
         return "this instance keeps no recurrent state", memory, groups
     if any(layers[0][name].is_draft for group in recurrent for name in group.layer_names):
         return "the draft model has recurrent layers", memory, groups
-    lean = [_without_draft_blocks(x) if api.is_mamba_group(x) else x for x in groups]
+    without_drafts = [_without_draft_blocks(x) if api.is_mamba_group(x) else x for x in groups]
 
-    block_bytes = api._pool_bytes_per_block(config, lean)
+    block_bytes = api._pool_bytes_per_block(config, without_drafts)
     fitting, fixed = min(memory) // block_bytes, config.cache_config.num_gpu_blocks_override
     blocks = fixed or fitting
-    unsure = min(GRAPH_BYTES // block_bytes, int(blocks * GRAPH_SHARE))
+    graph_blocks = min(GRAPH_BYTES // block_bytes, int(blocks * GRAPH_SHARE))
     has_attention = any(issubclass(x.manager_cls, api.FullAttentionManager) for x in groups)
     cache = Cache(
         blocks=blocks,
         block_bytes=block_bytes,
-        unsure_blocks=unsure if config.cache_config.enable_extensible_kv_cache else 0,
+        graph_blocks=graph_blocks if config.cache_config.enable_extensible_kv_cache else 0,
         fewest_request_blocks=len(recurrent) + has_attention,
-        longest_request_blocks=1 + sum(g.max_allocated_blocks_per_request(config) for g in lean),
+        longest_request_blocks=1
+        + sum(g.max_allocated_blocks_per_request(config) for g in without_drafts),
         max_num_seqs=config.scheduler_config.max_num_seqs,
         unclaimed_blocks=fitting - fixed if fixed else None,
     )
     log = plan_log(cache, max(map(int, reports)), versions.verified_drafts(config))
     if log is None:
         return "no memory is left for the log; lower max_num_seqs or max_model_len", memory, groups
-    return log, [available - log.nbytes for available in memory], lean
+    return log, [available - log.nbytes for available in memory], without_drafts
 
 
 def _without_draft_blocks(group: api.KVCacheGroup) -> api.KVCacheGroup:
@@ -114,35 +115,25 @@ def _without_draft_blocks(group: api.KVCacheGroup) -> api.KVCacheGroup:
     return replace(group, manager_config=policy)
 
 
-def entry_bytes_or_why_not(worker: api.Worker) -> int | str:
-    """Runs in each worker, once its model is built."""
+def entry_bytes_or_reason(worker: api.Worker) -> int | str:
+    """The bytes that one token takes in this worker's log, or why the worker can't defer."""
     config, settings = worker.vllm_config, settings_of(worker.vllm_config)
     assert settings
     layers = list(recurrent_layers(config).values())
-    why_not = (
-        settings.why_off("deferred_state")
-        or _why_not_served(layers, settings)
-        or _why_not_configured(config)
-        or _why_not_these_layers(layers)
-        or _why_not_this_runner(worker.model_runner.model_state)
+    reason = (
+        settings.fallback_reason("deferred_state")
+        or first_reason(fallback_reasons_of(layer, settings).step for layer in layers)
+        or _config_fallback_reason(config)
+        or _layers_fallback_reason(layers)
+        or _runner_fallback_reason(worker.model_runner.model_state)
     )
-    if why_not:
-        return why_not
+    if reason:
+        return reason
     assert isinstance(layers[0], ServedLayer)
     return layers[0].allocate_log(len(layers), 1, 1, torch.device("meta")).nbytes
 
 
-def _why_not_served(layers: list[api.MambaBase], settings: Settings) -> str | None:
-    for layer in layers:
-        family = family_of(layer)
-        if family is None:
-            return f"{type(layer).__name__} runs on vLLM's kernels"
-        if reason := family.why_stock(layer, settings):
-            return reason
-    return None
-
-
-def _why_not_configured(config: api.VllmConfig) -> str | None:
+def _config_fallback_reason(config: api.VllmConfig) -> str | None:
     parallel = config.parallel_config
     refused = {
         "pipeline stages learn too late what was accepted": parallel.pipeline_parallel_size > 1,
@@ -157,20 +148,21 @@ def _why_not_configured(config: api.VllmConfig) -> str | None:
     return next((reason for reason, applies in refused.items() if applies), None)
 
 
-def _why_not_these_layers(layers: list[api.MambaBase]) -> str | None:
+def _layers_fallback_reason(layers: list[api.MambaBase]) -> str | None:
     ours = [layer for layer in layers if isinstance(layer, ServedLayer)]
     if not ours:
         return "the model has no recurrent layer"
     if len({(type(x), x.heads, x.get_state_dtype()) for x in ours}) > 1:
         return "the recurrent layers differ in shape"
-    return next(filter(None, (layer.why_not_deferred for layer in ours)), None)
+    return first_reason(layer.fallback_reasons.log for layer in ours)
 
 
-def _why_not_this_runner(state: object) -> str | None:
+def _runner_fallback_reason(state: object) -> str | None:
     kind = type(state)
     if kind is api.MambaHybridModelState:
         return None
-    # Kimi's adds only specialized decode. The name comes first, to spare other models its import.
+    # Kimi's subclass adds only specialized decode. Testing the name first spares other models its
+    # import.
     if (
         kind.__name__ == "KimiK3ModelState"
         and isinstance(state, api.KimiK3ModelState)

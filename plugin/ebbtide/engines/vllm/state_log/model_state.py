@@ -1,5 +1,8 @@
-"""The runner's side of deferred writes: it commits each step, and writes a state out wherever vLLM
-is about to use a page as the state at some token. docs/deferred.md lists the invariants."""
+"""The runner's side of deferred writes.
+
+It commits each step to the log, and writes a state out whenever vLLM is about to read a page as the
+exact state. docs/design/deferred-writes.md lists the invariants.
+"""
 
 from collections.abc import Sequence
 
@@ -29,9 +32,12 @@ SKIP = -1
 Mask = npt.NDArray[np.bool_]
 
 
-class _RecurrentStateIsOurs:
-    """With this as its ReplaySSM context, vLLM moves a checkpoint to a new block as it is, and at a
-    block boundary copies only the conv state."""
+class _ConvOnlyCopies:
+    """Stands in for vLLM's ReplaySSM context, to make vLLM leave recurrent states to us.
+
+    vLLM then moves a checkpoint to a new block unchanged, and copies only the conv history at a
+    block boundary.
+    """
 
     def reset_new_slots(self, **_: object) -> None:
         """The log follows the request, whichever block it is in."""
@@ -43,7 +49,7 @@ class DeferringModelState(MambaHybridModelState):
 
     @classmethod
     def adopt(cls, state: object, plan: LogPlan) -> None:
-        """The runner has made its state, and shared it, before the plan is known."""
+        """Changes the class in place, since the runner shares the object before any plan exists."""
         own = type(state)  # a model's subclass keeps its methods, behind ours
         state.__class__ = cls if issubclass(cls, own) else type(cls.__name__, (cls, own), {})
         assert isinstance(state, cls)
@@ -54,7 +60,7 @@ class DeferringModelState(MambaHybridModelState):
     ) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
         if self.prefix_caching:
-            self._mamba_ctx.replayssm = _RecurrentStateIsOurs()
+            self._mamba_ctx.replayssm = _ConvOnlyCopies()
         layers = recurrent_layers(self.vllm_config)
         groups = {i: g for i, g in enumerate(kv_cache_config.kv_cache_groups) if is_mamba_group(g)}
         group_of = {
@@ -101,7 +107,10 @@ class DeferringModelState(MambaHybridModelState):
         *args: object,
         **kwargs: object,
     ) -> None:
-        """Dummy batches don't come here. Only prompts and boundaries need vLLM's copies."""
+        """Skips vLLM's state copies unless a row is a prompt, or is near a block boundary.
+
+        vLLM doesn't call this for a dummy batch.
+        """
         self._batch, self._batch_tables, self._has_batch = input_batch, block_tables, True
         self._vllm_copies = self.prefix_caching and bool(
             (self._may_meet_a_boundary() | input_batch.is_prefilling_np).any()
@@ -149,8 +158,10 @@ class DeferringModelState(MambaHybridModelState):
             self._flush(self._batch.is_prefilling_np)
 
     def _may_meet_a_boundary(self) -> Mask:
-        """Which requests can end a block in this step, or have another live block than in their
-        last. The host's counts include the drafts of steps in flight, which may yet be rejected."""
+        """Which requests may end a block in this step, or have moved to a new one since the last.
+
+        The host's token counts include the drafts of steps in flight, which may yet be rejected.
+        """
         batch, config, block = self._batch, self.vllm_config, self._mamba_ctx.block_size
         drafts, computed = self._drafts, batch.num_computed_tokens_np
         earliest = computed - drafts * config.max_concurrent_batches - 1
@@ -176,7 +187,8 @@ class DeferringModelState(MambaHybridModelState):
             null_slot=NULL_BLOCK_ID,
             **rounding,
         )
-        # The live block ends only at the step's last token.
+        # Where the block that ended is the live one, its page must be exact too, so the log is
+        # flushed. That happens only at the step's last token.
         self._write_back(rows.masked_fill(ended[0] != slots[0], SKIP), states, slots)
 
     def _flush(self, which: Mask) -> None:
@@ -200,11 +212,11 @@ class DeferringModelState(MambaHybridModelState):
         )
 
     def _pools(self) -> list[Tensor]:
-        """vLLM rebinds them as it sizes its cache."""
+        """Looked up each time, since vLLM replaces a layer's pools while it sizes its cache."""
         return [layer.kv_cache[1] for layer in self._layers]
 
     def _live_slots(self) -> Tensor:
-        """`[layers, requests]`, for the current batch."""
+        """The slot of each request's state in the current batch, as `[layers, requests]`."""
         count = len(self._batch_rows)
         if self.prefix_caching:
             aligned = self._mamba_ctx.compute_aligned_state_indices(self._batch.seq_lens, count)

@@ -16,8 +16,8 @@ class Cache:
 
     blocks: int
     block_bytes: int
-    unsure_blocks: int  # of those, how many may yet go to CUDA graphs
-    fewest_request_blocks: int  # that every running request has to itself
+    graph_blocks: int  # how many of the blocks vLLM may still give up to CUDA graphs
+    fewest_request_blocks: int  # the least that a running request holds alone
     longest_request_blocks: int  # at max_model_len, with the null block
     max_num_seqs: int
     unclaimed_blocks: int | None  # if the number of blocks is fixed, how many more would fit
@@ -44,12 +44,13 @@ def plan_log(cache: Cache, entry_bytes: int, drafts: int) -> LogPlan | None:
 def _spare_blocks(cache: Cache, drafts: int) -> int:
     if cache.unclaimed_blocks is not None:
         return cache.unclaimed_blocks
-    sure_blocks = cache.blocks - cache.unsure_blocks
-    spare = sure_blocks // 2 if drafts else int(sure_blocks * DECODE_SHARE)
+    kept_blocks = cache.blocks - cache.graph_blocks
+    spare = kept_blocks // 2 if drafts else int(kept_blocks * DECODE_SHARE)
 
-    # vLLM checks these two at start-up. One that fails even without the log is no limit on it.
+    # vLLM refuses to start without a block for each request, or room for the longest one. The log
+    # leaves room for each of these, unless the cache is too small for it anyway.
     if cache.max_num_seqs <= cache.blocks:
         spare = min(spare, cache.blocks - cache.max_num_seqs)
     if cache.longest_request_blocks <= cache.blocks:
-        spare = min(spare, sure_blocks - cache.longest_request_blocks)
+        spare = min(spare, kept_blocks - cache.longest_request_blocks)
     return spare

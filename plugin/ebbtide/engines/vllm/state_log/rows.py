@@ -19,7 +19,7 @@ class LogRows:
             self._free.append(row)
 
     def add(self, request: str, slot: int) -> bool:
-        """Whether the request continues, with the row and the entries that it had.
+        """Gives the request a row, and returns whether it keeps the row and entries that it had.
 
         vLLM removes every request just before it adds it. Only with streaming input is it still
         there to be removed; a finished or preempted one has gone earlier.

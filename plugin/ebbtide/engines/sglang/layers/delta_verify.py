@@ -1,16 +1,15 @@
 """SGLang's verify kernels for GDN and KDA, on `recurrent_delta_rule`, for when there is no log.
 
-They subclass the Triton ones, since SGLang stores GDN's steps as tuples only for that class. A tree
-of drafts never reaches GDN's, and KDA's passes it on.
+They subclass the Triton ones, since only for that class does SGLang keep each GDN token's update in
+place of a snapshot. SGLang has another kernel for GDN's trees of drafts, but none for KDA's.
 """
 
 from typing import Any
 
-from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
-from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKernel
 from torch import Tensor
 
-from ebbtide.engines.sglang.verify_log import NULL_SLOT
+from ebbtide.engines.sglang.api import TritonGDNKernel, TritonKDAKernel
+from ebbtide.engines.sglang.state_log.cache import NULL_SLOT
 from ebbtide.ops.delta import recurrent_delta_rule
 
 
@@ -30,7 +29,7 @@ def gates(
 
 
 def _verify(call: dict[str, Any], has_channel_gate: bool) -> Tensor:
-    """Every request has as many tokens, and one that only pads has no slot."""
+    """All requests have the same number of tokens. One that pads the batch has no slot."""
     q, k, v = (call[name][0] for name in "qkv")
     requests = len(q) // call["cache_steps"]
     channels = q.shape[-1] if has_channel_gate else None

@@ -1,48 +1,57 @@
 """SGLang's GDN and KDA backends, with our decode, verify and prefill."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import msgspec
 import torch
-from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
-from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
-from sglang.srt.layers.attention.linear.utils import LinearAttnKernelBackend
 from torch import Tensor
 
-from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.sglang.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel, gates
-from ebbtide.engines.sglang.verify_log import NULL_SLOT, LoggedCache
+from ebbtide.engines.common.layers import GDN, KDA, Family
+from ebbtide.engines.common.rules import FallbackReasons
+from ebbtide.engines.sglang import api
+from ebbtide.engines.sglang.api import get_attn_backend
+from ebbtide.engines.sglang.layers.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel, gates
+from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, class_name, heads_of
+from ebbtide.engines.sglang.state_log.cache import NULL_SLOT, LoggedCache
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 
 
-class Choice(NamedTuple):
-    label: str
-    why_stock: str | None  # for decode, and with it all else
-    why_stock_verify: str | None
-    why_stock_prefill: str | None
-    why_no_log: str | None = None
+def adopt(layer: torch.nn.Module) -> None:
+    """Makes the layer's decode and verify one launch between its projections."""
+    layer.forward = partial(_forward, layer, DELTA_LAYERS[class_name(layer)])
 
 
-def heads_of(core: Any) -> Heads:
-    """Of a RadixLinearAttention."""
-    return Heads(core.num_k_heads, core.num_v_heads, core.head_k_dim, core.head_v_dim)
+def _forward(
+    layer: Any, layer_class: LayerClass, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    position = layer_class.batch_position
+    batch = kwargs["forward_batch"] if "forward_batch" in kwargs else args[position]
+    backend = getattr(get_attn_backend(), "linear_attn_backend", None)
+    if not isinstance(backend, DeltaBackend) or not backend.takes_step(batch):
+        return type(layer).forward(layer, hidden_states, *args, **kwargs)
+    inputs = layer_class.project(layer, hidden_states)
+    out = backend.step(layer.attn, batch, inputs, getattr(layer, layer_class.norm))
+    return getattr(layer, layer_class.out_proj)(out)[0]
 
 
 class DeltaBackend:
-    """Goes before SGLang's backend among a class's bases."""
+    """A mixin, which goes before SGLang's backend among a class's bases."""
 
-    verify_kernel: Callable[[], Any]
-    has_channel_gate: bool  # such a family's conv histories have their channels last
+    family: Family
+    verify_kernel: Callable[[], object]
     # From SGLang's backend.
-    forward_metadata: Any
-    state_pool: Any
-    state_layer: Callable[[int], Any]
-    state_layer_cache: Callable[[int], Any]
+    forward_metadata: api.ForwardMetadata
+    state_pool: api.MambaPool
+    state_layer: Callable[..., api.KVLayer]
+    state_layer_cache: Callable[..., api.MambaPool.State]
     _track_mamba_state_decode: Callable[..., None]
 
-    def __init__(self, runner: Any, choice: Choice) -> None:
-        self.ebbtide_choice = choice
+    def __init__(self, runner: api.ModelRunner, reasons: FallbackReasons) -> None:
+        self._serves_verify, self._serves_prefill = not reasons.verify, not reasons.prefill
         self._prompts: dict[str, Any] | None = None  # the op's routing, in a batch that it takes
         self._stock().__init__(runner)
 
@@ -50,35 +59,38 @@ class DeltaBackend:
         """SGLang's backend, which a type checker can't see from here."""
         return super()
 
-    def _create_kernel_dispatcher(self, backends: Any) -> Any:
-        """A kernel that we replace becomes Triton's, since the others are compiled ahead."""
-        choice, triton = self.ebbtide_choice, LinearAttnKernelBackend.TRITON
-        if not choice.why_stock_verify:  # SGLang's verify kernel may be its decode kernel
+    def _create_kernel_dispatcher(self, backends: Any) -> object:
+        """Asks for Triton wherever we replace a kernel, since SGLang compiles any other here."""
+        triton = api.LinearAttnKernelBackend.TRITON
+        if self._serves_verify:  # SGLang's verify kernel may be its decode kernel
             backends = msgspec.structs.replace(backends, decode=triton, verify=triton)
-        if not choice.why_stock_prefill and backends.verify.is_triton():
+        if self._serves_prefill and backends.verify.is_triton():
             backends = msgspec.structs.replace(backends, prefill=triton)
         dispatcher = self._stock()._create_kernel_dispatcher(backends)
-        if not choice.why_stock_verify:
+        if self._serves_verify:
             dispatcher.verify_kernel = self.verify_kernel()
         return dispatcher
 
     def supports_prefill_graph_extend(self) -> bool:
-        """A graph pads the batch with sequences, which would hide how few heads it has."""
-        return (
-            bool(self.ebbtide_choice.why_stock_prefill)
-            and self._stock().supports_prefill_graph_extend()
-        )
+        """A graph's padding sequences would keep our prefill from cutting a prompt into pieces."""
+        return not self._serves_prefill and self._stock().supports_prefill_graph_extend()
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: api.ForwardBatch) -> None:
         self._stock().init_forward_metadata(forward_batch)
         self._prompts = None
         if self._takes_prompts(forward_batch):
             self._prompts = self._route_prompts(forward_batch)
 
     def forward_extend(
-        self, layer: Any, forward_batch: Any, mixed_qkv: Tensor, a: Tensor, b: Tensor, **extras: Any
+        self,
+        layer: api.RadixLinearAttention,
+        forward_batch: api.ForwardBatch,
+        mixed_qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        **extras: Any,
     ) -> Tensor:
-        if self._verifies_on_log(forward_batch):
+        if self._logged_cache(forward_batch) is not None:
             raise RuntimeError("ebbtide: a verify missed its layer's step; turn deferred_state off")
         if self._prompts is None or not self._takes_prompts(forward_batch):
             return self._stock().forward_extend(layer, forward_batch, mixed_qkv, a, b, **extras)
@@ -90,8 +102,8 @@ class DeltaBackend:
         out[0, int(self.forward_metadata.logical_num_tokens) :].zero_()
         return out
 
-    def takes_step(self, forward_batch: Any) -> bool:
-        """SGLang's own verify can't take an idle rank's batch, which has no request."""
+    def takes_step(self, forward_batch: api.ForwardBatch) -> bool:
+        """Takes even a verify without a log if the batch is empty, since SGLang's would fail."""
         mode = forward_batch.forward_mode
         if mode.is_target_verify():
             return (
@@ -99,15 +111,21 @@ class DeltaBackend:
             )
         return bool(mode.is_decode())
 
-    def step(self, core: Any, forward_batch: Any, inputs: tuple[Tensor, ...], norm: Any) -> Tensor:
+    def step(
+        self,
+        core: api.RadixLinearAttention,
+        forward_batch: api.ForwardBatch,
+        inputs: tuple[Tensor, ...],
+        norm: api.GatedNorm,
+    ) -> Tensor:
         """The conv, the recurrence and the norm. `inputs` are q, k, v, a, b and z."""
         if not forward_batch.batch_size:
             return torch.zeros_like(inputs[2]).flatten(1)
         slots = self.forward_metadata.mamba_cache_indices
-        if self._verifies_on_log(forward_batch):
+        if (logged := self._logged_cache(forward_batch)) is not None:
             layer = self.state_layer(core.layer_id).view_layer_id
             each = forward_batch.spec_info.draft_token_num
-            tokens, routing = self.state_pool.mamba_cache.step(layer, slots, len(inputs[0]), each)
+            tokens, routing = logged.step(layer, slots, len(inputs[0]), each)
             return self._run(deferred_delta_step, core, inputs, norm, tokens, routing)
         out = self._run(fused_delta_step, core, inputs, norm, len(slots), {"slots": slots.int()})
         cache = self.state_layer_cache(core.layer_id)
@@ -119,9 +137,9 @@ class DeltaBackend:
     def _run(
         self,
         op: Callable[..., Tensor],
-        core: Any,
+        core: api.RadixLinearAttention,
         inputs: tuple[Tensor, ...],
-        norm: Any,
+        norm: api.GatedNorm,
         tokens: int,
         routing: dict[str, Any],
     ) -> Tensor:
@@ -139,28 +157,33 @@ class DeltaBackend:
         out[tokens:].zero_()  # padding for other ranks' tokens
         return out.flatten(1)
 
-    def _verifies_on_log(self, forward_batch: Any) -> bool:
-        is_verify = forward_batch.forward_mode.is_target_verify()
-        return is_verify and isinstance(self.state_pool.mamba_cache, LoggedCache)
+    def _logged_cache(self, forward_batch: api.ForwardBatch) -> LoggedCache | None:
+        """The pool's cache, if this batch is a verify and the cache has a log."""
+        is_verify, cache = (
+            forward_batch.forward_mode.is_target_verify(),
+            self.state_pool.mamba_cache,
+        )
+        return cache if is_verify and isinstance(cache, LoggedCache) else None
 
-    def _arguments(self, core: Any, a: Tensor, b: Tensor) -> dict[str, Any]:
+    def _arguments(self, core: api.RadixLinearAttention, a: Tensor, b: Tensor) -> dict[str, Any]:
         """The pools, the conv and the gates."""
         cache = self.state_layer_cache(core.layer_id)
-        channels = core.head_k_dim if self.has_channel_gate else None
+        is_kda = self.family == KDA  # whose conv histories have their channels last
+        channels = core.head_k_dim if is_kda else None
         return gates(a, b, core.A_log, core.dt_bias, channels) | {
             "lower_bound": core.lower_bound,
             "state": cache.temporal,
-            "conv_state": cache.conv[0].mT if self.has_channel_gate else cache.conv[0],
+            "conv_state": cache.conv[0].mT if is_kda else cache.conv[0],
             "conv_weight": core.conv_weights,
             "conv_bias": core.bias,
             "null_slot": NULL_SLOT,
         }
 
-    def _takes_prompts(self, forward_batch: Any) -> bool:
+    def _takes_prompts(self, forward_batch: api.ForwardBatch) -> bool:
         mode = forward_batch.logical_forward_mode
-        return not self.ebbtide_choice.why_stock_prefill and mode.is_extend_without_speculative()
+        return self._serves_prefill and mode.is_extend_without_speculative()
 
-    def _route_prompts(self, forward_batch: Any) -> dict[str, Any]:
+    def _route_prompts(self, forward_batch: api.ForwardBatch) -> dict[str, Any]:
         batch = self.forward_metadata
         each = {
             "slots": batch.mamba_cache_indices.int(),
@@ -175,11 +198,9 @@ class DeltaBackend:
         return routing | {"cu_seqlens": batch.query_start_loc}
 
 
-class EbbtideGDNBackend(DeltaBackend, GDNAttnBackend):
-    verify_kernel = EbbtideGDNKernel
-    has_channel_gate = False
+class EbbtideGDNBackend(DeltaBackend, api.GDNAttnBackend):
+    family, verify_kernel = GDN, EbbtideGDNKernel
 
 
-class EbbtideKDABackend(DeltaBackend, KDAAttnBackend):
-    verify_kernel = EbbtideKDAKernel
-    has_channel_gate = True
+class EbbtideKDABackend(DeltaBackend, api.KDAAttnBackend):
+    family, verify_kernel = KDA, EbbtideKDAKernel

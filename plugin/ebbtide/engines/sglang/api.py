@@ -1,0 +1,546 @@
+"""All that the adapter uses of SGLang.
+
+These are declarations: at run time each name is SGLang's own object, imported on first use. mypy
+holds the adapter to them, start-up checks that the installed SGLang has every one, and
+`tools/engine_changes.py` compares their source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from ebbtide.engines.common.declarations import defined_in, import_lazily, value_in
+
+Integers = npt.NDArray[np.int64]
+
+_SRT = "sglang.srt"
+_ARGUMENTS = f"{_SRT}.arg_groups"
+_EXEC = f"{_ARGUMENTS}.fields.exec_"
+_CONTEXT = f"{_SRT}.runtime_context"
+_EXECUTOR = f"{_SRT}.model_executor"
+_ATTENTION = f"{_SRT}.layers.attention"
+_LINEAR = f"{_ATTENTION}.linear"
+_MAMBA_OPS = "sglang.kernels.ops.mamba"
+
+
+# Options. SGLang declares them in groups, and builds its arguments and its context from those.
+
+
+@defined_in(_EXEC)
+class ExecDeterministic:
+    enable_deterministic_inference: bool
+
+
+@defined_in(_EXEC)
+class ExecFeatures:
+    enable_mis: bool
+
+
+@defined_in(_EXEC)
+class ExecGraph:
+    enable_torch_compile: bool
+
+
+@defined_in(_EXEC)
+class ExecKernel:
+    attention_backend: str | None
+    decode_attention_backend: str | None
+    enable_nvidia_megakernel: bool
+    prefill_attention_backend: str | None
+
+
+@defined_in(_EXEC)
+class ExecMamba:
+    enable_linear_replayssm: bool
+    enable_linear_replayssm_spec: bool
+    enable_mamba_cache_stochastic_rounding: bool
+    linear_attn_backend: str
+    linear_attn_decode_backend: str | None
+    linear_attn_prefill_backend: str | None
+    linear_attn_verify_backend: str | None
+    mamba_backend: str | None
+
+
+@defined_in(_EXEC)
+class ExecOverlap:
+    enable_two_batch_overlap: bool
+
+
+@defined_in(f"{_ARGUMENTS}.fields.model")
+class Model:
+    kv_cache_dtype: str
+
+
+@defined_in(f"{_ARGUMENTS}.fields.parallel")
+class Parallel:
+    attn_cp_size: int
+    pp_size: int
+
+
+@defined_in(f"{_ARGUMENTS}.fields.schedule")
+class Schedule:
+    page_size: int | None
+
+
+@defined_in(f"{_ARGUMENTS}.fields.spec")
+class Spec:
+    speculative_algorithm: str | None
+    speculative_eagle_topk: int | None
+
+
+class ServerArgs(ExecFeatures, ExecKernel, ExecMamba, Model, Schedule, Spec):
+    """The type of SGLang's arguments, and of its views of them."""
+
+
+class ExecOptions(Protocol):
+    deterministic: ExecDeterministic
+    features: ExecFeatures
+    graph: ExecGraph
+    kernel: ExecKernel
+    mamba: ExecMamba
+    overlap: ExecOverlap
+
+
+class Platform(Protocol):
+    is_hopper_with_cuda_12_3: bool
+
+
+class Variable(Protocol):
+    def get(self) -> bool: ...
+
+
+@defined_in(f"{_SRT}.environ")
+class Envs:
+    SGLANG_ENABLE_PP_SPEC: Variable
+    SGLANG_OPT_FUSED_KDA_VERIFY: Variable
+
+
+envs: Envs = value_in(f"{_SRT}.environ")
+
+
+@defined_in(_CONTEXT)
+class RuntimeContext:
+    server_args: ServerArgs
+
+
+@defined_in(_CONTEXT)
+def get_context() -> RuntimeContext: ...
+
+
+@defined_in(_CONTEXT)
+def get_exec() -> ExecOptions: ...
+
+
+@defined_in(_CONTEXT)
+def get_parallel() -> Parallel: ...
+
+
+@defined_in(_CONTEXT)
+def get_platform() -> Platform: ...
+
+
+@defined_in(_CONTEXT)
+def get_spec() -> Spec: ...
+
+
+@defined_in(f"{_SRT}.configs.model_config")
+class ModelConfig:
+    dtype: torch.dtype
+
+
+@defined_in(f"{_SRT}.configs.hybrid_arch")
+def mambaish_config(model_config: ModelConfig) -> object: ...
+
+
+# How arguments are resolved, and how a plugin hooks in
+
+
+@defined_in(f"{_ARGUMENTS}.choices")
+def add_attention_backend_choices(choices: list[str]) -> None: ...
+
+
+@defined_in(f"{_ARGUMENTS}.model_override_base")
+def model_config_of(server_args: ServerArgs) -> ModelConfig: ...
+
+
+@defined_in(f"{_ARGUMENTS}.model_override_base")
+def resolved_view(server_args: ServerArgs) -> ServerArgs: ...
+
+
+@defined_in(f"{_ARGUMENTS}.model_override_base")
+def use_mla_backend(server_args: ServerArgs) -> bool: ...
+
+
+@defined_in(f"{_ARGUMENTS}.overrides")
+def declare_resolution(server_args: ServerArgs, source: str, **fields: object) -> None: ...
+
+
+@defined_in(f"{_ARGUMENTS}.resolution_hooks")
+def register_resolution_hook(step: str) -> Callable[[Callable[..., None]], object]: ...
+
+
+@defined_in(f"{_SRT}.plugins.hook_registry")
+class HookRegistry:
+    _hooks: ClassVar[dict[str, list[object]]]
+    _patched: ClassVar[set[str]]
+
+    @classmethod
+    def register(cls, target: str, hook: object, kind: HookType, *, source: object) -> None: ...
+    @classmethod
+    def apply_hooks(cls) -> None: ...
+
+
+@defined_in(f"{_SRT}.plugins.hook_registry")
+class HookType:
+    AROUND: ClassVar[HookType]
+
+
+HookSource: Callable[[str, str], object] = value_in(f"{_SRT}.plugins.hook_registry")
+
+# Functions that are only patched.
+publish: object = value_in(_CONTEXT)
+build_attention_backends: object = value_in(
+    f"{_EXECUTOR}.model_runner_components.attention_backend_setup"
+)
+attn_backend_wrapper: object = value_in(f"{_ATTENTION}.attention_registry")
+_create_linear_attention_backend: object = value_in(f"{_ATTENTION}.attention_registry")
+scatter_mamba_states_after_mtp_verify: object = value_in(f"{_MAMBA_OPS}.mamba_state_scatter_triton")
+
+
+# The runner, its batches and its pool of states
+
+
+@defined_in(f"{_EXECUTOR}.model_runner")
+class ModelRunner:
+    attn_backend: object
+    device: str
+    dtype: torch.dtype
+    is_draft_worker: bool
+    model: torch.nn.Module
+    model_config: ModelConfig
+
+
+@defined_in(f"{_EXECUTOR}.model_runner_components.attention_backend_setup")
+class AttentionBackends:
+    attn_backend: object
+
+
+@defined_in(f"{_EXECUTOR}.forward_context")
+def get_attn_backend() -> object: ...
+
+
+@defined_in(f"{_EXECUTOR}.forward_mode")
+class ForwardMode:
+    def is_decode(self) -> bool: ...
+    def is_draft_extend_v2(self) -> bool: ...
+    def is_extend_without_speculative(self) -> bool: ...
+    def is_target_verify(self) -> bool: ...
+
+
+class VerifyInput(Protocol):
+    draft_token_num: int
+
+
+@defined_in(f"{_EXECUTOR}.forward_batch_info")
+class ForwardBatch:
+    batch_size: int
+    extend_prefix_lens: Tensor
+    forward_mode: ForwardMode
+    logical_forward_mode: ForwardMode
+    mamba_track_mask: Tensor
+    spec_info: VerifyInput
+
+    def mamba_track_aligned_lens(self) -> Tensor: ...
+
+
+@defined_in(f"{_SRT}.mem_cache.memory_pool")
+class MambaPool:
+    @dataclass
+    class State:
+        conv: list[Tensor]
+        temporal: Tensor
+
+    @dataclass
+    class SpeculativeState(State):
+        intermediate_ssm: Tensor | None
+        intermediate_conv_window: list[Tensor]
+        intermediate_ssm_u: Tensor | None = None
+
+    mamba_cache: State
+
+
+@defined_in(f"{_SRT}.mem_cache.kv.router")
+class KVLayer:
+    view_layer_id: int
+
+
+@defined_in(f"{_ATTENTION}.mamba.mamba2_metadata")
+class ForwardMetadata:
+    draft_token_num: int
+    has_mamba_track_mask: bool
+    is_target_verify: bool
+    logical_num_tokens: int
+    mamba_cache_indices: Tensor
+    mamba_track_indices: Tensor
+    query_start_loc: Tensor
+
+
+@defined_in(f"{_ATTENTION}.hybrid_linear_attn_backend")
+class MambaAttnBackendBase:
+    forward_metadata: ForwardMetadata
+    state_pool: MambaPool
+
+    def state_layer(self, layer_id: int) -> KVLayer: ...
+    def state_layer_cache(self, layer_id: int) -> MambaPool.State: ...
+    def _track_mamba_state_decode(self, forward_batch: ForwardBatch, *args: object) -> None: ...
+
+
+@defined_in(f"{_ATTENTION}.hybrid_linear_attn_backend")
+class HybridLinearAttnBackend:
+    full_attn_backend: object
+    linear_attn_backend: object
+
+
+@defined_in(f"{_ATTENTION}.hybrid_attn_backend")
+class HybridAttnBackend:
+    decode_backend: object
+    prefill_backend: object
+
+
+# Speculation
+
+
+@defined_in(f"{_SRT}.speculative.ragged_verify")
+def ragged_verify_compact_enabled() -> bool: ...
+
+
+@defined_in(f"{_SRT}.speculative.cpp_ngram.ngram_corpus")
+class NgramCorpus:
+    draft_token_num: int
+
+    def batch_get(self, *args: object, **kwargs: object) -> tuple[Integers, Integers]: ...
+
+
+@defined_in(f"{_SRT}.speculative.ngram_worker")
+class NGRAMWorker:
+    draft_token_num: int
+    model_runner: ModelRunner
+    ngram_corpus: NgramCorpus
+    topk: int
+
+    def init_attention_backends(self) -> None: ...
+
+
+# What the recurrent layers are made of
+
+
+class Linear(Protocol):
+    bias: Tensor | None
+    weight: Tensor
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, object]: ...
+
+
+class GatedNorm(Protocol):
+    activation: str
+    eps: float
+    weight: Tensor
+
+
+# GDN and KDA
+
+
+@defined_in(f"{_SRT}.layers.radix_linear_attention")
+class RadixLinearAttention:
+    A_log: Tensor
+    activation: str
+    bias: Tensor | None
+    conv_weights: Tensor
+    dt_bias: Tensor
+    head_k_dim: int
+    head_v_dim: int
+    layer_id: int
+    lower_bound: float | None
+    num_k_heads: int
+    num_v_heads: int
+
+
+@defined_in(f"{_SRT}.models.qwen3_5")
+class Qwen3_5GatedDeltaNet:
+    attn: RadixLinearAttention
+    norm: GatedNorm
+    out_proj: Linear
+
+    def forward(self, *args: object) -> Tensor: ...
+    def _forward_input_proj(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@defined_in(f"{_SRT}.models.qwen3_next")
+class Qwen3GatedDeltaNet:
+    attn: RadixLinearAttention
+    norm: GatedNorm
+    out_proj: Linear
+
+    def forward(self, *args: object) -> Tensor: ...
+    def _forward_input_proj(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@defined_in(f"{_SRT}.models.kimi_linear")
+class KimiDeltaAttention:
+    attn: RadixLinearAttention
+    do_fuse_qkvbfg: bool
+    o_norm: GatedNorm
+    o_proj: Linear
+
+    def forward(self, *args: object) -> Tensor: ...
+    def forward_qkvbfg(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
+    def forward_qkvbfg_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
+
+
+@defined_in(f"{_LINEAR}.utils")
+class LinearAttnKernelBackend:
+    TRITON: ClassVar[LinearAttnKernelBackend]
+
+    def is_triton(self) -> bool: ...
+
+
+@defined_in(f"{_LINEAR}.utils")
+class LinearAttnBackends:
+    decode: LinearAttnKernelBackend
+    prefill: LinearAttnKernelBackend
+    verify: LinearAttnKernelBackend
+
+
+@defined_in(f"{_LINEAR}.utils")
+def bound_linear_attn_backends() -> LinearAttnBackends: ...
+
+
+@defined_in(f"{_LINEAR}.gdn_backend")
+class GDNAttnBackend(MambaAttnBackendBase):
+    def forward_extend(self, *args: Any, **extras: Any) -> Tensor: ...
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None: ...
+    def supports_prefill_graph_extend(self) -> bool: ...
+    def _create_kernel_dispatcher(self, backends: LinearAttnBackends) -> object: ...
+
+
+@defined_in(f"{_LINEAR}.kda_backend")
+class KDAAttnBackend(MambaAttnBackendBase):
+    def forward_extend(self, *args: Any, **extras: Any) -> Tensor: ...
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None: ...
+    def supports_prefill_graph_extend(self) -> bool: ...
+    def _create_kernel_dispatcher(self, backends: LinearAttnBackends) -> object: ...
+
+
+@defined_in(f"{_LINEAR}.gdn_backend")
+class GDNKernelDispatcher:
+    verify_kernel: object
+
+
+@defined_in(f"{_LINEAR}.kda_backend")
+class KDAKernelDispatcher:
+    verify_kernel: object
+
+
+@defined_in(f"{_LINEAR}.kernels.gdn_triton")
+class TritonGDNKernel:
+    def target_verify(self, **call: object) -> Tensor: ...
+
+
+@defined_in(f"{_LINEAR}.kernels.kda_triton")
+class TritonKDAKernel:
+    def target_verify(self, **call: object) -> Tensor: ...
+
+
+# Mamba-2
+
+
+@defined_in(f"{_ATTENTION}.mamba.mamba")
+class MambaMixer2:
+    A: Tensor
+    D: Tensor
+    activation: str
+    conv1d: Linear
+    dt_bias: Tensor
+    head_dim: int
+    in_proj: Linear
+    n_groups: int
+    norm: Callable[[Tensor, Tensor], Tensor]
+    num_heads: int
+    out_proj: Linear
+    ssm_state_size: int
+    tp_size: int
+
+    def forward(self, **call: object) -> tuple[Tensor, object, object]: ...
+
+
+@defined_in(f"{_ATTENTION}.mamba.mamba2_metadata")
+class Mamba2Metadata(ForwardMetadata):
+    num_decodes: int
+
+
+@defined_in(f"{_ATTENTION}.hybrid_linear_attn_backend")
+class Mamba2AttnBackend(MambaAttnBackendBase):
+    def forward(self, *args: object, **kwargs: object) -> Tensor: ...
+
+
+@defined_in(f"{_MAMBA_OPS}.triton_ops.ssu_dispatch")
+class TritonSSUBackend:
+    __call__: Callable[..., None]
+
+
+@defined_in(f"{_MAMBA_OPS}.triton_ops.ssu_dispatch")
+class FlashInferSSUBackend:
+    __call__: Callable[..., None]
+
+
+# Attention
+
+
+@defined_in(f"{_SRT}.layers.radix_attention")
+class RadixAttention:
+    attn_type: Enum
+    head_dim: int
+    is_cross_attention: bool
+    tp_k_head_num: int
+    tp_q_head_num: int
+    use_irope: bool
+    v_head_dim: int
+
+
+@defined_in(f"{_ATTENTION}.flashattention_backend")
+class FlashAttentionMetadata:
+    image_token_ranges: object
+    max_seq_len_k: int
+    max_seq_len_q: int
+
+
+@defined_in(f"{_ATTENTION}.flashattention_backend")
+class FlashAttentionBackend:
+    fa_impl_ver: int
+    fa_skip_kv_cache: bool
+    forward_metadata: FlashAttentionMetadata
+    kv_cache_dtype: torch.dtype
+    kv_cache_is_mxfp8: bool
+    max_kv_len: int
+    page_size: int
+    topk: int
+    use_mla: bool
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def flash_attn_with_kvcache(self, *args: object, **call: object) -> Tensor: ...
+    def forward_decode(self, *args: object, **extras: object) -> Tensor: ...
+    def forward_extend(self, *args: object, **extras: object) -> Tensor: ...
+    def prepare_paged_mha_query(
+        self, q: Tensor, *args: object, **kwargs: object
+    ) -> tuple[object, ...]: ...
+
+
+NAMES = import_lazily(globals(), "sglang")

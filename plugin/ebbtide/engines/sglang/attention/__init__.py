@@ -1,0 +1,1 @@
+"""Attention over an FP8 cache, beside SGLang's FlashAttention."""

@@ -1,0 +1,100 @@
+"""SGLang's FlashAttention backend with our kernels. The cache and the metadata are SGLang's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ebbtide.engines.common.attention import head_size_limit, is_short_prefill
+from ebbtide.engines.sglang import api
+from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens, paged_attention
+
+
+def layer_limit(layer: api.RadixAttention) -> str | None:
+    if layer.attn_type.value != "decoder" or layer.is_cross_attention or layer.use_irope:
+        return "the layer isn't a decoder's plain self-attention"
+    return head_size_limit(layer.head_dim, layer.v_head_dim)
+
+
+class EbbtideAttentionBackend(api.FlashAttentionBackend):
+    serves_short_prefill: bool
+    _serving = False  # whether the forward call that is under way runs on our kernel
+
+    def forward_decode(self, *args: Any, **extras: Any) -> Tensor:
+        self._choose(*args, **extras)
+        return super().forward_decode(*args, **extras)
+
+    def forward_extend(self, *args: Any, **extras: Any) -> Tensor:
+        self._choose(*args, **extras)
+        return super().forward_extend(*args, **extras)
+
+    def _choose(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: api.RadixAttention,
+        forward_batch: api.ForwardBatch,
+        save_kv_cache: bool = True,
+        *unusual: Any,
+        sinks: Tensor | None = None,
+        **extras: Any,
+    ) -> None:
+        batch = self.forward_metadata
+        self._serving = (
+            all(x is None or x is False for x in (*unusual, *extras.values()))
+            and batch.image_token_ranges is None
+            and not layer_limit(layer)
+            and self._is_faster(len(q), batch, layer, forward_batch.forward_mode)
+        )
+
+    def serves_small_pages(self, layer: api.RadixAttention) -> bool:
+        """TMA can't read small pages, and without it our decode wins only at head size 256."""
+        return layer.head_dim == 256 or self.serves_short_prefill
+
+    def _is_faster(
+        self,
+        tokens: int,
+        batch: api.FlashAttentionMetadata,
+        layer: api.RadixAttention,
+        mode: api.ForwardMode,
+    ) -> bool:
+        longest, group = batch.max_seq_len_q, layer.tp_q_head_num // layer.tp_k_head_num
+        if self.page_size % PREFILL_PAGE_MULTIPLE:
+            return self.serves_small_pages(layer) and longest <= max_decode_tokens(group)
+        # A verify's CUDA graph is captured once for all contexts, so it counts as the longest.
+        has_drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
+        work = tokens * (self.max_kv_len if has_drafts else batch.max_seq_len_k)
+        return self.serves_short_prefill or not is_short_prefill(
+            longest, work, layer.head_dim, group
+        )
+
+    def prepare_paged_mha_query(self, q: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Our kernels take 16-bit queries, so SGLang quantises an empty slice of them."""
+        if not self._serving:
+            return super().prepare_paged_mha_query(q, *args, **kwargs)
+        return q, *super().prepare_paged_mha_query(q[:0], *args, **kwargs)[1:]
+
+    def flash_attn_with_kvcache(self, *args: Any, **call: Any) -> Tensor:
+        if not self._serving:
+            return super().flash_attn_with_kvcache(*args, **call)
+        if not call["cache_seqlens"].shape[0]:  # an idle rank, whose scales are empty too
+            return torch.zeros_like(call["q"]) if call.get("out") is None else call["out"].zero_()
+        reach = call["window_size"][0]
+        # The scales are one value, expanded to each request and head.
+        k_scale, v_scale = (call.get(name) for name in ("k_descale", "v_descale"))
+        return paged_attention(
+            *(call[name] for name in ("q", "k_cache", "v_cache", "page_table", "cache_seqlens")),
+            cu_seqlens=call["cu_seqlens_q"],
+            max_query_len=call["max_seqlen_q"],
+            scale=call["softmax_scale"],
+            k_scale=None if k_scale is None else k_scale[0],
+            v_scale=None if v_scale is None else v_scale[0],
+            causal=call["causal"],
+            window=reach + 1 if reach >= 0 else None,
+            softcap=call["softcap"] or None,
+            sinks=call.get("sinks"),
+            out=call.get("out"),
+        )

@@ -1,0 +1,1 @@
+"""SGLang's recurrent layers and their backends, on our kernels."""

@@ -1,0 +1,115 @@
+"""Decides, as SGLang builds a GDN or KDA backend, which of its work ebbtide takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ebbtide.engines.common import rules
+from ebbtide.engines.common.layers import KDA, Family, RecurrentLayer
+from ebbtide.engines.common.rules import FallbackReasons
+from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.sglang import api, logger
+from ebbtide.engines.sglang.layers import delta
+from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, class_name, heads_of
+from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
+from ebbtide.engines.sglang.state_log import deferral
+
+DECISION = "ebbtide_decision"  # the attribute of a backend, ours or not
+BACKENDS: dict[type, type[delta.DeltaBackend]] = {
+    api.GDNAttnBackend: delta.EbbtideGDNBackend,
+    api.KDAAttnBackend: delta.EbbtideKDABackend,
+}
+
+
+class Decision(NamedTuple):
+    family: Family
+    reasons: FallbackReasons
+
+
+def wrap_create_backend(
+    stock: Callable[..., object], runner: api.ModelRunner, stock_class: type
+) -> object:
+    settings, layers = current_settings(), _layers(runner.model)
+    if not settings or stock_class not in BACKENDS or not layers:
+        return stock(runner, stock_class)
+    our_class = BACKENDS[stock_class]
+    family = our_class.family
+    reasons = rules.merge(_fallback_reasons(x, family, runner, settings) for x in layers)
+    if reasons.step:
+        backend = stock(runner, stock_class)
+    else:
+        for layer in layers:
+            delta.adopt(layer)
+        backend = ours = our_class(runner, reasons)
+        described = [_describe(layer.attn, family, runner) for layer in layers]
+        log = reasons.log or deferral.adopt(runner, ours.state_pool, described, settings)
+        reasons = reasons._replace(log=log)
+    setattr(backend, DECISION, Decision(family, reasons))
+    return backend
+
+
+def _layers(model: torch.nn.Module) -> list[Any]:
+    """The modules that hold the projections and the norm around a recurrence."""
+    return [
+        module
+        for module in model.modules()
+        if any(isinstance(child, api.RadixLinearAttention) for child in module.children())
+    ]
+
+
+def _describe(
+    core: api.RadixLinearAttention, family: Family, runner: api.ModelRunner
+) -> RecurrentLayer:
+    """It has no drafts, since a verify that is too long for the log leaves the conv to SGLang."""
+    return RecurrentLayer(
+        family=family,
+        heads=heads_of(core),
+        dtype=runner.dtype,
+        pool_dtypes=(runner.dtype,),
+        conv_width=core.conv_weights.shape[1],
+        conv_activation=core.activation,
+    )
+
+
+def _fallback_reasons(
+    layer: Any, family: Family, runner: api.ModelRunner, settings: Settings
+) -> FallbackReasons:
+    if (name := class_name(layer)) not in DELTA_LAYERS:
+        switched_off = settings.fallback_reason(family.step_switch)
+        return rules.all_with_engine(switched_off or f"the layer is {name}")
+    from_engine = FallbackReasons(_step_obstacle(), _verify_obstacle(family), _prefill_obstacle())
+    described, device = _describe(layer.attn, family, runner), torch.device(runner.device)
+    return rules.fallback_reasons(described, settings, from_engine, device, logger)
+
+
+def _step_obstacle() -> str | None:
+    options, chosen = api.get_exec(), api.bound_linear_attn_backends()
+    if options.deterministic.enable_deterministic_inference:
+        return "deterministic inference is on"
+    if options.mamba.enable_linear_replayssm or options.mamba.enable_linear_replayssm_spec:
+        return "ReplaySSM has its own state layout"
+    named = current_named_kernels()  # we replace a kernel that the user named, and say so
+    for phase in ("decode", "verify"):
+        if phase not in named and not getattr(chosen, phase).is_triton():
+            return f"SGLang chose {getattr(chosen, phase).value} for the linear attention's {phase}"
+    return None
+
+
+def _verify_obstacle(family: Family) -> str | None:
+    if problem := deferral.draft_shape_obstacle():
+        return problem
+    if family == KDA and api.envs.SGLANG_OPT_FUSED_KDA_VERIFY.get():
+        return "SGLANG_OPT_FUSED_KDA_VERIFY is set"
+    return None
+
+
+def _prefill_obstacle() -> str | None:
+    options = api.get_exec()
+    if named := options.mamba.linear_attn_prefill_backend:
+        return f"--linear-attn-prefill-backend is {named}"
+    if (named := options.mamba.linear_attn_backend) != "triton":
+        return f"--linear-attn-backend is {named}"
+    return "multi-item scoring is on" if options.features.enable_mis else None

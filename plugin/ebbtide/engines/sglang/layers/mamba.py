@@ -1,0 +1,104 @@
+"""Mamba-2's state update, on `selective_state_update`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ebbtide.engines.common import rules, self_check
+from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
+from ebbtide.engines.common.projections import Heads
+from ebbtide.engines.common.rules import FallbackReasons
+from ebbtide.engines.common.settings import Settings
+from ebbtide.engines.common.table import REPLACES
+from ebbtide.engines.sglang import api, logger
+from ebbtide.engines.sglang.api import get_exec
+from ebbtide.engines.sglang.selection import current_settings
+from ebbtide.ops.ssu import selective_state_update
+
+LEAST_DECODES = 16
+DETAIL = f"decodes of a 16-bit state, or of under {LEAST_DECODES} requests, stay on SGLang's kernel"
+
+
+def mixers_of(runner: api.ModelRunner) -> list[api.MambaMixer2]:
+    return [module for module in runner.model.modules() if isinstance(module, api.MambaMixer2)]
+
+
+def heads_of(mixer: api.MambaMixer2) -> Heads:
+    groups, heads = mixer.n_groups // mixer.tp_size, mixer.num_heads // mixer.tp_size
+    return Heads(groups, heads, mixer.ssm_state_size, mixer.head_dim)
+
+
+def describe(mixer: api.MambaMixer2, runner: api.ModelRunner) -> RecurrentLayer:
+    return RecurrentLayer(
+        family=MAMBA,
+        heads=heads_of(mixer),
+        dtype=runner.dtype,
+        pool_dtypes=(runner.dtype,),
+        conv_width=mixer.conv1d.weight.shape[2],
+        conv_activation=mixer.activation,
+    )
+
+
+def fallback_reasons_of(
+    mixer: api.MambaMixer2, runner: api.ModelRunner, settings: Settings
+) -> FallbackReasons:
+    """The log runs the mixer's own maths, which a subclass may have changed."""
+    subclass = None if type(mixer) is api.MambaMixer2 else f"the layer is {type(mixer).__name__}"
+    from_engine, device = FallbackReasons(_step_obstacle(), log=subclass), runner.device
+    described = describe(mixer, runner)
+    return rules.fallback_reasons(described, settings, from_engine, torch.device(device), logger)
+
+
+def _step_obstacle() -> str | None:
+    options = get_exec()
+    if options.deterministic.enable_deterministic_inference:
+        return "deterministic inference is on"
+    if options.mamba.enable_mamba_cache_stochastic_rounding:
+        return "stochastic rounding is on"
+    if options.mamba.enable_linear_replayssm_spec:
+        return "ReplaySSM has its own state layout"
+    return None
+
+
+def step_detail() -> str:
+    """What the start-up table adds to the row for Mamba-2's steps."""
+    named = get_exec().mamba.mamba_backend
+    replaced = [] if named in (None, "triton") else [REPLACES.format(f"--mamba-backend {named}")]
+    return "; ".join([*replaced, DETAIL])
+
+
+def wrap_update(
+    stock: Callable[..., None], backend: object, state: Tensor, x: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    settings = current_settings()
+    if settings and _is_faster(state, x) and _can_update(state, settings):
+        update(state, x, *args, **kwargs)
+    else:
+        stock(backend, state, x, *args, **kwargs)
+
+
+def _is_faster(state: Tensor, x: Tensor) -> bool:
+    is_verify = x.ndim == 4
+    return is_verify or (state.dtype == torch.float32 and len(x) >= LEAST_DECODES)
+
+
+def _can_update(state: Tensor, settings: Settings) -> bool:
+    """The rules for a step, from the state alone, since SGLang's call doesn't name its layer."""
+    return not (
+        settings.fallback_reason(MAMBA.step_switch)
+        or _step_obstacle()
+        or rules.state_size_limit(state.shape[-1])
+        or self_check.fallback_reason(state.device, MAMBA.kernels, logger)
+    )
+
+
+def update(state: Tensor, x: Tensor, *operands: Any, **options: Any) -> None:
+    """Takes the arguments of SGLang's backends."""
+    if (rows := options.get("intermediate_state_indices")) is not None:
+        options["intermediate_state_indices"] = rows[: len(x)]
+    options.pop("cache_steps", None)
+    selective_state_update(state, x, *operands, **options)

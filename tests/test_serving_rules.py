@@ -1,0 +1,106 @@
+"""From a layer's description to its parts' rows in the start-up table, with no engine."""
+
+import logging
+
+import pytest
+import torch
+
+from ebbtide.engines.common import rules, self_check
+from ebbtide.engines.common.layers import GDN, KDA, MAMBA, RecurrentLayer
+from ebbtide.engines.common.projections import Heads
+from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
+from ebbtide.engines.common.settings import PARTS, Settings
+from ebbtide.engines.common.table import ALL_STEPS, recurrent_parts
+
+POOLS = torch.bfloat16, torch.float32
+QWEN = RecurrentLayer(GDN, Heads(16, 32, 128, 128), torch.bfloat16, POOLS, 4, "silu", drafts=3)
+NEMOTRON = QWEN._replace(family=MAMBA, heads=Heads(8, 96, 128, 80))
+EVERY_PART = "step verify prefill log"
+
+
+@pytest.fixture(autouse=True)
+def _as_on_hopper(monkeypatch):
+    monkeypatch.setattr(rules, "prefill_gpu_limit", lambda: None)
+
+
+def decide(layer, from_engine=None, **settings):
+    given = Settings(**settings), FallbackReasons(**from_engine or {})
+    return rules.fallback_reasons(layer, *given, torch.device("cpu"), logging.getLogger())
+
+
+def assert_only(reasons, parts, text):
+    left = {part: reason for part, reason in reasons._asdict().items() if reason}
+    assert list(left) == parts.split()
+    assert all(text in reason for reason in left.values())
+
+
+def test_released_shapes_are_served():
+    assert decide(QWEN) == decide(QWEN._replace(family=KDA)) == FallbackReasons()
+    assert decide(NEMOTRON) == FallbackReasons(prefill=NO_KERNEL)
+
+
+@pytest.mark.parametrize(
+    ("change", "parts", "text"),
+    [
+        ({"heads": Heads(30, 30, 96, 192)}, EVERY_PART, "head sizes 96 and 192"),
+        ({"heads": Heads(16, 32, 64, 128)}, "prefill", "aren't both 128"),
+        ({"dtype": torch.float16}, "prefill", "--dtype bfloat16"),
+        ({"pool_dtypes": (torch.bfloat16, torch.int8)}, EVERY_PART, "int8"),
+        ({"conv_width": 5}, EVERY_PART, "conv width 5"),
+        ({"conv_activation": "gelu"}, EVERY_PART, "gelu"),
+        ({"drafts": 16}, EVERY_PART, "16 draft tokens"),
+    ],
+)
+def test_a_delta_layers_limits(change, parts, text):
+    assert_only(decide(QWEN._replace(**change)), parts, text)
+
+
+@pytest.mark.parametrize(
+    ("change", "parts", "text"),
+    [
+        ({"heads": Heads(8, 96, 512, 80)}, "step verify log", "state size 512"),
+        ({"heads": Heads(8, 96, 24, 80)}, "log", "state size 24"),
+        ({"heads": Heads(8, 96, 128, 8)}, "log", "head size 8"),
+        ({"conv_width": 5}, "log", "conv width 5"),
+        ({"drafts": 16}, "log", "16 draft tokens"),
+    ],
+)
+def test_mambas_step_takes_more_than_its_log(change, parts, text):
+    assert_only(decide(NEMOTRON._replace(**change))._replace(prefill=None), parts, text)
+
+
+@pytest.mark.parametrize(
+    ("part", "parts"),
+    [("step", EVERY_PART), ("verify", "verify log"), ("prefill", "prefill"), ("log", "log")],
+)
+def test_an_engines_reason_reaches_the_parts_that_depend_on_it(part, parts):
+    assert_only(decide(QWEN, {part: "an option"}), parts, "an option")
+
+
+def test_a_setting_is_named_first_and_spares_the_self_check(monkeypatch):
+    monkeypatch.setattr(self_check, "fallback_reason", lambda *where: "the check failed")
+    assert_only(decide(QWEN), EVERY_PART, "the check failed")
+    reasons = decide(QWEN._replace(conv_width=5), {"step": "an option"}, gdn_decode=False)
+    assert_only(reasons, EVERY_PART, "switched off by gdn_decode")
+
+
+def test_a_part_that_one_layer_lacks_is_lost_to_their_backend():
+    layers = QWEN, QWEN._replace(heads=Heads(16, 32, 64, 64))
+    assert_only(rules.merge(map(decide, layers)), "prefill", "64 and 64")
+
+
+@pytest.mark.parametrize("family", [GDN, KDA, MAMBA], ids=lambda family: family.label)
+def test_every_row_that_can_be_ours_can_be_required(family):
+    parts = recurrent_parts("engine", family, FallbackReasons(), {ALL_STEPS: ""}, "")
+    assert all((part.switch in PARTS) == (part.served_by == "ebbtide") for part in parts)
+
+
+def test_decode_and_verify_can_have_rows_of_their_own():
+    reasons = decide(QWEN, {"verify": "a tree"})
+    parts = recurrent_parts("engine", GDN, reasons, {"decode": "a note", "verify": ""}, "")
+    assert [part[:4] for part in parts] == [
+        ("GDN decode", "ebbtide", "", "a note"),
+        ("GDN verify", "engine", "a tree", ""),
+        ("deferred state writes", "off", "a tree", ""),
+        ("GDN prefill", "ebbtide", "", ""),
+    ]
