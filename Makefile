@@ -4,21 +4,43 @@ BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
+# Without cached bytecode, every process that imports an engine compiles it again.
+unexport PYTHONDONTWRITEBYTECODE
+# Installs of the same sources for the same GPUs share one compiled library.
+export EBBTIDE_BUILD_CACHE := $(CURDIR)/build/libraries
 
 # The development build holds code for this machine's GPU alone, or for Hopper where there is none.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]')
 DEV_ARCH := $(or $(TORCH_CUDA_ARCH_LIST),$(patsubst 9.0,9.0a,$(or $(GPU),9.0)))
 CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: demo test install lint format test-previous-vllm test-sglang test-wheel sanitize docs sweep
-.NOTPARALLEL:
+# Suites run side by side, so each gets one thread.
+PYTEST := OMP_NUM_THREADS=1 pytest
+QUICK_TESTS := tests/ops tests/cli tests/bench tests/harness tests/parity $(wildcard tests/test_*.py)
+
+.PHONY: demo test quick test-quick test-gpu test-suite test-previous-vllm test-sglang test-wheel
+.PHONY: install lint format sanitize docs sweep
 
 demo: install
 	python examples/demo.py
 
-test: install lint
-	pytest
-	$(MAKE) test-previous-vllm test-sglang test-wheel
+# The longest jobs start first.
+test: install
+	$(MAKE) --jobs=3 --output-sync=target --assume-old=install \
+		test-wheel test-suite lint test-previous-vllm test-sglang
+
+quick: install
+	$(MAKE) --jobs=2 --output-sync=target --assume-old=install lint test-quick
+
+test-quick: install
+	$(PYTEST) --numprocesses=auto --maxprocesses=8 -m "not slow and not gpu" $(QUICK_TESTS)
+
+test-gpu: install
+	@[ -n "$(GPU)" ] || { echo "make test-gpu needs a GPU" >&2; exit 2; }
+	$(PYTEST) --numprocesses=4 -m gpu_smoke
+
+test-suite: install
+	$(PYTEST)
 
 install: .venv/dependencies
 	TORCH_CUDA_ARCH_LIST="$(DEV_ARCH)" $(UV) pip install --no-build-isolation --no-deps -e .
@@ -48,7 +70,7 @@ format: .venv/dependencies
 	touch $@
 
 test-previous-vllm: install .venv/vllm-previous
-	PYTHONPATH=$(CURDIR)/.venv/vllm-previous pytest tests/vllm_adapter
+	PYTHONPATH=$(CURDIR)/.venv/vllm-previous $(PYTEST) tests/vllm_adapter
 
 # SGLang pins another torch, so these tests get its Python alone, in a folder of its own.
 .venv/sglang: pyproject.toml | $(UV)
@@ -56,10 +78,12 @@ test-previous-vllm: install .venv/vllm-previous
 	touch $@
 
 test-sglang: install .venv/sglang
-	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/.venv/sglang pytest tests/sglang_adapter
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/.venv/sglang $(PYTEST) -k sglang \
+		tests/sglang_adapter tests/cli/test_entry.py
 
+# At a low priority, its compilers take the time that the suites leave.
 test-wheel: | $(UV)
-	tests/check_install.sh
+	nice tests/check_install.sh
 
 sanitize: install
 	@command -v compute-sanitizer > /dev/null && [ -n "$(GPU)" ] \

@@ -1,5 +1,6 @@
 """Builds ebbtide._C ahead of time: abi3, the stable libtorch ABI, and no GPU needed."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 
 ROOT = Path(__file__).resolve().parent
 DEFAULT_ARCHITECTURES = "8.0+PTX 8.9 9.0a 10.0a 10.3a 12.0"
@@ -59,6 +60,25 @@ def cuda_targets() -> list[str]:
     return list(dict.fromkeys(targets))
 
 
+def cached_library(toolkit: Path, targets: list[str]) -> Path | None:
+    """Where EBBTIDE_BUILD_CACHE keeps the library for these sources, whichever folder they are in.
+
+    The key leaves out torch and Python, since the library uses only their stable ABIs.
+    """
+    if not (folder := os.environ.get("EBBTIDE_BUILD_CACHE")):
+        return None
+    key = hashlib.sha256(subprocess.check_output([toolkit / "bin/nvcc", "--version"]))
+    for file in sorted(filter(Path.is_file, [ROOT / "setup.py", *(ROOT / "csrc").rglob("*")])):
+        key.update(bytes(file.relative_to(ROOT)) + hashlib.sha256(file.read_bytes()).digest())
+    return Path(folder, "-".join(targets), f"{key.hexdigest()}.so")
+
+
+def copy_atomically(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    partial = destination.with_suffix(f".{os.getpid()}.partial")
+    os.replace(shutil.copy(source, partial), destination)
+
+
 def build_with(toolkit: Path) -> None:
     os.environ["CUDA_HOME"] = str(toolkit)  # read when cpp_extension is imported
     from torch.utils.cpp_extension import BuildExtension, CUDAExtension
@@ -72,6 +92,16 @@ def build_with(toolkit: Path) -> None:
             self.build_temp = str(ROOT / "build" / "-".join(targets))
             self.force = True  # ninja decides what is stale
             super().build_extensions()
+
+        def build_extension(self, extension: Extension) -> None:
+            built = Path(self.get_ext_fullpath(extension.name))
+            cached = cached_library(toolkit, targets)
+            if cached and cached.exists():
+                copy_atomically(cached, built)
+                return
+            super().build_extension(extension)
+            if cached and cached == cached_library(toolkit, targets):  # no source has changed since
+                copy_atomically(built, cached)
 
     extension = CUDAExtension(
         "ebbtide._C",

@@ -24,6 +24,7 @@ def _unchecked():
     self_check.failure.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", kernels.FAMILIES)
 def test_sound_kernels_pass_once(family, caplog):
     caplog.set_level(logging.INFO)
@@ -31,6 +32,7 @@ def test_sound_kernels_pass_once(family, caplog):
     assert [record.levelname for record in caplog.records] == ["INFO"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_failure_is_named_in_a_warning(fault, tmp_path, monkeypatch, caplog):
     script = f"import os, runpy, ebbtide\ndef flush(*a, **k): {fault}\nebbtide.flush_log = flush\n"

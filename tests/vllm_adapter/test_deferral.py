@@ -209,8 +209,8 @@ def with_short_conv(worker):
 
 def with_other_heads(worker):
     with torch.device("meta"):
-        make_gdn(EbbtideGatedDeltaNet, worker.vllm_config, "layers.9.gdn").num_v_heads *= 2
-    del worker.vllm_config.compilation_config.static_forward_context["layers.9.gdn"].heads
+        layer = make_gdn(EbbtideGatedDeltaNet, worker.vllm_config, "layers.9.gdn")
+    layer.heads = layer.heads._replace(value_heads=2 * layer.heads.value_heads)
 
 
 class SpecialState(MambaHybridModelState):
