@@ -1,4 +1,4 @@
-"""Holds the rule for attention beside FlashAttention-4 to its timings, on a Hopper GPU.
+"""Checks the rule that divides attention between ebbtide and FlashAttention-4, on a Hopper GPU.
 
 It prints our speed-up for each batch and layer, with a star where the rule gives the batch to us,
 and fails if we are slower in one of those.
@@ -12,7 +12,8 @@ import numpy as np
 
 from ebbtide import paged_attention
 from ebbtide.bench import timing
-from ebbtide.bench.measure import PEER_FP8_ERROR
+from ebbtide.bench.layers import PEER_FP8_ERROR
+from ebbtide.bench.peers.attention import flash_attention_4
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
 from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
@@ -22,10 +23,11 @@ class Layer(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
-    page_size: int  # a hybrid's pages are as large as its recurrent state
+    page_size: int  # A hybrid model's pages are as large as its recurrent state.
 
 
-Batch = tuple[tuple[int, int, int], ...]  # of how many sequences, their new tokens and their keys
+# Each group in a batch is a count of sequences, and each one's new tokens and keys.
+Batch = tuple[tuple[int, int, int], ...]
 
 LAYERS = [
     *(Layer(16, 4, 256, 1088), Layer(24, 4, 256, 1600), Layer(16, 2, 256, 2112)),
@@ -58,9 +60,7 @@ def is_ours(layer: Layer, batch: Batch) -> bool:
 
 
 def microseconds(layer: Layer, batch: Batch) -> dict[str, float]:
-    """Both get e4m3 queries, and FlashAttention-4 the arguments that vLLM gives it."""
-    from vllm.vllm_flash_attn import flash_attn_varlen_func
-
+    """Both get e4m3 queries, and FlashAttention-4 chooses its own split of the keys."""
     a = AttentionCase(
         sequences_of(batch),
         kv_heads=layer.kv_heads,
@@ -71,17 +71,7 @@ def microseconds(layer: Layer, batch: Batch) -> dict[str, float]:
         poisoned=False,
     ).draw("cuda")
     ours, out = partial(paged_attention, **a), a["out"].clone()
-    theirs = partial(
-        flash_attn_varlen_func,
-        **{"q": a["q"], "k": a["k_cache"], "v": a["v_cache"], "out": out},
-        cu_seqlens_q=a["cu_seqlens"],
-        max_seqlen_q=a["max_query_len"],
-        seqused_k=a["seq_lens"],
-        max_seqlen_k=int(a["seq_lens"].max()),
-        block_table=a["block_table"],
-        causal=True,
-        fa_version=4,
-    )
+    theirs = flash_attention_4(0, a | {"out": out})
     theirs()
     if not relative_error(ours(), out.double()) <= PEER_FP8_ERROR:
         sys.exit(f"the two outputs differ for {layer} and {batch}")

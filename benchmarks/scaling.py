@@ -35,7 +35,7 @@ def kda_prompt(tokens: int) -> Call:
     return partial(ebbtide.prefill_delta_rule, **case.layer_prefill("cuda"))
 
 
-# What is scaled, its usual size, and the call at a size.
+# Each entry names what is scaled, and gives its usual size and the call at any size.
 WORK: dict[str, tuple[int, Callable[[int], Call]]] = {
     "GDN step, requests": (128, lambda n: partial(ebbtide.fused_delta_step, **gdn(n).step("cuda"))),
     "GDN deferred step, requests": (

@@ -1,7 +1,7 @@
 """Tables and plots the reports of integration/test_throughput.py.
 
-python benchmarks/serving.py serving.svg serving-*.json   # prints the tables
-python benchmarks/serving.py                              # writes docs/serving.md and its plot
+python benchmarks/serving.py serving.svg serving-*.json   # prints the tables, with missed goals
+python benchmarks/serving.py                              # writes the page in docs/reference
 """
 
 import json
@@ -18,7 +18,8 @@ Report = dict[str, Any]
 OURS = "ebbtide"
 SPEED, TAIL = "output_throughput", "p99_tpot_ms"
 TIMES = {"median_ttft_ms": ",.0f", "median_tpot_ms": ".1f", TAIL: ".2f"}
-MOST_BEHIND = 0.01  # the goal for tokens/s; the 99th percentile's is to be no worse
+# The goals are tokens/s at most this far behind each peer's, and a 99th percentile no worse.
+MOST_BEHIND = 0.01
 PUBLISHED = [
     HERE / f"results/serving-{shape}-{scenario}.json"
     for shape in ("qwen3.5-9b", "nemotron-3-nano-4b")
@@ -46,7 +47,7 @@ def goals_missed(ours: Report, peers: dict[str, Report]) -> Iterator[str]:
             yield f"p99, to {name}"
 
 
-def rows(report: Report) -> Iterator[list[str]]:
+def rows(report: Report, with_goals: bool) -> Iterator[list[str]]:
     others = {name: run["loads"] for name, run in report["runs"].items()}
     for load, points in others.pop(OURS).items():
         for n, ours in enumerate(points):
@@ -56,13 +57,14 @@ def rows(report: Report) -> Iterator[list[str]]:
                 *(load, str(ours["concurrency"]), f"{ours[SPEED]:,.0f}"),
                 *(beside(ours[SPEED], theirs[SPEED]) for theirs in peers.values()),
                 *(" / ".join(format(x[name], TIMES[name]) for x in everyone) for name in TIMES),
-                "; ".join(goals_missed(ours, peers)),
+                *(["; ".join(goals_missed(ours, peers))] if with_goals else []),
             ]
 
 
-def tables(report: Report) -> str:
+def tables(report: Report, with_goals: bool = False) -> str:
     runs = {OURS: report["runs"][OURS]} | report["runs"]
-    speeds = ["Load", "Requests", *runs, "First token, ms", "Token, ms", "p99, ms", "Goal missed"]
+    speeds = ["Load", "Requests", *runs, "First token, ms", "Token, ms", "p99, ms"]
+    speeds += ["Goal missed"] if with_goals else []
     cache = runs[OURS]["cache_tokens"]
     starts = (
         [
@@ -75,7 +77,7 @@ def tables(report: Report) -> str:
     return "\n\n".join(
         [
             f"### {title(report)}",
-            markdown_table(speeds, rows(report)),
+            markdown_table(speeds, rows(report, with_goals)),
             markdown_table(["Server", "Cache, tokens", "Start, s"], starts),
         ]
     )
@@ -114,7 +116,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         picture, *files = map(Path, sys.argv[1:])
         results = read(files)
-        print(*map(tables, results), sep="\n\n")
+        print(*(tables(report, with_goals=True) for report in results), sep="\n\n")
     else:
         picture, results = DOCS / "serving.svg", read(PUBLISHED)
         (DOCS / "serving.md").write_text(page(results))

@@ -1,23 +1,23 @@
-"""Writes docs/performance.md and its plot from the JSON that the `ebbtide bench` commands print."""
+"""Writes the performance page and its plot from the JSON that `ebbtide bench` prints."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from ebbtide.bench import algorithms_of, describe, prefill
-from ebbtide.bench.attention import rate
-from ebbtide.bench.attention.contenders import PEERS
-from ebbtide.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Contender, Scenario
-from ebbtide.bench.engine.records import Figure as EngineFigure
-from ebbtide.bench.engine.tables import FIGURES
+from ebbtide.bench import suite
+from ebbtide.bench.engine import tables as engine_tables
+from ebbtide.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS
+from ebbtide.bench.suites.step import describe
+from ebbtide.bench.tables import Table
 
 HERE = Path(__file__).parent
-DOCS = HERE.parent / "docs"
+DOCS = HERE.parent / "docs/reference"
 Row = dict[str, Any]
 
 COMMANDS = {  # by the name of the report
@@ -34,7 +34,7 @@ COMMANDS = {  # by the name of the report
 }
 # A part of the template that the page has only if the named report exists.
 OPTIONAL_PART = re.compile(r"<!-- if (\w+) -->\n(.*?)<!-- end -->\n", re.DOTALL)
-SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP", Scenario.PROMPT: "Prompt"}
+RATIO = re.compile(r"(?<=\()[\d.]+x(?=\))")
 
 
 def load(folder: Path = HERE / "results") -> dict[str, Row]:
@@ -46,157 +46,43 @@ def markdown_table(headings: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
 
 
-def must_and_goal(targets: list[Row]) -> str:
-    """Names the peers if more than one has a target."""
-    return "; ".join(
-        " / ".join(f"{target[name]:g}" for name in ("must", "goal") if target[name])
-        + (f" ({target['peer']})" if len(targets) > 1 else "")
-        + (", missed" if target["status"] == "failed" else "")
-        for target in targets
-    )
+def markdown(table: Table) -> str:
+    """Ratios are in bold."""
+    return RATIO.sub(r"**\g<0>**", markdown_table(table.headings, (x.cells for x in table.lines)))
 
 
-def timing_cells(row: Row, peers: Iterable[str]) -> list[str]:
-    times, ratios = row["microseconds"], row["speed_up"]
-    return [
-        *(describe(row), str(row["tokens"]), str(row["batch"]), f"{times['ebbtide']:.1f}"),
-        *(
-            f"{times[peer]:.1f} (**{ratios[peer]:.2f}x**)" if peer in ratios else ""
-            for peer in peers
-        ),
-    ]
-
-
-def cells(row: Row, peers: list[str]) -> list[str]:
-    return [
-        *timing_cells(row, peers),
-        f"{row['share_of_ceiling']:.0%}",
-        must_and_goal(row["targets"] if "targets" in row else [row | row["target"]]),
-    ]
-
-
-def results_table(rows: list[Row]) -> str:
-    peers = list(dict.fromkeys(peer for row in rows for peer in row["speed_up"]))
-    headings = ["Heads", "Tokens", "Batch", "ebbtide", *peers, "Of ceiling", "Must / goal"]
-    return markdown_table(headings, (cells(row, peers) for row in rows))
-
-
-def algorithms_table(rows: list[Row]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in algorithms_of(row)))
-
-    def line(row: Row) -> list[str]:
-        times = algorithms_of(row)
-        return [
-            *(describe(row), str(row["tokens"]), str(row["batch"])),
-            f"{row['microseconds']['ebbtide']:.1f}",
-            *(f"{times[name]:.1f}" if name in times else "" for name in names),
-        ]
-
-    headings = ["Heads", "Tokens", "Batch", *(f"`{name}`" for name in ("auto", *names))]
-    return markdown_table(headings, map(line, rows))
-
-
-def engine_cells(report: Row, scenario: Scenario, figure: EngineFigure) -> list[str]:
-    runs = report["runs"][scenario]
-    rows = [r for r in report["ratios"] if (r["scenario"], r["figure"]) == (scenario, figure)]
-
-    def count(contender: str) -> str:
-        return f"{int(runs[contender][figure]):,}"
-
-    peers = {r["peer"]: f"{count(r['peer'])} (**{r['ratio']:.2f}x**)" for r in rows if r["ratio"]}
-    return [
-        *(SCENARIOS[scenario], FIGURES[figure].capitalize(), count(Contender.EBBTIDE)),
-        *(peers.get(peer, "") for peer in (Contender.VLLM, Contender.REPLAYSSM)),
-        must_and_goal([row | row["target"] for row in rows if row["target"]]),
-        repeats(runs) if figure is EngineFigure.SPEED else "",
-    ]
-
-
-def engine_table(report: Row) -> str:
-    rows = (
-        engine_cells(report, scenario, figure)
-        for figure in FIGURES
-        for scenario, runs in report["runs"].items()
-        if figure in runs[Contender.EBBTIDE]
-    )
-    return markdown_table(["Scenario", "Figure", *Contender, "Must / goal", "Repeats"], rows)
-
-
-def repeats(runs: Row) -> str:
-    """How many a scenario has, and the most by which an engine's slowest exceeds its fastest."""
-    seconds = [run["seconds"] for run in runs.values() if not run["problem"]]
-    spread = max(max(each) / min(each) for each in seconds) - 1
-    return f"{len(seconds[0])}, within {spread:.0%}"
-
-
-def is_main(row: Row) -> bool:
+def is_main_step(row: Row) -> bool:
     """Whether a deferred shape is Qwen3.5-9B's decode, or its verify with three drafts."""
     return (row["value_heads"], row["state"]) == (32, "float32") and row["tokens"] in (1, 4)
 
 
-def sections(reports: dict[str, Row]) -> dict[str, list[Row]]:
-    deferred, kernels = reports["deferred"]["rows"], reports["bench"]["rows"]
-    layers = [row for row in kernels if row["work"] == "layer"]
-    return {
-        "deferred_steps": [row for row in deferred if is_main(row)],
-        "other_deferred_steps": [row for row in deferred if not is_main(row)],
-        "layers": [row for row in layers if row["target"]["goal"]],
-        "other_layers": [row for row in layers if not row["target"]["goal"]],
-        "recurrence": [row for row in kernels if row["work"] == "recurrence"],
-    }
+def is_main_layer(row: Row) -> bool:
+    """Whether a layer's target has a goal, as those of Qwen3.5's larger models do."""
+    return row["target"]["goal"] is not None
 
 
-def mamba_tables(reports: dict[str, Row]) -> dict[str, str]:
-    tables = {}
-    if report := reports.get("mamba_engine"):
-        tables["mamba_engine_table"] = engine_table(report)
-    if report := reports.get("mamba_deferred"):
-        tables["mamba_steps"] = results_table(report["rows"])
-    if report := reports.get("mamba"):
-        tables["mamba_updates"] = results_table(report["rows"])
-        tables["mamba_algorithms"] = algorithms_table(report["rows"])
-    return tables
+def kernel_tables(name: str, rows: list[Row]) -> dict[str, Table]:
+    """The template's placeholders that one suite's report fills."""
+    tabulate = suite.load("step" if name == "bench" else name).tables
 
+    def split(first: str, others: str, is_first: Callable[[Row], object]) -> dict[str, Table]:
+        parts = {first: filter(is_first, rows), others: filterfalse(is_first, rows)}
+        return {placeholder: tabulate(list(part))[0] for placeholder, part in parts.items()}
 
-def attention_table(rows: list[Row]) -> str:
-    def line(row: Row) -> list[str]:
-        error = f"{row['error_ratio']:.2f}" if row["error_ratio"] else ""
-        return [*timing_cells(row, PEERS), rate(row), error, must_and_goal(row["targets"])]
-
-    headings = ["Heads", "Tokens", "Batch", "ebbtide", *PEERS, "Rate", "Error", "Must / goal"]
-    return markdown_table(headings, map(line, rows))
-
-
-def attention_tables(reports: dict[str, Row]) -> dict[str, str]:
-    tables = {}
-    if report := reports.get("prompt_engine"):
-        tables["prompt_engine_table"] = engine_table(report)
-    if report := reports.get("attention"):
-        tables["attention_targets"] = attention_table([r for r in report["rows"] if r["targets"]])
-        tables["attention_others"] = attention_table(
-            [r for r in report["rows"] if not r["targets"]]
-        )
-    return tables
-
-
-def prefill_tables(reports: dict[str, Row]) -> dict[str, str]:
-    if "prefill" not in reports:
-        return {}
-    rows = (
-        [*prefill.cells(row), must_and_goal(row["targets"])] for row in reports["prefill"]["rows"]
-    )
-    return {"prefill_table": markdown_table([*prefill.HEADINGS, "Must / goal"], rows)}
-
-
-def sglang_tables(reports: dict[str, Row]) -> dict[str, str]:
-    if "sglang" not in reports:
-        return {}
-    headings = ["Work", "State", "Tokens", "Batch", "ebbtide", "SGLang", "Must / goal"]
-    rows = (
-        [row["work"], *timing_cells(row, ["SGLang"]), must_and_goal(row["targets"])]
-        for row in reports["sglang"]["rows"]
-    )
-    return {"sglang_table": markdown_table(headings, rows)}
+    match name:
+        case "bench":
+            recurrence = tabulate(rows)[1]
+            rows = [row for row in rows if row["work"] == "layer"]
+            return split("layers", "other_layers", is_main_layer) | {"recurrence": recurrence}
+        case "deferred":
+            return split("deferred_steps", "other_deferred_steps", is_main_step)
+        case "attention":
+            return split("attention_targets", "attention_others", lambda row: row["targets"])
+        case "mamba":
+            return dict(zip(("mamba_updates", "mamba_algorithms"), tabulate(rows), strict=True))
+        case "mamba_deferred":
+            return {"mamba_steps": tabulate(rows)[0]}
+    return {f"{name}_table": tabulate(rows)[0]}
 
 
 def machines(reports: dict[str, Row]) -> str:
@@ -210,14 +96,17 @@ def machines(reports: dict[str, Row]) -> str:
 
 
 def page(reports: dict[str, Row]) -> str:
-    tables = {name: results_table(rows) for name, rows in sections(reports).items()}
-    tables |= {"engine_table": engine_table(reports["engine"]), "machines": machines(reports)}
-    for optional in (mamba_tables, attention_tables, prefill_tables, sglang_tables):
-        tables |= optional(reports)
+    tables: dict[str, Table] = {}
+    for name, report in reports.items():
+        if "rows" in report:
+            tables |= kernel_tables(name, report["rows"])
+        else:
+            tables[f"{name}_table"] = engine_tables.figures(report)
+    texts = {name: markdown(table) for name, table in tables.items()}
     template = (HERE / "templates/performance.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS, "prompts": PROMPTS}
-    return template.format(**reports | tables | numbers)
+    return template.format(**reports | texts | numbers, machines=machines(reports))
 
 
 def plot(reports: dict[str, Row]) -> Figure:
@@ -243,7 +132,7 @@ def plot(reports: dict[str, Row]) -> Figure:
 
 
 def save(figure: Figure, file: Path) -> None:
-    """The same bytes each time."""
+    """A fixed salt and no date make the file the same at every run."""
     with matplotlib.rc_context({"svg.hashsalt": "ebbtide", "svg.fonttype": "none"}):
         figure.savefig(file, metadata={"Date": None})
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ebbtide import paged_attention
-from ebbtide.bench.attention.contenders import flash_attention
+from ebbtide.bench.peers.attention import flash_attention_3
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
@@ -36,7 +36,7 @@ def compare(request):
     def run(a, **labels):
         exact, _ = oracle.expected(a)
         ours = relative_error(paged_attention(**a), exact)
-        flash_attention(FLOAT8, 0, a)()
+        flash_attention_3(FLOAT8, 0, a)()
         theirs = relative_error(a["out"], exact)
         if folder := os.environ.get("EBBTIDE_REPORTS"):
             record = {"test": request.node.name, "ebbtide": ours, "FA3": theirs, **labels}

@@ -11,10 +11,9 @@ import pytest
 import torch
 
 import throughput
-from ebbtide.bench import PACKAGES
+from ebbtide.bench import gpu
 from ebbtide.bench.engine.model_shapes import SHAPES
 from ebbtide.bench.engine.records import Contender, Scenario, contenders
-from ebbtide.harness.reports import installed_version
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +37,7 @@ def test_serving(shape, scenario, tmp_path):
         "shape": shape,
         "scenario": scenario,
         "gpu": torch.cuda.get_device_name(),
-        "versions": {name: installed_version(name) for name in PACKAGES},
+        "versions": gpu.versions(),
         "loads": {name: load._asdict() for name, load in throughput.LOADS.items()},
         "runs": runs,
     }

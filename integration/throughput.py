@@ -17,10 +17,10 @@ from servers import FLAG, serving
 
 
 class Load(NamedTuple):
-    input_tokens: int  # on average; each request's lengths are within half of these
+    input_tokens: int  # These two are means, and a request's lengths are within half of them.
     output_tokens: int
     concurrencies: tuple[int, ...]
-    waves: int  # requests in all, for each one that is in flight
+    waves: int  # The total count of requests is this many times those in flight.
 
 
 LOADS = {
@@ -42,7 +42,7 @@ SCENARIO_FLAGS = {
 
 
 def write_model(shape, folder):
-    """With a word for every token, so that the server tokenises and detokenises."""
+    """The model has a word for every token, so that the server tokenises and detokenises."""
     model_shapes.write_config(shape, folder)
     words = {f"w{n}": n for n in range(model_shapes.SHAPES[shape]["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, "w0"))
@@ -100,7 +100,7 @@ def drive(port, model, load, first_seed):
             "max-concurrency": concurrency,
             "temperature": 0,
             "seed": seed,
-            "extra-body": json.dumps({"seed": seed}),  # so that all servers accept the same drafts
+            "extra-body": json.dumps({"seed": seed}),  # All servers then accept the same drafts.
         }
         given = [f"--{name}={value}" for name, value in options.items()]
         with mock.patch.dict(os.environ, no_proxy="127.0.0.1"):

@@ -8,7 +8,7 @@ import typer
 from ebbtide_entry import loading
 from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption
 
-MustsOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
+QuickOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
 
 app = typer.Typer(subcommand_metavar="[COMMAND]")
 
@@ -17,6 +17,14 @@ class Scenario(StrEnum):
     PLAIN = "plain"
     MTP = "mtp"
     PROMPT = "prompt"
+
+
+def _run_suite(name: str, quick: bool, as_json: bool) -> None:
+    """`name` is a module in `ebbtide.bench.suites`."""
+    loading.require(as_json)
+    from ebbtide.cli.bench import kernels
+
+    kernels(name, quick, as_json)
 
 
 @app.callback(invoke_without_command=True)
@@ -30,10 +38,7 @@ def bench(
         if quick or as_json:
             context.fail(f"these options are for the kernels; those of {command} go after its name")
         return
-    loading.require(as_json)
-    from ebbtide.bench import bench
-
-    bench(quick, as_json)
+    _run_suite("step", quick, as_json)
 
 
 @app.command()
@@ -42,55 +47,37 @@ def deferred(
     as_json: JsonOption = False,
 ) -> None:
     """Time the deferred step beside vLLM and its ReplaySSM, with write-backs and commits."""
-    loading.require(as_json)
-    from ebbtide.bench.deferred import deferred
-
-    deferred(quick, as_json)
+    _run_suite("deferred", quick, as_json)
 
 
 @app.command()
-def prefill(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+def prefill(quick: QuickOption = False, as_json: JsonOption = False) -> None:
     """Time GDN and KDA prefill beside FlashInfer and vLLM's FlashKDA."""
-    loading.require(as_json)
-    from ebbtide.bench.prefill import prefill
-
-    prefill(quick, as_json)
+    _run_suite("prefill", quick, as_json)
 
 
 @app.command()
-def mamba(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+def mamba(quick: QuickOption = False, as_json: JsonOption = False) -> None:
     """Time selective_state_update and each of its algorithms beside vLLM's and FlashInfer's."""
-    loading.require(as_json)
-    from ebbtide.bench.mamba import mamba
-
-    mamba(quick, as_json)
+    _run_suite("mamba", quick, as_json)
 
 
 @app.command()
-def mamba_deferred(quick: MustsOption = False, as_json: JsonOption = False) -> None:
+def mamba_deferred(quick: QuickOption = False, as_json: JsonOption = False) -> None:
     """Time the deferred Mamba-2 step beside vLLM and ReplaySSM, with write-backs and commits."""
-    loading.require(as_json)
-    from ebbtide.bench.mamba_deferred import mamba_deferred
-
-    mamba_deferred(quick, as_json)
+    _run_suite("mamba_deferred", quick, as_json)
 
 
 @app.command()
-def attention(quick: MustsOption = False, as_json: JsonOption = False) -> None:
-    """Time FP8 paged attention beside vLLM's FlashAttention-3 and FlashInfer's XQA."""
-    loading.require(as_json)
-    from ebbtide.bench.attention import attention
-
-    attention(quick, as_json)
+def attention(quick: QuickOption = False, as_json: JsonOption = False) -> None:
+    """Time FP8 paged attention beside vLLM's FlashAttention-3 and -4, and FlashInfer's XQA."""
+    _run_suite("attention", quick, as_json)
 
 
 @app.command()
 def sglang(as_json: JsonOption = False) -> None:
     """Time decode, verify and prefill for GDN, KDA and Mamba-2 beside SGLang's kernels."""
-    loading.require(as_json)
-    from ebbtide.bench.sglang import sglang
-
-    sglang(as_json)
+    _run_suite("sglang", False, as_json)
 
 
 def _size_option(description: str, usual: int, for_prompt: int) -> Any:
@@ -125,6 +112,7 @@ def engine(
     Other options go to the engine, in every run.
     """
     loading.require(as_json)
-    from ebbtide.bench.engine import engine
+    from ebbtide.cli.bench import engine
 
-    engine(context, model, shape, scenario, requests, input_tokens, output_tokens, repeats, as_json)
+    sizes = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
+    engine(context, model, shape, scenario, sizes, repeats, as_json)

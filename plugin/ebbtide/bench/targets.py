@@ -1,18 +1,35 @@
-"""Holds a row's timings to the speed-ups that it has to reach on an H100."""
+"""Judges speed-ups against their targets."""
 
-from ebbtide.cli.output import status_of
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from ebbtide.harness.reports import Report, Status
 
-Targets = dict[str, tuple[float, float | None]]  # peer: the speed-up that is a must, and the goal
 WORST_FIRST: tuple[Status, ...] = ("failed", "unmeasured", "ok")
 FAILED = {"passed": False, "status": "failed"}
 
 
-def judge(ratios: dict[str, float], targets: Targets, held: bool) -> Report:
-    """A row is as good as its worst target."""
+class Target(NamedTuple):
+    """Our speed-up over a peer. The command fails below the must, and only reports the goal."""
+
+    peer: str
+    must: float = 1.0
+    goal: float | None = None
+    noise: float = 0  # A speed-up this far below the must still passes.
+
+
+def status_of(ratio: float | None, must: float) -> Status:
+    """There is no ratio if a contender is missing or failed."""
+    if ratio is None:
+        return "unmeasured"
+    return "ok" if ratio >= must else "failed"
+
+
+def judge(ratios: dict[str, float], targets: Iterable[Target], enforced: bool) -> Report:
+    """A row has the status of its worst target."""
     judged: list[Report] = []
-    for peer, (must, goal) in targets.items():
-        status = status_of(ratios.get(peer), must) if held else "ok"
+    for peer, must, goal, noise in targets:
+        status = status_of(ratios.get(peer), must - noise) if enforced else "ok"
         judged.append({"peer": peer, "must": must, "goal": goal, "status": status})
     status = min((target["status"] for target in judged), key=WORST_FIRST.index, default="ok")
     return {"targets": judged, "passed": status != "failed", "status": status}

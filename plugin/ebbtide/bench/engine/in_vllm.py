@@ -33,7 +33,7 @@ SET_BY_THE_RUN = ("use_replayssm", "speculative_config", "spec_method", "spec_mo
 
 
 def run(job: Job, announce: Announce) -> Run:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the cache is read from the scheduler
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The scheduler has the cache's size.
     if job.tuned_settings:
         os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", job.tuned_settings)
     announce("starting")
@@ -116,7 +116,7 @@ def requests_that_fit(config: Any, cache: Any) -> float:
 
 
 class _Requests:
-    """The same for every contender. First tokens differ, so that no prefix is shared."""
+    """Every contender gets the same requests. First tokens differ, so no prefix is shared."""
 
     def __init__(self, text: list[int] | None, vocabulary: int) -> None:
         self._text, self._vocabulary, self._rng = text, range(vocabulary), random.Random(0)
@@ -127,7 +127,7 @@ class _Requests:
         rng, rest = self._rng, length - 1
         if self._text is None:
             tokens = rng.choices(self._vocabulary, k=rest)
-        else:  # real acceptance needs real text
+        else:  # A real model accepts drafts realistically only on real text.
             start = rng.randint(0, len(self._text) - rest)
             tokens = self._text[start : start + rest]
         return [next(self._firsts), *tokens], rng.getrandbits(31)

@@ -6,7 +6,7 @@ from typing import Any
 
 DEFAULT = "qwen3.5-9b"
 
-# The language model alone, with one MTP layer.
+# This is the language model alone, with one MTP layer.
 _QWEN3_5 = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -85,6 +85,7 @@ def _qwen3_5(sizes: dict[str, Any]) -> dict[str, Any]:
 
 SHAPES = {name: _qwen3_5(sizes) for name, sizes in _QWEN3_5_SIZES.items()}
 SHAPES["nemotron-3-nano-4b"] = _NEMOTRON_3_NANO_4B
+NAMES = ", ".join(SHAPES)
 
 
 def write_config(shape: str, folder: Path) -> Path:

@@ -7,8 +7,8 @@ from ebbtide.engines.vllm import versions
 from ebbtide.harness.probe import Profile
 
 DRAFTS = 3
-SYNTHETIC_ACCEPTANCE = 2.8  # tokens a step; random weights would have every draft rejected
-CAPACITY_TOKENS = 1000  # the length of the requests in which a cache is measured
+SYNTHETIC_ACCEPTANCE = 2.8  # The tokens that a step keeps. Random weights would reject all drafts.
+CAPACITY_TOKENS = 1000  # A cache's capacity is counted in requests of this length.
 UNTIMED_STAGES = 3  # start-up, warm-up and the profiled repeat
 MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS}
 SYNTHETIC_MTP = MTP | {
@@ -20,7 +20,7 @@ SYNTHETIC_MTP = MTP | {
 class Scenario(StrEnum):
     PLAIN = "plain"
     MTP = "mtp"
-    PROMPT = "prompt"  # a long one, with the FP8 cache
+    PROMPT = "prompt"  # One long prompt, with the FP8 cache.
 
 
 class Contender(StrEnum):
@@ -52,7 +52,7 @@ class Workload:
 
 
 class Figure(StrEnum):
-    """By its key in a run's report."""
+    """Each value is the figure's key in a run's report."""
 
     SPEED = "tokens_per_second"
     ONE_REQUEST = "one_request_tokens_per_second"
@@ -61,20 +61,20 @@ class Figure(StrEnum):
     CAPACITY = "requests_that_fit"
 
 
-PROMPTS = Workload(requests=16, input_tokens=960, output_tokens=1)  # they fit CAPACITY_TOKENS
+PROMPTS = Workload(requests=16, input_tokens=960, output_tokens=1)  # Each fits CAPACITY_TOKENS.
 
 
 @dataclass(frozen=True)
 class Job:
     model: str
-    text: list[int] | None  # tokenised, to draw prompts from; None with random weights
+    text: list[int] | None  # Prompts are cut from these tokens. It is None with random weights.
     workload: Workload
     repeats: int
     engine_options: list[str]
     scenario: Scenario
     contender: Contender
-    tuned_settings: str | None = None  # a folder of launch settings for vLLM's kernels
-    tuned_batches: tuple[int, ...] = ()  # that they cover, beside the workload's
+    tuned_settings: str | None = None  # A folder of launch settings for vLLM's kernels.
+    tuned_batches: tuple[int, ...] = ()  # The batch sizes to tune for, beside the workload's.
 
     @property
     def random_weights(self) -> bool:
@@ -82,7 +82,7 @@ class Job:
 
     @property
     def workloads(self) -> dict[Figure, Workload]:
-        """All that the engine is timed on. Where we can gain little, we must lose nothing."""
+        """One request and prompts gain little from us, and are timed to catch a slowdown."""
         if self.scenario is Scenario.PROMPT:
             return {Figure.SPEED: self.workload}
         alone = replace(self.workload, requests=1)
@@ -97,10 +97,10 @@ class Job:
 @dataclass(frozen=True)
 class Run:
     startup_seconds: float
-    seconds: dict[Figure, list[float]]  # of each timed repeat
+    seconds: dict[Figure, list[float]]  # Each repeat's time.
     host_microseconds: float | None
     requests_that_fit: float
     cache_blocks: int
     block_tokens: int
     profile: Profile
-    notes: list[str]  # why ebbtide left a part to the engine
+    notes: list[str]  # Why ebbtide left each part to the engine, where it did.

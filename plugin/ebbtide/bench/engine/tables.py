@@ -1,59 +1,70 @@
-"""The report, for a terminal."""
+"""The whole engine's report as tables and remarks."""
 
 from collections.abc import Iterator
 
-from rich.console import Group
-from rich.markup import escape
-from rich.table import Table
-
-from ebbtide.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Figure, Scenario
-from ebbtide.bench.engine.verdict import TARGET_GPUS, TARGETS
-from ebbtide.cli import output
+from ebbtide.bench.engine.records import (
+    CAPACITY_TOKENS,
+    DRAFTS,
+    PROMPTS,
+    Contender,
+    Figure,
+    Scenario,
+)
+from ebbtide.bench.engine.verdict import TARGETS
+from ebbtide.bench.tables import Line, Table, with_ratio
+from ebbtide.bench.targets import WORST_FIRST
 from ebbtide.harness.reports import Report
 
+SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP", Scenario.PROMPT: "Prompt"}
 FIGURES = {
-    Figure.SPEED: "tokens/s",
-    Figure.ONE_REQUEST: "tokens/s, one request",
-    Figure.PROMPTS: "tokens/s, prompts",
-    Figure.HOST: "host µs a step",
-    Figure.CAPACITY: "requests that fit",
+    Figure.SPEED: "Tokens/s",
+    Figure.ONE_REQUEST: "Tokens/s, one request",
+    Figure.PROMPTS: "Tokens/s, prompts",
+    Figure.HOST: "Host µs a step",
+    Figure.CAPACITY: "Requests that fit",
 }
 
 
-def render(report: Report) -> Group:
-    model = report["model"] or f"{report['shape']} with random weights"
-    load = "{requests} requests, {input_tokens} tokens in and {output_tokens} out"
-    title = f"{model} on {report['gpu']}: {load.format(**report['workload'])}"
-    return Group(escape(title), _runs(report), _ratios(report), *map(escape, _remarks(report)))
+def figures(report: Report) -> Table:
+    """A line for each figure and scenario, with our gain over each peer."""
+    names = [x for x in Contender if any(x in runs for runs in report["runs"].values())]
+    lines = []
+    for figure in FIGURES:
+        for scenario, runs in report["runs"].items():
+            key = scenario, figure
+            rows = [row for row in report["ratios"] if (row["scenario"], row["figure"]) == key]
+            if not rows:
+                continue
+            ratios = {row["peer"]: row["ratio"] for row in rows}
+            values = {x: f"{int(run[figure]):,}" for x, run in runs.items() if figure in run}
+            cells = [with_ratio(values.get(name, ""), ratios.get(name)) for name in names]
+            cells.append(_spread(runs) if figure is Figure.SPEED else "")
+            targets = [row | row["target"] for row in rows if row["target"]]
+            statuses = (row["status"] for row in rows if row["target"] or row["ratio"] is None)
+            status = min(statuses, key=WORST_FIRST.index, default=None)
+            lines.append(Line([SCENARIOS[scenario], FIGURES[figure], *cells], targets, status))
+    return Table(["Scenario", "Figure", *names, "Repeats"], lines)
 
 
-def _runs(report: Report) -> Table:
-    table = output.table("scenario", "engine", *FIGURES.values(), "cache blocks", "start-up s")
+def _spread(runs: Report) -> str:
+    """The count of repeats, and the most by which an engine's slowest exceeds its fastest."""
+    if not (seconds := [run["seconds"] for run in runs.values() if not run["problem"]]):
+        return ""
+    return f"{len(seconds[0])}, within {max(max(each) / min(each) for each in seconds) - 1:.0%}"
+
+
+def starts(report: Report) -> Table:
+    lines = []
     for scenario, runs in report["runs"].items():
-        for contender, run in runs.items():
-            cells = [output.verdict(False)]
-            if not run["problem"]:
-                columns = *FIGURES, "cache_blocks", "startup_seconds"
-                cells = [f"{int(run[name]):,}" if name in run else "" for name in columns]
-            table.add_row(scenario, contender, *cells)
-    return table
+        for name, run in runs.items():
+            cells = [
+                f"{int(run[x]):,}" if x in run else "" for x in ("cache_blocks", "startup_seconds")
+            ]
+            lines.append(Line([SCENARIOS[scenario], name, *cells], (), run["problem"] and "failed"))
+    return Table(["Scenario", "Engine", "Cache blocks", "Start-up, s"], lines)
 
 
-def _ratios(report: Report) -> Table:
-    targets = ["must", "goal"] if report["targets_held"] else []
-    table = output.table("scenario", "ebbtide's", "against", "ratio", *targets, "")
-    for row in report["ratios"]:
-        target, measured = row["target"], row["ratio"] is not None
-        table.add_row(
-            *(row["scenario"], FIGURES[row["figure"]], row["peer"]),
-            f"{row['ratio']:.3f}x" if measured else "-",
-            *(f"{target[name]}x" if target and target[name] else "" for name in targets),
-            output.shown(row["status"]) if target or not measured else "",
-        )
-    return table
-
-
-def _remarks(report: Report) -> Iterator[str]:
+def remarks(report: Report) -> Iterator[str]:
     yield f"The requests that fit in the cache have {CAPACITY_TOKENS:,} tokens each."
     if set(report["runs"]) != {Scenario.PROMPT}:
         yield f"The prompts are {PROMPTS.requests} of {PROMPTS.input_tokens} tokens."
@@ -65,7 +76,7 @@ def _remarks(report: Report) -> Iterator[str]:
         yield "The prompt scenario has the FP8 cache, and counts input tokens."
     if not report["targets_held"]:
         yield (
-            f"Targets are held only on an {' or '.join(TARGET_GPUS)}, for {' and '.join(TARGETS)} "
+            f"Targets apply only on a Hopper GPU, for {' and '.join(TARGETS)} "
             "with the default workload and no engine options."
         )
     for scenario, runs in report["runs"].items():

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.bench.engine.records import DRAFTS, Contender, Job, Scenario
-from ebbtide.bench.mamba import measure, vllm_kernel
-from ebbtide.bench.mamba.shapes import Shape
+from ebbtide.bench.peers import mamba
+from ebbtide.bench.suites.mamba import Shape
 from ebbtide.harness import child
 
 
 def tuned(job: Job) -> Job:
-    """Only a shape's folder is ours to write to, and only stock vLLM runs that kernel."""
+    """Tunes only for stock vLLM on random weights, since settings go in the model's folder."""
     if job.contender is not Contender.VLLM or not job.random_weights:
         return job
     if "mamba_head_dim" not in _config(job):
@@ -32,10 +32,10 @@ def write_settings(job: Job, announce: child.Announce) -> None:
     )
     tokens = 1 + DRAFTS if job.scenario is Scenario.MTP else 1
     for batch in sorted({*job.tuned_batches, 1, job.workload.requests}):
-        step = measure.draw(Shape(tokens, batch, "float32", heads, dim, dstate), 0)
-        if vllm_kernel.is_tuned(step["state"]):
+        step = Shape(tokens, batch, "float32", heads, dim, dstate).draw("cuda", 0)
+        if mamba.is_tuned(step["state"]):
             return
-        rows, warps = vllm_kernel.fastest_launch(step)
+        rows, warps = mamba.fastest_launch(step)
         settings[batch * heads] = {"BLOCK_SIZE_M": rows, "num_warps": warps}
     name = mamba_ssm.get_ssm_config_file_name(
         dim, dstate, "float32", mamba_ssm.get_ssm_device_name()

@@ -1,17 +1,16 @@
-"""Turns runs into figures, and holds their ratios to the targets for Hopper."""
+"""Turns runs into figures, and judges their ratios against the targets."""
 
 import statistics
 from collections.abc import Iterator
 from itertools import chain
 
 from ebbtide.bench.engine.records import Contender, Figure, Job, Run, Scenario
-from ebbtide.cli.output import status_of
+from ebbtide.bench.targets import status_of
 from ebbtide.harness.probe import our_launches
 from ebbtide.harness.reports import Report
 
 TOP_KERNELS = 10
-TARGET_GPUS = ("H100", "H200")
-# ebbtide's gain over the peer: what must be reached, and the goal.
+# Each target is the gain over a peer that ebbtide must reach, and the goal.
 Targets = dict[tuple[Scenario, Figure, Contender], tuple[float, float | None]]
 
 
@@ -72,7 +71,7 @@ def figures(job: Job, run: Run) -> Report:
 
 
 def judge(runs: dict[Scenario, dict[Contender, Report]], targets: Targets) -> Report:
-    """It passes if ebbtide served in every scenario, and every must that is held was met."""
+    """It passes if ebbtide served in every scenario, and every must that applies was met."""
     ratios = [row for item in runs.items() for row in _ratios(*item, targets)]
     served = not any(each[Contender.EBBTIDE]["problem"] for each in runs.values())
     met = all(row["status"] == "ok" for row in ratios if row["target"])
@@ -83,7 +82,7 @@ def _ratios(
     scenario: Scenario, runs: dict[Contender, Report], targets: Targets
 ) -> Iterator[Report]:
     peers = [contender for contender in runs if contender is not Contender.EBBTIDE]
-    reported = {Figure.SPEED, *chain(*runs.values())}  # speed has a row even if every run failed
+    reported = {Figure.SPEED, *chain(*runs.values())}  # Speed has a row even if all runs failed.
     for figure in (x for x in Figure if x in reported):
         for peer in peers:
             ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
