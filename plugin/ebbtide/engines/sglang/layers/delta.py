@@ -72,7 +72,7 @@ class DeltaBackend:
         return dispatcher
 
     def supports_prefill_graph_extend(self) -> bool:
-        """A graph's padding sequences would keep our prefill from cutting a prompt into pieces."""
+        """A graph's padding sequences would keep our prefill from cutting a prompt in segments."""
         return not self._serves_prefill and self._stock().supports_prefill_graph_extend()
 
     def init_forward_metadata(self, forward_batch: api.ForwardBatch) -> None:
