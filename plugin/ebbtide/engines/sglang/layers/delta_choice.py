@@ -68,7 +68,7 @@ def _describe(
         family=family,
         heads=heads_of(core),
         dtype=runner.dtype,
-        pool_dtypes=(runner.dtype,),
+        pool_dtypes=(runner.dtype,),  # SGLang's options for a pool's type are all ones we take
         conv_width=core.conv_weights.shape[1],
         conv_activation=core.activation,
     )

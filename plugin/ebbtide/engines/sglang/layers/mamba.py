@@ -37,7 +37,7 @@ def describe(mixer: api.MambaMixer2, runner: api.ModelRunner) -> RecurrentLayer:
         family=MAMBA,
         heads=heads_of(mixer),
         dtype=runner.dtype,
-        pool_dtypes=(runner.dtype,),
+        pool_dtypes=(runner.dtype,),  # SGLang's options for a pool's type are all ones we take
         conv_width=mixer.conv1d.weight.shape[2],
         conv_activation=mixer.activation,
     )
