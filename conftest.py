@@ -1,5 +1,7 @@
+import ctypes
 import importlib.util
 import os
+import platform
 import sys
 
 import pytest
@@ -17,7 +19,7 @@ settings.load_profile("untimed")
 # Keeps transformers, the tests' reference for models, on plain PyTorch.
 sys.modules.update(dict.fromkeys(ACCELERATORS))
 
-# A developer's own selection would make every stock engine ours.
+# If a developer's shell selects ebbtide, the engines that should be stock would run it too.
 for variable in ("EBBTIDE", "EBBTIDE_SETTINGS"):
     os.environ.pop(variable, None)
 
@@ -25,11 +27,33 @@ if not HAS_GPU:
     # Lets vLLM build configs, layers and metadata, and copy states. Its engine needs a GPU.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
+if not HAS_GPU and platform.libc_ver()[0] == "glibc":
+    # By default each large tensor gets fresh pages, and faulting them in doubles an oracle's time.
+    M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+    for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(option, 1 << 30)
 
-def pytest_collection_modifyitems(items):
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
+        if not item.get_closest_marker("gpu"):
+            # The GPU tier leaves out the CPU cases of the tests that it has.
+            item.own_markers = [mark for mark in item.own_markers if mark.name != "gpu_smoke"]
+        elif not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    yield  # pytest selects by marker, and groups the tests that share a fixture.
+    if config.option.markexpr == "gpu_smoke":
+        # A parity takes about as long as all the kernels' tests, so the parities start first.
+        items.sort(key=lambda item: item.path.parent.name != "integration")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Deals the GPU tier's tests out one by one. The default gives all parities to one worker."""
+    from xdist.scheduler import LoadGroupScheduling
+
+    return LoadGroupScheduling(config, log) if config.option.markexpr == "gpu_smoke" else None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,11 +79,11 @@ def device(request):
 @pytest.fixture(scope="session")
 def with_gpu_kernels():
     """Copies a module of vLLM's with its Triton kernels, in place of its C++ for the CPU."""
-    platform = pytest.importorskip("vllm.platforms").current_platform
+    vllm_platform = pytest.importorskip("vllm.platforms").current_platform
 
     def load(module):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(platform, "is_cpu", lambda: False)
+            patch.setattr(vllm_platform, "is_cpu", lambda: False)
             copy = importlib.util.module_from_spec(module.__spec__)
             module.__spec__.loader.exec_module(copy)
         return copy

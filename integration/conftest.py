@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -5,11 +6,34 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
 def _children_can_import_these_modules(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+
+
+@pytest.fixture
+def fast_bf16(monkeypatch):
+    """Runs the CPU's bf16 convs and linear layers in fp32, and rounds their results to bf16.
+
+    Their own kernels also sum in fp32, but are far slower on a processor without bf16 instructions.
+    """
+
+    def is_cpu_bf16(value):
+        return torch.is_tensor(value) and value.is_cpu and value.dtype == torch.bfloat16
+
+    def in_fp32(function, *args, **kwargs):
+        if not is_cpu_bf16(args[0]):
+            return function(*args, **kwargs)
+        args = [x.float() if is_cpu_bf16(x) else x for x in args]
+        kwargs = {name: x.float() if is_cpu_bf16(x) else x for name, x in kwargs.items()}
+        return function(*args, **kwargs).bfloat16()
+
+    for name in ("conv1d", "linear"):
+        function = getattr(torch.nn.functional, name)
+        monkeypatch.setattr(torch.nn.functional, name, functools.partial(in_fp32, function))
 
 
 @pytest.fixture

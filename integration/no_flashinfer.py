@@ -12,7 +12,7 @@ class StrictWorker(Worker):
         from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as layer
 
         if settings_of(self.vllm_config):
-            # vLLM's only way to those kernels. Its warm-up would catch an Exception.
+            # This is vLLM's only way to those kernels. Its warm-up would catch a plain Exception.
             assert callable(layer.fi_chunk_gated_delta_rule)
             layer.fi_chunk_gated_delta_rule = lambda **_: sys.exit("FlashInfer's GDN was called")
         return super().load_model(*args, **kwargs)

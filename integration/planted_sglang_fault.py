@@ -6,7 +6,7 @@ from ebbtide.ops import log
 
 
 def register():
-    """It runs before a scheduler imports the adapter's log."""
+    """SGLang calls this before a scheduler imports the adapter's log."""
     fold_step = log.fold_step
 
     def faulty_fold_step(state_log, states, slots, last, *args):

@@ -23,7 +23,7 @@ SMALL += ["--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
 
 
 def free_port():
-    """Below those that Linux hands out, which another engine could take before ours binds."""
+    """The port is below the ephemeral range, so no engine takes it before the server binds."""
     while True:
         address = "127.0.0.1", random.SystemRandom().randrange(20_000, 32_768)
         with contextlib.suppress(OSError), socket.create_server(address):

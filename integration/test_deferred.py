@@ -114,7 +114,7 @@ WRONG_ON_STOCK = {
 
 @pytest.mark.parametrize("engine", WRONG_ON_STOCK)
 def test_requests_keep_their_place_in_their_states(folder, engine):
-    """Stock loses it in these workloads, so the limits are from its usual 0.01 and 0.15."""
+    """Stock is wrong here, so the limits come from its usual errors: mean 0.01, largest 0.15."""
     options, names = WRONG_ON_STOCK[engine]
     job = workloads.Job([SMALL, *options], names.split(), text_for(folder), model=folder)
     records, model = in_child(workloads.run, job), models.load(folder, torch.float32)

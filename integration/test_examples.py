@@ -18,7 +18,7 @@ SMALL = "kv_cache_memory_bytes=1000000000,gpu_memory_utilization=0.05,max_num_se
 
 def test_the_local_tasks_tell_a_trained_model():
     results = runpy.run_path(EVALUATE)["evaluate"](
-        "hf", pretrained=str(QWEN), device="cpu", batch_size=16
+        "hf", pretrained=str(QWEN), device="cpu", dtype="float32", batch_size=16
     )
     scores = results["results"]
     assert scores["help_perplexity"]["bits_per_byte,none"] < 2.5  # an untrained one needs about 4
@@ -43,6 +43,6 @@ def test_the_harness_scores_alike_with_the_flag():
     print(*(log[log.rindex("Tasks") :] for log in (stock, ours)))
     served = [bool(re.search("GDN decode and verify +3 +ebbtide", log)) for log in (ours, stock)]
     assert served == [True, False]
-    # Greedy answers part at near ties.
+    # Greedy answers diverge where two tokens nearly tie.
     for metric, share in (("bits_per_byte", 0.002), ("chrf", 0.1)):
         assert score(ours, metric) == pytest.approx(score(stock, metric), rel=share)

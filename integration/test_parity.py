@@ -85,6 +85,14 @@ def kimi(tmp_path, monkeypatch):
     return untrained.kimi_linear(tmp_path)
 
 
+def with_smoke(scenarios, chosen):
+    """Parametrizes a test with the scenarios, and puts one of them in the short GPU tier."""
+    marks = {name: [] for name in scenarios}
+    marks[chosen].append(pytest.mark.gpu_smoke)
+    cases = [pytest.param(name, marks=own) for name, own in marks.items()]
+    return pytest.mark.parametrize("scenario", cases)
+
+
 def kernels(run, pattern):
     return {name for name in run["kernels"] if re.search(pattern, name)}
 
@@ -124,7 +132,7 @@ def check_fault_is_caught_against_stock(report):
 
 
 def check_parts(report):
-    """Every part that the table gives to ebbtide ran, but for a decode where all steps verify."""
+    """Every part that the table gives to ebbtide ran. With drafts, no step is a plain decode."""
     unreached = {name for name, part in report["parts"].items() if part["status"] != "ok"}
     assert unreached < report["parts"].keys(), report["parts"]
     assert unreached <= {"GDN decode", "KDA decode"}, report["parts"]
@@ -162,7 +170,7 @@ def test_vllm(scenario, parity, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", KDA_SCENARIOS)
+@with_smoke(KDA_SCENARIOS, "kimi_linear-ngram")
 def test_vllm_with_kda(scenario, parity, kimi):
     report = parity(kimi, *SMALL, *NO_WARM_UP, *KDA_SCENARIOS[scenario])
     stock, ours = report["stock"], report["ebbtide"]
@@ -172,7 +180,7 @@ def test_vllm_with_kda(scenario, parity, kimi):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", MAMBA_SCENARIOS)
+@with_smoke(MAMBA_SCENARIOS, "nemotron_h-mtp")
 def test_vllm_with_mamba(scenario, parity, tmp_path):
     make, options = MAMBA_SCENARIOS[scenario]
     report = parity(make(tmp_path) if make else NEMOTRON, *SMALL, *options)
@@ -191,7 +199,7 @@ def test_vllm_with_mamba(scenario, parity, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", ATTENTION_SCENARIOS)
+@with_smoke(ATTENTION_SCENARIOS, "qwen3_5-mtp")  # which is the tier's GDN model too
 def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
     if not on_hopper():
         pytest.skip("needs Hopper")
@@ -256,14 +264,25 @@ def test_the_released_checkpoint(options, parity):
     assert report["passed"], report["checks"]
 
 
-@pytest.mark.parametrize(("against", "chosen"), [("auto", "fp32"), ("stock", "stock")])
-def test_transformers(against, chosen, parity):
-    options = "--engine=transformers", "--tokens=8000", "--longest-prompt=256"
-    report = parity(QWEN, *options, f"--against={against}")
+def parity_in_transformers(*options):
+    """Runs the command in this process, where fixtures can reach it."""
+    arguments = ["parity", "--json", f"--model={QWEN}", "--engine=transformers", *options]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    report = json.loads(result.stdout)
+    assert result.exit_code == (0 if report["passed"] else 1)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("against", "chosen", "tokens"), [("auto", "fp32", 8000), ("stock", "stock", 4096)]
+)
+def test_transformers(against, chosen, tokens, fast_bf16):
+    options = f"--tokens={tokens}", "--longest-prompt=256", f"--against={against}"
+    report = parity_in_transformers(*options)
     assert (report["against"], report["passed"]) == (chosen, True), report["checks"]
 
 
-def test_lost_state_writes_fail_against_stock_in_transformers(monkeypatch):
+def test_lost_state_writes_fail_against_stock_in_transformers(fast_bf16, monkeypatch):
     step, generator = in_transformers.fused_delta_step, torch.Generator().manual_seed(0)
 
     def faulty_step(*args, **options):
@@ -274,10 +293,8 @@ def test_lost_state_writes_fail_against_stock_in_transformers(monkeypatch):
         return out
 
     monkeypatch.setattr(in_transformers, "fused_delta_step", faulty_step)
-    options = ["--engine=transformers", "--tokens=4096", "--longest-prompt=64", AGAINST_STOCK]
-    result = CliRunner().invoke(app, ["parity", "--json", f"--model={QWEN}", *options])
-    assert result.exit_code == 1
-    check_fault_is_caught_against_stock(json.loads(result.stdout))
+    report = parity_in_transformers("--tokens=4096", "--longest-prompt=64", AGAINST_STOCK)
+    check_fault_is_caught_against_stock(report)
 
 
 def test_another_model_as_the_reference_fails(parity):

@@ -52,7 +52,7 @@ def test_error_is_no_worse_than_flas(decay, inputs, tokens, request):
     if inputs == "repeated key":
         a["k"][:] = a["k"][0].clone()
         a["beta"].fill_(8)
-    exact, theirs = oracle.expected_of_long(a), fla(a)
+    exact, theirs = oracle.expected_in_chunks(a), fla(a)
     ours = prefill_delta_rule(**a, algorithm="chunked"), a["state"][a["slots"]]
     errors = [list(map(relative_error, results, exact)) for results in (ours, theirs)]
     if folder := os.environ.get("EBBTIDE_REPORTS"):

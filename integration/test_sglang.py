@@ -106,7 +106,7 @@ def test_sglang_kda_with_drafts(parity, tmp_path):
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
 def test_ngram_drafts_that_would_form_a_tree(model, tmp_path, monkeypatch):
-    """Stock takes them for a chain, so the limits are from its usual 0.01 and 0.15."""
+    """Stock takes a tree for a chain. The limits come from its usual errors of 0.01 and 0.15."""
     monkeypatch.setenv("EBBTIDE_SETTINGS", '{"require": ["deferred_state"]}')
     text = text_for(model)
     prompts = [text[start : start + 200] for start in range(0, 6400, 200)]
@@ -152,7 +152,7 @@ def test_the_server_takes_the_flag_and_logs_its_table(tmp_path):
 
 
 def serve_one_request(model, folder, *options):
-    """With MTP. Checks the answer, and gives the server's log."""
+    """Starts a server with MTP, checks its answer, and gives its log."""
     log, prompt = folder / "log", models.tokenise(str(model), "The return statement")
     common = [
         f"--model-path={model}",

@@ -18,7 +18,7 @@ import checkpoints
 from checkpoints import NEMOTRON, QWEN
 from ebbtide import patch_transformers
 from ebbtide.parity import models
-from ebbtide.transformers import _place_of
+from ebbtide.transformers import _patch_target
 
 FOLDERS = {
     "qwen3_5": lambda folder: QWEN,
@@ -44,7 +44,7 @@ def stock(request, device, tmp_path):
 
 
 def prompts(model):
-    """Two of them, the second padded on the left."""
+    """Gives two prompts, the second padded on the left."""
     text = models.tokenise(model.name_or_path, pytest.approx.__doc__)
     ids = torch.tensor([text[:80], text[100:180]], device=model.device)
     mask = torch.ones_like(ids)
@@ -78,7 +78,7 @@ def test_generation_is_the_same_and_only_the_patched_model_runs_our_ops(beams, s
 
 @torch.no_grad()
 @pytest.mark.parametrize("folder", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
-def test_in_bf16_it_is_as_close_to_fp32_as_stock_is(folder, device):
+def test_in_bf16_it_is_as_close_to_fp32_as_stock_is(folder, device, fast_bf16):
     exact, stock = (
         models.load(str(folder), dtype).to(device) for dtype in (torch.float32, torch.bfloat16)
     )
@@ -88,7 +88,7 @@ def test_in_bf16_it_is_as_close_to_fp32_as_stock_is(folder, device):
     ).view(4, -1)
 
     def logprobs(model):
-        """Of a prompt in two parts, and then of single steps."""
+        """Runs a prompt in two parts, and then single steps."""
         cache = DynamicCache(config=model.config)
         keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
         parts = ids.split([70, 50, *[1] * 30], 1)
@@ -144,7 +144,7 @@ def test_an_interrupted_layer_leaves_other_models_alone():
 def test_packed_sequences_are_left_to_transformers():
     model = patch_transformers(models.load(str(QWEN), torch.float32))
     layer, hidden = model.model.layers[0].linear_attn, torch.randn(1, 10, model.config.hidden_size)
-    with OurCalls() as calls, suppress(ValueError):  # which it raises if it can't keep them apart
+    with OurCalls() as calls, suppress(ValueError):  # transformers may refuse packed input
         layer(hidden, cu_seq_lens_q=torch.tensor([0, 4, 10], dtype=torch.int32))
     assert calls.count == 0
 
@@ -156,7 +156,7 @@ def test_a_copy_is_patched_and_has_its_own_weights(duplicate, monkeypatch):
     layer, hidden = model.model.layers[0].linear_attn, torch.randn(1, 5, model.config.hidden_size)
     expected, other = layer(hidden), duplicate(layer)
     layer.out_proj.weight.zero_()
-    place = _place_of(type(layer), "torch_chunk_gated_delta_rule")
+    place = _patch_target(type(layer), "torch_chunk_gated_delta_rule")
     monkeypatch.setattr(*place, getattr(*place).__wrapped__)  # as in a new process
     with OurCalls() as calls:
         assert torch.equal(other(hidden), expected)

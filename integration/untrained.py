@@ -40,13 +40,13 @@ def _with_tokenizer(folder):
 
 
 def mamba2(folder):
-    """No attention at all."""
+    """This model has no attention layer."""
     heads = {"num_heads": 4, "head_dim": 64, "state_size": 128, "n_groups": 1, "chunk_size": 128}
     return _write(folder, transformers.Mamba2Config(num_hidden_layers=2, **heads, **SIZES))
 
 
 def falcon_h1(folder):
-    """Attention beside the mixer in each layer, and the largest state size."""
+    """Each layer has attention beside its mixer, whose state size is the largest."""
     mixer = {"mamba_d_ssm": 256, "mamba_d_state": 256, "head_dim": 128, "lm_head_multiplier": 2.0}
     return _write(folder, transformers.FalconH1Config(num_hidden_layers=2, **mixer, **HYBRID))
 
@@ -67,7 +67,7 @@ def granite(folder):
 
 
 def kimi_linear(folder):
-    """In the released checkpoint's format, with no experts.
+    """Writes the released checkpoint's format, with no experts.
 
     Each projection keeps its input's scale, so most of the output has been through a state. Its
     channels remember for one token to several thousand.

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from checkpoints import QWEN
-from ebbtide.cli import inputs
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.layers.families import recurrent_layers
 from ebbtide.harness import child, probe, vllm_engine
 from ebbtide.parity import models
 from ebbtide.parity.records import Sample
+from ebbtide.parity.text import read_text
 
 
 @dataclass
@@ -40,7 +40,7 @@ def speculation(method, drafts=3, **options):
 
 
 def text_for(folder):
-    return models.tokenise(str(folder), inputs.read_text(None))
+    return models.tokenise(str(folder), read_text(None))
 
 
 def in_child(work, job):
@@ -84,7 +84,7 @@ def run_briefly(job, announce):
 
 
 def logprobs_of(batch, index):
-    """vLLM 0.35 keeps them with each output, and 0.36 with the batch."""
+    """vLLM 0.35 keeps log-probabilities with each output, and 0.36 with the batch."""
     if hasattr(batch, "packed_logprobs"):
         return batch.packed_logprobs.slice_request(index).logprobs
     return batch.outputs[index].new_logprobs.logprobs

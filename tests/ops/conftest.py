@@ -5,7 +5,7 @@ import torch
 from prefill_checks import Prefill
 
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.ops.library import has_bulk_copies, has_float8
+from ebbtide.ops.library import has_float8, has_tma
 
 ON_GPU = [
     pytest.param(algorithm, marks=pytest.mark.gpu)
@@ -25,7 +25,7 @@ class Ssu:
 
 
 def on_gpu(algorithm):
-    if algorithm != "simple" and not has_bulk_copies(torch.cuda.current_device()):
+    if algorithm != "simple" and not has_tma(torch.cuda.current_device()):
         pytest.skip("needs TMA")
     return Ssu("cuda", algorithm)
 

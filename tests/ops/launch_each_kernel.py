@@ -18,7 +18,7 @@ from ebbtide import (
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.ops.library import has_bulk_copies, has_float8
+from ebbtide.ops.library import has_float8, has_tma
 from ebbtide.ops.log import fold_step
 
 SHAPES = [
@@ -84,7 +84,7 @@ MAMBA_SHAPES = [
     {"groups": 70, "dim": 80, "dstate": 96},
     {"dim": 48, "dstate": 96, "dtype": torch.float16},
 ]
-ALGORITHMS = ["simple", *(["vertical", "horizontal"] if has_bulk_copies(0) else [])]
+ALGORITHMS = ["simple", *(["vertical", "horizontal"] if has_tma(0) else [])]
 for shape, routing in itertools.product(MAMBA_SHAPES, [*ROUTINGS, {"lengths": (6, 0, 1)}]):
     case = MambaCase(**shape, **routing, page_padding=0)
     for algorithm in ALGORITHMS:

@@ -7,7 +7,7 @@ from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.ops.library import has_warpgroup_mma
 
 GATES = [{}, {"decay": "bounded"}, {"decay": "channel"}, {"decay": "channel", "raw_gates": False}]
-PROMPTS = (420, 17, 70)  # more than a lap of each ring
+PROMPTS = (420, 17, 70)  # The longest goes more than once round each ring buffer.
 
 
 def launch(gates, empty, kind):
@@ -29,7 +29,7 @@ if has_warpgroup_mma(0):
         launch(gates, WHOLE_HEADS, "prefill")
     for empty in (0, WHOLE_HEADS):  # the norm in the chunked kernel, and apart
         launch({}, empty, "layer_prefill")
-    prefill_delta_rule(**DeltaCase((2100,), key_heads=1, group=1).prefill("cuda"))  # in pieces
+    prefill_delta_rule(**DeltaCase((2100,), key_heads=1, group=1).prefill("cuda"))  # in segments
 for fields in ({"fp8": True}, {"key_dim": 96, "value_dim": 192}, {"dtype": torch.float32}):
     arguments = DeltaCase((70, 1, 3), key_heads=1, slot_columns=2, **fields).layer_prefill("cuda")
     arguments["slots"][1] = 10**6

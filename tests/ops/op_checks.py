@@ -21,7 +21,7 @@ DELTA_OPS = OPS | dict.fromkeys(("prefill", "layer_prefill"), prefill_delta_rule
 SLOT_PER_TOKEN = ["recurrent", "step"]
 MAMBA_OPS = {"update": selective_state_update, "deferred": deferred_mamba_step}
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
-# An entry is the product of two values that were each rounded to fp16.
+# A log entry is the product of two values that were each rounded to fp16.
 LOG_ROUNDING = torch.finfo(torch.float16).eps
 
 
@@ -33,6 +33,11 @@ class RecordOp(TorchDispatchMode):
 def draw(kind, case, device):
     ops = MAMBA_OPS if isinstance(case, MambaCase) else DELTA_OPS
     return ops[kind], getattr(case, kind)(device)
+
+
+def small_heads(device):
+    """Narrows a DeltaCase on the CPU, whose reference runs the same code for any head size."""
+    return {"key_dim": 16, "value_dim": 16} if device == "cpu" else {}
 
 
 def ints(values, device):
@@ -73,7 +78,7 @@ def assert_same_bytes(arguments, saved):
 
 
 def assert_repeatable(op, arguments, repeats, check=None):
-    """Each run from the same memory leaves the same bytes. `check` makes the first, if given."""
+    """Each run from the same memory leaves the same bytes. If given, `check` does the first run."""
     before = snapshot(arguments)
     if check:
         check(arguments)

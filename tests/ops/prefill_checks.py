@@ -17,7 +17,7 @@ class Prefill:
     def __init__(self, kernel):
         self.device = "cpu" if kernel == "cpu" else "cuda"
         self.algorithm = "chunked" if kernel.startswith("chunked") else "recurrent"
-        # Empty sequences, enough for a CTA to take a whole head.
+        # With this many empty sequences, the launch plan gives each CTA a whole head.
         self.padding = (0,) * 70 * (kernel == "chunked-whole-heads")
         if self.algorithm == "chunked" and not has_warpgroup_mma(torch.cuda.current_device()):
             pytest.skip("needs Hopper")
@@ -62,7 +62,7 @@ def check_convolved(a):
 
 
 def is_chunked(a):
-    """Of a batch whose prompts are long on average."""
+    """Whether the chunked kernel runs this batch, given that its prompts are long on average."""
     q, v = a["q"], a["v"]
     fits = q.dtype == torch.bfloat16 and q.shape[-1] == v.shape[-1] == 128
     can_run = q.is_cuda and has_warpgroup_mma(q.device.index)

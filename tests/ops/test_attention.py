@@ -21,6 +21,11 @@ MIXED = AttentionCase(
 )
 # The prefill kernel's products keep 14 bits, and the decode kernel's probabilities 11.
 LSE_ERROR = 2**-10
+# Each head size has kernels of its own, while the CPU's reference is the same code for all.
+each_kernel = pytest.mark.parametrize(
+    ("device", "head_size"),
+    [("cpu", 64), *(pytest.param("cuda", size, marks=pytest.mark.gpu) for size in HEAD_SIZES)],
+)
 
 
 def check(arguments):
@@ -58,11 +63,12 @@ def test_the_reference_caps_logits_and_counts_sinks():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FLOAT8], ids=str)
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.gpu_smoke
 def test_head_sizes_and_queries(head_size, dtype, device):
     check(replace(MIXED, head_size=head_size, query_dtype=dtype).draw(device))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@each_kernel
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, 32, 64, 128, 130])
 def test_head_groups(group, head_size, device):
     case = AttentionCase(
@@ -76,11 +82,11 @@ def test_head_groups(group, head_size, device):
 @pytest.mark.parametrize("layout", ["token-major", "head-major", "separate"])
 @pytest.mark.parametrize("page_size", [1, 5, 16, 32, 64, 128, 528, 1088])
 def test_pages(page_size, layout, device):
-    head_size = HEAD_SIZES[page_size // 16 % 3]
+    head_size = HEAD_SIZES[page_size // 16 % 3] if device == "cuda" else 64
     check(replace(MIXED, page_size=page_size, layout=layout, head_size=head_size).draw(device))
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@each_kernel
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
     ("window", "page_size"), [(None, 16), (1, 64), (100, 1), (129, 16), (600, 256)]
@@ -98,7 +104,7 @@ def test_each_row_sees_exactly_its_keys(window, page_size, causal, head_size, de
     torch.testing.assert_close(a["out"].double(), exact, atol=1e-6, rtol=2**-11)
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@each_kernel
 @pytest.mark.parametrize(
     "options",
     [
@@ -210,12 +216,11 @@ def test_logits_that_climb_or_fall_by_hundreds(direction, head_size, device):
     check(a)
 
 
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.slow
+@each_kernel
 @pytest.mark.parametrize("tokens", [1, 17])
 @pytest.mark.parametrize("peak", [None, 0, 70_000, 131_000])
 def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
-    if device == "cpu" and head_size > 64:
-        pytest.skip("the same code as the smallest head")
     case = AttentionCase(((tokens, 131_072),), kv_heads=1, group=1, head_size=head_size)
     a = case.draw(device) | {"scale": 1.0, "split_keys": False}
     a["q"].zero_(), a["k_cache"].zero_(), a["v_cache"].fill_(1)
@@ -242,6 +247,7 @@ def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
     ],
     ids=["one long", "verify", "follow-up", "prompts", "follow-ups", "equal"],
 )
+@pytest.mark.gpu_smoke
 def test_long_contexts(sequences, head_size):
     check(AttentionCase(sequences, head_size=head_size, group=6, page_size=64).draw("cuda"))
 
@@ -321,6 +327,7 @@ def test_runs_on_the_current_stream_after_what_precedes_it():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_compile_with_fullgraph(dynamic, device):
     a = AttentionCase(((1, 30), (20, 50)), layout="separate").draw(device) | {"out": None}
     torch.compiler.reset()

@@ -19,6 +19,12 @@ FAMILIES = {
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
+def few_and_many(few):
+    """Runs a test with `few` sequences on each device, and with many on a GPU."""
+    on_gpu = [pytest.param("cuda", count, marks=pytest.mark.gpu) for count in (few, 700)]
+    return pytest.mark.parametrize(("device", "sequences"), [("cpu", few), *on_gpu])
+
+
 def with_scratch(family, lengths, device, tokens=None, **fields):
     kind, own = FAMILIES[family]
     case = kind(lengths, **own | fields)
@@ -76,7 +82,7 @@ def test_a_bad_scratch(change, message, family, device):
 
 
 @each_family
-@pytest.mark.parametrize("sequences", [3, pytest.param(700, marks=pytest.mark.gpu)])
+@few_and_many(3)
 def test_a_flush_of_every_sequence(sequences, family, device):
     op, a = with_scratch(family, (4,) * sequences, device)
     log, rows, slots = a["log"], a["log_rows"], a["slots"]
@@ -95,7 +101,8 @@ def test_a_flush_of_every_sequence(sequences, family, device):
 
 @each_family
 @pytest.mark.parametrize("tracks", [False, True])
-@pytest.mark.parametrize("sequences", [7, pytest.param(700, marks=pytest.mark.gpu)])
+@few_and_many(7)
+@pytest.mark.gpu_smoke
 def test_folding_a_step(sequences, tracks, family, device):
     op, a = with_scratch(family, (4,) * sequences, device, log_capacity=4)
     log, slots, rows = a["log"], a["slots"], ints(range(sequences), device)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_checks import OPS, assert_correct, draw
+from op_checks import OPS, assert_correct, draw, small_heads
 
 from ebbtide import fused_delta_step, recurrent_delta_rule
 from ebbtide.checks.delta_cases import DeltaCase
@@ -15,11 +15,11 @@ every_op = pytest.mark.parametrize("kind", OPS)
 
 
 @st.composite
-def cases(draw, longest):
+def cases(draw, longest, most_heads):
     columns = draw(st.sampled_from([0, 0, 1, 2, 4, 7, 16]))
     lengths = st.lists(st.integers(0, columns or longest), min_size=1, max_size=5)
     fields = {"lengths": lengths.map(tuple), "slot_columns": st.just(columns)}
-    if draw(st.booleans()):  # otherwise, the case that released models share
+    if draw(st.booleans()):  # Otherwise these fields are as in released models.
         fields |= {
             "key_dim": st.sampled_from(HEAD_DIMS),
             "value_dim": st.sampled_from(HEAD_DIMS),
@@ -31,7 +31,7 @@ def cases(draw, longest):
         }
     case = st.builds(
         DeltaCase,
-        key_heads=st.sampled_from([1, 2, 3, 16]),
+        key_heads=st.sampled_from([1, 2, 3, most_heads]),
         group=st.integers(1, 4),
         state_dtype=st.sampled_from(FLOATS),
         decay=st.sampled_from(["head", "channel", "bounded"]),
@@ -46,9 +46,12 @@ def cases(draw, longest):
 
 
 @every_op
+@pytest.mark.slow
 def test_random_cases(kind, device):
-    @settings(max_examples=400 if device == "cuda" else 30, deadline=None, derandomize=True)
-    @given(cases(longest=40 if kind == "recurrent" else 16))
+    examples, most_heads = (400, 16) if device == "cuda" else (30, 4)
+
+    @settings(max_examples=examples, deadline=None, derandomize=True)
+    @given(cases(40 if kind == "recurrent" else 16, most_heads))
     def check(case):
         assert_correct(*draw(kind, case, device))
 
@@ -59,6 +62,7 @@ def test_random_cases(kind, device):
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("value_dim", HEAD_DIMS)
 @pytest.mark.parametrize("key_dim", HEAD_DIMS)
+@pytest.mark.gpu_smoke
 def test_head_sizes(kind, key_dim, value_dim, state_dtype, device):
     sizes = {"key_dim": key_dim, "value_dim": value_dim, "state_dtype": state_dtype}
     assert_correct(*draw(kind, DeltaCase(lengths=(3, 1), slot_columns=3, **sizes), device))
@@ -78,7 +82,9 @@ def test_only_the_recurrence_takes_olmos_head_sizes(key_dim, value_dim, state_dt
 @every_op
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, 32, 64, 128])
 def test_head_ratios(kind, group, device):
-    case = DeltaCase(lengths=(3, 1), key_heads=1, group=group, slot_columns=3)
+    case = DeltaCase(
+        lengths=(3, 1), key_heads=1, group=group, slot_columns=3, **small_heads(device)
+    )
     assert_correct(*draw(kind, case, device))
 
 
@@ -89,6 +95,7 @@ def test_head_ratios(kind, group, device):
 @pytest.mark.parametrize(
     ("group", "decay"), [(1, "channel"), (1, "head"), (2, "head"), (3, "head"), (4, "head")]
 )
+@pytest.mark.gpu_smoke
 def test_each_launch_plan_of_released_shapes(kind, group, decay, tokens, state_dtype):
     for batch in (1, 2, 3, 7, 44 // group):
         case = DeltaCase(

@@ -74,7 +74,7 @@ class Batch:
             prefill_delta_rule(**part(steps.tokens, prompts, "num_accepted", "log", "log_rows"))
 
     def pack(self, *names):
-        """With padding between its rows."""
+        """The packed tensor has padding between its rows."""
         packs = self.case.key_heads if self.case.interleaved else 1
         parts = [self.a[name].reshape(len(self.a[name]), packs, -1) for name in names]
         rows = torch.cat(parts, 2).flatten(1)
@@ -112,6 +112,7 @@ class Batch:
 @pytest.mark.parametrize("deferred", [True, False], ids=["deferred", "fused"])
 @pytest.mark.parametrize("case", [DECODE, VERIFY], ids=["decode", "verify"])
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.gpu_smoke
 def test_a_mixed_batch(layer, case, deferred, device):
     ours, theirs = (Batch(replace(case, **LAYERS[layer]), deferred, device) for _ in range(2))
     delta_batch(**ours.arguments())
@@ -165,7 +166,7 @@ BAD = {
     r"conv_weight must have shape \[\*, 1, \*\]": ("weights", "conv_weight", lambda x: x[:, 0]),
     "counts of tokens can't be negative": ("steps", "tokens", lambda x: -1),
     "a log needs all of its tensors": ("log", "cursors", lambda x: None),
-    # The steps, which are launched first, are in order.
+    # Nothing is wrong with the steps, which are launched before the prompts.
     "has_initial_state must be bool": ("prompts", "has_initial_state", torch.Tensor.int),
 }
 

@@ -13,6 +13,7 @@ TERMS = ("scratch_updates", "scratch_keys", "scratch_log_decays")
 
 @pytest.mark.parametrize("state_dtype", FLOATS)
 @pytest.mark.parametrize("lengths", [(4,), (1, 1), (4,) * 40, (3, 0, 20, 1)])
+@pytest.mark.slow
 def test_small_large_and_ragged_batches(lengths, state_dtype, device):
     case = DeltaCase(lengths, state_dtype=state_dtype)
     assert_correct(recurrent_delta_rule, case.recurrent_with_terms(device))

@@ -11,6 +11,7 @@ from op_checks import (
     assert_repeatable,
     draw,
     restore,
+    small_heads,
     snapshot,
 )
 
@@ -119,13 +120,16 @@ def test_empty_sequences_keep_their_state(kind, lengths, device):
 
 @pytest.mark.parametrize("empty", [1, 80])
 def test_empty_sequences_around_a_long_one(empty, device):
-    case = DeltaCase(lengths=(0, 64, *[0] * empty), state_dtype=torch.bfloat16)
+    case = DeltaCase(
+        lengths=(0, 64, *[0] * empty), state_dtype=torch.bfloat16, **small_heads(device)
+    )
     assert_correct(*draw("recurrent", case, device))
 
 
 @every_op
 def test_padding_in_a_large_decode_batch(kind, device):
-    op, arguments = draw(kind, DeltaCase(lengths=(1,) * 99, state_dtype=torch.bfloat16), device)
+    case = DeltaCase(lengths=(1,) * 99, state_dtype=torch.bfloat16, **small_heads(device))
+    op, arguments = draw(kind, case, device)
     arguments["slots"][::7] = 0
     assert_correct(op, arguments)
 
@@ -169,7 +173,7 @@ def test_an_infinite_query_spoils_only_its_conv_window(kind, width, device):
     assert op(**arguments).flatten(1).isfinite().all(1).tolist() == [t >= width for t in range(6)]
 
 
-@pytest.mark.parametrize("tokens", [16, 16_384])
+@pytest.mark.parametrize("tokens", [16, pytest.param(16_384, marks=pytest.mark.slow)])
 def test_one_key_repeated_with_almost_no_decay(tokens, device):
     arguments = DeltaCase(lengths=(tokens,), key_heads=1, group=1).recurrent(device)
     arguments["k"].copy_(arguments["k"][0].clone())

@@ -18,7 +18,7 @@ OPS += [(kind, MambaCase) for kind in ("update", "deferred")]
 
 
 def repeated(arguments, names, count):
-    """Takes no memory."""
+    """The result is an expanded view, so it takes no memory."""
     chosen = {name: arguments[name] for name in names if name in arguments}
     return arguments | {name: x[:1].expand(count, *x.shape[1:]) for name, x in chosen.items()}
 

@@ -69,6 +69,8 @@ class Verifier:
 
 @pytest.mark.parametrize("decay", ["head", "channel"])
 @pytest.mark.parametrize(("tokens", "capacity"), [(2, 2), (2, 5), (4, 16), (7, 9), (16, 16)])
+@pytest.mark.gpu_smoke
+@pytest.mark.slow
 def test_a_run_follows_the_recurrence(tokens, capacity, decay, device):
     case = DeltaCase(
         lengths=(tokens,) * 3,
@@ -225,10 +227,10 @@ def test_layers_share_a_cursor_and_nothing_else(device):
     for arguments in alone:
         arguments["log"].cursors.zero_()
     for _ in range(5):
-        for layer, (one, joint) in enumerate(zip(alone, together, strict=True)):
+        for layer, (one, layered) in enumerate(zip(alone, together, strict=True)):
             expected = deferred_delta_step(**one | shared)
             commit_log(one["log"])
-            actual = deferred_delta_step(**joint | shared | {"log": log, "layer": layer})
+            actual = deferred_delta_step(**layered | shared | {"log": log, "layer": layer})
             assert torch.equal(actual, expected)
         commit_log(log)
 
@@ -270,6 +272,7 @@ def assert_written_out(arguments, destinations=None, rewind=None):
 @pytest.mark.parametrize("decay", ["head", "channel"])
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (16, 64), (96, 80)])
+@pytest.mark.gpu_smoke
 def test_writing_out(key_dim, value_dim, state_dtype, decay, device):
     sizes = {"key_dim": key_dim, "value_dim": value_dim, "state_dtype": state_dtype}
     arguments, spare = draw_write_out(device, decay=decay, **sizes)
@@ -288,6 +291,7 @@ def test_writing_out_keys_of_two_blocks(key_dim, state_dtype, device):
 
 
 @pytest.mark.parametrize(("layers", "sequences"), [(70, 3), (1, 600)])
+@pytest.mark.slow
 def test_writing_out_many_layers_or_sequences(layers, sequences, device):
     small = {"key_heads": 1, "key_dim": 16, "value_dim": 16}
     arguments, spare = draw_write_out(device, layers, lengths=(1,) * sequences, **small)

@@ -46,7 +46,7 @@ class Model:
         return torch.stack([pool[own] for pool, own in zip(self.pools, self.slots, strict=True)])
 
     def exported(self):
-        """Of a single sequence, by way of slot 0."""
+        """Exports the state of a single sequence to slot 0, and gives it."""
         spare = torch.zeros_like(self.slots)
         export_states(self.log, self.pools, spare, log_rows=self.rows, slots=self.slots)
         return torch.stack([pool[:1] for pool in self.pools])

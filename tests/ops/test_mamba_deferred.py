@@ -33,7 +33,7 @@ def cases(draw):
     columns = draw(st.sampled_from([0, 0, 1, 2, 4, 4, 7, 16]))
     lengths = st.lists(st.integers(0, columns or 16), min_size=1, max_size=5)
     fields = {"lengths": lengths.map(tuple), "slot_columns": st.just(columns)}
-    if draw(st.booleans()):  # otherwise, the case that released models share
+    if draw(st.booleans()):  # Otherwise these fields are as in released models.
         fields |= {
             "dstate": st.sampled_from(STATE_SIZES),
             "dtype": st.sampled_from(FLOATS),
@@ -78,6 +78,7 @@ def test_random_cases(device):
         (64, 2, 64, 64),
     ],
 )
+@pytest.mark.gpu_smoke
 def test_each_launch_plan_of_released_shapes(heads, groups, dim, dstate, tokens, state_dtype):
     sizes = {"groups": groups, "group": heads // groups, "dim": dim, "dstate": dstate}
     sizes |= {"state_dtype": state_dtype, "slot_columns": tokens if tokens > 1 else 0}

@@ -28,6 +28,7 @@ def test_lengths(length, decay, prefill):
 
 @each_decay
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.gpu_smoke
 def test_new_sequences_and_checkpoints(state_dtype, decay, prefill):
     prefill.check(prefill(RAGGED, decay=decay, state_dtype=state_dtype, slot_columns=2))
 
@@ -45,6 +46,7 @@ def test_head_ratios(key_heads, group, interleaved, decay, prefill):
     [(32, "channel"), (64, "bounded"), (96, "bounded")],
     ids=["Kimi-Linear", "GLM-5.3-Flash", "Kimi-K3"],
 )
+@pytest.mark.slow
 def test_released_kda_layers(heads, decay, device):
     a = DeltaCase((40, 9), key_heads=heads, group=1, decay=decay).prefill(device)
     assert prefill_oracle.error(a) <= 1
@@ -181,7 +183,7 @@ def test_the_oracle_for_long_prompts_is_the_reference(decay):
     a = DeltaCase((300, 21), decay=decay, key_dim=16, value_dim=32, interleaved=True).prefill("cpu")
     exact, (out, states) = (
         oracle.expected(prefill_delta_rule, a),
-        prefill_oracle.expected_of_long(a),
+        prefill_oracle.expected_in_chunks(a),
     )
     torch.testing.assert_close(out, exact["out"], rtol=0, atol=1e-12)
     torch.testing.assert_close(states, exact["state"][a["slots"]], rtol=0, atol=1e-12)

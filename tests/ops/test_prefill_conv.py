@@ -38,6 +38,7 @@ def test_in_fp32_it_is_as_exact_as_a_step(sizes, width, device):
 
 
 @each_layer
+@pytest.mark.gpu_smoke
 def test_ragged_sequences_with_checkpoints(layer, prefill):
     check(prefill(RAGGED, CONVOLVED, slot_columns=2, **layer))
 
@@ -123,7 +124,7 @@ def test_a_whole_layer_matches_float64(layer, device):
 @pytest.mark.parametrize(
     "case",
     [
-        DeltaCase((9000,), key_heads=4),  # in pieces
+        DeltaCase((9000,), key_heads=4),  # in segments
         DeltaCase((3001, 500), key_heads=16),
         DeltaCase((3001, 500, 77), key_heads=48, group=1, decay="bounded"),
     ],

@@ -28,12 +28,14 @@ each_gate = pytest.mark.parametrize("gates", GATES.values(), ids=GATES)
 @each_gate
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("gate", ["silu", "sigmoid"])
+@pytest.mark.slow
 def test_ragged_sequences_with_checkpoints(gate, fp8, gates, prefill):
     check(prefill(RAGGED, kind=NORMED, slot_columns=2, gate=gate, fp8=fp8, **gates))
 
 
 @each_gate
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.gpu_smoke
 def test_head_ratios(interleaved, gates, prefill):
     check(prefill((300, 30), kind=NORMED, key_heads=2, group=3, interleaved=interleaved, **gates))
 
@@ -45,7 +47,7 @@ def test_every_number_of_chunks_around_the_ring(gates, chunked):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_a_prompt_in_pieces(fp8, chunked):
+def test_a_prompt_in_segments(fp8, chunked):
     check(chunked((9000, 70), kind=NORMED, key_heads=2, slot_columns=2, fp8=fp8))
 
 
@@ -72,6 +74,7 @@ def test_what_cannot_be_chunked(fields, device):
 
 @each_gate
 @pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.gpu_smoke
 def test_padding_gives_zeros_and_what_follows_is_kept(fp8, gates, prefill):
     a = prefill((70, 30, 45), kind=NORMED, fp8=fp8, **gates)
     a["slots"][1], a["cu_seqlens"][3:] = 0, 130

@@ -23,6 +23,7 @@ def test_launch_plans(name, tmp_path):
     subprocess.run([binary], check=True)
 
 
+@pytest.mark.slow
 def test_importing_starts_neither_cuda_nor_an_engine():
     script = "import sys, torch, ebbtide.engines.vllm.patches, ebbtide.cli\n"
     script += "assert not torch.cuda.is_initialized() and 'vllm' not in sys.modules"

@@ -13,7 +13,7 @@ LENGTHS = (80, 19)
 each_decay = pytest.mark.parametrize("decay", ["head", "channel", "bounded"])
 
 
-def check_each_token(a, expected=prefill_oracle.expected_of_long):
+def check_each_token(a, expected=prefill_oracle.expected_in_chunks):
     """Each token's output and each state is held to its own size, as well as to its tensor's.
 
     An output may be one dot product that all but cancels, so its size is taken over other queries.
@@ -88,7 +88,7 @@ def test_a_decay_above_one(decay, prefill):
 
 @pytest.mark.parametrize("decay", ["head", "channel"])
 def test_keys_that_amplify_the_state(decay, prefill):
-    """By about 30 a token. They amplify each rounding too, so the prompts are short."""
+    """The state grows about 30-fold a token. So does each rounding, so the prompts are short."""
     a = prefill((8, 7), decay=decay, raw_gates=False, l2_norm=False)
     a["k"][:] = 16 * a["k"][0]
     a["state"].zero_()

@@ -26,7 +26,7 @@ def rounded(ssu, dtype, value, rand_seed=1, **extra):
 
 
 def assert_unbiased(actual, exact):
-    """Each value is a neighbour of the exact one, and goes up as often as that is near."""
+    """Each value is a neighbour of the exact one, and the nearer one is the more likely."""
     limits, error = torch.finfo(actual.dtype), actual.double() - exact
     spacing = exact.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
     arithmetic = oracle.ARITHMETIC_ERROR * exact.square().mean().sqrt()
@@ -80,6 +80,7 @@ def test_a_slow_decay_does_not_stall(dtype, ssu):
 
 
 @pytest.mark.gpu
+@pytest.mark.gpu_smoke
 def test_the_bits_are_philox(dtype, gpu_ssu):
     """Random123's known answer for a zero key and counter decides the first eight values."""
     if torch.cuda.get_device_capability()[0] == 10:

@@ -37,7 +37,7 @@ def fields(draw):
         "state_dtype": st.sampled_from(FLOATS),
         "seed": st.integers(0, 1000),
     }
-    if draw(st.booleans()):  # otherwise, the case that released models share
+    if draw(st.booleans()):  # Otherwise these fields are as in released models.
         chosen["dstate"] = st.sampled_from([8, 24, 64, 96, 128, 136, 256])
         chosen["dtype"] = st.sampled_from(FLOATS)
     return draw(st.fixed_dictionaries(chosen))
@@ -59,6 +59,7 @@ def test_auto(device):
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("dstate", [64, 96, 128, 256])
 @pytest.mark.parametrize("dim", [64, 80, 128])
+@pytest.mark.gpu_smoke
 def test_head_sizes(dim, dstate, state_dtype, ssu):
     for routing in ({}, VERIFY):
         check(ssu(dim=dim, dstate=dstate, state_dtype=state_dtype, **routing))
@@ -69,9 +70,13 @@ def test_head_sizes(dim, dstate, state_dtype, ssu):
     ("heads", "groups", "dim", "dstate"),
     [(96, 8, 80, 128), (64, 8, 64, 128), (48, 1, 64, 128), (32, 2, 128, 256), (8, 1, 64, 96)],
 )
+@pytest.mark.slow
 def test_released_shapes(heads, groups, dim, dstate, state_dtype, ssu):
     sizes = {"groups": groups, "group": heads // groups, "dim": dim, "dstate": dstate}
-    for lengths, columns in [((1,), 0), ((3,), 3), ((1,) * 5, 0), ((2, 1, 1, 2), 2)]:
+    batches = [((1,), 0), ((3,), 3)]
+    if ssu.device == "cuda":  # More sequences change the launch plan.
+        batches += [((1,) * 5, 0), ((2, 1, 1, 2), 2)]
+    for lengths, columns in batches:
         check(ssu(lengths=lengths, slot_columns=columns, state_dtype=state_dtype, **sizes))
 
 
@@ -108,6 +113,7 @@ def test_each_tensor_has_a_type_of_its_own(names, dtype, ssu):
     check(arguments | {name: 1.01 * arguments[name].to(dtype) for name in names.split()})
 
 
+@pytest.mark.gpu_smoke
 def test_every_axis_may_be_strided(ssu):
     arguments = ssu(**VERIFY)
     for name, value in arguments.items():
@@ -244,8 +250,9 @@ def test_the_output_may_replace_x(ssu):
 
 @pytest.mark.parametrize("dstate", [96, 128, 256])
 @pytest.mark.parametrize("in_buffer", [False, True])
+@pytest.mark.gpu_smoke
 def test_an_int16_state(in_buffer, dstate, ssu):
-    """It is the float32 result, to within half a level of each row."""
+    """The state is the float32 result, to within half a quantisation step of its row."""
     wide = ssu(lengths=(5, 5), dstate=dstate, dtype=torch.float32)
     levels = torch.randint_like(wide["state"], -32767, 32768, dtype=torch.int16)
     scales = torch.rand(levels.shape[:3], device=ssu.device) * 1e-4
@@ -338,6 +345,7 @@ def test_the_reference_is_the_attention_form_of_mamba2():
     torch.testing.assert_close(oracle.expected(selective_state_update, a)["out"][0], y)
 
 
+@pytest.mark.slow
 def test_the_arguments_are_flashinfers():
     mamba = pytest.importorskip("flashinfer.mamba")
 

@@ -33,6 +33,7 @@ def separate(arguments):
 
 
 @pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.slow
 def test_opcheck(kind, verify, decode, device):
     op, arguments = draw(kind, type(verify)() if decode else verify, device)
     arguments = separate(arguments)
@@ -42,6 +43,7 @@ def test_opcheck(kind, verify, decode, device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_compile_with_fullgraph(kind, verify, dynamic, device):
     op = draw(kind, verify, device)[0]
     eager, compiled = (separate(draw(kind, verify, device)[1]) | {"out": None} for _ in range(2))
