@@ -23,6 +23,17 @@ def single_rank(tmp_path_factory):
         initialize_model_parallel()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _inspect_models_in_this_process():
+    """vLLM imports each model class in a new process, only to keep CUDA from starting here."""
+    from vllm.model_executor.models import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr(registry, "_run_in_subprocess", lambda function: function())
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _without_amx(monkeypatch):
     """With it, vLLM's linear layers need C++ for the CPU that its wheel lacks."""
@@ -54,6 +65,32 @@ def mamba_kernels(triton_conv_update, monkeypatch):
 def any_prefill(monkeypatch):
     """Gives the op the prompts that it runs token by token too, such as those in fp32."""
     monkeypatch.setattr("ebbtide.engines.common.rules.prefill_limit", lambda layer: None)
+
+
+class PassesForGpu(torch.Tensor):
+    is_cuda = True
+
+
+@pytest.fixture
+def toy_cache(single_rank, any_prefill, monkeypatch):
+    """Lets vLLM's model state run on toy_core's short blocks, on any device."""
+    from toy_mamba import scan_on_cpu
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+    from vllm.v1.worker import mamba_utils
+
+    from ebbtide.engines.vllm.state_log import plan as log_plan
+
+    context = mamba_utils.MambaSpecDecodeGPUContext
+    live_blocks = context.compute_aligned_state_indices
+    monkeypatch.setattr(
+        context,
+        "compute_aligned_state_indices",
+        lambda self, lengths, rows: live_blocks(self, lengths.as_subclass(PassesForGpu), rows),
+    )
+    monkeypatch.setattr(mamba_mixer2, "mamba_chunk_scan_combined_varlen", scan_on_cpu)
+    monkeypatch.setattr(mamba_utils, "_TEMPORAL_TILES", 1)  # a CPU runs the tiles one by one
+    monkeypatch.setattr(log_plan, "MAX_ENTRIES", 6)  # so that a log fills within a block
+    monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
 
 
 class KeepsItsArguments:

@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from engine_configs import QWEN
-from test_bookkeeping import Engine, small_config
+from toy_core import Engine, small_config
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
 from workloads import Driver, Record
@@ -24,7 +23,7 @@ def answer(scheduler):
 
 
 def test_each_token_is_recorded_with_its_log_probability():
-    engine = Engine(small_config(QWEN))
+    engine = Engine(small_config("gdn"))
     core = SimpleNamespace(
         scheduler=engine.scheduler,
         vllm_config=engine.config,

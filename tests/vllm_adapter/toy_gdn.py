@@ -23,6 +23,21 @@ def make_layer(config, prefix):
     return layer
 
 
+def delta_rule(q, k, v, log_decay, beta):
+    """The outputs from a zero state, for all tokens at once: the updates solve a triangular system.
+
+    Arguments are `[tokens, heads, channels]`. Decays are weak enough for float64 to invert.
+    """
+    q, k, v, log_decay, beta = (x.double().transpose(0, 1) for x in (q, k, v, log_decay, beta))
+    q, k = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    decay = log_decay.cumsum(1).exp()
+    earlier_keys = (k / decay).mT
+    overlaps = beta * (k * decay) @ earlier_keys
+    updates = torch.linalg.solve_triangular(overlaps, beta * v, upper=False, unitriangular=True)
+    outputs = ((q * decay) @ earlier_keys).tril() @ updates * q.shape[2] ** -0.5
+    return outputs.transpose(0, 1)
+
+
 def exact_outputs(layer, hidden):
     heads = layer.heads
     counts = [heads.key_heads, heads.key_heads, heads.value_heads]
@@ -30,8 +45,9 @@ def exact_outputs(layer, hidden):
     b, a = layer.in_proj_ba(hidden)[0].chunk(2, 1)
     mixed = (F.pad(qkv.T, (3, 0)).unfold(1, 4, 1) * layer.conv1d.weight).sum(2).T
     q, k, v = F.silu(mixed).unflatten(1, (sum(counts), -1)).split(counts, 1)
-    state = v.new_zeros(1, *v.shape[1:], heads.key_dim)
-    o = recurrent_delta_rule(q, k, v, a, b, state, A_log=layer.A_log, dt_bias=layer.dt_bias)
+    q, k = (x.repeat_interleave(heads.value_heads // heads.key_heads, 1) for x in (q, k))
+    log_decay = -layer.A_log.exp() * F.softplus(a + layer.dt_bias)
+    o = delta_rule(q, k, v, log_decay[..., None], b.sigmoid()[..., None]).to(v.dtype)
     normed = F.rms_norm(o, o.shape[2:], layer.norm.weight, layer.norm.eps)
     return layer.out_proj(normed.flatten(1) * F.silu(z))[0]
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from engine_configs import make_gdn
 from toy_engine import DEVICE
+from toy_gdn import delta_rule
 
 from ebbtide import recurrent_delta_rule
 from ebbtide.engines.vllm.layers.kda import EbbtideKimiDeltaAttention
@@ -35,7 +36,7 @@ def exact_outputs(layer, hidden):
     rate = layer.A_log.exp()[:, None]
     bound = layer.gate_lower_bound
     g = bound * torch.sigmoid(rate * raw) if bound else -rate * F.softplus(raw)
-    o = recurrent_delta_rule(q, k, v, g, beta.sigmoid(), v.new_zeros(1, heads, dim, dim))
+    o = delta_rule(q, k, v, g, beta.sigmoid()[..., None]).to(v.dtype)
     z = layer.g_b_proj(layer.g_a_proj(hidden)[0])[0]
     normed = F.rms_norm(o, (dim,), layer.o_norm.weight, layer.o_norm.eps)
     return layer.o_proj(normed.flatten(1) * z.sigmoid())[0]

@@ -1,7 +1,7 @@
-"""A worker around vLLM's real model state, state copies and metadata builders, with no model.
+"""A fast stand-in for vLLM's model runner, around its real model state and metadata builders.
 
-Each layer reads an embedding of the tokens, and every output that is kept is compared with the
-plain recurrence over the request's whole text. Memory that holds no state is NaN.
+Every output that is kept is compared with the plain recurrence over the request's whole text, and
+memory that holds no state is NaN. test_toy_worker.py holds this worker against the real runner.
 """
 
 import random
@@ -9,35 +9,38 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import numpy_triton
 import torch
 import torch.nn.functional as F
-import toy_gdn
-import toy_kda
-import toy_mamba
-from engine_configs import KIMI, NEMOTRON, QWEN
-from releases import checkpoint_fields, plan_caches
-from toy_engine import DEVICE, forward
+from releases import checkpoint_fields
+from toy_engine import DEVICE, ON_CPU
+from toy_model import NAN_BYTE, VOCABULARY, ToyModel
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.mamba.mamba_utils import (
-    get_conv_copy_spec,
-    get_temporal_copy_spec,
-)
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker import mamba_utils
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.model_states import mamba_hybrid
 from vllm.v1.worker.utils import AttentionGroup
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ebbtide.engines.vllm import startup
-from ebbtide.engines.vllm.state_log import deferral
-from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
-
-FAMILIES = {QWEN: toy_gdn, KIMI: toy_kda, NEMOTRON: toy_mamba}
-VOCABULARY = 64
 TOLERANCE = 4 * torch.finfo(torch.float16).eps  # the log's rounding, in the worst token
+KERNELS = {
+    mamba_hybrid: ["_scatter_num_accepted_kernel", "preprocess_mamba_align_fused_kernel"],
+    mamba_utils: [
+        "get_aligned_state_indices_multi_group_kernel",
+        "precopy_mamba_align_fused_kernel",
+        "postprocess_mamba_fused_kernel",
+    ],
+}
+
+
+def use_numpy_kernels(monkeypatch):
+    """Takes the model state's Triton kernels off Triton's interpreter, where there is no GPU."""
+    for module, names in KERNELS.items() if ON_CPU else ():
+        for name in names:
+            monkeypatch.setattr(module, name, numpy_triton.Kernel(getattr(module, name)))
 
 
 def ints(values, dtype=torch.int32):
@@ -46,84 +49,56 @@ def ints(values, dtype=torch.int32):
 
 class ToyWorker:
     def __init__(self, config, blocks, attention=True):
-        self.vllm_config, self.rng = config, random.Random(0)
-        torch.manual_seed(0)
-        self.family = FAMILIES[config.model_config.model]
-        self.layers = [self.family.make_layer(config, f"layers.{n}.mixer") for n in range(2)]
-        width = config.model_config.get_hidden_size()
-        self.embedding = torch.randn(VOCABULARY, width, device=DEVICE)
-        model = torch.nn.Module()
-        copies = (get_conv_copy_spec, get_temporal_copy_spec)
-        model.get_mamba_state_copy_funcs = lambda kinds: dict.fromkeys(kinds, copies)
-        self.state = MambaHybridModelState(config, model, None, DEVICE)
+        self.vllm_config, self.rng, self.model = config, random.Random(0), ToyModel(config)
+        self.state = mamba_hybrid.MambaHybridModelState(config, self.model, None, DEVICE)
         self.model_runner = SimpleNamespace(
             vllm_config=config,
             model_state=self.state,
             decode_query_len=config.num_speculative_tokens + 1,
             **dict.fromkeys(["adaptive_verification", "pcp_manager", "use_pp"]),
         )
+        # This attaches the patches that a real worker gets as it starts.
         WorkerWrapperBase.init_device(mock.Mock(vllm_config=config, _worker_extension_cls=None))
-        with set_current_vllm_config(config):
-            self.plan_cache(blocks, attention)
-            self.allocate_cache()
+        self.cache = self.model.plan_cache(self, blocks, attention)
         slots = config.scheduler_config.max_num_seqs
+        with set_current_vllm_config(config):
+            self.allocate_cache(slots)
+        self.log = self.model.poisoned_log()
+        self.buffers = InputBuffers(slots, config.scheduler_config.max_num_batched_tokens, DEVICE)
         self.computed = torch.zeros(slots, dtype=torch.int32, device=DEVICE)
         self.requests, self.free_slots = {}, list(range(slots))
 
-    def plan_cache(self, blocks, attention):
-        """A group for each recurrent layer, and one for an attention layer that never runs."""
-        config = self.vllm_config
-        layers = {layer.prefix: layer.get_kv_cache_config(config) for layer in self.layers}
-        self.page = layers[self.layers[0].prefix].spec.page_size_bytes
-        sizes = {"num_kv_heads": 1, "head_size": 1, "page_size_padded": self.page}
-        if attention:
-            spec = AttentionSpec(config.cache_config.block_size, dtype=torch.float32, **sizes)
-            layers["attention"] = FullAttentionManager.layer_config(spec)
-        groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
-        reports = [deferral.entry_bytes_or_reason(self)]
-        self.plan, *rest = deferral.decide(config, [layers], [blocks * self.page], groups, reports)
-        (self.cache,) = plan_caches(config, [layers], *rest)
-
-    def allocate_cache(self):
+    def allocate_cache(self, slots):
         config, groups = self.vllm_config, self.cache.kv_cache_groups
-        shape = (self.cache.num_blocks, 1, 1, self.page)
-        self.pages = torch.full(shape, -1, dtype=torch.int8, device=DEVICE)
+        specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+        shape = (self.cache.num_blocks, 1, 1, specs[0].page_size_bytes)
+        self.pages = torch.full(shape, NAN_BYTE, dtype=torch.int8, device=DEVICE)
         self.attention_groups = [[] for _ in groups]
-        startup.tell_layers(config, self.plan)
-        for n, layer in enumerate(self.layers):
+        for n, layer in enumerate(self.model.layers):
             layer.bind_kv_cache(self.pages)
-            spec = groups[n].kv_cache_specs[layer.prefix]
-            group = AttentionGroup(layer.get_attn_backend(), [layer.prefix], spec, n)
+            group = AttentionGroup(layer.get_attn_backend(), [layer.prefix], specs[n], n)
             group.create_metadata_builders(config, DEVICE)
-            builder = group.get_metadata_builder(0)  # as it is on a GPU
-            builder.mamba_aligned_state_indices = None
-            builder.supports_update_block_table |= self.family is not toy_mamba
+            self.model.adjust_builder(group.get_metadata_builder(0))
             self.attention_groups[n].append(group)
-        width = config.model_config.max_model_len // config.cache_config.block_size
-        width += config.num_speculative_tokens
-        size = (2, len(groups), config.scheduler_config.max_num_seqs, width)
-        self.tables, self.batch_tables = torch.zeros(size, dtype=torch.int32, device=DEVICE)
-        if is_deferred := not isinstance(self.plan, str):
-            DeferringModelState.adopt(self.state, self.plan)
+        widths = [g.block_table_width(config, config.model_config.max_model_len) for g in groups]
+        # Each group has a block table by request slot, and one by row of the batch.
+        self.tables = [ints(np.zeros((slots, width))) for width in widths]
+        self.batch_tables = [table.clone() for table in self.tables]
         tables = [SimpleNamespace(gpu=table) for table in self.tables]
         self.state.initialize_kv_cache(
             self.cache, SimpleNamespace(block_tables=tables, input_block_tables=self.batch_tables)
         )
-        self.log = self.layers[0].log.log if is_deferred else None
-        for entries in self.log[:-1] if is_deferred else ():
-            entries.fill_(torch.nan)
 
     def remove(self, name):
         self.state.remove_request(name)
         if request := self.requests.pop(name, None):
-            self.free_slots.insert(0, request.slot)
+            self.free_slots.append(request.slot)
 
     def append_blocks(self, request, blocks):
-        for group, own in enumerate(blocks or ()):
-            request.blocks[group] += own
-            self.tables[group, request.slot, : len(request.blocks[group])] = ints(
-                request.blocks[group]
-            )
+        for group, new in enumerate(blocks or ()):
+            request.blocks[group] += new
+            own = request.blocks[group]
+            self.tables[group][request.slot, : len(own)] = ints(own)
 
     def update(self, work):
         for name in sorted(work.finished_req_ids | (work.preempted_req_ids or set())):
@@ -146,119 +121,122 @@ class ToyWorker:
         ):
             self.requests[name].host_computed = computed
             self.append_blocks(self.requests[name], blocks)
+        self.pages[work.new_block_ids_to_zero or []] = NAN_BYTE  # attention has taken these
         for source, destination in work.kv_cache_block_copies or ():
             self.pages[destination] = self.pages[source]
 
-    def order(self, work):
-        """The names of a batch's rows, from vLLM's runner."""
-        requests = self.requests.values()
+    def sort_rows(self, work):
+        """vLLM's own description of a batch's rows, and their length if a graph can run them."""
+        prompts, computed = np.zeros((2, len(self.computed)), np.int32)
+        for request in self.requests.values():
+            prompts[request.slot], computed[request.slot] = request.prompt, request.host_computed
         self.model_runner.req_states = SimpleNamespace(
-            req_id_to_index={name: n for n, name in enumerate(self.requests)},
-            prefill_len=SimpleNamespace(np=np.array([x.prompt for x in requests])),
-            num_computed_prefill_tokens=np.array([x.host_computed for x in requests]),
+            req_id_to_index={name: request.slot for name, request in self.requests.items()},
+            prefill_len=SimpleNamespace(np=prompts),
+            num_computed_prefill_tokens=np.minimum(computed, prompts),
         )
-        return GPUModelRunner.gather_batch_req_state(self.model_runner, work, False)[0].req_ids
+        return GPUModelRunner.gather_batch_req_state(self.model_runner, work, False)
 
-    def batch(self, requests, lengths, drafts, padding=0):
-        """The fields of vLLM's InputBatch that the model state reads."""
-        slots = np.array([request.slot for request in requests])
-        computed = np.array([request.host_computed for request in requests], np.int32)
-        lengths, drafts = np.array(lengths, np.int32), np.array(drafts, np.int32)
-        prefilling = computed < [request.prompt for request in requests]
+    def input_batch(self, work, rows, tokens, padding):
+        """The fields of vLLM's InputBatch that the model state reads, with `padding` more rows."""
+        slots, lengths = rows.idx_mapping_np, rows.num_scheduled_tokens
+        computed = np.array([self.requests[name].host_computed for name in rows.req_ids], np.int32)
         starts = np.concatenate([[0], np.pad(lengths, (0, padding)).cumsum()]).astype(np.int32)
-        tokens = int(starts[-1])
+        input_ids = self.buffers.input_ids[: len(tokens) + padding * int(lengths.max())]
+        input_ids[: len(tokens)] = ints(tokens)
         return SimpleNamespace(
-            num_reqs=len(requests),
-            num_reqs_after_padding=len(requests) + padding,
-            num_tokens=tokens,
-            num_tokens_after_padding=tokens + padding * int(lengths.max()),
+            num_reqs=len(slots),
+            num_reqs_after_padding=len(slots) + padding,
+            num_tokens=len(tokens),
+            num_tokens_after_padding=len(input_ids),
+            input_ids=input_ids,
             idx_mapping=ints(slots, torch.int64),
             idx_mapping_np=slots,
             num_scheduled_tokens=lengths,
-            num_draft_tokens_per_req=drafts,
+            num_draft_tokens_per_req=rows.num_draft_tokens_np,
             num_computed_tokens_np=computed,
             query_start_loc=ints(starts),
             query_start_loc_np=starts,
             seq_lens=F.pad(self.computed[slots] + ints(lengths), (0, padding)),
             seq_lens_cpu_upper_bound=F.pad(torch.from_numpy(computed + lengths), (0, padding)),
-            is_prefilling_np=prefilling,
-            prefill_runs_as_decode_np=prefilling & (lengths - drafts == 1) & (computed > 0),
+            is_prefilling_np=rows.is_prefilling_np,
+            prefill_runs_as_decode_np=rows.prefill_runs_as_decode_np,
             **dict.fromkeys(["max_query_len", "dcp_local_seq_lens", "positions", "prompt_lens"]),
-            mamba_prefill_checkpoints=None,
+            **checkpoint_fields(work, rows.req_ids),
         )
 
-    def prepare(self, batch, dummy=False, for_capture=False):
-        config, groups = self.vllm_config, self.cache.kv_cache_groups
-        widths = [g.block_table_width(config, config.model_config.max_model_len) for g in groups]
-        rows = batch.num_reqs_after_padding
-        tables = tuple(t[:rows, :n] for t, n in zip(self.batch_tables, widths, strict=True))
-        if not dummy:
-            self.batch_tables.zero_()
-            self.batch_tables[:, : batch.num_reqs] = self.tables[:, batch.idx_mapping]
-            self.state.preprocess_state(batch, tables, self.cache, self.computed)
-        padded = batch.num_reqs_after_padding > batch.num_reqs
-        mode = CUDAGraphMode.FULL if padded else CUDAGraphMode.NONE
-        return self.state.prepare_attn(
+    def gather_tables(self, requests, rows):
+        """As in vLLM, a row keeps whatever an earlier batch left beyond its request's blocks."""
+        for group, table in enumerate(self.batch_tables):
+            table[len(requests) :] = 0
+            for row, request in enumerate(requests):
+                table[row, : len(request.blocks[group])] = ints(request.blocks[group])
+        return tuple(table[:rows] for table in self.batch_tables)
+
+    def forward(self, batch, tables, in_graph, for_capture=False):
+        mode = CUDAGraphMode.FULL if in_graph else CUDAGraphMode.NONE
+        by_layer = self.state.prepare_attn(
             *(batch, mode, tables, [None] * len(tables), self.attention_groups, self.cache),
             for_capture=for_capture,
         )
-
-    def forward(self, batch, tokens, **options):
-        by_layer = self.prepare(batch, **options)
-        hidden = self.embedding[tokens + [0] * (batch.num_tokens_after_padding - len(tokens))]
         with set_forward_context(by_layer, self.vllm_config):
-            return [forward(layer, hidden) for layer in self.layers]
+            return self.model(batch.input_ids)
 
     @torch.no_grad()
-    def run_dummy(self, rows, for_capture=False):
+    def run_dummy(self, rows, in_graph=False):
         """What an idle data-parallel rank runs, and what graphs are captured on."""
-        length = self.vllm_config.num_speculative_tokens + 1
-        requests = [SimpleNamespace(slot=n, host_computed=1, prompt=0) for n in range(rows)]
-        self.batch_tables.zero_()
-        batch = self.batch(requests, [length] * rows, [length - 1] * rows)
-        self.forward(batch, [1] * batch.num_tokens, dummy=True, for_capture=for_capture)
+        tokens = rows * self.model_runner.decode_query_len
+        batch = InputBatch.make_dummy(rows, tokens, self.buffers)
+        self.forward(batch, self.gather_tables([], rows), in_graph, for_capture=in_graph)
 
     @torch.no_grad()
     def run(self, work, accepts, pad):
-        """`accepts` gives, for a number of drafts, how many are accepted."""
+        """`accepts` gives, for a number of drafts, how many are accepted. With `pad`, a batch that
+        a graph can run gets an empty row, if there is room for one."""
         self.update(work)
-        scheduled, proposed = work.num_scheduled_tokens, work.scheduled_spec_decode_tokens
-        if not scheduled:
+        if not work.num_scheduled_tokens:
             return ModelRunnerOutput(req_ids=[])
-        names = self.order(work)
-        requests, lengths = [self.requests[n] for n in names], [scheduled[n] for n in names]
-        drafts = [len(proposed.get(name, ())) for name in names]
-        uniform = len(set(lengths)) == 1 and all(r.host_computed >= r.prompt for r in requests)
-        batch = self.batch(
-            requests, lengths, drafts, int(pad and uniform and bool(self.free_slots))
-        )
-        vars(batch).update(checkpoint_fields(work, names))
-
-        rows, starts = [], self.computed[batch.idx_mapping].tolist()
-        for request, start, length, count in zip(requests, starts, lengths, drafts, strict=True):
-            rows.append(request.text[start : start + length - count] + self.random_text(count))
-        outputs = self.forward(batch, [token for row in rows for token in row])
+        rows, graph_length = self.sort_rows(work)
+        requests = [self.requests[name] for name in rows.req_ids]
+        starts = self.computed[rows.idx_mapping_np].tolist()
+        known, drafts = [], []
+        for name, request, start in zip(rows.req_ids, requests, starts, strict=True):
+            count = len(work.scheduled_spec_decode_tokens.get(name, ()))
+            known.append(request.text[start : start + work.num_scheduled_tokens[name] - count])
+            # The scheduler can pad a prompt's last token with placeholders.
+            drafts.append(self.random_text(count) if start >= request.prompt else [0] * count)
+        tokens = [token for a, b in zip(known, drafts, strict=True) for token in a + b]
+        padding = int(bool(pad and graph_length and self.free_slots))
+        self.batch = batch = self.input_batch(work, rows, tokens, padding)
+        tables = self.gather_tables(requests, batch.num_reqs_after_padding)
+        self.state.preprocess_state(batch, tables, self.cache, self.computed)
+        outputs = self.forward(batch, tables, in_graph=bool(padding))
 
         sampled = []
-        for n, (request, start, row) in enumerate(zip(requests, starts, rows, strict=True)):
-            accepted = accepts(drafts[n]) if start >= request.prompt else 0
-            kept = len(row) - drafts[n] + accepted
-            done = start + kept >= request.prompt
-            sampled.append(row[1 : 1 + accepted] + self.random_text(1) if done else [])
+        for n, (request, start) in enumerate(zip(requests, starts, strict=True)):
+            accepted = accepts(len(drafts[n])) if start >= request.prompt else 0
+            kept = len(known[n]) + accepted
+            sampled.append(
+                self.sample(drafts[n], accepted) if start + kept >= request.prompt else []
+            )
             request.text += sampled[-1]
             self.computed[request.slot] += kept
             first = batch.query_start_loc_np[n]
-            self.check(request.text[: start + kept], [x[first : first + kept] for x in outputs])
+            self.check(request.text[: start + kept], outputs[first : first + kept])
         self.state.postprocess_state(
             batch.idx_mapping, ints(list(map(len, sampled))), self.computed
         )
-        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
+        return ModelRunnerOutput(req_ids=rows.req_ids, sampled_token_ids=sampled)
+
+    def sample(self, drafts, accepted):
+        """The accepted drafts, and then a token that isn't the next draft."""
+        others = [x for x in range(1, VOCABULARY) if x not in drafts[accepted : accepted + 1]]
+        return [*drafts[:accepted], self.rng.choice(others)]
 
     def check(self, text, outputs):
-        for layer, actual in zip(self.layers, outputs, strict=True):
-            exact = self.family.exact_outputs(layer, self.embedding[text])[-len(actual) :]
-            error = ((actual - exact).norm(dim=1) / exact.norm(dim=1)).max()
-            assert error < TOLERANCE, f"a wrong state before token {len(text)}"
+        exact = self.model.exact_outputs(text)[-len(outputs) :]
+        error = ((outputs - exact).norm(dim=2) / exact.norm(dim=2)).max()
+        assert error < TOLERANCE, f"a wrong state before token {len(text)}"
 
     def random_text(self, length):
         return [self.rng.randrange(1, VOCABULARY) for _ in range(length)]

@@ -1,0 +1,179 @@
+"""The toy worker against a trace of vLLM's real model runner, recorded on the same scheduler."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from real_worker import RealWorker, stub_the_gpu
+from toy_core import BLOCK, Engine, small_config
+from toy_engine import ON_CPU
+from toy_worker import ToyWorker, use_numpy_kernels
+from vllm.v1.request import RequestStatus
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not ON_CPU, reason="with a GPU, integration/ runs the real worker itself"),
+    pytest.mark.usefixtures("toy_cache"),
+]
+# What a recurrent model's state adds to that of any model. A release that adds more extends this.
+METHODS = {
+    name
+    for owner in (MambaHybridModelState, DeferringModelState)
+    for name, value in vars(owner).items()
+    if inspect.isfunction(value) and not name.startswith("_")
+}
+# Only attention reads the first two, and a dummy batch has random names.
+UNREAD = {"positions", "slot_mappings", "req_ids"}
+
+
+def plain(value):
+    """A copy that `==` compares, with the type and shape of each array."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return str(value.dtype), tuple(value.shape), value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def describe(name, value):
+    """The arguments of a call as a flat dict, for a readable difference."""
+    if name == "input_batch":
+        is_real = dataclasses.is_dataclass(value)
+        fields = [field.name for field in dataclasses.fields(value)] if is_real else vars(value)
+        return {f"{name}.{x}": plain(getattr(value, x)) for x in fields if x not in UNREAD}
+    if name == "attn_groups":
+        groups = [group for own in value for group in own if group.layer_names != ["attention"]]
+        return {name: [(g.layer_names, type(g.get_metadata_builder(0))) for g in groups]}
+    if hasattr(value, "input_block_tables"):
+        by_slot = [table.gpu for table in value.block_tables]
+        return {name: plain([by_slot, value.input_block_tables])}
+    return {} if name in UNREAD else {name: plain(value)}
+
+
+@pytest.fixture
+def trace(monkeypatch):
+    """The calls that a worker makes on its model state, without those that the state makes."""
+    calls, depth = [], []
+
+    def record(method, signature):
+        @functools.wraps(method)
+        def recorded(*args, **kwargs):
+            if not depth:
+                bound = signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                call = {"method": method.__name__}
+                for name, value in list(bound.arguments.items())[1:]:
+                    call |= describe(name, value)
+                calls.append(call)
+            depth.append(method)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                depth.pop()
+
+        return recorded
+
+    for name in METHODS:
+        signature = inspect.signature(getattr(MambaHybridModelState, name))
+        for owner in (DeferringModelState, MambaHybridModelState):
+            monkeypatch.setattr(owner, name, record(getattr(owner, name), signature))
+    return calls
+
+
+class Twins(ToyWorker):
+    """The toy worker, which has the real one follow each of its steps and compares the two."""
+
+    def __init__(self, trace, real_config, config, *cache):
+        self.trace, self.methods = trace, set()
+        self.real = RealWorker(real_config, *cache)
+        real_calls = self.take_calls()
+        super().__init__(config, *cache)
+        self.compare(self.take_calls(), real_calls)
+
+    def take_calls(self):
+        calls = self.trace.copy()
+        self.trace.clear()
+        return calls
+
+    def compare(self, calls, real_calls):
+        assert [call["method"] for call in calls] == [call["method"] for call in real_calls]
+        for call, real_call in zip(calls, real_calls, strict=True):
+            # The toy's batch has only the fields that the model state reads.
+            assert call == {name: real_call[name] for name in call}
+            self.methods.add(call["method"])
+        exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+        torch.testing.assert_close(self.pages.flatten(1), self.real.pages, **exactly)
+        torch.testing.assert_close(self.log, self.real.log, **exactly)
+
+    def run(self, work, accepts, pad):
+        real_work = copy.deepcopy(work)
+        with pytest.MonkeyPatch.context() as patch:
+            use_numpy_kernels(patch)
+            output = super().run(work, accepts, pad)
+        calls, drafts, graph_rows = self.take_calls(), {}, None
+        if output.req_ids:
+            batch = self.batch
+            for name, end in zip(output.req_ids, batch.query_start_loc_np[1:], strict=False):
+                count = len(work.scheduled_spec_decode_tokens.get(name, ()))
+                drafts[name] = batch.input_ids[end - count : end].tolist()
+            if batch.num_reqs_after_padding > batch.num_reqs:
+                graph_rows = batch.num_reqs_after_padding
+        answers = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=True))
+        real_output = self.real.run(real_work, drafts, answers, graph_rows)
+        assert real_output.req_ids == output.req_ids
+        assert real_output.sampled_token_ids == output.sampled_token_ids
+        self.compare(calls, self.take_calls())
+        return output
+
+    def run_dummy(self, rows, in_graph=False):
+        super().run_dummy(rows, in_graph)
+        calls = self.take_calls()
+        self.real.run_dummy(rows, in_graph)
+        self.compare(calls, self.take_calls())
+
+
+@pytest.mark.parametrize(
+    "setup", ["gdn-verify-async", "kda-decode-partial", "mamba-verify-uncached"]
+)
+def test_the_toy_worker_drives_the_model_state_as_vllms_does(setup, trace, monkeypatch):
+    stub_the_gpu(monkeypatch)
+    real_config, config = (small_config(setup) for _ in range(2))
+    engine = Engine(config, worker=functools.partial(Twins, trace, real_config))
+    worker, scheduler = engine.worker, engine.scheduler
+    worker.run_dummy(2, in_graph=True)
+
+    # A prompt that takes two steps runs beside a request whose drafts have every fate.
+    text = worker.random_text(3 * BLOCK + 4)
+    engine.add(worker.random_text(5), 40 if "verify" in setup else 14), engine.add(text, 2)
+    engine.step(), engine.step()
+    engine.step(lambda drafts: min(drafts, 1), drafts=0, pad=True)
+    engine.step(drafts=2), engine.step(lambda drafts: 0)
+    assert engine.requests[1].is_finished()
+
+    # Its siblings start from the prefix cache, one of them with a single token left to run.
+    engine.add(text + worker.random_text(2), 2), engine.add(text[: 2 * BLOCK + 1], 2)
+    engine.step(), engine.step(pad=True)
+    assert bool(engine.seen["hits"]) == ("uncached" not in setup)
+    assert bool(engine.seen["copies"]) == ("partial" in setup)
+    worker.run_dummy(3)
+
+    # The worker still has a streaming request when its next input arrives.
+    for length in (2, 3):
+        engine.add(worker.random_text(length), 1, "session", resumable=True)
+        engine.step(pad=True), engine.step(pad=True)
+    scheduler.finish_requests("session", RequestStatus.FINISHED_ABORTED)
+
+    engine.settle()
+    scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.finish()
+    assert engine.seen["preemptions"]
+    engine.step()  # which only removes the last request
+    assert not worker.requests
+    assert worker.methods == METHODS
