@@ -213,6 +213,7 @@ def test_a_prompt_that_passes_a_boundary_writes_out_no_other_state(setup, writes
 def test_prompts_in_chunks_of_one_token_are_shared_mid_block(setup):
     engine = Engine(small_config(setup, long_prefill_token_threshold=1))
     text = engine.worker.random_text(12)
+    engine.add(engine.worker.random_text(1), 16)  # vLLM doesn't chunk a prompt that runs alone.
     engine.add(text, 3)
     engine.finish()
     for _ in range(2):
