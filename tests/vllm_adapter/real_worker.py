@@ -13,30 +13,35 @@ from toy_model import NAN_BYTE, ToyModel
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
-from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
 from vllm.v1.worker.gpu import buffer_utils, model_runner
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
+STREAM_API = ["Event", "Stream", "accelerator.set_stream"]
+STREAM_API += ["cuda.Event", "cuda.Stream", "cuda.current_stream"]
+
+
+class NoOp:
+    """A stream or an event. It is a class, since vLLM's modules name those in annotations."""
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def __getattr__(self, name):
+        return NoOp
+
 
 def stub_the_gpu(monkeypatch):
-    for name in (
-        "Event",
-        "Stream",
-        "cuda.Event",
-        "cuda.Stream",
-        "cuda.current_stream",
-        "accelerator.set_stream",
-    ):
-        monkeypatch.setattr(f"torch.{name}", mock.Mock())
+    for name in STREAM_API:
+        monkeypatch.setattr(f"torch.{name}", NoOp)
     monkeypatch.setattr(buffer_utils, "UvaBuffer", UvaBuffer)  # the CPU worker's, with no pinning
     monkeypatch.setattr(model_runner, "init_speculator", drafter)
     monkeypatch.setattr(model_runner, "ModelCudaGraphManager", Graphs)
 
 
 def drafter(config, *unused):
-    """It proposes zeros, which `RealWorker.run` replaces with the drafts of the next step."""
+    """The drafter proposes zeros, which `RealWorker.run` replaces with the next step's drafts."""
     return mock.Mock(
         draft_logits=None,
         supports_mm_inputs=False,
@@ -67,18 +72,19 @@ class IdleBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # which is abstract
 
     def build(self, *args, **kwargs):
         pass
 
 
 class IdleAttention(AttentionLayerBase):
+    """The runner needs a layer for each group of the cache."""
+
     impl = get_kv_cache_config = None
 
-    class Backend(CPUAttentionBackend):
+    class Backend(AttentionBackend):
         get_builder_cls = staticmethod(lambda: IdleBuilder)
-        get_supported_kernel_block_sizes = staticmethod(lambda *_: [8])
 
     def get_attn_backend(self):
         return self.Backend
@@ -112,6 +118,7 @@ class RealWorker:
         self.state.prepare_attn = keep_metadata
 
     def overwrite(self, blocks):
+        """As in the toy worker, a block that attention takes loses the state that it held."""
         self.pages[blocks] = NAN_BYTE
 
     def replay(self, graph):
@@ -124,7 +131,7 @@ class RealWorker:
         runner._dummy_run(rows * runner.decode_query_len, uniform_decode=True)
 
     def run(self, work, drafts, answers, graph_rows):
-        """`drafts` and `answers` give each request's tokens: the logits make it sample those."""
+        """Each request verifies its `drafts`, under logits that make it sample its `answers`."""
         runner = self.model_runner
         for name, tokens in drafts.items():
             if (slot := runner.req_states.req_id_to_index.get(name)) is not None:

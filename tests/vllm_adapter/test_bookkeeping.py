@@ -76,7 +76,7 @@ class History(RuleBasedStateMachine):
         self.run_with_all_accepted(3)
 
     def short_requests(self):
-        """Those that a next turn can continue within the model's length."""
+        """The requests that a next turn can continue within the model's length."""
         return [request for request in self.engine.requests if request.num_tokens < 56]
 
     def pick(self, index):

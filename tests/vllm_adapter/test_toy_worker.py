@@ -22,7 +22,7 @@ pytestmark = [
     pytest.mark.skipif(not ON_CPU, reason="with a GPU, integration/ runs the real worker itself"),
     pytest.mark.usefixtures("toy_cache"),
 ]
-# What a recurrent model's state adds to that of any model. A release that adds more extends this.
+# The methods that a recurrent model's state overrides, including any that a new release adds.
 METHODS = {
     name
     for owner in (MambaHybridModelState, DeferringModelState)
@@ -143,13 +143,13 @@ class Twins(ToyWorker):
     "setup", ["gdn-verify-async", "kda-decode-partial", "mamba-verify-uncached"]
 )
 def test_the_toy_worker_drives_the_model_state_as_vllms_does(setup, trace, monkeypatch):
-    stub_the_gpu(monkeypatch)
     real_config, config = (small_config(setup) for _ in range(2))
+    stub_the_gpu(monkeypatch)
     engine = Engine(config, worker=functools.partial(Twins, trace, real_config))
     worker, scheduler = engine.worker, engine.scheduler
     worker.run_dummy(2, in_graph=True)
 
-    # A prompt that takes two steps runs beside a request whose drafts have every fate.
+    # A prompt that takes two steps runs beside a request that keeps some, all or no drafts.
     text = worker.random_text(3 * BLOCK + 4)
     engine.add(worker.random_text(5), 40 if "verify" in setup else 14), engine.add(text, 2)
     engine.step(), engine.step()
@@ -157,7 +157,7 @@ def test_the_toy_worker_drives_the_model_state_as_vllms_does(setup, trace, monke
     engine.step(drafts=2), engine.step(lambda drafts: 0)
     assert engine.requests[1].is_finished()
 
-    # Its siblings start from the prefix cache, one of them with a single token left to run.
+    # Two prompts share its text, so they can start from the prefix cache.
     engine.add(text + worker.random_text(2), 2), engine.add(text[: 2 * BLOCK + 1], 2)
     engine.step(), engine.step(pad=True)
     assert bool(engine.seen["hits"]) == ("uncached" not in setup)
