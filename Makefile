@@ -16,7 +16,6 @@ CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o
 
 # Suites run side by side, so each gets one thread.
 PYTEST := OMP_NUM_THREADS=1 pytest
-QUICK_TESTS := tests/ops tests/cli tests/bench tests/harness tests/parity $(wildcard tests/test_*.py)
 
 .PHONY: demo test quick test-quick test-gpu test-suite test-previous-vllm test-sglang test-wheel
 .PHONY: install lint format sanitize docs sweep
@@ -33,7 +32,7 @@ quick: install
 	$(MAKE) --jobs=2 --output-sync=target --assume-old=install lint test-quick
 
 test-quick: install
-	$(PYTEST) --numprocesses=auto --maxprocesses=8 -m "not slow and not gpu" $(QUICK_TESTS)
+	$(PYTEST) --numprocesses=auto --maxprocesses=8 -m "not slow and not gpu" tests
 
 test-gpu: install
 	@[ -n "$(GPU)" ] || { echo "make test-gpu needs a GPU" >&2; exit 2; }
@@ -70,7 +69,8 @@ format: .venv/dependencies
 	touch $@
 
 test-previous-vllm: install .venv/vllm-previous
-	PYTHONPATH=$(CURDIR)/.venv/vllm-previous $(PYTEST) tests/vllm_adapter
+	PYTHONPATH=$(CURDIR)/.venv/vllm-previous $(PYTEST) \
+		tests/vllm_adapter tests/bench/test_bench_peers.py
 
 # SGLang pins another torch, so these tests get its Python alone, in a folder of its own.
 .venv/sglang: pyproject.toml | $(UV)

@@ -15,6 +15,8 @@ from ebbtide.engines.vllm import patches, versions
 from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.engines.vllm.versions import VLLM
 
+pytestmark = pytest.mark.slow  # each version is checked against all of vLLM's source
+
 ROOT = Path(__file__).parents[2]
 ALLOWED = {"additional_config": {"ebbtide": {"allow_untested_engine": True}}}
 REMEDY = re.escape(f"Run `pip install vllm=={VLLM.tested[-1]}`, or start without ebbtide")
