@@ -18,14 +18,14 @@ CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o
 PYTEST := OMP_NUM_THREADS=1 pytest
 
 .PHONY: demo test quick test-quick test-gpu test-suite test-previous-vllm test-sglang test-wheel
-.PHONY: install lint format sanitize docs sweep
+.PHONY: install sdist lint format sanitize docs sweep
 
 demo: install
 	python examples/demo.py
 
 # The longest jobs start first.
-test: install
-	$(MAKE) --jobs=3 --output-sync=target --assume-old=install \
+test: install sdist
+	$(MAKE) --jobs=3 --output-sync=target --assume-old=install --assume-old=sdist \
 		test-wheel test-suite lint test-previous-vllm test-sglang
 
 quick: install
@@ -81,9 +81,13 @@ test-sglang: install .venv/sglang
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/.venv/sglang $(PYTEST) -k sglang \
 		tests/sglang_adapter tests/cli/test_entry.py
 
+# It copies the sources inside the checkout for a moment, so it runs before the other jobs.
+sdist: install
+	$(UV) build --quiet --sdist --no-build-isolation --clear --out-dir build/sdist
+
 # At a low priority, its compilers take the time that the suites leave.
-test-wheel: | $(UV)
-	nice tests/check_install.sh
+test-wheel: sdist
+	nice tests/check_install.sh build/sdist/*.tar.gz
 
 sanitize: install
 	@command -v compute-sanitizer > /dev/null && [ -n "$(GPU)" ] \

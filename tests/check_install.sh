@@ -1,7 +1,9 @@
 #!/bin/sh
 # Installs ebbtide as users do, outside the checkout, and runs its CLI there.
+# Its argument is the source distribution.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
+sdist=$(realpath "$1")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -10,7 +12,7 @@ export VIRTUAL_ENV="$work/venv"
 unset PYTHONPATH TORCH_CUDA_ARCH_LIST
 
 echo "== The wheel, built from the source distribution for every default architecture"
-uv build --quiet "$root" --out-dir dist
+uv build --quiet --wheel "$sdist" --out-dir dist
 uv pip install --quiet dist/ebbtide-*-cp311-abi3-*.whl
 if venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     venv/bin/ebbtide doctor
