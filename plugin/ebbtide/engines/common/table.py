@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ebbtide import __version__
 from ebbtide.engines.common.layers import Family
-from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
+from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons, first_reason
 from ebbtide.engines.common.settings import SWITCHED_OFF
 
 ALL_STEPS = "decode and verify"
@@ -79,7 +79,7 @@ def require(switches: Iterable[str], parts: Collection[Part]) -> None:
     problems = []
     for switch in switches:
         reasons = [part.fallback_reason for part in parts if part.switch == switch]
-        if reason := next(filter(None, reasons or ["no layer has that part"]), None):
+        if reason := first_reason(reasons or ["no layer has that part"]):
             problems.append(f"{switch} is required, but isn't ebbtide's: {reason}")
     if problems:
         raise RuntimeError("ebbtide: " + ". ".join(problems))

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ebbtide.engines.common.layers import MAMBA
+from ebbtide.engines.common.rules import first_reason
 from ebbtide.engines.vllm import api, selection
 from ebbtide.engines.vllm.layers import families
 
@@ -42,7 +43,7 @@ def check(engine: api.EngineCore, config: api.VllmConfig) -> None:
         config.mamba_config.__post_init__()
     except ValueError as refusal:
         reports = engine.model_executor.collective_rpc(fallback_reason)
-        if reason := next(filter(None, reports), None):
+        if reason := first_reason(reports):
             raise ValueError(
                 f"ebbtide can't round this model's states: {reason}. {refusal}"
             ) from None

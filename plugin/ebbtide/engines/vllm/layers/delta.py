@@ -50,10 +50,8 @@ class DeltaLayer(ServedLayer, api.GatedDeltaNetAttention):
 
     def _engine_fallback_reasons(self, config: "api.VllmConfig") -> FallbackReasons:
         """vLLM's option for a prefill kernel is named as our setting is, plus `_backend`."""
-        option, extra = (
-            f"{self.description.family.prefill_switch}_backend",
-            config.additional_config,
-        )
+        option = f"{self.description.family.prefill_switch}_backend"
+        extra = config.additional_config
         named = extra.get(option, "auto") if isinstance(extra, dict) else "auto"
         return FallbackReasons(
             step=REPLAYSSM_LAYOUT if self.cache_config.use_replayssm else None,
