@@ -34,9 +34,10 @@ quick: install
 test-quick: install
 	$(PYTEST) --numprocesses=auto --maxprocesses=8 -m "not slow and not gpu" tests
 
+# loadgroup deals tests out one by one. The default would give all the parities to one worker.
 test-gpu: install
 	@[ -n "$(GPU)" ] || { echo "make test-gpu needs a GPU" >&2; exit 2; }
-	$(PYTEST) --numprocesses=4 -m gpu_smoke
+	$(PYTEST) --numprocesses=4 --dist=loadgroup -m gpu_smoke
 
 test-suite: install
 	$(PYTEST)

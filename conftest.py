@@ -48,14 +48,6 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: item.path.parent.name != "integration")
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_make_scheduler(config, log):
-    """Deals the GPU tier's tests out one by one. The default gives all parities to one worker."""
-    from xdist.scheduler import LoadGroupScheduling
-
-    return LoadGroupScheduling(config, log) if config.option.markexpr == "gpu_smoke" else None
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _own_compile_cache(tmp_path_factory):
     """torch.compile's shared cache can hold CPU code that is wrong on this processor."""
