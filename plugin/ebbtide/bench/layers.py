@@ -66,10 +66,10 @@ class Layers(Trial):
             else:
                 is_fp8 = actual.dtype == torch.float8_e4m3fn
                 limit = PEER_FP8_ERROR if is_fp8 else self.rules.peer_error
-                right = relative_error(actual, exact) <= limit
+                right = error_in_used_slots(actual, exact) <= limit
             if not right:
                 raise Mismatch(f"its {name} differs from the float64 reference")
-        return relative_error(results["out"], self._exact["out"])
+        return error_in_used_slots(results["out"], self._exact["out"])
 
     def graph(self, contender: Contender) -> Graph:
         calls = [contender.build(dict(layer)) for layer in self.layers]
@@ -92,7 +92,7 @@ def calling(op: Call, **options: object) -> Callable[[Arguments], Call]:
     return lambda a: partial(op, **a, **options)
 
 
-def relative_error(actual: Tensor, exact: Tensor) -> float:
+def error_in_used_slots(actual: Tensor, exact: Tensor) -> float:
     """The relative L2 error, leaving out the unused slots, where `exact` is NaN."""
     difference = (actual.double() - exact).masked_fill_(exact.isnan(), 0)
     return float(difference.norm() / exact.nan_to_num().norm())

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from ebbtide import paged_attention
 from ebbtide.bench import tables
-from ebbtide.bench.layers import PEER_FP8_ERROR, Check, Layers, calling, layer_count, relative_error
+from ebbtide.bench.layers import (
+    PEER_FP8_ERROR,
+    Check,
+    Layers,
+    calling,
+    error_in_used_slots,
+    layer_count,
+)
 from ebbtide.bench.peers import attention
 from ebbtide.bench.suite import Call, Contender, Outcome, Suite
 from ebbtide.bench.tables import OURS
@@ -95,7 +102,7 @@ def _last_tokens(a: Arguments) -> Call:
 
 def trial(shape: Shape, device: str) -> Layers:
     def in_tolerance(out: Tensor, exact: Tensor, a: Arguments) -> bool:
-        is_close = relative_error(out, exact) <= PEER_FP8_ERROR
+        is_close = error_in_used_slots(out, exact) <= PEER_FP8_ERROR
         return is_close and oracle.error_in_tolerances(a, exact) <= 1
 
     check = Check(lambda a: {"out": oracle.expected(a)[0]}, in_tolerance, PEER_FP8_ERROR)

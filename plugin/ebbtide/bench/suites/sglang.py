@@ -13,8 +13,8 @@ from ebbtide.bench.layers import (
     Layers,
     calling,
     elementwise,
+    error_in_used_slots,
     layer_count,
-    relative_error,
     state_bytes,
 )
 from ebbtide.bench.steps import with_one_slot
@@ -121,7 +121,7 @@ def trial(shape: Shape, device: str) -> Layers:
     def in_tolerance(actual: Tensor, exact: Tensor, a: Arguments) -> bool:
         """A result is rounded once to its own type, and the log's entries once to fp16."""
         limit = (torch.finfo(actual.dtype).eps + torch.finfo(torch.float16).eps) / 2
-        return relative_error(actual, exact) <= limit
+        return error_in_used_slots(actual, exact) <= limit
 
     # With every draft accepted, a verify and its commit are a plain step.
     exact = mamba_layer.exact_step if is_mamba else partial(oracle.expected, fused_delta_step)
