@@ -43,21 +43,7 @@ class Normaliser {
     ptx::prefetch_l2(row(norm_.z, span.first_token + t) + work_.first_half * kRowBytes);
   }
 
-  // Normalises a chunk, and again with scaled values where the squares overflowed. Both CTAs get
-  // the same sums, so they agree on whether to repeat the exchange.
   __device__ void finish(int chunk) {
-    const unsigned overflowed = normalise<false>(chunk, ~0u);
-    if (__any_sync(kAllLanes, overflowed)) [[unlikely]]
-      normalise<true>(chunk, overflowed);
-    arrive_as_warp(ring_.norm.emptied(chunk));
-  }
-
- private:
-  // Writes the lane's tokens that the bit mask `passes` selects. Returns a mask of those that it
-  // left out because their squares overflowed.
-  template <bool Shrunk>
-  __device__ unsigned normalise(int chunk, unsigned passes) {
-    constexpr float kUnit = Shrunk ? kNormShrink : 1.f;
     const auto handle = ring_[chunk];
     const Span span = work_.range[chunk];
     const int t = first_token() + lane_index() / kRowLanes, left = span.count - t;
@@ -70,20 +56,10 @@ class Normaliser {
     }
 
     handle.wait(&StageBarriers::scanned);
-    float squares[kPasses] = {};
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      Values values;
-      read(values, handle.stage, t + pass * kPassTokens);
-#pragma unroll
-      for (float value : values) squares[pass] += (kUnit * value) * (kUnit * value);
-      squares[pass] = warp_reduce_sum<kRowLanes>(squares[pass]);
-    }
-    __syncwarp();  // also makes the compiler reload the values, since holding them would spill
-    add_other_half(squares);
+    float factors[kPasses];
+    find_factors(factors, handle.stage, t);
 
     char* out = row(p_.out, span.first_token + t) + channel * p_.out.stride[3];
-    unsigned overflowed = 0;
     Values weights;
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) weights[i] = ring_.norm.weights[channel + i];
@@ -91,13 +67,47 @@ class Normaliser {
     for (int pass = 0; pass < kPasses; ++pass, out += kPassTokens * p_.out.stride[0]) {
       Values values;
       read(values, handle.stage, t + pass * kPassTokens);
-      const float factor =
-          kUnit * rsqrtf(squares[pass] * (1.f / kHeadDim) + (Shrunk ? 0.f : norm_.eps));
-      if (!Shrunk && factor == 0) overflowed |= 1 << pass;
-      scale(values, factor, weights, z[pass]);
-      write(out, values, pass * kPassTokens < left && (passes & ~overflowed) >> pass & 1);
+      scale(values, factors[pass], weights, z[pass]);
+      write(out, values, pass * kPassTokens < left);
     }
-    return overflowed;
+    arrive_as_warp(ring_.norm.emptied(chunk));
+  }
+
+ private:
+  // The RMS norm's factor for each of the lane's tokens, which start at `t`. Where squares
+  // overflow, they are taken again of scaled values. Both CTAs get the same sums, so they agree on
+  // that.
+  __device__ void find_factors(float (&factors)[kPasses], const Stage& stage, int t) {
+    float squares[kPasses];
+    sum_squares(squares, stage, t, 1.f);
+    bool overflowed = false;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      overflowed |= squares[pass] == INFINITY;
+      factors[pass] = rsqrtf(squares[pass] * (1.f / kHeadDim) + norm_.eps);
+    }
+    if (!__any_sync(kAllLanes, overflowed)) [[likely]]
+      return;
+    sum_squares(squares, stage, t, kNormShrink);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (factors[pass] == 0) factors[pass] = kNormShrink * rsqrtf(squares[pass] / kHeadDim);
+    }
+  }
+
+  // Sums over the whole head, of its values times `unit`.
+  __device__ void sum_squares(float (&squares)[kPasses], const Stage& stage, int t, float unit) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Values values;
+      read(values, stage, t + pass * kPassTokens);
+      float own = 0;
+#pragma unroll
+      for (float value : values) own += (unit * value) * (unit * value);
+      squares[pass] = warp_reduce_sum<kRowLanes>(own);
+    }
+    __syncwarp();  // also makes the compiler reload the values, since holding them would spill
+    add_other_half(squares);
   }
 
   __device__ int first_token() const { return warp_ % kWarpgroupWarps * kBlock; }

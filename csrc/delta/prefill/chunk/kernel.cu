@@ -51,6 +51,12 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
                  const __grid_constant__ Norm norm) {
   if constexpr (kHasWarpgroupMma) {
     constexpr int kHalves = Stage::kHalves;
+    if (prefill.splits_by_length && find_long_prompt(p.routing, blockIdx.z).length == 0) {
+      // The routing was complete before the previous kernel, which takes the short sequences,
+      // began. One CTA waits for that kernel, so that the next one follows both.
+      if (blockIdx.x + blockIdx.y + blockIdx.z == 0) ptx::wait_for_previous_kernel();
+      return;
+    }
     auto& ring = aligned_dynamic_shared<Shared<Stage>>();
     if (threadIdx.x < ring.kStages) ring.init(threadIdx.x);
     if (threadIdx.x == kWarpSize) maps.prefetch(Stage::kPerChannel);
@@ -70,6 +76,7 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
     const Sequence sequence = prefill.splits_by_length
                                   ? find_long_prompt(p.routing, blockIdx.z)
                                   : load_sequence(p.routing, blockIdx.z / count);
+    if (sequence.length == 0) return;
     const Checkpoint checkpoint =
         Stage::kOutputs ? checkpoint_of(p, prefill, sequence) : Checkpoint{};
     if (sequence.start_slot == kNoSlot) {

@@ -10,7 +10,7 @@
 // in registers, and the state never passes through shared memory.
 #pragma once
 
-#include "delta/prefill/chunk/tf32_solve.cuh"
+#include "delta/prefill/chunk/solve_range.cuh"
 
 namespace ebbtide::delta::chunk {
 
@@ -77,9 +77,9 @@ class Scanner {
     // instead.
     constexpr bool kOverlaps = !Stage::kPerChannel && Stage::kScanners == 1;
     constexpr bool kPingPong = !Stage::kPerChannel && Stage::kOutputs && Stage::kScanners == 2;
-    // A warp that needs the TF32 solve still takes part in the fp16 solve's WGMMA, and drops the
-    // result. If it has the registers to keep its residuals, it solves after that WGMMA, which then
-    // hides the time taken to decide.
+    // A warp whose residuals are beyond fp16 solves alone, but still takes part in the WGMMA and
+    // drops its result. If it has the registers to keep its residuals, it solves after that WGMMA,
+    // which then hides the time taken to decide.
     constexpr bool kSolvesLate = Stage::kPerChannel || !Stage::kOutputs;
 
     Fragment state[kKeySteps];
@@ -122,10 +122,11 @@ class Scanner {
       for (int i = 0; i < kSums; ++i) fp32_residuals[j][i] -= scale[i] * state_k[j * kSums + i];
       round_to<__half>(residuals[j], [&](int i) { return fp32_residuals[j][i]; });
     }
-    // A transition's small residuals need no TF32 solve: link_kernel detects where they matter.
-    const bool uses_tf32 = needs_tf32_solve(residuals, operands.solve_overflowed, has_values);
-    if (!kSolvesLate && uses_tf32) [[unlikely]] {
-      solve_in_tf32(fp32_residuals, stage);  // its updates are kept in `residuals` until later
+    // A transition's small residuals may lose accuracy: link_kernel detects where they matter.
+    const bool solves_alone = is_beyond_fp16(residuals, operands.solve_overflowed, has_values);
+    if (!kSolvesLate && solves_alone) [[unlikely]] {
+      // Its updates are kept in `residuals` until later.
+      solve_beyond_fp16(fp32_residuals, stage, has_values);
 #pragma unroll
       for (int j = 0; j < kBlocks; ++j)
         round_to<Bf16>(residuals[j], [&](int i) { return fp32_residuals[j][i]; });
@@ -145,11 +146,11 @@ class Scanner {
     if constexpr (Stage::kOutputs) scale_columns(out, out_scale);
     const Scales write_scale(operands.write_scale);
     wgmma::wait_for(updates);
-    if (kSolvesLate && uses_tf32) [[unlikely]] {
-      solve_in_tf32(fp32_residuals, stage);
+    if (kSolvesLate && solves_alone) [[unlikely]] {
+      solve_beyond_fp16(fp32_residuals, stage, has_values);
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) updates[i] = fp32_residuals[i / kSums][i % kSums];
-    } else if (uses_tf32) [[unlikely]] {
+    } else if (solves_alone) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) unpack<Bf16>(residuals[i / 4][i % 4], updates + 2 * i);
     }

@@ -1,4 +1,4 @@
-// A chunk's triangular solve with fp32's range, for a warp whose residuals don't fit fp16.
+// A chunk's triangular solve with fp32's range, for residuals that no scale fits into fp16.
 //
 // U = R + U N' is worked out by forward substitution in TF32, from N itself, the scaled dot
 // products of the keys. The fp16 inverse has lost whatever decayed below 2^-24. This solve takes
@@ -10,30 +10,6 @@
 namespace ebbtide::delta::chunk {
 
 using Sums = float[kSums];
-
-// Whether the fp16 solve would be inaccurate. It is if the inverse or the warp's fp16 residuals
-// have overflowed. It also is if a token's residuals are too small, either for fp16 or next to
-// those of the other tokens, which reach it through the rounded inverse. Eight lanes hold each
-// token.
-template <int Blocks>
-__device__ inline bool needs_tf32_solve(const Fragment (&residuals)[Blocks],
-                                        bool inverse_overflowed, bool small_ones_matter) {
-  constexpr int kTokenLanes = 8;
-  __half2 least, most;
-#pragma unroll
-  for (int i = 0; i < 2 * Blocks; ++i) {
-    const uint32_t* rows = residuals[i / 2] + i % 2 * 2;
-    const __half2 size = __hadd2(magnitudes(rows[0]), magnitudes(rows[1]));
-    least = i ? __hmin2(least, size) : size, most = i ? __hmax2(most, size) : size;
-  }
-  constexpr unsigned kInfinity = 0x7c00;
-  const unsigned own = inverse_overflowed ? kInfinity : __half_as_ushort(__hmax(most.x, most.y));
-  const unsigned largest = __reduce_max_sync(kAllLanes, own);
-  const __half2 grain = __float2half2_rn(0x1p-15f);
-  const __half2 floor = __hfma2(__half2half2(__ushort_as_half(largest)), grain, grain);
-  const unsigned small = __ballot_sync(kAllLanes, small_ones_matter && !__hbge2(least, floor));
-  return (largest >= kInfinity) | (__popc(small) >= kTokenLanes);
-}
 
 // sums += a b', with the summed axis in the order in which lanes hold it. The tensor cores truncate
 // to TF32, and that bias would compound from token to token, so half an ulp is added first.
