@@ -14,6 +14,13 @@ def _children_can_import_these_modules(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
 
 
+@pytest.fixture(autouse=True)
+def _no_triton_autotuning(request, monkeypatch):
+    """Tuning vLLM's Mamba-2 and KDA prefill takes minutes, and matters only where it is timed."""
+    if request.path.name != "test_throughput.py":
+        monkeypatch.setenv("VLLM_TRITON_FORCE_FIRST_CONFIG", "1")
+
+
 @pytest.fixture
 def fast_bf16(monkeypatch):
     """Runs the CPU's bf16 convs and linear layers in fp32, and rounds their results to bf16.

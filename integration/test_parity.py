@@ -80,7 +80,6 @@ ATTENTION_SCENARIOS = {
 
 @pytest.fixture
 def kimi(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_TRITON_FORCE_FIRST_CONFIG", "1")  # tuning stock's KDA is slow
     monkeypatch.setenv("VLLM_KIMI_K3_GEMM_AR", "0")  # for several GPUs, and it imports CuTe's DSL
     return untrained.kimi_linear(tmp_path)
 
