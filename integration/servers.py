@@ -30,32 +30,51 @@ def free_port():
             return address[1]
 
 
-@contextlib.contextmanager
-def serving(log, module, *options):
-    port = free_port()
-    command = [sys.executable, "-m", module, *options, "--host=127.0.0.1", f"--port={port}"]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+class Server:
+    """A server in a process group of its own. Calling it sends a request, and gives the reply."""
 
-    def call(path, body=None):
+    def __init__(self, log, module, *options, variables=None):
+        self.log, self.port = log, free_port()
+        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        command = [sys.executable, "-m", module, *options]
+        command += ["--host=127.0.0.1", f"--port={self.port}"]
+        environment = os.environ | (variables or {})
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                command, stdout=output, stderr=output, env=environment, start_new_session=True
+            )
+
+    def __call__(self, path, body=None, timeout=None):
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"}
-        return opener.open(urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers))
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers)
+        return self.opener.open(request, timeout=timeout)
 
-    with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
-    try:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def wait_until_healthy(self):
         while True:
-            assert server.poll() is None, log.read_text()[-5000:]
+            assert self.process.poll() is None, self.log.read_text()[-5000:]
             with contextlib.suppress(urllib.error.URLError):
-                call("/health")
-                break
+                self("/health")
+                return
             time.sleep(0.5)
-        call.port = port
-        yield call
-    finally:
+
+    def kill(self):
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def serving(log, module, *options):
+    with Server(log, module, *options) as server:
+        server.wait_until_healthy()
+        yield server
 
 
 def complete(call, prompt):
