@@ -18,13 +18,14 @@ CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cuh' -o
 PYTEST := OMP_NUM_THREADS=1 pytest
 
 .PHONY: demo test quick test-quick test-gpu test-suite test-previous-vllm test-sglang test-wheel
-.PHONY: install sdist lint format sanitize docs sweep
+.PHONY: install sdist dist lint format sanitize docs sweep
 
 demo: install
 	python examples/demo.py
 
 # The longest jobs start first.
-test: install sdist
+test: install
+	$(MAKE) sdist
 	$(MAKE) --jobs=3 --output-sync=target --assume-old=install --assume-old=sdist \
 		test-wheel test-suite lint test-previous-vllm test-sglang
 
@@ -83,12 +84,17 @@ test-sglang: install .venv/sglang
 		tests/sglang_adapter tests/cli/test_entry.py
 
 # It copies the sources inside the checkout for a moment, so it runs before the other jobs.
-sdist: install
-	$(UV) build --quiet --sdist --no-build-isolation --clear --out-dir build/sdist
+sdist: | $(UV)
+	$(UV) build --quiet --sdist --clear --out-dir build/sdist
 
+# One wheel for every supported GPU, engine and Python, on this machine's kind of CPU.
 # At a low priority, its compilers take the time that the suites leave.
-test-wheel: sdist
-	nice tests/check_install.sh build/sdist/*.tar.gz
+dist: sdist
+	env -u TORCH_CUDA_ARCH_LIST nice $(UV) build --quiet --wheel --clear --out-dir dist build/sdist/*.tar.gz
+	@ls dist/*.whl
+
+test-wheel: dist
+	nice tests/check_install.sh dist
 
 sanitize: install
 	@command -v compute-sanitizer > /dev/null && [ -n "$(GPU)" ] \
