@@ -322,6 +322,16 @@ def test_a_required_part_stops_the_scheduler(required, reason, build, monkeypatc
         startup.report(parts, current_settings())
 
 
+def test_the_table_is_in_the_metrics(build, monkeypatch, tmp_path):
+    from prometheus_client import REGISTRY
+
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    startup.report(parts_of(build("qwen3_5")), current_settings())
+    (layers,) = (x for x in REGISTRY.collect() if x.name == "ebbtide:layers")
+    served = {x.labels["part"]: (x.labels["served_by"], x.value) for x in layers.samples}
+    assert (served["GDN decode"], served["deferred state writes"]) == (("ebbtide", 1), ("off", 1))
+
+
 def test_a_layer_of_another_class_stays_with_sglang(build):
     layer = build("kimi").layer
     del layer.forward

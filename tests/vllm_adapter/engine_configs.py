@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
-from vllm.config import set_current_vllm_config
+from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -16,6 +16,7 @@ NEMOTRON = str(MODELS / "nemotron_h")
 KIMI = str(MODELS / "kimi_linear")
 KDA_CONFIG = json.loads(Path(KIMI, "config.json").read_text())["linear_attn_config"]
 FLAG = {"attention_backend": "ebbtide"}
+UNKNOWN_CONNECTOR = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
 
 
 def mtp(drafts=3, **options):

@@ -26,7 +26,7 @@ from ebbtide import StateLog, deferred_mamba_step
 from ebbtide.engines.vllm.layers import delta as delta_layer
 from ebbtide.engines.vllm.layers import mamba as mamba_layer
 from ebbtide.engines.vllm.layers.served import ServedLayer
-from ebbtide.engines.vllm.state_log import model_state
+from ebbtide.engines.vllm.state_log import model_state, pages
 from ebbtide.engines.vllm.state_log.rows import LogRows
 from ebbtide.ops.delta_batch import delta_batch
 
@@ -71,7 +71,8 @@ class History(RuleBasedStateMachine):
     def teardown(self):
         """A cached state is checked only by a request that starts from it, so each history ends
         with a next turn for its longest request."""
-        self.engine.settle()
+        if not self.engine.is_pipeline:  # which drains only when it is paused
+            self.engine.settle()
         self.engine.extend(max(self.short_requests(), key=lambda request: request.num_tokens), 2)
         self.run_with_all_accepted(3)
 
@@ -117,20 +118,27 @@ class History(RuleBasedStateMachine):
     @rule(rows=st.integers(1, 4), in_graph=st.booleans())
     def idle(self, rows, in_graph):
         worker = self.engine.worker
-        before = [x.clone().view(torch.int8) for x in (worker.pages, *worker.log)]
+        memory = [x for stage in worker.stages for x in (stage.pages, *stage.log)]
+        before = [x.clone().view(torch.int8) for x in memory]
         worker.run_dummy(rows, in_graph)
-        for old, new in zip(before, (worker.pages, *worker.log), strict=True):
+        for old, new in zip(before, memory, strict=True):
             assert torch.equal(old, new.view(torch.int8))
+
+
+def check_random_histories(setup, examples):
+    config, seen = small_config(setup), Counter()
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    options = settings(
+        max_examples=examples, stateful_step_count=30, phases=[Phase.generate], **quiet
+    )
+    run_state_machine_as_test(seed(setup)(lambda: History(config, seen)), settings=options)
+    assert seen["write-backs"]
+    assert bool(seen["hits"]) == ("uncached" not in setup)
 
 
 @pairwise(MODELS, STEPS, SCHEDULING, [*CACHES, "partial"])
 def test_random_histories(setup):
-    config, seen = small_config(setup), Counter()
-    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-    options = settings(max_examples=12, stateful_step_count=30, phases=[Phase.generate], **quiet)
-    run_state_machine_as_test(seed(setup)(lambda: History(config, seen)), settings=options)
-    assert seen["write-backs"]
-    assert bool(seen["hits"]) == ("uncached" not in setup)
+    check_random_histories(setup, examples=12)
 
 
 def cross_a_boundary_and_return(engine, prompt, accepted, drafts):
@@ -173,7 +181,7 @@ def writes(monkeypatch):
     names = []
 
     def watch(name):
-        op = getattr(model_state, name)
+        op = getattr(pages, name)
 
         def checked(log, states, **arguments):
             before = [pool.clone().view(torch.int8) for pool in states]
@@ -181,7 +189,7 @@ def writes(monkeypatch):
             assert all(map(torch.equal, before, (pool.view(torch.int8) for pool in states)))
             names.append(name)
 
-        monkeypatch.setattr(model_state, name, checked)
+        monkeypatch.setattr(pages, name, checked)
 
     watch("export_states"), watch("flush_log")
     return names
@@ -391,8 +399,8 @@ def test_every_write_of_a_mamba_state_is_rounded_stochastically(monkeypatch):
         monkeypatch.setattr(module, name, noting)
 
     note_seeds(mamba_layer, "deferred_mamba_step")
-    note_seeds(model_state, "flush_log")
-    note_seeds(model_state, "export_states")
+    note_seeds(pages, "flush_log")
+    note_seeds(pages, "export_states")
     cross_a_boundary_and_return(engine, 11, 2, 3)
     assert engine.seen["hits"] == 1
     assert [len(set(own)) == len(own) > 1 for own in seeds.values()] == [True] * 3
@@ -444,8 +452,8 @@ def test_a_prompt_of_one_token_joins_verifies(setup):
 
 
 FAULTS = {
-    "no boundary state": (model_state, "export_states", lambda *a, **k: None),
-    "no flush": (model_state, "flush_log", lambda *a, **k: None),
+    "no boundary state": (pages, "export_states", lambda *a, **k: None),
+    "no flush": (pages, "flush_log", lambda *a, **k: None),
     "vLLM copies the state": (model_state, "_ConvOnlyCopies", lambda: None),
     "a row is reused as it is": (StateLog, "clear", lambda *a: None),
 }

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engine_configs import make_config, make_gdn, mtp
+from engine_configs import UNKNOWN_CONNECTOR, make_config, make_gdn, mtp
 from releases import plan_caches
-from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.v1.core import kv_cache_planning
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -16,8 +16,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from ebbtide.bench.engine import model_shapes
-from ebbtide.engines.common.table import DEFERRAL_PART
-from ebbtide.engines.vllm import startup, versions
+from ebbtide.engines.common.table import DEFERRAL_PART, log_table, part_of
+from ebbtide.engines.vllm import logger, startup, versions
 from ebbtide.engines.vllm.layers.families import recurrent_layers
 from ebbtide.engines.vllm.layers.gdn import EbbtideGatedDeltaNet
 from ebbtide.engines.vllm.state_log import deferral
@@ -33,7 +33,8 @@ def make_worker(config, layers=1):
         for n in range(layers):
             make_gdn(EbbtideGatedDeltaNet, config, f"layers.{n}.gdn")
     state = MambaHybridModelState(config, torch.nn.Module(), None, torch.device("cpu"))
-    return SimpleNamespace(vllm_config=config, model_runner=SimpleNamespace(model_state=state))
+    runner = SimpleNamespace(model_state=state, is_last_pp_rank=True)
+    return SimpleNamespace(vllm_config=config, model_runner=runner)
 
 
 class Planner:
@@ -73,10 +74,11 @@ class Planner:
     def planning(self):
         """Calls the planner as the engine core does, with our one worker."""
         executor = SimpleNamespace(collective_rpc=lambda f, args=(): [f(self.worker, *args)])
-        with deferral.planning(SimpleNamespace(model_executor=executor)):
+        engine = SimpleNamespace(model_executor=executor)
+        with deferral.planning(engine):
             plan = getattr(core, versions.installed().planner)
             plan(self.config, [self.layers], [9 * GIB], self.groups)
-            yield
+            yield engine
 
     def starts(self, plan, memory):
         try:
@@ -166,6 +168,37 @@ def test_ranks_decide_together(tmp_path):
     assert [draft_blocks(cache) for cache in caches] == [3, 3]
 
 
+def test_pipeline_stages_each_pay_for_their_own_layers(tmp_path):
+    """The second stage has the attention layers alone."""
+    planner = Planner("qwen3.5-9b", tmp_path, speculative_config=mtp(), max_num_seqs=64)
+    config, names = planner.config, list(planner.layers)
+    config.parallel_config.pipeline_parallel_size = 3
+    stages = [{x: planner.layers[x] for x in own} for own in (names[:6], names[24:], names[6:24])]
+    entries, memory = [planner.report // 4, 0, planner.report * 3 // 4], [9 * GIB] * 3
+    log, left, groups = deferral.decide(config, stages, memory, planner.groups, entries)
+    assert (log.rows, log.capacity, log.nbytes) == (64, 16, 64 * 16 * entries[2])
+    assert left == [9 * GIB - 64 * 16 * entry for entry in entries]
+    caches = plan_caches(config, stages, left, groups)
+    assert all(cache_bytes(cache) <= free for cache, free in zip(caches, left, strict=True))
+    assert [draft_blocks(cache) for cache in caches] == [0, 0, 0]
+
+
+def test_a_stage_without_recurrent_layers_starts_and_costs_no_warning(log):
+    config = make_config(attention_backend="ebbtide", enable_prefix_caching=True)
+    config.parallel_config.pipeline_parallel_size = 2
+    worker = make_worker(config, layers=0)
+    assert deferral.entry_bytes_or_reason(worker) == 0
+    state = worker.model_runner.model_state
+    empty_cache = SimpleNamespace(kv_cache_groups=[])
+    with pytest.raises(AssertionError, match="no mamba layers"):
+        state.initialize_kv_cache(empty_cache, None)
+    startup.finish(worker, LogPlan(8, 16, 2**20))
+    state.initialize_kv_cache(empty_cache, None)
+    assert type(state) is MambaHybridModelState
+    log_table(logger, {part_of("vLLM", "attention", None, "any"): 1}, may_serve_nothing=True)
+    assert log.level == "INFO"
+
+
 def test_the_plan_travels_from_the_engine_core_to_the_table(tmp_path):
     planner = Planner("qwen3.5-9b", tmp_path)
     with planner.planning():
@@ -183,8 +216,8 @@ def test_a_late_refusal_names_the_log(tmp_path):
 def test_a_required_log_that_cannot_be_had_stops_the_engine_core(tmp_path):
     extra = {"ebbtide": {"require": ["deferred_state", "gdn_decode"]}}
     planner = Planner("qwen3.5-9b", tmp_path, additional_config=extra)
-    planner.config.kv_transfer_config = KVTransferConfig()
-    refusal = "^ebbtide: deferred_state is required, but isn't ebbtide's: a KV connector [^.]*$"
+    planner.config.kv_transfer_config = UNKNOWN_CONNECTOR
+    refusal = "^ebbtide: deferred_state is required, but isn't ebbtide's: the KV connector [^.]*$"
     with pytest.raises(RuntimeError, match=refusal), planner.planning():
         pass
     planner.config.kv_transfer_config = None
@@ -200,6 +233,13 @@ def on(part, **fields):
             setattr(target, name, value)
 
     return change
+
+
+def with_drafts_in_stages(worker):
+    config = worker.vllm_config
+    config.speculative_config = make_config(speculative_config=mtp()).speculative_config
+    config.parallel_config.pipeline_parallel_size = 2
+    config.scheduler_config.async_scheduling = False
 
 
 def with_short_conv(worker):
@@ -221,9 +261,9 @@ REFUSED = {
     "switched off by deferred_state": lambda w: w.vllm_config.additional_config.update(
         ebbtide={"deferred_state": False}
     ),
-    "pipeline stages": on("parallel_config", pipeline_parallel_size=2),
+    "drafts in a pipeline need async scheduling": with_drafts_in_stages,
     "pooling": on("model_config", runner_type="pooling"),
-    "KV connector": on("", kv_transfer_config=KVTransferConfig()),
+    "ExampleConnector is unknown": on("", kv_transfer_config=UNKNOWN_CONNECTOR),
     "microbatches": on("parallel_config", enable_dbo=True),
     "prefill context parallelism": on("parallel_config", prefill_context_parallel_size=2),
     "elastic EP": on("parallel_config", enable_elastic_ep=True),

@@ -123,7 +123,9 @@ def test_a_named_kernel_is_replaced_and_the_table_says_so(start):
 
 @since_0_36
 def test_a_prefill_server_that_verifies_no_drafts_keeps_vllms_decode(start):
-    producer = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_producer")
+    """That holds without deferral, which this connector rules out."""
+    both_ways = {"kv_connector_extra_config": {"bidirectional_kv_xfer": True}}
+    producer = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_producer", **both_ways)
     for skips, served_by in ((False, "ebbtide"), (True, "vLLM")):
         drafts = mtp(prefill_skip_draft_verification=skips)
         _, _, parts = start(speculative_config=drafts, kv_transfer_config=producer)

@@ -5,10 +5,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from engine_configs import FLAG, KDA_CONFIG, KIMI, QWEN, make_config, make_gdn, mtp, save_config
+from engine_configs import (
+    FLAG,
+    KDA_CONFIG,
+    KIMI,
+    QWEN,
+    UNKNOWN_CONNECTOR,
+    make_config,
+    make_gdn,
+    mtp,
+    save_config,
+)
 from releases import since_0_36
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.config import KVTransferConfig
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
@@ -32,6 +41,7 @@ def start(as_on_a_gpu, single_rank, log):
         worker = WorkerWrapperBase()
         worker.vllm_config, worker._worker_extension_cls = config, None
         runner = SimpleNamespace(model_state=object.__new__(MambaHybridModelState))
+        runner.is_last_pp_rank = True
         worker.worker = SimpleNamespace(init_device=list, model_runner=runner)
         as_on_a_gpu(worker.init_device)
         layer = make_gdn(layer_class, config)
@@ -180,7 +190,7 @@ def test_another_plugins_layer_stays(start):
 )
 def test_the_table_warns_of_a_gain_that_is_lost(settings, has_connector, level, start, log):
     config = make_config(additional_config={"ebbtide": settings}, **FLAG)
-    config.kv_transfer_config = KVTransferConfig() if has_connector else None
+    config.kv_transfer_config = UNKNOWN_CONNECTOR if has_connector else None
     start(config)
     assert log.level == level
 

@@ -81,8 +81,9 @@ def trace(monkeypatch):
         return recorded
 
     for name in METHODS:
-        signature = inspect.signature(getattr(MambaHybridModelState, name))
-        for owner in (DeferringModelState, MambaHybridModelState):
+        owners = [x for x in (DeferringModelState, MambaHybridModelState) if hasattr(x, name)]
+        signature = inspect.signature(getattr(owners[-1], name))
+        for owner in owners:
             monkeypatch.setattr(owner, name, record(getattr(owner, name), signature))
     return calls
 

@@ -1,9 +1,11 @@
 """An engine core of vLLM's real scheduler and a toy worker, with blocks of a few tokens."""
 
 import copy
+import functools
 from collections import Counter, deque
 
 from engine_configs import KDA_CONFIG, KIMI, NEMOTRON, QWEN, make_config, mtp, ngram
+from toy_pipeline import ToyPipeline
 from toy_worker import ToyWorker
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
@@ -32,6 +34,8 @@ OPTIONS = {
     "uncached": {"enable_prefix_caching": False},
     "partial": {"prefix_match_unit": 2},  # the cache also hits inside a block
     "deferred": {},
+    "pipeline2": {"stages": 2},
+    "pipeline3": {"stages": 3},
     "undeferred": {"additional_config": {"ebbtide": {"deferred_state": False}}},
 }
 
@@ -45,6 +49,7 @@ def small_config(setup, block=BLOCK, **overrides):
         options |= OPTIONS[word]
     options = copy.deepcopy(options | overrides)  # vLLM writes to some
     is_async = options.pop("async_scheduling", False)
+    stages = options.pop("stages", 1)
     if model == NEMOTRON and "partial" in words:
         options["prefix_match_unit"] = 4  # vLLM's prefill needs a unit to hold the conv's history
     if model == KIMI and "verify" in words:
@@ -61,6 +66,7 @@ def small_config(setup, block=BLOCK, **overrides):
     )
     config.scheduler_config.async_scheduling = is_async  # the CPU platform turns it off
     assert (config.max_concurrent_batches > 1) == is_async
+    config.parallel_config.pipeline_parallel_size = stages
     if model != KIMI:  # with graphs on, our metadata builders stage the graphs' inputs
         config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
         config.compilation_config.max_cudagraph_capture_size = 16
@@ -70,12 +76,23 @@ def small_config(setup, block=BLOCK, **overrides):
     return config
 
 
+def another(config):
+    """A copy for a second worker, which registers layers of its own."""
+    other = copy.copy(config)
+    other.compilation_config = copy.copy(config.compilation_config)
+    other.compilation_config.static_forward_context = {}
+    return other
+
+
 class Engine:
     """vLLM's scheduler and a toy worker. `seen` counts the events that a test must have met."""
 
-    def __init__(self, config, seen=None, blocks=34, attention=True, worker=ToyWorker):
+    def __init__(self, config, seen=None, blocks=34, attention=True, worker=None):
         self.config, self.seen = config, Counter() if seen is None else seen
-        self.worker = worker(config, blocks, attention)
+        self.is_pipeline = config.parallel_config.pipeline_parallel_size > 1
+        if worker is None and self.is_pipeline:
+            worker = functools.partial(ToyPipeline, another(config))
+        self.worker = (worker or ToyWorker)(config, blocks, attention)
         cache = self.worker.cache
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
@@ -86,25 +103,37 @@ class Engine:
             digest = get_hash_fn_by_name("sha256")
             kv_cache_utils.init_none_hash(digest)
             self.hasher = kv_cache_utils.get_request_block_hasher(unit, digest)
-        self.requests, self.in_flight = [], deque()
+        self.requests, self.in_flight, self.handed_over = [], deque(), {}
 
-    def add(self, prompt, tokens, name=None, stops=(), **options):
+    def add(self, prompt, tokens, name=None, stops=(), transfer=None, sampling=None, **options):
         sampling = SamplingParams(
-            temperature=0, max_tokens=tokens, ignore_eos=True, stop_token_ids=list(stops)
+            temperature=0,
+            max_tokens=tokens,
+            ignore_eos=True,
+            stop_token_ids=list(stops),
+            extra_args=transfer and {"kv_transfer_params": transfer},
+            **sampling or {},
         )
         name = name or str(len(self.requests))
         request = Request(name, prompt, sampling, None, block_hasher=self.hasher, **options)
         self.requests.append(request)
         self.scheduler.add_request(request)
+        return request
 
-    def step(self, accepts=lambda drafts: drafts, drafts=3, pad=False):
-        """`accepts` and `pad` are the worker's. `drafts` are proposed for the next step."""
-        work, log = self.scheduler.schedule(), self.worker.log
+    def step(self, accepts=lambda drafts: drafts, drafts=3, pad=False, received=None):
+        """`accepts` and `pad` are the worker's. `drafts` are proposed for the next step.
+        `received` is what a connector's worker side reports."""
+        if self.is_pipeline and self.in_flight and not self.scheduler.should_schedule():
+            return self.settle(len(self.in_flight) - 1)
+        self.work = work = self.scheduler.schedule()
+        log = self.worker.log
         lengths = log and log.lengths.clone()
         self.seen["preemptions"] += len(work.preempted_req_ids or ())
         self.seen["hits"] += sum(new.num_computed_tokens > 0 for new in work.scheduled_new_reqs)
         self.seen["copies"] += len(work.kv_cache_block_copies or ())
-        self.in_flight.append((work, self.worker.run(work, accepts, pad)))
+        output = self.worker.run(work, accepts, pad)
+        output.kv_connector_output = received
+        self.in_flight.append((work, output))
         if log:
             self.seen["steps far from a boundary"] += not self.worker.state._vllm_copies
             self.seen["write-backs"] += int(((log.lengths < lengths) & (log.lengths > 0)).sum())
@@ -118,7 +147,8 @@ class Engine:
     def settle(self, in_flight=0):
         """Gives the scheduler the outputs of all but the newest `in_flight` steps."""
         while len(self.in_flight) > in_flight:
-            self.scheduler.update_from_output(*self.in_flight.popleft())
+            for batch in self.scheduler.update_from_output(*self.in_flight.popleft()).values():
+                self.handed_over |= {x.request_id: x.kv_transfer_params for x in batch.outputs}
 
     def finish(self, **options):
         for _ in range(4 * LONGEST):

@@ -62,9 +62,11 @@ class ToyModel(torch.nn.Module):
                 spec = AttentionSpec(config.cache_config.block_size, dtype=torch.float32, **sizes)
                 layers["attention"] = FullAttentionManager.layer_config(spec)
             groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
-            reports = [deferral.entry_bytes_or_reason(worker)]
-            plan, *rest = deferral.decide(config, [layers], [blocks * page], groups, reports)
-            (cache,) = plan_caches(config, [layers], *rest)
+            stages = config.parallel_config.pipeline_parallel_size  # all alike here
+            reports = [deferral.entry_bytes_or_reason(worker)] * stages
+            by_stage, memory = [layers] * stages, [blocks * page] * stages
+            plan, *rest = deferral.decide(config, by_stage, memory, groups, reports)
+            cache = plan_caches(config, by_stage, *rest)[0]
             startup.finish(worker, plan)
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
         alignment = kv_cache_utils.resolve_cache_hit_alignment_tokens(cache, config, block, unit)

@@ -6,6 +6,7 @@ memory that holds no state is NaN. test_toy_worker.py holds this worker against 
 
 import random
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -25,9 +26,15 @@ from vllm.v1.worker.gpu.model_states import mamba_hybrid
 from vllm.v1.worker.utils import AttentionGroup
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from ebbtide.engines.vllm.state_log import steps
+
 TOLERANCE = 4 * torch.finfo(torch.float16).eps  # the log's rounding, in the worst token
 KERNELS = {
-    mamba_hybrid: ["_scatter_num_accepted_kernel", "preprocess_mamba_align_fused_kernel"],
+    mamba_hybrid: [
+        "_fill_num_accepted_kernel",
+        "_scatter_num_accepted_kernel",
+        "preprocess_mamba_align_fused_kernel",
+    ],
     mamba_utils: [
         "get_aligned_state_indices_multi_group_kernel",
         "precopy_mamba_align_fused_kernel",
@@ -47,15 +54,28 @@ def ints(values, dtype=torch.int32):
     return torch.tensor(np.asarray(values), dtype=dtype, device=DEVICE)
 
 
+class Step(NamedTuple):
+    """A batch's tokens, and for each row, what became of them."""
+
+    tokens: list[int]
+    kept: list[int]  # how many of its tokens
+    texts: list[list[int]]  # up to the last of those
+    sampled: list[list[int]]
+
+
 class ToyWorker:
+    is_last = True
+
     def __init__(self, config, blocks, attention=True):
         self.vllm_config, self.rng, self.model = config, random.Random(0), ToyModel(config)
         self.state = mamba_hybrid.MambaHybridModelState(config, self.model, None, DEVICE)
         self.model_runner = SimpleNamespace(
             vllm_config=config,
             model_state=self.state,
+            is_last_pp_rank=self.is_last,
             decode_query_len=config.num_speculative_tokens + 1,
-            **dict.fromkeys(["adaptive_verification", "pcp_manager", "use_pp"]),
+            **dict.fromkeys(["adaptive_verification", "pcp_manager"]),
+            use_pp=config.parallel_config.pipeline_parallel_size > 1,
         )
         # This attaches the patches that a real worker gets as it starts.
         WorkerWrapperBase.init_device(mock.Mock(vllm_config=config, _worker_extension_cls=None))
@@ -66,7 +86,11 @@ class ToyWorker:
         self.log = self.model.poisoned_log()
         self.buffers = InputBuffers(slots, config.scheduler_config.max_num_batched_tokens, DEVICE)
         self.computed = torch.zeros(slots, dtype=torch.int32, device=DEVICE)
-        self.requests, self.free_slots = {}, list(range(slots))
+        self.requests, self.texts, self.free_slots = {}, {}, list(range(slots))
+
+    @property
+    def stages(self):
+        return [self]
 
     def allocate_cache(self, slots):
         config, groups = self.vllm_config, self.cache.kv_cache_groups
@@ -109,9 +133,11 @@ class ToyWorker:
                 slot=self.free_slots.pop(),
                 text=list(new.prefill_token_ids),
                 prompt=len(new.prefill_token_ids),
+                longest=new.prompt_len + new.sampling_params.max_tokens,
                 host_computed=new.num_computed_tokens,
                 blocks=[[] for _ in new.block_ids],
             )
+            self.texts[new.req_id] = request.text
             self.computed[request.slot] = new.num_computed_tokens
             self.state.add_request(request.slot, new)
             self.append_blocks(request, new.block_ids)
@@ -127,12 +153,14 @@ class ToyWorker:
 
     def sort_rows(self, work):
         """vLLM's own description of a batch's rows, and their length if a graph can run them."""
-        prompts, computed = np.zeros((2, len(self.computed)), np.int32)
+        prompts, computed, longest = np.zeros((3, len(self.computed)), np.int32)
         for request in self.requests.values():
             prompts[request.slot], computed[request.slot] = request.prompt, request.host_computed
+            longest[request.slot] = request.longest
         self.model_runner.req_states = SimpleNamespace(
             req_id_to_index={name: request.slot for name, request in self.requests.items()},
             prefill_len=SimpleNamespace(np=prompts),
+            max_seq_len=longest,
             num_computed_prefill_tokens=np.minimum(computed, prompts),
         )
         return GPUModelRunner.gather_batch_req_state(self.model_runner, work, False)
@@ -145,6 +173,7 @@ class ToyWorker:
         input_ids = self.buffers.input_ids[: len(tokens) + padding * int(lengths.max())]
         input_ids[: len(tokens)] = ints(tokens)
         return SimpleNamespace(
+            req_ids=rows.req_ids,
             num_reqs=len(slots),
             num_reqs_after_padding=len(slots) + padding,
             num_tokens=len(tokens),
@@ -160,6 +189,8 @@ class ToyWorker:
             seq_lens=F.pad(self.computed[slots] + ints(lengths), (0, padding)),
             seq_lens_cpu_upper_bound=F.pad(torch.from_numpy(computed + lengths), (0, padding)),
             is_prefilling_np=rows.is_prefilling_np,
+            prefill_len_np=rows.prefill_len_np,
+            max_seq_len_np=rows.max_seq_len_np,
             prefill_runs_as_decode_np=rows.prefill_runs_as_decode_np,
             **dict.fromkeys(["max_query_len", "dcp_local_seq_lens", "positions", "prompt_lens"]),
             **checkpoint_fields(work, rows.req_ids),
@@ -195,6 +226,7 @@ class ToyWorker:
         a graph can run gets an empty row, if there is room for one."""
         self.update(work)
         if not work.num_scheduled_tokens:
+            self.save()
             return ModelRunnerOutput(req_ids=[])
         rows, graph_length = self.sort_rows(work)
         requests = [self.requests[name] for name in rows.req_ids]
@@ -206,27 +238,45 @@ class ToyWorker:
             # The scheduler can pad a prompt's last token with placeholders.
             drafts.append(self.random_text(count) if start >= request.prompt else [0] * count)
         tokens = [token for a, b in zip(known, drafts, strict=True) for token in a + b]
-        padding = int(bool(pad and graph_length and self.free_slots))
+        outputs = self.run_model(work, rows, tokens, pad and graph_length)
+
+        self.step = step = Step(tokens, [], [], [])
+        for request, start, own, proposed in zip(requests, starts, known, drafts, strict=True):
+            accepted = accepts(len(proposed)) if start >= request.prompt else 0
+            end = start + len(own) + accepted
+            step.kept.append(end - start)
+            step.sampled.append(self.sample(proposed, accepted) if end >= request.prompt else [])
+            request.text += step.sampled[-1]
+            step.texts.append(request.text[:end])
+        self.check_step(step, outputs)
+        counts = ints(list(map(len, step.sampled)))
+        steps.wrap_sample(lambda runner: (None, counts, None), self.model_runner)
+        if not self.vllm_config.speculative_config:
+            self.save()
+        self.computed[self.batch.idx_mapping] += ints(step.kept)
+        self.state.postprocess_state(self.batch.idx_mapping, counts, self.computed)
+        if self.vllm_config.speculative_config:
+            self.save()
+        return ModelRunnerOutput(req_ids=rows.req_ids, sampled_token_ids=step.sampled)
+
+    def run_model(self, work, rows, tokens, pad):
+        padding = int(bool(pad and self.free_slots))
         self.batch = batch = self.input_batch(work, rows, tokens, padding)
+        requests = [self.requests[name] for name in rows.req_ids]
         tables = self.gather_tables(requests, batch.num_reqs_after_padding)
         self.state.preprocess_state(batch, tables, self.cache, self.computed)
-        outputs = self.forward(batch, tables, in_graph=bool(padding))
+        return self.forward(batch, tables, in_graph=bool(padding))
 
-        sampled = []
-        for n, (request, start) in enumerate(zip(requests, starts, strict=True)):
-            accepted = accepts(len(drafts[n])) if start >= request.prompt else 0
-            kept = len(known[n]) + accepted
-            sampled.append(
-                self.sample(drafts[n], accepted) if start + kept >= request.prompt else []
-            )
-            request.text += sampled[-1]
-            self.computed[request.slot] += kept
-            first = batch.query_start_loc_np[n]
-            self.check(request.text[: start + kept], outputs[first : first + kept])
-        self.state.postprocess_state(
-            batch.idx_mapping, ints(list(map(len, sampled))), self.computed
-        )
-        return ModelRunnerOutput(req_ids=rows.req_ids, sampled_token_ids=sampled)
+    def save(self):
+        """Keeps each layer's pools as they are when vLLM lets a connector read them."""
+        if self.vllm_config.kv_transfer_config:
+            self.saved = [[pool.clone() for pool in layer.kv_cache] for layer in self.model.layers]
+
+    def check_step(self, step, outputs):
+        for text, kept, first in zip(
+            step.texts, step.kept, self.batch.query_start_loc_np, strict=False
+        ):
+            self.check(text, outputs[first : first + kept])
 
     def sample(self, drafts, accepted):
         """The accepted drafts, and then a token that isn't the next draft."""

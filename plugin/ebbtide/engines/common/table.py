@@ -52,7 +52,10 @@ def recurrent_parts(
     ]
 
 
-def log_table(logger: logging.Logger, layers: Mapping[Part, int]) -> None:
+def log_table(
+    logger: logging.Logger, layers: Mapping[Part, int], may_serve_nothing: bool = False
+) -> None:
+    """A pipeline stage may serve nothing without a warning, if other stages have the gain."""
     if not layers:
         return
     rows = [("part", "layers", "served by", "")]
@@ -60,7 +63,7 @@ def log_table(logger: logging.Logger, layers: Mapping[Part, int]) -> None:
         rows.append((part.name, str(count), part.served_by, part.fallback_reason or part.detail))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    loss = _lost_gain(layers)
+    loss = None if may_serve_nothing else _lost_gain(layers)
     title = f"ebbtide {__version__}: {loss}" if loss else f"ebbtide {__version__}"
     logger.log(logging.WARNING if loss else logging.INFO, "%s", "\n  ".join([title, *lines]))
 

@@ -82,12 +82,19 @@ class Model:
 @defined_in(f"{_ARGUMENTS}.fields.parallel")
 class Parallel:
     attn_cp_size: int
+    dp_rank: int | None
+    pp_rank: int
     pp_size: int
 
 
 @defined_in(f"{_ARGUMENTS}.fields.schedule")
 class Schedule:
     page_size: int | None
+
+
+@defined_in(f"{_ARGUMENTS}.fields.serving")
+class Serving:
+    served_model_name: str | None
 
 
 @defined_in(f"{_ARGUMENTS}.fields.spec")
@@ -145,6 +152,10 @@ def get_parallel() -> Parallel: ...
 
 @defined_in(_CONTEXT)
 def get_platform() -> Platform: ...
+
+
+@defined_in(_CONTEXT)
+def get_serving() -> Serving: ...
 
 
 @defined_in(_CONTEXT)

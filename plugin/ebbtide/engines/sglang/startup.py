@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable
 
 from ebbtide.engines.common.layers import MAMBA, Family
+from ebbtide.engines.common.metrics import Origin, publish_table
 from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import (
@@ -60,6 +62,9 @@ def report(table: Counter[Part], settings: Settings) -> None:
     if api.get_parallel().pp_size > 1:  # a part that this stage lacks may be another's
         required = tuple(x for x in required if any(part.switch == x for part in table))
     require(required, table)
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # which --enable-metrics sets
+        model, parallel = str(api.get_serving().served_model_name), api.get_parallel()
+        publish_table(Origin(model, parallel.dp_rank or 0, parallel.pp_rank), table)
 
 
 def parts(runner: api.ModelRunner, backend: object, settings: Settings) -> Counter[Part]:

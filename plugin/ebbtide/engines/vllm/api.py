@@ -27,6 +27,7 @@ _MAMBA = f"{_LAYERS}.mamba"
 _QWEN = f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
 _BACKENDS = "vllm.v1.attention.backends"
 _GPU = "vllm.v1.worker.gpu"
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 
 # Code that the adapter never names, but whose behaviour it depends on. A class stands for all of
 # its members, which shows new fields too.
@@ -47,10 +48,21 @@ BEHAVIOURS = (
     # The order of a step's calls to the model state, and of a batch's rows.
     *(
         f"{_GPU}.model_runner:GPUModelRunner.{method}"
-        for method in ("add_requests", "execute_model", "postprocess_sampled", "sample_tokens")
+        for method in ("add_requests", "postprocess_sampled", "sample_tokens")
     ),
+    # When an early pipeline stage is told of a step's result.
+    f"{_GPU}.pp_utils:PPHandler.get_prev_sampled_outputs",
+    f"{_GPU}.pp_utils:PPHandler.receive",
+    "vllm.v1.engine.core:EngineCore.step_with_batch_queue",
     f"{_GPU}.model_runner:sort_batch_req_ids",
     f"{_GPU}.attn_utils:build_attn_metadata",
+    # Which pages connectors read, and when.
+    f"{_GPU}.kv_connector:ActiveKVConnector",
+    f"{_CONNECTORS}.mooncake.mooncake_connector:MooncakeConnectorScheduler",
+    f"{_CONNECTORS}.mooncake_store.scheduler:MooncakeStoreScheduler",
+    f"{_CONNECTORS}.nixl.pull_scheduler:NixlPullConnectorScheduler",
+    f"{_CONNECTORS}.nixl.push_scheduler:NixlPushConnectorScheduler",
+    f"{_CONNECTORS}.offloading.scheduler:OffloadingConnectorScheduler",
     # The steps that run before the cache is final, and the slots that they are given.
     "vllm.v1.worker.gpu_worker:Worker._compile_or_warm_up_model",
     f"{_GPU}.warmup:_warmup_kernels",
@@ -92,7 +104,7 @@ class VllmConfig:
     cache_config: CacheConfig
     compilation_config: CompilationConfig
     kernel_config: KernelConfig
-    kv_transfer_config: object
+    kv_transfer_config: KVTransferConfig | None
     mamba_config: MambaConfig
     max_concurrent_batches: int
     model_config: ModelConfig
@@ -140,6 +152,14 @@ class KernelConfig:
     monokernel: bool
 
 
+@defined_in("vllm.config.kv_transfer")
+class KVTransferConfig:
+    kv_connector: str | None
+    kv_connector_extra_config: dict[str, object]
+    kv_connector_module_path: str | None
+    kv_role: str | None
+
+
 @defined_in("vllm.config.mamba")
 class MambaConfig:
     backend: Enum
@@ -155,6 +175,7 @@ class ModelConfig:
     is_mm_prefix_lm: bool
     rswa_window: int | None
     runner_type: str
+    served_model_name: str | list[str] | None
 
 
 @defined_in("vllm.config.parallel")
@@ -168,6 +189,7 @@ class ParallelConfig:
 
 @defined_in("vllm.config.scheduler")
 class SchedulerConfig:
+    async_scheduling: bool | None
     max_num_seqs: int
 
 
@@ -221,6 +243,19 @@ class EngineCore:
     def _initialize_kv_caches(self, vllm_config: VllmConfig) -> object: ...
 
 
+@defined_in("vllm.v1.engine.core_client")
+class MPClient:
+    core_engines: list[bytes]
+    engine_ranks_managed: list[int]
+    vllm_config: VllmConfig
+
+
+@defined_in("vllm.v1.engine.core_client")
+class AsyncMPClient(MPClient):
+    async def get_supported_tasks_async(self) -> object: ...
+    async def _call_utility_async(self, method: str, *, engine: bytes) -> object: ...
+
+
 @defined_in("vllm.v1.executor.abstract")
 class Executor:
     def collective_rpc(
@@ -234,11 +269,13 @@ class Scheduler:
     has_mamba_layers: bool
     num_spec_tokens: int
     requests: dict[str, Request]
+    skip_idle_steps: bool
     vllm_config: VllmConfig
     waiting: RequestQueue
 
     def add_request(self, request: Request) -> None: ...
     def schedule(self) -> object: ...
+    def should_schedule(self) -> bool: ...
     def _handle_stopped_request(self, request: Request) -> bool: ...
     def _preempt_request(
         self, request: Request, timestamp: float, drop_stale_output: bool
@@ -258,6 +295,8 @@ class SchedulerOutput:
 
 @defined_in("vllm.v1.request")
 class Request:
+    kv_transfer_params: dict[str, object] | None
+    max_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
     num_tokens: int
@@ -280,6 +319,7 @@ class KVCacheConfig:
 @defined_in("vllm.v1.kv_cache_interface")
 @dataclass
 class KVCacheGroup:
+    kv_cache_specs: dict[str, object]
     layer_names: Sequence[str]
     manager_cls: type
     manager_config: ManagerConfig
@@ -328,9 +368,12 @@ class Worker:
 @defined_in(f"{_GPU}.model_runner")
 class GPUModelRunner:
     decode_query_len: int
+    is_last_pp_rank: bool
     model_state: object
     vllm_config: VllmConfig
 
+    def execute_model(self, *args: object, **kwargs: object) -> object: ...
+    def sample(self, *args: object) -> tuple[object, Tensor, Tensor]: ...
     def gather_batch_req_state(
         self, scheduler_output: SchedulerOutput, dummy_run: bool
     ) -> object: ...
@@ -339,6 +382,7 @@ class GPUModelRunner:
 @defined_in(f"{_GPU}.model_states.mamba_hybrid")
 class MambaHybridModelState:
     _mamba_ctx: MambaSpecDecodeGPUContext
+    _mamba_state_idx_gpu: Tensor
     device: torch.device
     max_num_reqs: int
     prefix_caching: bool
@@ -353,14 +397,14 @@ class MambaHybridModelState:
         self,
         input_batch: InputBatch,
         block_tables: Sequence[Tensor],
-        *args: object,
-        **kwargs: object,
+        kv_cache_config: KVCacheConfig,
+        num_computed_tokens: Tensor,
     ) -> None: ...
     def prepare_attn(
         self, input_batch: InputBatch, *args: object, **kwargs: object
     ) -> dict[str, object]: ...
     def postprocess_state(
-        self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor | None
+        self, idx_mapping: Tensor, num_sampled: Tensor | int, num_computed_tokens: Tensor | None
     ) -> None: ...
 
 
@@ -379,8 +423,6 @@ class MambaSpecDecodeGPUContext:
     block_size: int
     replayssm: object
 
-    def compute_aligned_state_indices(self, seq_lens: Tensor, num_reqs: int) -> Tensor: ...
-
 
 @defined_in("vllm.v1.worker.replayssm_utils")
 class ReplaySSMModelContext:
@@ -389,11 +431,12 @@ class ReplaySSMModelContext:
 
 @defined_in(f"{_GPU}.input_batch")
 class InputBatch:
+    idx_mapping: Tensor
     idx_mapping_np: Counts
     is_prefilling_np: npt.NDArray[np.bool_]
     num_computed_tokens_np: Counts
     num_scheduled_tokens: Counts
-    seq_lens: Tensor
+    req_ids: list[str]
 
 
 @defined_in("vllm.v1.core.sched.output")

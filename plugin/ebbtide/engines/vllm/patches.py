@@ -15,6 +15,7 @@ from ebbtide.engines.common.settings import Settings, environment_switch
 from ebbtide.engines.vllm import (
     api,
     logger,
+    metrics,
     rounding,
     row_order,
     selection,
@@ -24,14 +25,15 @@ from ebbtide.engines.vllm import (
     versions,
 )
 from ebbtide.engines.vllm.attention import choice
-from ebbtide.engines.vllm.state_log import deferral
+from ebbtide.engines.vllm.state_log import connectors, deferral, steps
 
 
 class Patch(NamedTuple):
     target: str  # "module:function" or "module:Class.method", among the declared names
     hook: Callable[..., object]  # takes the target, and then the target's arguments
     always: bool = False  # attached in every vLLM process, to notice when ebbtide is selected
-    for_drafts: bool = False  # attached only in a worker that verifies drafts
+    # For a patch of the runner, which only workers import: whether a worker needs it.
+    in_worker: Callable[[api.VllmConfig], object] | None = None
 
 
 def table(release: versions.Release) -> list[Patch]:
@@ -53,12 +55,28 @@ def table(release: versions.Release) -> list[Patch]:
         ),
         Patch(f"{core}:EngineCore._initialize_kv_caches", _wrap_initialize_caches),
         Patch(f"{core}:{release.planner}", deferral.wrap_plan_cache),
+        Patch(
+            "vllm.v1.engine.core_client:AsyncMPClient.get_supported_tasks_async",
+            metrics.wrap_supported_tasks,
+        ),
         Patch(f"{scheduler}.add_request", short_prompts.wrap_add_request),
+        Patch(f"{scheduler}.add_request", connectors.wrap_add_request),
         Patch(f"{scheduler}.schedule", short_prompts.wrap_schedule),
         Patch(f"{scheduler}._handle_stopped_request", streaming.wrap_stop),
         Patch(f"{scheduler}._update_request_as_session", streaming.wrap_next_input),
-        Patch(f"{runner}.gather_batch_req_state", row_order.wrap_gather_batch, for_drafts=True),
+        Patch(f"{scheduler}.should_schedule", steps.wrap_should_schedule),
+        Patch(
+            f"{runner}.gather_batch_req_state",
+            row_order.wrap_gather_batch,
+            in_worker=versions.verified_drafts,
+        ),
+        Patch(f"{runner}.sample", steps.wrap_sample, in_worker=selection.is_selected),
+        Patch(f"{runner}.execute_model", steps.wrap_execute, in_worker=_has_pipeline),
     ]
+
+
+def _has_pipeline(config: api.VllmConfig) -> bool:
+    return config.parallel_config.pipeline_parallel_size > 1
 
 
 def register() -> None:
@@ -93,9 +111,9 @@ def _receive_mark(text: str) -> _Mark:
     return _Mark(text)
 
 
-def _attach_all(for_drafts: bool = False) -> None:
+def _attach_all() -> None:
     for patch in table(versions.installed()):
-        if patch.for_drafts == for_drafts:
+        if not patch.in_worker:
             _attach(patch)
 
 
@@ -137,8 +155,9 @@ def _wrap_init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase)
     config = worker.vllm_config
     startup.choose_layers(config)
     stock(worker)
-    if selection.is_selected(config) and versions.verified_drafts(config):
-        _attach_all(for_drafts=True)
+    for patch in table(versions.installed()) if selection.is_selected(config) else ():
+        if patch.in_worker and patch.in_worker(config):
+            _attach(patch)
 
 
 def _wrap_initialize_caches(

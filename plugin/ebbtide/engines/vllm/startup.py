@@ -14,6 +14,7 @@ from ebbtide.engines.vllm.layers.families import (
     LAYER_CLASSES,
     fallback_reasons_of,
     family_of,
+    log_entry_bytes,
     recurrent_layers,
 )
 from ebbtide.engines.vllm.layers.served import ServedLayer
@@ -55,13 +56,19 @@ def _changes_trace(layer: object) -> bool:
 
 def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
     """Runs once the cache is planned, before it is allocated. Gives the worker's table."""
-    if isinstance(decision, LogPlan):
+    state, has_states = worker.model_runner.model_state, bool(recurrent_layers(worker.vllm_config))
+    if not has_states and isinstance(state, api.MambaHybridModelState):
+        state.prefix_caching = False  # or vLLM refuses a pipeline stage with no state to copy
+    if has_states and isinstance(decision, LogPlan):
+        from ebbtide.engines.vllm.state_log.early_stage import EarlyStageModelState
         from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
 
-        DeferringModelState.adopt(worker.model_runner.model_state, decision)
+        decision = decision.sized(log_entry_bytes(worker.vllm_config))
+        samples = worker.model_runner.is_last_pp_rank
+        (DeferringModelState if samples else EarlyStageModelState).adopt(state, decision)
     tell_layers(worker.vllm_config, decision)
     table = parts(worker.vllm_config)
-    log_table(logger, table)
+    log_table(logger, table, may_serve_nothing=isinstance(decision, LogPlan))
     return table
 
 

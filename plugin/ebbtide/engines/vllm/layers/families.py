@@ -5,6 +5,8 @@ from __future__ import annotations
 import pkgutil
 from typing import NamedTuple
 
+import torch
+
 from ebbtide.engines.common.layers import GDN, KDA, MAMBA, Family
 from ebbtide.engines.common.rules import FallbackReasons, all_with_engine
 from ebbtide.engines.common.settings import Settings
@@ -50,3 +52,9 @@ def fallback_reasons_of(layer: object, settings: Settings) -> FallbackReasons:
 def recurrent_layers(config: api.VllmConfig) -> dict[str, api.MambaBase]:
     layers = config.compilation_config.static_forward_context
     return {name: layer for name, layer in layers.items() if isinstance(layer, api.MambaBase)}
+
+
+def log_entry_bytes(config: api.VllmConfig) -> int:
+    """What one token takes in the log of all this worker's layers, which must have one shape."""
+    ours = [x for x in recurrent_layers(config).values() if isinstance(x, ServedLayer)]
+    return ours[0].allocate_log(len(ours), 1, 1, torch.device("meta")).nbytes if ours else 0

@@ -25,6 +25,7 @@ from ebbtide.engines.vllm.api import (
 from ebbtide.engines.vllm.layers.mamba_batch import Steps, split_batch
 from ebbtide.engines.vllm.layers.mamba_metadata import DeferredBackend
 from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, LayerLog, Rounding, ServedLayer
+from ebbtide.engines.vllm.state_log.connectors import needs_draft_blocks
 from ebbtide.ops.mamba import STATE_SIZES
 
 DEFAULT_PHILOX_ROUNDS = 10
@@ -38,8 +39,10 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         super().__init__(*args, **kwargs)
         self._choose_kernels()
         # For one token, vLLM's update is about as fast as ours, and faster at small batches.
-        drafts = versions.verified_drafts(get_current_vllm_config())
+        config = get_current_vllm_config()
+        drafts = versions.verified_drafts(config)
         self._needs_deferral = not (drafts or self.mamba_config.enable_stochastic_rounding)
+        self._keeps_draft_blocks = needs_draft_blocks(config)
 
     def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
         groups = self.n_groups // self.tp_size
@@ -93,7 +96,8 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def get_attn_backend(self) -> type[AttentionBackend]:
         """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
-        return DeferredBackend if self.is_deferred else super().get_attn_backend()
+        has_one_slot = self.is_deferred and not self._keeps_draft_blocks
+        return DeferredBackend if has_one_slot else super().get_attn_backend()
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         batch = self._batch()

@@ -6,19 +6,23 @@ cache, and then tells the workers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
-import torch
-
 from ebbtide.engines.common import table
+from ebbtide.engines.common.metrics import LogSize
 from ebbtide.engines.common.rules import first_reason
-from ebbtide.engines.vllm import api, startup, versions
-from ebbtide.engines.vllm.layers.families import fallback_reasons_of, recurrent_layers
+from ebbtide.engines.vllm import api, metrics, startup, versions
+from ebbtide.engines.vllm.layers.families import (
+    fallback_reasons_of,
+    log_entry_bytes,
+    recurrent_layers,
+)
 from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.selection import settings_of
+from ebbtide.engines.vllm.state_log import connectors
 from ebbtide.engines.vllm.state_log.plan import Cache, LogPlan, plan_log
 
 # vLLM measures an extensible cache again after CUDA graph capture, which may cost it this much.
@@ -27,7 +31,7 @@ GRAPH_BYTES, GRAPH_SHARE = 3 << 30, 0.25
 
 @dataclass
 class _Planning:
-    executor: api.Executor  # vLLM's planner is a plain function, which isn't given it
+    engine: api.EngineCore  # vLLM's planner is a plain function, which isn't given it
     decision: LogPlan | str = ""
 
 
@@ -37,7 +41,7 @@ _current_planning: ContextVar[_Planning] = ContextVar("planning")
 @contextmanager
 def planning(engine: api.EngineCore) -> Iterator[None]:
     """Surrounds the engine core's cache set-up."""
-    current = _Planning(engine.model_executor)
+    current = _Planning(engine)
     token = _current_planning.set(current)
     try:
         yield
@@ -64,12 +68,24 @@ def wrap_plan_cache(
     if settings is None:
         return stock(config, layers, memory, groups)
     current = _current_planning.get()
-    reports = current.executor.collective_rpc(entry_bytes_or_reason)
+    executor = current.engine.model_executor
+    reports = executor.collective_rpc(entry_bytes_or_reason)
     current.decision, memory, groups = decide(config, layers, memory, groups, reports)
     plan = stock(config, layers, memory, groups)
-    tables = current.executor.collective_rpc(startup.finish, args=(current.decision,))
+    tables = executor.collective_rpc(startup.finish, args=(current.decision,))
     table.require(settings.require, [part for parts in tables for part in parts])
+    workers = [
+        (own, _log_size(current.decision, x)) for own, x in zip(tables, reports, strict=True)
+    ]
+    ranks = len(workers) // config.parallel_config.pipeline_parallel_size  # in each stage
+    metrics.offer(current.engine, workers[::ranks])
     return plan
+
+
+def _log_size(decision: LogPlan | str, entry_bytes: int | str) -> LogSize:
+    if isinstance(decision, str) or not entry_bytes:
+        return LogSize()
+    return LogSize(decision.sized(int(entry_bytes)).nbytes, decision.rows, decision.capacity)
 
 
 def decide(
@@ -85,29 +101,58 @@ def decide(
     recurrent = list(filter(api.is_mamba_group, groups))
     if not recurrent:
         return "this instance keeps no recurrent state", memory, groups
-    if any(layers[0][name].is_draft for group in recurrent for name in group.layer_names):
+    drafters = {name for own in layers for name, layer in own.items() if layer.is_draft}
+    if any(name in drafters for group in recurrent for name in group.layer_names):
         return "the draft model has recurrent layers", memory, groups
-    without_drafts = [_without_draft_blocks(x) if api.is_mamba_group(x) else x for x in groups]
+    drafts, planned = versions.verified_drafts(config), groups
+    frees_blocks = drafts > 0 and not connectors.needs_draft_blocks(config)
+    if frees_blocks:
+        planned = [_without_draft_blocks(x) if api.is_mamba_group(x) else x for x in groups]
 
-    block_bytes = api._pool_bytes_per_block(config, without_drafts)
-    fitting, fixed = min(memory) // block_bytes, config.cache_config.num_gpu_blocks_override
+    # Pipeline stages differ in their blocks and their entries, but have as many of each.
+    block_bytes = [_block_bytes(config, planned, own) for own in layers]
+    fitting = min(free // size for free, size in zip(memory, block_bytes, strict=True))
+    entry_bytes = list(map(int, reports))
+    plans = [
+        plan_log(_cache(config, planned, fitting, block), entry, drafts, frees_blocks)
+        for block, entry in zip(block_bytes, entry_bytes, strict=True)
+        if entry
+    ]
+    if not all(plans):
+        return "no memory is left for the log; lower max_num_seqs or max_model_len", memory, groups
+    log = min(filter(None, plans), key=lambda plan: plan.capacity)
+    left = [free - log.sized(entry).nbytes for free, entry in zip(memory, entry_bytes, strict=True)]
+    return log.sized(max(entry_bytes)), left, planned
+
+
+def _block_bytes(
+    config: api.VllmConfig, groups: list[api.KVCacheGroup], own_layers: Container[str]
+) -> int:
+    """A block's size in the worker that holds these layers."""
+    own_groups = [
+        replace(group, kv_cache_specs=specs)
+        for group in groups
+        if (specs := {name: x for name, x in group.kv_cache_specs.items() if name in own_layers})
+    ]
+    return api._pool_bytes_per_block(config, own_groups)
+
+
+def _cache(
+    config: api.VllmConfig, groups: list[api.KVCacheGroup], fitting: int, block_bytes: int
+) -> Cache:
+    fixed = config.cache_config.num_gpu_blocks_override
     blocks = fixed or fitting
     graph_blocks = min(GRAPH_BYTES // block_bytes, int(blocks * GRAPH_SHARE))
     has_attention = any(issubclass(x.manager_cls, api.FullAttentionManager) for x in groups)
-    cache = Cache(
+    return Cache(
         blocks=blocks,
         block_bytes=block_bytes,
         graph_blocks=graph_blocks if config.cache_config.enable_extensible_kv_cache else 0,
-        fewest_request_blocks=len(recurrent) + has_attention,
-        longest_request_blocks=1
-        + sum(g.max_allocated_blocks_per_request(config) for g in without_drafts),
+        fewest_request_blocks=sum(map(api.is_mamba_group, groups)) + has_attention,
+        longest_request_blocks=1 + sum(g.max_allocated_blocks_per_request(config) for g in groups),
         max_num_seqs=config.scheduler_config.max_num_seqs,
         unclaimed_blocks=fitting - fixed if fixed else None,
     )
-    log = plan_log(cache, max(map(int, reports)), versions.verified_drafts(config))
-    if log is None:
-        return "no memory is left for the log; lower max_num_seqs or max_model_len", memory, groups
-    return log, [available - log.nbytes for available in memory], without_drafts
 
 
 def _without_draft_blocks(group: api.KVCacheGroup) -> api.KVCacheGroup:
@@ -116,7 +161,10 @@ def _without_draft_blocks(group: api.KVCacheGroup) -> api.KVCacheGroup:
 
 
 def entry_bytes_or_reason(worker: api.Worker) -> int | str:
-    """The bytes that one token takes in this worker's log, or why the worker can't defer."""
+    """The bytes that one token takes in this worker's log, or why the worker can't defer.
+
+    A pipeline stage that has no recurrent layer needs 0.
+    """
     config, settings = worker.vllm_config, settings_of(worker.vllm_config)
     assert settings
     layers = list(recurrent_layers(config).values())
@@ -124,21 +172,22 @@ def entry_bytes_or_reason(worker: api.Worker) -> int | str:
         settings.fallback_reason("deferred_state")
         or first_reason(fallback_reasons_of(layer, settings).step for layer in layers)
         or _config_fallback_reason(config)
-        or _layers_fallback_reason(layers)
+        or connectors.fallback_reason(config)
+        or _layers_fallback_reason(layers, config)
         or _runner_fallback_reason(worker.model_runner.model_state)
     )
-    if reason:
-        return reason
-    assert isinstance(layers[0], ServedLayer)
-    return layers[0].allocate_log(len(layers), 1, 1, torch.device("meta")).nbytes
+    return reason or log_entry_bytes(config)
 
 
 def _config_fallback_reason(config: api.VllmConfig) -> str | None:
     parallel = config.parallel_config
+    verifies_in_stages = parallel.pipeline_parallel_size > 1 and versions.verified_drafts(config)
     refused = {
-        "pipeline stages learn too late what was accepted": parallel.pipeline_parallel_size > 1,
+        # Only that scheduler holds a request back until every stage knows what it accepted.
+        "drafts in a pipeline need async scheduling": (
+            verifies_in_stages and not config.scheduler_config.async_scheduling
+        ),
         "pooling has no sampling to commit after": config.model_config.runner_type == "pooling",
-        "a KV connector reads and writes live states": config.kv_transfer_config is not None,
         "microbatches split a step": parallel.use_ubatching,
         "prefill context parallelism splits a step": parallel.prefill_context_parallel_size > 1,
         "elastic EP workers reuse another's memory plan": parallel.enable_elastic_ep,
@@ -148,9 +197,9 @@ def _config_fallback_reason(config: api.VllmConfig) -> str | None:
     return next((reason for reason, applies in refused.items() if applies), None)
 
 
-def _layers_fallback_reason(layers: list[api.MambaBase]) -> str | None:
+def _layers_fallback_reason(layers: list[api.MambaBase], config: api.VllmConfig) -> str | None:
     ours = [layer for layer in layers if isinstance(layer, ServedLayer)]
-    if not ours:
+    if not ours and config.parallel_config.pipeline_parallel_size == 1:
         return "the model has no recurrent layer"
     if len({(type(x), x.heads, x.get_state_dtype()) for x in ours}) > 1:
         return "the recurrent layers differ in shape"

@@ -1,10 +1,10 @@
 """How large a log an engine can afford. The log's memory comes out of the cache's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ebbtide.ops.log import MAX_ENTRIES
 
-# Without drafts the log frees no cache block, so it may take only this share of them.
+# Where the log frees no draft blocks, it may take only this share of the cache.
 DECODE_SHARE = 0.05
 # A shorter log is written back so often that it saves little.
 FEWEST_DECODE_ENTRIES = 4
@@ -12,7 +12,7 @@ FEWEST_DECODE_ENTRIES = 4
 
 @dataclass(frozen=True)
 class Cache:
-    """An engine's cache before the log, with no blocks set aside for drafts."""
+    """An engine's cache before the log."""
 
     blocks: int
     block_bytes: int
@@ -29,23 +29,27 @@ class LogPlan:
     capacity: int
     nbytes: int
 
+    def sized(self, entry_bytes: int) -> "LogPlan":
+        """The same rows and capacity, in a worker where a token takes this much."""
+        return replace(self, nbytes=self.rows * self.capacity * entry_bytes)
 
-def plan_log(cache: Cache, entry_bytes: int, drafts: int) -> LogPlan | None:
+
+def plan_log(cache: Cache, entry_bytes: int, drafts: int, frees_blocks: bool) -> LogPlan | None:
     """The longest log that leaves vLLM able to start. `entry_bytes` is a token in all layers."""
     rows = max(1, min(cache.max_num_seqs, (cache.blocks - 1) // cache.fewest_request_blocks))
     capacity = min(
-        MAX_ENTRIES, _spare_blocks(cache, drafts) * cache.block_bytes // (rows * entry_bytes)
+        MAX_ENTRIES, _spare_blocks(cache, frees_blocks) * cache.block_bytes // (rows * entry_bytes)
     )
     if capacity < (drafts + 1 if drafts else FEWEST_DECODE_ENTRIES):
         return None
     return LogPlan(rows, capacity, rows * capacity * entry_bytes)
 
 
-def _spare_blocks(cache: Cache, drafts: int) -> int:
+def _spare_blocks(cache: Cache, frees_blocks: bool) -> int:
     if cache.unclaimed_blocks is not None:
         return cache.unclaimed_blocks
     kept_blocks = cache.blocks - cache.graph_blocks
-    spare = kept_blocks // 2 if drafts else int(kept_blocks * DECODE_SHARE)
+    spare = kept_blocks // 2 if frees_blocks else int(kept_blocks * DECODE_SHARE)
 
     # vLLM refuses to start without a block for each request, or room for the longest one. The log
     # leaves room for each of these, unless the cache is too small for it anyway.
