@@ -17,6 +17,8 @@ class Scenario(StrEnum):
     PLAIN = "plain"
     MTP = "mtp"
     PROMPT = "prompt"
+    OFFLOADING = "offloading"
+    DECODE_SERVER = "decode-server"
 
 
 def _run_suite(name: str, quick: bool, as_json: bool) -> None:

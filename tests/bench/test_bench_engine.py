@@ -261,3 +261,19 @@ def test_the_prompt_scenario_counts_input_tokens(seconds, code, engines):
     assert (result.exit_code, list(runs)) == (code, ["ebbtide", "vLLM"])
     assert runs["vLLM"]["tokens_per_second"] == 32_000
     assert {job.workload for job in engines["jobs"]} == {Workload(1, 32_000, 1)}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fit", "stock_seconds", "code"),
+    [(0.51, 300, 1, 0), (0.53, 300, 1, 1), (0.53, 300, 1.1, 0), (0.5, 290, 1, 1), (0.9, 300, 1, 1)],
+)
+def test_a_connector_may_cost_little_or_what_it_costs_stock(
+    seconds, fit, stock_seconds, code, engines
+):
+    engines["offloading ebbtide"] = ours(seconds, fit)
+    engines["offloading vLLM"] = a_run(stock_seconds)
+    result = invoke("--scenario=offloading", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, list(report["runs"])) == (code, ["mtp", "offloading"])
+    assert report["kept"][0]["ebbtide"] == round(0.5 / seconds, 3)
+    assert "as a share of MTP's" in " ".join(invoke("--scenario=offloading").stdout.split())

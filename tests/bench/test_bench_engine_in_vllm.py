@@ -100,7 +100,8 @@ def test_every_contenders_config(shape, scenario, contender, tmp_path):
     assert config.model_config.skip_tokenizer_init == bool(shape)
     assert resolve_obj_by_qualname(config.parallel_config.worker_extension_cls) is probe.Probe
     assert config.cache_config.cache_dtype == ("fp8" if scenario is Scenario.PROMPT else "auto")
-    assert config.num_speculative_tokens == (3 if scenario is Scenario.MTP else 0)
+    assert config.num_speculative_tokens == (0 if scenario in ("plain", "prompt") else 3)
+    assert bool(config.kv_transfer_config) == (scenario in ("offloading", "decode-server"))
     if scenario is Scenario.MTP:
         rates = config.speculative_config.synthetic_acceptance_rates
         assert 1 + sum(rates) == pytest.approx(2.8) if shape else rates is None

@@ -10,6 +10,7 @@ from typing import Any
 
 from ebbtide.bench.engine.records import (
     CAPACITY_TOKENS,
+    CONNECTORS,
     DRAFTS,
     MTP,
     SYNTHETIC_MTP,
@@ -44,7 +45,8 @@ def run(job: Job, announce: Announce) -> Run:
     config, cache = core.vllm_config, core.scheduler.kv_cache_config
     fit = requests_that_fit(config, cache)
 
-    requests = _Requests(job.text, llm.model_config.get_vocab_size())
+    come_prefilled = job.scenario is Scenario.DECODE_SERVER
+    requests = _Requests(job.text, llm.model_config.get_vocab_size(), come_prefilled)
     longest = config.model_config.max_model_len
     loads = {figure: load for figure, load in job.workloads.items() if load.length <= longest}
     seconds: dict[Figure, list[float]] = {figure: [] for figure in loads}
@@ -100,9 +102,24 @@ def engine_arguments(job: Job) -> Any:
         raise CommandError(f"--max-model-len is too short for requests of {length} tokens")
 
     arguments.use_replayssm = job.contender is Contender.REPLAYSSM
-    if job.scenario is Scenario.MTP:
+    if job.scenario in CONNECTORS:
+        arguments.kv_transfer_config = _transfer_config(job.scenario, arguments)
+    if job.has_drafts:
         arguments.speculative_config = dict(SYNTHETIC_MTP if job.random_weights else MTP)
     return arguments
+
+
+def _transfer_config(scenario: Scenario, arguments: Any) -> Any:
+    from vllm.config import KVTransferConfig
+
+    if arguments.kv_transfer_config or arguments.kv_offloading_size:
+        raise CommandError(
+            f"{scenario} has its own KV connector; to time yours, use --scenario mtp"
+        )
+    name, options = CONNECTORS[scenario]
+    return KVTransferConfig(
+        kv_connector=name, kv_role="kv_both", kv_connector_extra_config=dict(options)
+    )
 
 
 def requests_that_fit(config: Any, cache: Any) -> float:
@@ -118,7 +135,10 @@ def requests_that_fit(config: Any, cache: Any) -> float:
 class _Requests:
     """Every contender gets the same requests. First tokens differ, so no prefix is shared."""
 
-    def __init__(self, text: list[int] | None, vocabulary: int) -> None:
+    def __init__(
+        self, text: list[int] | None, vocabulary: int, come_prefilled: bool = False
+    ) -> None:
+        self.come_prefilled = come_prefilled
         self._text, self._vocabulary, self._rng = text, range(vocabulary), random.Random(0)
         self._firsts: Iterator[int] = cycle(self._rng.sample(self._vocabulary, vocabulary))
 
@@ -149,6 +169,7 @@ def _time_batch(llm: Any, workload: Workload, requests: _Requests) -> float:
     complete = sum(len(answer.outputs[0].token_ids) == wanted for answer in answers)
     if complete != len(prompts):
         raise RuntimeError(f"only {complete} of {len(prompts)} requests produced {wanted} tokens")
-    if cached := sum(answer.num_cached_tokens or 0 for answer in answers):
+    cached = sum(answer.num_cached_tokens or 0 for answer in answers)
+    if cached and not requests.come_prefilled:
         raise RuntimeError(f"{cached} prompt tokens came from the prefix cache")
     return seconds

@@ -21,6 +21,15 @@ class Scenario(StrEnum):
     PLAIN = "plain"
     MTP = "mtp"
     PROMPT = "prompt"  # One long prompt, with the FP8 cache.
+    OFFLOADING = "offloading"
+    DECODE_SERVER = "decode-server"
+
+
+# These scenarios are MTP with a KV connector. The second fills states as a prefill server would.
+CONNECTORS = {
+    Scenario.OFFLOADING: ("OffloadingConnector", {"cpu_bytes_to_use": 8 << 30}),
+    Scenario.DECODE_SERVER: ("DecodeBenchConnector", {}),
+}
 
 
 class Contender(StrEnum):
@@ -31,7 +40,7 @@ class Contender(StrEnum):
 
 def contenders(scenario: Scenario, model_type: str) -> list[Contender]:
     verifies = model_type.startswith("nemotron_h") or versions.installed().replayssm_verifies_gdn
-    if (scenario is Scenario.MTP and not verifies) or scenario is Scenario.PROMPT:
+    if (scenario is Scenario.MTP and not verifies) or scenario in (Scenario.PROMPT, *CONNECTORS):
         return [Contender.EBBTIDE, Contender.VLLM]
     return list(Contender)
 
@@ -81,9 +90,13 @@ class Job:
         return self.text is None
 
     @property
+    def has_drafts(self) -> bool:
+        return self.scenario in (Scenario.MTP, *CONNECTORS)
+
+    @property
     def workloads(self) -> dict[Figure, Workload]:
         """One request and prompts gain little from us, and are timed to catch a slowdown."""
-        if self.scenario is Scenario.PROMPT:
+        if self.scenario in (Scenario.PROMPT, *CONNECTORS):
             return {Figure.SPEED: self.workload}
         alone = replace(self.workload, requests=1)
         return {Figure.SPEED: self.workload, Figure.ONE_REQUEST: alone, Figure.PROMPTS: PROMPTS}

@@ -15,7 +15,13 @@ from ebbtide.bench.tables import Line, Table, with_ratio
 from ebbtide.bench.targets import WORST_FIRST
 from ebbtide.harness.reports import Report
 
-SCENARIOS = {Scenario.PLAIN: "Plain decode", Scenario.MTP: "MTP", Scenario.PROMPT: "Prompt"}
+SCENARIOS = {
+    Scenario.PLAIN: "Plain decode",
+    Scenario.MTP: "MTP",
+    Scenario.PROMPT: "Prompt",
+    Scenario.OFFLOADING: "MTP, offloading",
+    Scenario.DECODE_SERVER: "MTP, decode server",
+}
 FIGURES = {
     Figure.SPEED: "Tokens/s",
     Figure.ONE_REQUEST: "Tokens/s, one request",
@@ -74,6 +80,11 @@ def remarks(report: Report) -> Iterator[str]:
         yield f"MTP has {DRAFTS} drafts, with {acceptance}."
     if Scenario.PROMPT in report["runs"]:
         yield "The prompt scenario has the FP8 cache, and counts input tokens."
+    for row in report.get("kept", ()):
+        yield (
+            f"{FIGURES[row['figure']]} in {row['scenario']}, as a share of MTP's: "
+            f"{row[Contender.EBBTIDE]} for ebbtide, and {row[Contender.VLLM]} for vLLM."
+        )
     if not report["targets_held"]:
         yield (
             f"Targets apply only on a Hopper GPU, for {' and '.join(TARGETS)} "

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ebbtide.bench.engine.records import DRAFTS, Contender, Job, Scenario
+from ebbtide.bench.engine.records import DRAFTS, Contender, Job
 from ebbtide.bench.peers import mamba
 from ebbtide.bench.suites.mamba import Shape
 from ebbtide.harness import child
@@ -30,7 +30,7 @@ def write_settings(job: Job, announce: child.Announce) -> None:
     heads, dim, dstate = (
         config[n] for n in ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
     )
-    tokens = 1 + DRAFTS if job.scenario is Scenario.MTP else 1
+    tokens = 1 + DRAFTS if job.has_drafts else 1
     for batch in sorted({*job.tuned_batches, 1, job.workload.requests}):
         step = Shape(tokens, batch, "float32", heads, dim, dstate).draw("cuda", 0)
         if mamba.is_tuned(step["state"]):

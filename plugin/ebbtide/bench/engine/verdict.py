@@ -2,14 +2,16 @@
 
 import statistics
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, product
 
-from ebbtide.bench.engine.records import Contender, Figure, Job, Run, Scenario
+from ebbtide.bench.engine.records import CONNECTORS, Contender, Figure, Job, Run, Scenario
 from ebbtide.bench.targets import status_of
 from ebbtide.harness.probe import our_launches
 from ebbtide.harness.reports import Report
 
 TOP_KERNELS = 10
+# With a connector, ebbtide must keep this share of its figure without one, or as much as vLLM does.
+LEAST_KEPT = {Figure.SPEED: 0.97, Figure.CAPACITY: 1.0}
 # Each target is the gain over a peer that ebbtide must reach, and the goal.
 Targets = dict[tuple[Scenario, Figure, Contender], tuple[float, float | None]]
 
@@ -27,6 +29,7 @@ TARGETS: dict[str, Targets] = {
         (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.07, 1.15),
         (Scenario.MTP, Figure.CAPACITY, Contender.VLLM): (1.6, 2.5),
         (Scenario.PROMPT, Figure.SPEED, Contender.VLLM): (0.99, None),
+        **{(x, Figure.SPEED, Contender.VLLM): (1.2, 1.35) for x in CONNECTORS},
         **_never_slower(Scenario.PLAIN),
         **_never_slower(Scenario.MTP),
     },
@@ -75,7 +78,25 @@ def judge(runs: dict[Scenario, dict[Contender, Report]], targets: Targets) -> Re
     ratios = [row for item in runs.items() for row in _ratios(*item, targets)]
     served = not any(each[Contender.EBBTIDE]["problem"] for each in runs.values())
     met = all(row["status"] == "ok" for row in ratios if row["target"])
-    return {"passed": served and met, "targets_held": bool(targets), "ratios": ratios}
+    kept = list(_kept_with_connectors(runs))
+    met &= not targets or all(row["status"] == "ok" for row in kept)
+    return {"passed": served and met, "targets_held": bool(targets), "ratios": ratios, "kept": kept}
+
+
+def _kept_with_connectors(runs: dict[Scenario, dict[Contender, Report]]) -> Iterator[Report]:
+    scenarios = [x for x in CONNECTORS if x in runs and Scenario.MTP in runs]
+    for scenario, (figure, least) in product(scenarios, LEAST_KEPT.items()):
+        ours, stock = (
+            _gain(figure, runs[scenario][x], runs[Scenario.MTP][x])
+            for x in (Contender.EBBTIDE, Contender.VLLM)
+        )
+        yield {
+            "scenario": scenario,
+            "figure": figure,
+            Contender.EBBTIDE: ours and round(ours, 3),
+            Contender.VLLM: stock and round(stock, 3),
+            "status": status_of(ours, min(least, stock or least)),
+        }
 
 
 def _ratios(
