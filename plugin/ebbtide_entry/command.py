@@ -30,6 +30,11 @@ class Engine(StrEnum):
     TRANSFORMERS = "transformers"
 
 
+class Server(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
 class Against(StrEnum):
     AUTO = "auto"
     FP32 = "fp32"
@@ -52,18 +57,39 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(context_settings=TAKES_ENGINE_OPTIONS)
 def doctor(
+    context: typer.Context,
     cpu: Annotated[
         bool, typer.Option("--cpu", help="Run only the checks that need no GPU.")
     ] = False,
+    model: Annotated[
+        str | None, typer.Option(help=f"{MODEL_HELP} Only its config is read.")
+    ] = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(
+            help="For --model: a card, such as H100, or a compute capability, such as 9.0.",
+            show_default="this machine's",
+        ),
+    ] = None,
+    engine: Annotated[
+        Server | None,
+        typer.Option(case_sensitive=False, help="For --model, which so far needs vllm."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check the GPU, the build, the engine and each kernel."""
-    loading.require_for_doctor(as_json)
+    """Check the GPU, the build, the engine and each kernel.
+
+    With --model, print that model's start-up table instead. Other options then go to the engine.
+    """
+    if model is None:
+        loading.require_for_doctor(as_json)
+    else:
+        loading.require(as_json)
     from ebbtide.cli.doctor import doctor
 
-    doctor(cpu, as_json)
+    doctor(context, model, gpu, engine, cpu, as_json)
 
 
 @app.command(context_settings=TAKES_ENGINE_OPTIONS)

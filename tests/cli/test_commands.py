@@ -78,7 +78,7 @@ def test_no_option_of_vllm_is_taken_for_a_misspelling():
 
     theirs = EngineArgs.add_cli_args(FlexibleArgumentParser())._option_string_actions
     commands = typer.main.get_command(app).commands
-    for command in (commands["parity"], commands["bench"].commands["engine"]):
+    for command in (commands["doctor"], commands["parity"], commands["bench"].commands["engine"]):
         passed_on = theirs.keys() - {name for x in command.params for name in x.opts}
         assert len(passed_on) > 100
         refuse_misspelt_options(SimpleNamespace(command=command, args=passed_on))

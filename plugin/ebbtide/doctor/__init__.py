@@ -1,0 +1,1 @@
+"""The work of `ebbtide doctor`: checking the install, and previewing a start-up table."""
