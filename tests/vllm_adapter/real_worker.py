@@ -13,13 +13,15 @@ from toy_model import NAN_BYTE, ToyModel
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
-from vllm.v1.worker.gpu import buffer_utils, model_runner
+from vllm.v1.worker.gpu import buffer_utils, model_runner, pp_utils
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 STREAM_API = ["Event", "Stream", "accelerator.set_stream"]
 STREAM_API += ["cuda.Event", "cuda.Stream", "cuda.current_stream"]
+STREAM_API += ["Tensor.record_stream"]
 
 
 class NoOp:
@@ -130,12 +132,16 @@ class RealWorker:
         runner.cudagraph_manager.rows = rows if in_graph else None
         runner._dummy_run(rows * runner.decode_query_len, uniform_decode=True)
 
+    def propose(self, drafts):
+        requests = self.model_runner.req_states
+        for name, tokens in drafts.items():
+            if (slot := requests.req_id_to_index.get(name)) is not None:
+                requests.draft_tokens[slot, : len(tokens)] = torch.tensor(tokens)
+
     def run(self, work, drafts, answers, graph_rows):
         """Each request verifies its `drafts`, under logits that make it sample its `answers`."""
         runner = self.model_runner
-        for name, tokens in drafts.items():
-            if (slot := runner.req_states.req_id_to_index.get(name)) is not None:
-                runner.req_states.draft_tokens[slot, : len(tokens)] = torch.tensor(tokens)
+        self.propose(drafts)
         runner.cudagraph_manager.rows = graph_rows
         if (output := runner.execute_model(work)) is not None:
             return output
@@ -145,3 +151,41 @@ class RealWorker:
             wanted += (answers[name] + [1] * places)[:places]
         self.logits = F.one_hot(torch.tensor(wanted), runner.vocab_size).float()
         return runner.sample_tokens(None).get_output()
+
+
+class RealEarlyStage(RealWorker):
+    """A pipeline's first stage, with vLLM's own queue of the results that the last one sends."""
+
+    def __init__(self, config, *cache):
+        stages = config.parallel_config.pipeline_parallel_size
+        group = mock.Mock(is_first_rank=True, is_last_rank=False, world_size=stages)
+        with (
+            mock.patch.object(model_runner, "get_pp_group", return_value=group),
+            mock.patch.object(pp_utils, "get_pp_group", return_value=group),
+        ):
+            super().__init__(config, *cache)
+        self.model.register_forward_hook(lambda *call: IntermediateTensors({"hidden": call[-1]}))
+        handler = self.model_runner.pp_handler
+        handler.broadcasts = dict.fromkeys(handler.broadcasts, self)
+
+    def recv(self, shapes):
+        received = {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
+        if "counts" in shapes:
+            received["counts"] = torch.tensor(self.counts, dtype=torch.int32).T.contiguous()
+            for row, tokens in zip(received["tokens"], self.sampled, strict=True):
+                row[: len(tokens)] = torch.tensor(tokens)
+        return received
+
+    def follow(self, work, drafts, sampled, graph_rows):
+        """`drafts` are by request and `sampled` by row, both in the batch's order."""
+        runner = self.model_runner
+        runner.cudagraph_manager.rows, self.sampled = graph_rows, sampled
+        self.counts = [
+            (len(own), len(proposed) + 1 - len(own) if own else 0)
+            for own, proposed in zip(sampled, drafts.values(), strict=True)
+        ]
+        # This is the runner's next call once it has applied an earlier result, with its drafts.
+        with mock.patch.object(runner, "free_states", side_effect=lambda _: self.propose(drafts)):
+            runner.execute_model(work)
+        if sampled:
+            runner.sample_tokens(None)

@@ -8,13 +8,15 @@ import inspect
 import numpy as np
 import pytest
 import torch
-from real_worker import RealWorker, stub_the_gpu
-from toy_core import BLOCK, Engine, small_config
+from real_worker import RealEarlyStage, RealWorker, stub_the_gpu
+from toy_core import BLOCK, Engine, another, small_config
 from toy_engine import ON_CPU
+from toy_pipeline import EarlyStage, ToyPipeline
 from toy_worker import ToyWorker, use_numpy_kernels
 from vllm.v1.request import RequestStatus
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
+from ebbtide.engines.vllm.state_log.early_stage import EarlyStageModelState
 from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
 
 pytestmark = [
@@ -22,6 +24,7 @@ pytestmark = [
     pytest.mark.skipif(not ON_CPU, reason="with a GPU, integration/ runs the real worker itself"),
     pytest.mark.usefixtures("toy_cache"),
 ]
+STATES = (EarlyStageModelState, DeferringModelState, MambaHybridModelState)
 # The methods that a recurrent model's state overrides, including any that a new release adds.
 METHODS = {
     name
@@ -81,19 +84,19 @@ def trace(monkeypatch):
         return recorded
 
     for name in METHODS:
-        owners = [x for x in (DeferringModelState, MambaHybridModelState) if hasattr(x, name)]
+        owners = [x for x in STATES if hasattr(x, name)]
         signature = inspect.signature(getattr(owners[-1], name))
         for owner in owners:
             monkeypatch.setattr(owner, name, record(getattr(owner, name), signature))
     return calls
 
 
-class Twins(ToyWorker):
-    """The toy worker, which has the real one follow each of its steps and compares the two."""
+class Compared:
+    """A toy worker, which has a real one follow each of its steps and compares the two."""
 
     def __init__(self, trace, real_config, config, *cache):
         self.trace, self.methods = trace, set()
-        self.real = RealWorker(real_config, *cache)
+        self.real = self.real_class(real_config, *cache)
         real_calls = self.take_calls()
         super().__init__(config, *cache)
         self.compare(self.take_calls(), real_calls)
@@ -113,19 +116,41 @@ class Twins(ToyWorker):
         torch.testing.assert_close(self.pages.flatten(1), self.real.pages, **exactly)
         torch.testing.assert_close(self.log, self.real.log, **exactly)
 
+    def drafts_and_graph(self, work):
+        """What the real worker needs to run the toy's last batch."""
+        if not work.num_scheduled_tokens:
+            return {}, None
+        batch, drafts = self.batch, {}
+        for name, end in zip(batch.req_ids, batch.query_start_loc_np[1:], strict=False):
+            count = len(work.scheduled_spec_decode_tokens.get(name, ()))
+            drafts[name] = batch.input_ids[end - count : end].tolist()
+        is_padded = batch.num_reqs_after_padding > batch.num_reqs
+        return drafts, batch.num_reqs_after_padding if is_padded else None
+
+
+class EarlyTwins(Compared, EarlyStage):
+    real_class = RealEarlyStage
+
+    def follow(self, work, step, pad):
+        self.trace.clear()  # of the last stage's calls
+        real_work = copy.deepcopy(work)
+        with pytest.MonkeyPatch.context() as patch:
+            use_numpy_kernels(patch)
+            super().follow(work, step, pad)
+        calls, (drafts, graph_rows) = self.take_calls(), self.drafts_and_graph(work)
+        self.real.follow(real_work, drafts, step.sampled if step else [], graph_rows)
+        self.compare(calls, self.take_calls())
+
+
+class Twins(Compared, ToyWorker):
+    real_class = RealWorker
+
     def run(self, work, accepts, pad):
         real_work = copy.deepcopy(work)
         with pytest.MonkeyPatch.context() as patch:
             use_numpy_kernels(patch)
             output = super().run(work, accepts, pad)
-        calls, drafts, graph_rows = self.take_calls(), {}, None
-        if output.req_ids:
-            batch = self.batch
-            for name, end in zip(output.req_ids, batch.query_start_loc_np[1:], strict=False):
-                count = len(work.scheduled_spec_decode_tokens.get(name, ()))
-                drafts[name] = batch.input_ids[end - count : end].tolist()
-            if batch.num_reqs_after_padding > batch.num_reqs:
-                graph_rows = batch.num_reqs_after_padding
+        calls, (drafts, graph_rows) = self.take_calls(), self.drafts_and_graph(work)
         answers = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=True))
         real_output = self.real.run(real_work, drafts, answers, graph_rows)
         assert real_output.req_ids == output.req_ids
@@ -178,3 +203,26 @@ def test_the_toy_worker_drives_the_model_state_as_vllms_does(setup, trace, monke
     engine.step()  # which only removes the last request
     assert not worker.requests
     assert worker.methods == METHODS
+
+
+@pytest.mark.parametrize("setup", ["gdn-verify-async-pipeline2", "mamba-decode-async-pipeline3"])
+def test_the_toy_early_stage_drives_the_model_state_as_vllms_does(setup, trace, monkeypatch):
+    config = small_config(setup)
+    stub_the_gpu(monkeypatch)
+    first = functools.partial(EarlyTwins, trace, another(config))
+    engine = Engine(
+        config, worker=functools.partial(ToyPipeline, another(config), early_stage=first)
+    )
+    text = engine.worker.random_text
+
+    # A prompt that takes two steps runs beside verifies, one of which is aborted in flight.
+    decoding, aborted = engine.add(text(5), 14), engine.add(text(3), 20)
+    engine.step()
+    engine.add(text(3 * BLOCK + 4), 2)
+    while aborted.num_output_tokens < 3:
+        engine.step(lambda drafts: drafts // 2, pad=True)
+    engine.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
+    engine.finish()
+    engine.extend(decoding, 2)
+    engine.finish()
+    assert engine.seen["hits"] == 1

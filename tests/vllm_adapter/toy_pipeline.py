@@ -43,7 +43,7 @@ class EarlyStage(ToyWorker):
         if needed is not None:
             self.results[-1] = rows.req_ids, requests, needed, step, batch.num_scheduled_tokens
         if needed is None or not needed.all():
-            self.state.postprocess_state(batch.idx_mapping, 0, None)
+            self.state.postprocess_state(batch.idx_mapping, 0)
         self.save()
 
     def apply(self, result):

@@ -404,7 +404,10 @@ class MambaHybridModelState:
         self, input_batch: InputBatch, *args: object, **kwargs: object
     ) -> dict[str, object]: ...
     def postprocess_state(
-        self, idx_mapping: Tensor, num_sampled: Tensor | int, num_computed_tokens: Tensor | None
+        self,
+        idx_mapping: Tensor,
+        num_sampled: Tensor | int,
+        num_computed_tokens: Tensor | None = None,
     ) -> None: ...
 
 

@@ -37,6 +37,7 @@ class EarlyStageModelState(DeferringModelState):
         super().remove_request(req_id)
         self._near_a_boundary.discard(req_id)
 
+    @torch.inference_mode()
     def end_forward(self) -> None:
         """Runs before the stage sends its outputs on, and so before a connector can read a page."""
         if not self._step_is_open:
@@ -55,13 +56,18 @@ class EarlyStageModelState(DeferringModelState):
         self._commit(rows, self._stepped & ~has_drafts, torch.ones_like(rows))
 
     def postprocess_state(
-        self, idx_mapping: Tensor, num_sampled: Tensor | int, num_computed_tokens: Tensor | None
+        self,
+        idx_mapping: Tensor,
+        num_sampled: Tensor | int,
+        num_computed_tokens: Tensor | None = None,
     ) -> None:
         """vLLM calls this with counts once it has an earlier step's result."""
+        if not self._drafts:
+            return
         super(DeferringModelState, self).postprocess_state(
             idx_mapping, num_sampled, num_computed_tokens
         )
-        if not (self._drafts and isinstance(num_sampled, Tensor)):
+        if not isinstance(num_sampled, Tensor):
             return
         assert num_computed_tokens is not None
         if self._has_new_rows:

@@ -139,10 +139,15 @@ class DeferringModelState(MambaHybridModelState):
         self._commit(self._device_rows[0, : len(num_sampled)], self._stepped, num_sampled.int())
 
     def postprocess_state(
-        self, idx_mapping: Tensor, num_sampled: Tensor | int, num_computed_tokens: Tensor | None
+        self,
+        idx_mapping: Tensor,
+        num_sampled: Tensor | int,
+        num_computed_tokens: Tensor | None = None,
     ) -> None:
-        counts = num_computed_tokens if self._vllm_copies else None
-        super().postprocess_state(idx_mapping, num_sampled, counts)
+        """vLLM notes how many drafts were accepted, and copies conv histories at boundaries."""
+        if self._drafts:
+            counts = num_computed_tokens if self._vllm_copies else None
+            super().postprocess_state(idx_mapping, num_sampled, counts)
 
     def _commit(self, rows: Tensor, which: Mask, accepted: Tensor) -> None:
         """Ends the step of these rows of the batch, before vLLM has counted their tokens."""
