@@ -1,4 +1,4 @@
-"""The small Qwen, rewritten into the other forms that operators load. Each keeps its function."""
+"""The small models, rewritten into the other forms that operators load."""
 
 import json
 import re
@@ -119,3 +119,33 @@ def static_fp8(folder):
         "ignored_layers": ignored,
     }
     return _write(folder, config, weights)
+
+
+def lora(folder, rank=8):
+    """A random adapter on every projection of the GDN layers, and the model that it amounts to."""
+    config, weights = _read()
+    adapter, merged, factors = folder / "adapter", folder / "merged", {}
+    targets = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+    generator = torch.Generator().manual_seed(0)
+    for name in _prefixes(weights, ".weight"):
+        if name.rpartition(".")[2] in targets:
+            weight = weights[f"{name}.weight"].float()
+            down = torch.randn(rank, weight.shape[1], generator=generator) / rank**0.5
+            up = torch.randn(len(weight), rank, generator=generator) * weight.std() / 4
+            down, up = down.bfloat16(), up.bfloat16()
+            weights[f"{name}.weight"] = weight + up.float() @ down.float()
+            factors[f"base_model.model.{name}.lora_A.weight"] = down
+            factors[f"base_model.model.{name}.lora_B.weight"] = up
+    adapter.mkdir(), merged.mkdir()
+    save_file(factors, adapter / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    return adapter, _write(merged, config, weights)
+
+
+def disturbed(model, folder):
+    """A model of the same shape, in which every weight differs."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    weights = {name: 0.8 * x + 0.01 for name, x in load_file(model / "model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -37,6 +37,8 @@ ENGINES = {
 # What must have happened in a workload, for it to have tested anything.
 EVENTS = {
     "boundaries": {"hits": 20},
+    "last_steps": {"hits": 6},
+    "offloading": {"hits from the connector": 6},
     "checkpoints": {"hits": 6},
     "one_token_chunks": {"hits": 4},
     "interruptions": {"preemptions": 10},
@@ -143,7 +145,7 @@ STEPS = {
     NEMOTRON: ("Mamba-2 decode and verify", "ebbtide::mamba::", "direct_kernel"),
 }
 FALLBACKS = {
-    "KV connector": ["--kv-offloading-size=1"],
+    "KV connector": [workloads.UNKNOWN_CONNECTOR],
     "no memory is left": [
         speculation("mtp"),
         "--num-gpu-blocks-override=48",

@@ -10,6 +10,7 @@ import pytest
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.parity import models
 from servers import FLAG, SMALL, assert_likely, complete, free_port, serving
+from workloads import UNKNOWN_CONNECTOR
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -44,9 +45,12 @@ def test_the_selection_reaches_spawned_workers(server, tmp_path, monkeypatch):
         call("/start_profile", {})
         answer = complete(call, prompt)
         call("/stop_profile", {})
+        metrics = call("/metrics").read().decode()
 
     assert re.search(served, log.read_text())
     assert re.search(f"deferred state writes +{layers} +ebbtide", log.read_text())
+    deferral = f'^ebbtide:layers{{.*served_by="ebbtide",setting="deferred_state".*}} {layers}'
+    assert re.search(deferral, metrics, re.MULTILINE)
     assert any(f"ebbtide::{kernel}" in path.read_text() for path in traces.rglob("*.json"))
     assert_likely(model, prompt, *answer)
 
@@ -54,10 +58,10 @@ def test_the_selection_reaches_spawned_workers(server, tmp_path, monkeypatch):
 def test_a_required_part_that_is_lost_stops_the_server(monkeypatch):
     monkeypatch.setenv("EBBTIDE_SETTINGS", REQUIRE)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", QWEN, FLAG, *SMALL]
-    command += ["--host=127.0.0.1", f"--port={free_port()}", "--kv-offloading-size=1"]
+    command += ["--host=127.0.0.1", f"--port={free_port()}", UNKNOWN_CONNECTOR]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
     )
     assert done.returncode
     assert re.search("WARNING.*deferred state writes are off", done.stdout)
-    assert "deferred_state is required, but isn't ebbtide's: a KV connector" in done.stdout
+    assert "deferred_state is required, but isn't ebbtide's: the KV connector" in done.stdout

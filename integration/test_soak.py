@@ -1,4 +1,4 @@
-"""Five minutes of rough traffic on each small model, with MTP and the FP8 cache."""
+"""Five minutes of rough traffic on each small model, with MTP, offloading and an FP8 cache."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 SECONDS, STOCK_SECONDS = 300, 60  # stock only shows what error to expect
 OPTIONS = [speculation("mtp"), "--kv-cache-dtype=fp8", "--kv-cache-memory-bytes=512M"]
 OPTIONS += ["--num-gpu-blocks-override=120"]  # too few for the requests that may run
+OPTIONS += ["--kv-offloading-size=1"]
 EVENTS = {"requests": 1000, "aborts": 30, "hits": 30, "preemptions": 100, "write-backs": 1}
 WARM_UP_ROUNDS = 5
 MOST_GROWTH = {"allocated": 2**20, "reserved": 64 * 2**20, "host": 64 * 2**20}

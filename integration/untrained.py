@@ -109,3 +109,17 @@ def gemma2(folder):
         **TRANSFORMER,
     )
     return _write(folder, config, sharp=True)
+
+
+def dflash(folder):
+    """The config alone, of a drafter for the small Qwen."""
+    config = transformers.Qwen3Config(
+        **TRANSFORMER | {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": 256},
+        architectures=["DFlashDraftModel"],
+        dtype="bfloat16",
+        block_size=8,
+        num_target_layers=4,
+        dflash_config={"mask_token_id": 1, "target_layer_ids": [0, 2]},
+    )
+    config.save_pretrained(folder)
+    return folder

@@ -17,6 +17,16 @@ from ebbtide.parity import models
 from ebbtide.parity.records import Sample
 from ebbtide.parity.text import read_text
 
+CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
+# vLLM's own class, which a module's path makes a stranger's as far as ebbtide can tell.
+UNKNOWN_CONNECTOR = "--kv-transfer-config=" + json.dumps(
+    {
+        "kv_connector": "DecodeBenchConnector",
+        "kv_connector_module_path": f"{CONNECTORS}.decode_bench_connector",
+        "kv_role": "kv_both",
+    }
+)
+
 
 @dataclass
 class Job:
@@ -25,6 +35,8 @@ class Job:
     text: list[int]
     selected: bool = True
     model: str = str(QWEN)
+    adapter: str | None = None  # a LoRA adapter for every request
+    new_weights: str | None = None
 
 
 @dataclass
@@ -58,13 +70,14 @@ def start(job):
 
 
 def run(job, announce):
-    driver = Driver(start(job), job.text)
+    driver = Driver(start(job), job.text, job)
     records = {}
     for name in job.workloads:
         driver.record = records[name] = Record()
         driver.poison()
         globals()[name](driver)
         driver.finish()
+        driver.record.seen["workers with entries"] = sum(driver.in_workers(has_entries))
     return records
 
 
@@ -90,24 +103,43 @@ def logprobs_of(batch, index):
     return batch.outputs[index].new_logprobs.logprobs
 
 
+def log_of(worker):
+    layer = next(iter(recurrent_layers(worker.vllm_config).values()), None)
+    return getattr(getattr(layer, "log", None), "log", None)
+
+
+def has_entries(worker):
+    log = log_of(worker)
+    return log is not None and bool(log.lengths.any())
+
+
+@torch.inference_mode()
+def fill_with_nan(worker):
+    unused = [layer.kv_cache[1][1:] for layer in recurrent_layers(worker.vllm_config).values()]
+    for memory in unused + list((log_of(worker) or [None])[:-1]):
+        memory.fill_(torch.nan)
+
+
 class Driver:
-    def __init__(self, llm, text):
-        self.client, self.text = llm.llm_engine.engine_core, text
+    """`layers` and `log` are empty where the workers are other processes."""
+
+    def __init__(self, llm, text, job=None):
+        self.client, self.text, self.job = llm.llm_engine.engine_core, text, job
         self.core = self.client.engine_core
         self.scheduler, self.config = self.core.scheduler, self.core.vllm_config
         self.layers = recurrent_layers(self.config)
-        self.log = getattr(getattr(next(iter(self.layers.values())), "log", None), "log", None)
+        self.log = log_of(self.core)
         self.block = self.config.cache_config.block_size
         self.rng, self.names = random.Random(0), map(str, itertools.count())
         self.requests, self.samples = {}, {}
 
-    @torch.inference_mode()
+    def in_workers(self, method, **arguments):
+        return self.core.model_executor.collective_rpc(method, kwargs=arguments)
+
     def poison(self):
         """With nothing running and nothing cached, no state or entry is in use."""
         assert self.core.reset_prefix_cache()
-        unused = [layer.kv_cache[1][1:] for layer in self.layers.values()]
-        for memory in unused + list(self.log[:-1] if self.log else ()):
-            memory.fill_(torch.nan)
+        self.in_workers(fill_with_nan)
 
     def stretch(self, length):
         start = self.rng.randrange(len(self.text) - length)
@@ -115,6 +147,7 @@ class Driver:
 
     def request(self, name, prompt, tokens, stops=(), **options):
         from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
         from vllm.v1.request import Request
 
         sampling = SamplingParams(
@@ -124,6 +157,8 @@ class Driver:
             logprobs=0,
             seed=self.rng.getrandbits(31),
         )
+        if self.job and self.job.adapter:
+            options["lora_request"] = LoRARequest("adapter", 1, self.job.adapter)
         hasher = self.core.request_block_hasher
         return Request(name, list(prompt), sampling, None, block_hasher=hasher, **options)
 
@@ -167,7 +202,7 @@ class Driver:
     def keep_cached_page(self, text):
         """Records the states that a request for `text` would start from; gives their position."""
         blocks, length, _ = self._cached(text)
-        if length:
+        if length and self.layers:
             groups = zip(self.scheduler.kv_cache_config.kv_cache_groups, blocks.blocks, strict=True)
             slots = {name: own[-1].block_id for group, own in groups for name in group.layer_names}
             states = [layer.kv_cache[1][slots[name]] for name, layer in self.layers.items()]
@@ -188,6 +223,54 @@ def boundaries(driver):
         for turn in turns:
             driver.add(turn, 24)
         driver.finish()
+
+
+def last_steps(driver):
+    """Lone requests finish in the step that ends a block, and next turns start from that block."""
+    for before, past in itertools.product(range(3, 9), (1, 2)):
+        name = driver.add(driver.stretch(driver.block - before), before + past)
+        driver.finish()
+        turn = driver.text_of(name) + driver.stretch(3)
+        driver.record.seen["hits"] += driver.cached_length(turn) == driver.block
+        driver.add(turn, 20)
+        driver.finish()
+
+
+def offloading(driver):
+    """Next turns start from states that only the connector still has, of prompts and of answers."""
+    connector, loaded = driver.scheduler.connector, set()
+    lookup = connector.get_num_new_matched_tokens
+
+    def counting(request, computed):
+        tokens, is_async = lookup(request, computed)
+        if tokens:
+            loaded.add(request.request_id)
+        return tokens, is_async
+
+    connector.get_num_new_matched_tokens = counting
+    lengths = [driver.block + offset for offset in (-20, -9, -3, -1, 0, 1, 2, 5, 17, 40, 41, 77)]
+    names = [driver.add(driver.stretch(length), 40) for length in lengths]
+    driver.finish()
+    driver.poison()
+    for name in names:
+        driver.add(driver.text_of(name) + driver.stretch(3), 40)
+    driver.finish()
+    driver.record.seen["hits from the connector"] = len(loaded)
+
+
+def new_weights(driver):
+    """Requests are under way at the sleep. Only those after it count."""
+    for length in range(40, 48):
+        driver.add(driver.stretch(length), 120)
+    driver.step(7)
+    driver.expect_entries()
+    driver.core.abort_requests(list(driver.requests))
+    driver.finish()
+    driver.core.sleep(2)
+    driver.core.wake_up()
+    driver.in_workers("reload_weights", weights_path=driver.job.new_weights)
+    driver.record.samples.clear()
+    boundaries(driver)
 
 
 def checkpoints(driver):
