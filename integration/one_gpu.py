@@ -20,7 +20,8 @@ WITHOUT_NCCL = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_PP_TRANSPORT": "nccl",  # which is torch's sends and receives, on whichever backend
 }
-send, receive, post_receives = dist.isend, dist.irecv, PPHandler._post_recvs
+send, receive = dist.isend, dist.irecv
+post_receives = getattr(PPHandler, "_post_recvs", None)  # vLLM 0.35 never puts one off
 
 
 class Transfer:

@@ -165,27 +165,25 @@ class RealEarlyStage(RealWorker):
         ):
             super().__init__(config, *cache)
         self.model.register_forward_hook(lambda *call: IntermediateTensors({"hidden": call[-1]}))
-        handler = self.model_runner.pp_handler
-        handler.broadcasts = dict.fromkeys(handler.broadcasts, self)
-
-    def recv(self, shapes):
-        received = {name: torch.zeros(shape, dtype=torch.int64) for name, shape in shapes.items()}
-        if "counts" in shapes:
-            received["counts"] = torch.tensor(self.counts, dtype=torch.int32).T.contiguous()
-            for row, tokens in zip(received["tokens"], self.sampled, strict=True):
-                row[: len(tokens)] = torch.tensor(tokens)
-        return received
 
     def follow(self, work, drafts, sampled, graph_rows):
         """`drafts` are by request and `sampled` by row, both in the batch's order."""
         runner = self.model_runner
-        runner.cudagraph_manager.rows, self.sampled = graph_rows, sampled
-        self.counts = [
-            (len(own), len(proposed) + 1 - len(own) if own else 0)
-            for own, proposed in zip(sampled, drafts.values(), strict=True)
-        ]
+        runner.cudagraph_manager.rows = graph_rows
         # This is the runner's next call once it has applied an earlier result, with its drafts.
         with mock.patch.object(runner, "free_states", side_effect=lambda _: self.propose(drafts)):
             runner.execute_model(work)
-        if sampled:
+        if not sampled:
+            return
+        counts = list(map(len, sampled))
+        rejected = [
+            len(x) + 1 - n if n else 0 for x, n in zip(drafts.values(), counts, strict=True)
+        ]
+        messages = iter([sampled, [counts, rejected], []])  # the last has the next drafts
+
+        def receive(tensor, **source):
+            for row, values in zip(tensor.zero_(), next(messages), strict=False):
+                row[: len(values)] = torch.tensor(values)
+
+        with mock.patch("torch.distributed.broadcast", receive):
             runner.sample_tokens(None)

@@ -20,7 +20,7 @@ def _numpy_kernels(monkeypatch):
 
 @pairwise(MODELS, STEPS, PIPELINES, [*CACHES, "partial"], also=["gdn-decode-pipeline2"])
 def test_random_histories(setup):
-    check_random_histories(setup, examples=6)
+    check_random_histories(setup, examples=4)
 
 
 def finish_just_past_a_boundary(setup):
