@@ -28,6 +28,7 @@ QUICK = ["-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY"]
 QUICK += ['--kernel-config={"enable_jit_warmup": false}']
 ONE_GPU = ["--worker-cls=one_gpu.Worker", "--distributed-executor-backend=mp"]
 ONE_GPU += ["--disable-custom-all-reduce"]
+WARM_UP = '--kernel-config={"enable_jit_warmup": true}'  # which takes steps of its own
 UNCACHED = "--no-enable-prefix-caching"
 MODELS = {"qwen3_5": lambda folder: QWEN, "nemotron_h": lambda folder: NEMOTRON}
 MODELS["kimi_linear"] = untrained.kimi_linear
@@ -38,7 +39,7 @@ def _without_kimis_kernel_for_several_gpus(monkeypatch):
     monkeypatch.setenv("VLLM_KIMI_K3_GEMM_AR", "0")
 
 
-def check(model, options, names, reference=None, **fields):
+def check(model, options, names, reference=None, mean_error=0.02, **fields):
     options = [SMALL, REQUIRED, *QUICK, *options]
     job = workloads.Job(options, names.split(), text_for(model), model=str(model), **fields)
     records = in_child(workloads.run, job)
@@ -46,7 +47,7 @@ def check(model, options, names, reference=None, **fields):
     for name, record in records.items():
         errors = figures(exact, record)
         print(name, errors, dict(record.seen))
-        assert errors["mean"] < 0.02, name
+        assert errors["mean"] < mean_error, name
         assert errors["max"] < 0.5, name
         for event, least in EVENTS.get(name, {}).items():
             assert record.seen[event] >= least, (name, event)
@@ -69,7 +70,7 @@ def test_offloading(model, options, tmp_path):
 
 # The model, its layers in each stage, and other options.
 PIPELINES = {
-    "qwen3_5-mtp": ("qwen3_5", "2,2", [MTP]),
+    "qwen3_5-mtp": ("qwen3_5", "2,2", [MTP, WARM_UP]),
     "qwen3_5-mtp-three-stages": ("qwen3_5", "1,1,2", [MTP]),
     "qwen3_5-attention-alone": ("qwen3_5", "3,1", []),
     "nemotron_h-mtp": ("nemotron_h", "4,5", [MTP]),
@@ -124,14 +125,20 @@ def test_a_lora_adapter_on_the_recurrent_layers(tmp_path):
 
 
 def test_seven_drafts_from_dflash(tmp_path):
-    """An untrained drafter would be rejected, so its drafts are accepted at random."""
+    """An untrained drafter would be rejected, so its drafts are accepted at random.
+
+    They are unlikely tokens, on which bf16's error is twice the usual.
+    """
     drafter = {
         "model": str(untrained.dflash(tmp_path)),
         "draft_load_config": {"load_format": "dummy"},
     }
     synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 4}
     records = check(
-        QWEN, [speculation("dflash", 7, **drafter, **synthetic)], "arrivals long_answers"
+        QWEN,
+        [speculation("dflash", 7, **drafter, **synthetic)],
+        "arrivals long_answers",
+        mean_error=0.04,
     )
     assert sum(records["long_answers"].seen[f"steps of {n}"] for n in range(4, 9)) > 100
 

@@ -129,7 +129,7 @@ class Driver:
         self.scheduler, self.config = self.core.scheduler, self.core.vllm_config
         self.layers = recurrent_layers(self.config)
         self.log = log_of(self.core)
-        self.block = self.config.cache_config.block_size
+        self.block = self.scheduler.block_size
         self.rng, self.names = random.Random(0), map(str, itertools.count())
         self.requests, self.samples = {}, {}
 

@@ -71,7 +71,7 @@ class History(RuleBasedStateMachine):
     def teardown(self):
         """A cached state is checked only by a request that starts from it, so each history ends
         with a next turn for its longest request."""
-        if not self.engine.is_pipeline:  # which drains only when it is paused
+        if not self.engine.is_pipeline:  # which never drains with a request in flight
             self.engine.settle()
         self.engine.extend(max(self.short_requests(), key=lambda request: request.num_tokens), 2)
         self.run_with_all_accepted(3)

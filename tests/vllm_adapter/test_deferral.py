@@ -192,6 +192,7 @@ def test_a_stage_without_recurrent_layers_starts_and_costs_no_warning(log):
     empty_cache = SimpleNamespace(kv_cache_groups=[])
     with pytest.raises(AssertionError, match="no mamba layers"):
         state.initialize_kv_cache(empty_cache, None)
+    startup.allow_a_stage_without_states(worker)
     startup.finish(worker, LogPlan(8, 16, 2**20))
     state.initialize_kv_cache(empty_cache, None)
     assert type(state) is MambaHybridModelState

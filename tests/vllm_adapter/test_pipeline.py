@@ -6,6 +6,7 @@ import pytest
 from test_bookkeeping import CACHES, STEPS, check_random_histories, pairwise
 from toy_core import BLOCK, MODELS, Engine, small_config
 from toy_worker import use_numpy_kernels
+from vllm.v1.core.sched.interface import PauseState
 
 from ebbtide.engines.vllm.state_log import early_stage, steps
 
@@ -44,6 +45,21 @@ def test_a_pipeline_that_may_run_dry_loses_that_block(monkeypatch):
     monkeypatch.setattr(steps, "is_selected", lambda config: False)
     with pytest.raises(AssertionError, match="a wrong state"):
         finish_just_past_a_boundary("gdn-verify-async-pipeline3")
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_request_that_finishes_during_a_pause_leaves_an_exact_block(pipeline):
+    engine = Engine(small_config(f"gdn-verify-{pipeline}"))
+    request = engine.add(engine.worker.random_text(2 * BLOCK - 2), 4)
+    while request.num_computed_tokens <= 2 * BLOCK:
+        engine.step()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    while not request.is_finished():
+        engine.step()
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.extend(request, 2)
+    engine.finish()
+    assert engine.seen["hits"] == 1
 
 
 def test_a_stage_that_ignores_late_results_is_caught(monkeypatch):

@@ -269,7 +269,9 @@ class Scheduler:
     has_mamba_layers: bool
     num_spec_tokens: int
     requests: dict[str, Request]
+    running: list[Request]
     skip_idle_steps: bool
+    use_pp: bool
     vllm_config: VllmConfig
     waiting: RequestQueue
 

@@ -166,6 +166,8 @@ def _wrap_initialize_caches(
     if not selection.is_selected(config):
         return stock(engine, config)
     rounding.check(engine, config)
+    if _has_pipeline(config):
+        engine.model_executor.collective_rpc(startup.allow_a_stage_without_states)
     with deferral.planning(engine):
         return stock(engine, config)
 

@@ -54,18 +54,23 @@ def _changes_trace(layer: object) -> bool:
     return layer.changes_trace if isinstance(layer, ServedLayer) else choice.changes_trace(layer)
 
 
+def allow_a_stage_without_states(worker: api.Worker) -> None:
+    """With prefix caching, vLLM refuses a pipeline stage that has no state to copy."""
+    state = worker.model_runner.model_state
+    if isinstance(state, api.MambaHybridModelState) and not recurrent_layers(worker.vllm_config):
+        state.prefix_caching = False
+
+
 def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
     """Runs once the cache is planned, before it is allocated. Gives the worker's table."""
-    state, has_states = worker.model_runner.model_state, bool(recurrent_layers(worker.vllm_config))
-    if not has_states and isinstance(state, api.MambaHybridModelState):
-        state.prefix_caching = False  # or vLLM refuses a pipeline stage with no state to copy
-    if has_states and isinstance(decision, LogPlan):
+    if isinstance(decision, LogPlan) and recurrent_layers(worker.vllm_config):
         from ebbtide.engines.vllm.state_log.early_stage import EarlyStageModelState
         from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
 
         decision = decision.sized(log_entry_bytes(worker.vllm_config))
         samples = worker.model_runner.is_last_pp_rank
-        (DeferringModelState if samples else EarlyStageModelState).adopt(state, decision)
+        kind = DeferringModelState if samples else EarlyStageModelState
+        kind.adopt(worker.model_runner.model_state, decision)
     tell_layers(worker.vllm_config, decision)
     table = parts(worker.vllm_config)
     log_table(logger, table, may_serve_nothing=isinstance(decision, LogPlan))

@@ -46,9 +46,10 @@ def wrap_should_schedule(stock: Callable[..., bool], scheduler: api.Scheduler) -
     in fewer, the stage would drop that result, and the prefix cache would hold an unwritten block.
     """
     config = scheduler.vllm_config
-    if scheduler.skip_idle_steps and scheduler.has_mamba_layers and is_selected(config):
-        caches_drafts = config.cache_config.enable_prefix_caching and versions.verified_drafts(
-            config
-        )
-        scheduler.skip_idle_steps = not caches_drafts
-    return stock(scheduler)
+    caches_stages = scheduler.use_pp and config.cache_config.enable_prefix_caching
+    is_ours = caches_stages and scheduler.has_mamba_layers and is_selected(config)
+    if not (is_ours and versions.verified_drafts(config)):
+        return stock(scheduler)
+    scheduler.skip_idle_steps = False
+    # A paused scheduler has no requests to schedule, but may still have some in flight.
+    return stock(scheduler) or any(request.num_in_flight_tokens for request in scheduler.running)
