@@ -39,7 +39,7 @@ def _without_kimis_kernel_for_several_gpus(monkeypatch):
     monkeypatch.setenv("VLLM_KIMI_K3_GEMM_AR", "0")
 
 
-def check(model, options, names, reference=None, mean_error=0.02, **fields):
+def check(model, options, names, reference=None, **fields):
     options = [SMALL, REQUIRED, *QUICK, *options]
     job = workloads.Job(options, names.split(), text_for(model), model=str(model), **fields)
     records = in_child(workloads.run, job)
@@ -47,7 +47,7 @@ def check(model, options, names, reference=None, mean_error=0.02, **fields):
     for name, record in records.items():
         errors = figures(exact, record)
         print(name, errors, dict(record.seen))
-        assert errors["mean"] < mean_error, name
+        assert errors["mean"] < 0.02, name
         assert errors["max"] < 0.5, name
         for event, least in EVENTS.get(name, {}).items():
             assert record.seen[event] >= least, (name, event)
@@ -125,20 +125,14 @@ def test_a_lora_adapter_on_the_recurrent_layers(tmp_path):
 
 
 def test_seven_drafts_from_dflash(tmp_path):
-    """An untrained drafter would be rejected, so its drafts are accepted at random.
-
-    They are unlikely tokens, on which bf16's error is twice the usual.
-    """
+    """An untrained drafter would be rejected, so its drafts are accepted at random."""
     drafter = {
         "model": str(untrained.dflash(tmp_path)),
         "draft_load_config": {"load_format": "dummy"},
     }
     synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 4}
     records = check(
-        QWEN,
-        [speculation("dflash", 7, **drafter, **synthetic)],
-        "arrivals long_answers",
-        mean_error=0.04,
+        QWEN, [speculation("dflash", 7, **drafter, **synthetic)], "arrivals long_answers"
     )
     assert sum(records["long_answers"].seen[f"steps of {n}"] for n in range(4, 9)) > 100
 
