@@ -75,7 +75,7 @@ def doctor(
     ] = None,
     engine: Annotated[
         Server | None,
-        typer.Option(case_sensitive=False, help="For --model, which so far needs vllm."),
+        typer.Option(case_sensitive=False, help="For --model.", show_default="vllm"),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -237,7 +237,6 @@ class TestPreviews:
         (["--model", QWEN, "--gpu=H1000"], "'H1000' is unknown; give a compute capability"),
         (["--model", QWEN, "--gpu=7.5"], "compute capability 8.0 or newer"),
         (["--model", QWEN, "--cpu"], "name a card with --gpu"),
-        (["--model", QWEN, "--engine=SGLang"], "only vLLM's table can be previewed"),
         (["--model=./no/such/model"], "there is no folder ./no/such/model"),
         (["--model="], "the model's name is empty"),
         (["--modell", QWEN], "did you mean --model?"),
@@ -252,6 +251,20 @@ def test_errors_name_their_cause(options, message, monkeypatch):
     assert result.exit_code == 2
     assert message in result.stderr
     assert message in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "options", "message"),
+    [
+        ("vllm", ["--engine=SGLang"], "needs SGLang, which the `sglang` extra brings"),
+        ("sglang", [], "the `vllm` extra brings; for SGLang, add --engine sglang"),
+    ],
+)
+def test_a_missing_engine_is_named(installed, options, message, monkeypatch):
+    monkeypatch.setattr(preview, "installed_version", {installed: "1.0"}.get)
+    result = doctor("--model", QWEN, "--gpu=H100", *options)
+    assert result.exit_code == 2
+    assert message in result.stderr
 
 
 def test_an_error_without_a_message_is_placed():

@@ -12,6 +12,7 @@ class Job(NamedTuple):
     options: list[str]
     card: Card
     code: Code
+    engine: str = "vllm"  # the name of its package
 
 
 class StageTable(NamedTuple):

@@ -68,7 +68,7 @@ def present(card: Card, code: Code) -> None:
         is_integrated=False,
         warp_size=32,
     )
-    _answer(
+    set_answers(
         torch.cuda,
         is_available=True,
         current_device=0,
@@ -81,8 +81,8 @@ def present(card: Card, code: Code) -> None:
         set_stream=None,
         synchronize=None,
     )
-    _answer(torch.accelerator, current_device_index=0, current_stream=Idle(), synchronize=None)
-    _answer(
+    set_answers(torch.accelerator, current_device_index=0, current_stream=Idle(), synchronize=None)
+    set_answers(
         torch.ops.ebbtide,
         _compiled_compute=code.compute,
         _has_warpgroup_mma=code.has_warpgroup_mma,
@@ -91,7 +91,7 @@ def present(card: Card, code: Code) -> None:
         vars(module).update(Stream=Idle, Event=Idle)
 
 
-def _answer(owner: object, **answers: object) -> None:
+def set_answers(owner: object, **answers: object) -> None:
     for name, answer in answers.items():
         setattr(owner, name, _returning(answer))
 
