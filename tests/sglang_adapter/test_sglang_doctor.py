@@ -106,7 +106,7 @@ def test_one_rank_of_mamba_beside_a_named_backend(command):
     rows = rows_of(*report["stages"])
     assert rows["Mamba-2 decode and verify"]["served_by"] == "ebbtide"
     assert rows[DEFERRAL_PART]["served_by"] == "ebbtide"
-    assert "not plain FlashAttention-3" in rows["attention"]["fallback_reason"]
+    assert "backend is FlashInferAttnBackend, not" in rows["attention"]["fallback_reason"]
     assert "don't select ebbtide yet" in report["notes"][0]
     assert preview.SELF_CHECK_NOTE in report["notes"]
 

@@ -343,3 +343,12 @@ def test_without_the_flag_nothing_changes(build):
     runner = build("qwen3_5", flag=[])
     assert type(runner.backend) is gdn_backend.GDNAttnBackend
     assert "forward" not in vars(runner.layer)
+
+
+def test_an_mla_layer_counts_once(build):
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    runner = build("kimi")
+    modules = [RadixAttention(2, size, 1.0, 1, layer) for layer in (3, 7) for size in (576, 192)]
+    runner.stand_in.model = torch.nn.ModuleList(modules)
+    assert list(parts_of(runner).values()) == [2]

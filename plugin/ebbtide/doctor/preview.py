@@ -12,7 +12,7 @@ from ebbtide.engines.vllm.versions import VLLM
 from ebbtide.harness import child
 from ebbtide.harness.reports import CommandError, Report, installed_version
 from ebbtide.ops.library import ARCHITECTURES
-from ebbtide.parity.models import _refuse_a_wrong_path
+from ebbtide.parity.models import refuse_a_wrong_path
 
 LABELS = {engine.package: engine.label for engine in (VLLM, SGLANG)}
 STAGES = 3  # importing the engine, reading the config and building the model
@@ -38,7 +38,7 @@ def preview(
     if not installed_version(engine):
         raise CommandError(_missing(engine))
     if "://" not in model:  # vLLM also reads object stores
-        _refuse_a_wrong_path(model)
+        refuse_a_wrong_path(model)
     card = cards.installed() if gpu is None else cards.named(gpu)
     try:
         is_switched_on = bool(environment_switch())

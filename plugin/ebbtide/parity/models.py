@@ -138,7 +138,7 @@ def _score(model: Any, samples: list[Sample]) -> Tensor:
     return torch.cat(scores)
 
 
-def _refuse_a_wrong_path(model: str) -> None:
+def refuse_a_wrong_path(model: str) -> None:
     """transformers would take a wrong path for a name on the Hub, and blame the network."""
     if not model.strip():
         raise CommandError("the model's name is empty")
@@ -154,7 +154,7 @@ def loading(model: str, what: str = "model") -> Iterator[Any]:
     """Yields the transformers module, and turns what a bad checkpoint raises into a message."""
     if not installed_version("transformers"):
         raise CommandError("parity needs transformers, which the `vllm` extra brings")
-    _refuse_a_wrong_path(model)
+    refuse_a_wrong_path(model)
     # The accelerators' kernels work below fp32 precision, so their import is blocked.
     sys.modules.update(dict.fromkeys(ACCELERATORS, cast(ModuleType, None)))
     torch.backends.cudnn.allow_tf32 = False

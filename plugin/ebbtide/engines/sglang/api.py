@@ -520,6 +520,7 @@ class RadixAttention:
     attn_type: Enum
     head_dim: int
     is_cross_attention: bool
+    layer_id: int
     tp_k_head_num: int
     tp_q_head_num: int
     use_irope: bool

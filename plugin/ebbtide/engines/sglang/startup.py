@@ -69,7 +69,8 @@ def report(table: Counter[Part], settings: Settings) -> None:
 
 def parts(runner: api.ModelRunner, backend: object, settings: Settings) -> Counter[Part]:
     """What serves each part of the runner's model, and in how many layers."""
-    layers = runner.model.modules()
+    modules = runner.model.modules()  # of which an MLA layer has several for its attention
+    layers = {x.layer_id if isinstance(x, api.RadixAttention) else x: x for x in modules}.values()
     return Counter(part for layer in layers for part in _parts_of(layer, runner, backend, settings))
 
 

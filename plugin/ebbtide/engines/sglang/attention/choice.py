@@ -32,7 +32,9 @@ def describe(
     backend: object, layer: api.RadixAttention, settings: Settings
 ) -> tuple[str | None, str]:
     """Why SGLang's kernel runs the layer, if it does, and otherwise which batches are ours."""
-    backend = getattr(backend, "decode_backend", backend)  # each phase may have its own
+    # Each phase may have its own backend. In FlashInfer's, this attribute is a kernel's name.
+    decoder = getattr(backend, "decode_backend", backend)
+    backend = backend if isinstance(decoder, str) else decoder
     if not isinstance(backend, EbbtideAttentionBackend):
         return _fallback_reason(backend, settings), ""
     detail = SHORT_PREFILLS.format("SGLang")
@@ -49,10 +51,10 @@ def describe(
 def _fallback_reason(backend: object, settings: Settings) -> str | None:
     if problem := settings.fallback_reason(SWITCH):
         return problem
-    if getattr(backend, "kv_cache_dtype", FLOAT8) != FLOAT8:
-        return "needs --kv-cache-dtype fp8_e4m3"
     if type(backend) is not api.FlashAttentionBackend or backend.fa_impl_ver != 3:
         return f"SGLang's backend is {type(backend).__name__}, not plain FlashAttention-3"
+    if backend.kv_cache_dtype != FLOAT8:
+        return "needs --kv-cache-dtype fp8_e4m3"
     if backend.use_mla or backend.kv_cache_is_mxfp8 or backend.fa_skip_kv_cache:
         return "the cache isn't a plain one of keys and values"
     if backend.topk > 1:
