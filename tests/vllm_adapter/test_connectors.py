@@ -122,12 +122,14 @@ def prompts_that_end_in_a_step(server):
 
 IN_FOURS = {"long_prefill_token_threshold": 4}
 SCHEDULES = ["sync", "async", "async-pipeline2"]
+HANDING_OVER = ["NixlConnector", "MooncakeConnector"]
+WITH_DRAFT_BLOCKS = [f"{x}-verify-{y}-MooncakeConnector" for x in ("gdn", "mamba") for y in CACHES]
 
 
 @pytest.mark.slow
-@pairwise(MODELS, STEPS, CACHES, SCHEDULES, also=["mamba-verify-uncached"])
-@pytest.mark.parametrize("name", ["NixlConnector", "MooncakeConnector"])
-def test_a_prefill_server_hands_over_exact_pages(name, setup):
+@pairwise(MODELS, STEPS, CACHES, SCHEDULES, HANDING_OVER, also=WITH_DRAFT_BLOCKS)
+def test_a_prefill_server_hands_over_exact_pages(setup):
+    setup, _, name = setup.rpartition("-")
     server = Server(setup, name, IN_FOURS)
     for prompt in prompts_that_end_in_a_step(server):
         check_handover(server, prompt)
@@ -135,7 +137,7 @@ def test_a_prefill_server_hands_over_exact_pages(name, setup):
     assert server.seen["pages read"] == 8
 
 
-@pytest.mark.parametrize("name", ["NixlConnector", "MooncakeConnector"])
+@pytest.mark.parametrize("name", HANDING_OVER)
 @pytest.mark.parametrize(("length", "sampling"), [(1, {}), (6, {"prompt_logprobs": 0})])
 def test_a_request_that_vllm_would_let_decode_is_handed_over_at_once(name, length, sampling):
     server = Server("gdn-async", name)
@@ -202,9 +204,9 @@ def check_stores(setup, name):
 
 
 @pytest.mark.slow
-@pairwise(MODELS, ["decode", "verify", "decode-pipeline2"], ["sync", "async"])
-@pytest.mark.parametrize("name", STORES)
-def test_a_store_gets_exact_blocks(name, setup):
+@pairwise(MODELS, ["decode", "verify", "decode-pipeline2"], ["sync", "async"], STORES)
+def test_a_store_gets_exact_blocks(setup):
+    setup, _, name = setup.rpartition("-")
     assert check_stores(setup, name) >= 4
 
 

@@ -72,12 +72,12 @@ def test_only_our_own_attributes_are_looked_up_by_string(module):
 @pytest.mark.slow
 def test_mypy_rejects_an_undeclared_name(tmp_path):
     code = "from ebbtide.engines.vllm import api\n"
-    code += "def peek(x: api.Scheduler) -> object: return x.requests, x.max_num_running_reqs, api.LLM\n"
+    code += "def peek(x: api.Scheduler) -> object: return x.requests, x.policy, api.LLM\n"
     (tmp_path / "peek.py").write_text(code)
     command = [sys.executable, "-m", "mypy", tmp_path / "peek.py"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line for line in output.splitlines() if "error:" in line]
-    assert [line.split('"')[-2] for line in errors] == ["max_num_running_reqs", "LLM"]
+    assert [line.split('"')[-2] for line in errors] == ["policy", "LLM"]
 
 
 def test_the_code_that_we_depend_on_exists():
