@@ -126,14 +126,20 @@ class History(RuleBasedStateMachine):
 
 
 def check_random_histories(setup, examples):
+    """Draws `examples` histories at a time, until they have met write-backs and cache hits."""
     config, seen = small_config(setup), Counter()
     quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     options = settings(
         max_examples=examples, stateful_step_count=30, phases=[Phase.generate], **quiet
     )
-    run_state_machine_as_test(seed(setup)(lambda: History(config, seen)), settings=options)
+    caches = "uncached" not in setup
+    for draw in range(8):
+        histories = seed(f"{setup}-{draw}")(lambda: History(config, seen))
+        run_state_machine_as_test(histories, settings=options)
+        if seen["write-backs"] and (seen["hits"] or not caches):
+            break
     assert seen["write-backs"]
-    assert bool(seen["hits"]) == ("uncached" not in setup)
+    assert bool(seen["hits"]) == caches
 
 
 @pairwise(MODELS, STEPS, SCHEDULING, [*CACHES, "partial"])
