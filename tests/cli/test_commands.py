@@ -47,6 +47,19 @@ def invoke(*arguments):
         (["parity", "--longest_prompt=99"], "did you mean --longest-prompt?"),
         (["bench", "engine", "--repeat=3"], "did you mean --repeats?"),
         ([*ON_CPU, "--max-num-seqs=4"], "takes no options, got --max-num-seqs=4"),
+        (["doctor", "--model", QWEN], "no GPU was found; name the card"),
+        (
+            ["doctor", "--model", QWEN, "--gpu=H1000"],
+            "'H1000' is unknown; give a compute capability",
+        ),
+        (["doctor", "--model", QWEN, "--gpu=7.5"], "compute capability 8.0 or newer"),
+        (["doctor", "--model", QWEN, "--cpu"], "name a card with --gpu"),
+        (["doctor", "--model=./no/such/model"], "there is no folder ./no/such/model"),
+        (["doctor", "--model="], "the model's name is empty"),
+        (["doctor", "--modell", QWEN], "did you mean --model?"),
+        (["doctor", QWEN], "to name a model, use --model"),
+        (["doctor", "--gpu=H100"], "takes --gpu only with --model"),
+        (["doctor", "-tp", "2"], "takes -tp only with --model"),
     ],
 )
 def test_errors_name_their_cause(arguments, message, monkeypatch):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import doctor_previews
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from ebbtide.doctor import cards, driver, preview
@@ -228,29 +227,6 @@ class TestPreviews:
         assert result.exit_code == 2
         (line,) = result.stderr.splitlines()
         assert message in line
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--model", QWEN], "no GPU was found; name the card"),
-        (["--model", QWEN, "--gpu=H1000"], "'H1000' is unknown; give a compute capability"),
-        (["--model", QWEN, "--gpu=7.5"], "compute capability 8.0 or newer"),
-        (["--model", QWEN, "--cpu"], "name a card with --gpu"),
-        (["--model=./no/such/model"], "there is no folder ./no/such/model"),
-        (["--model="], "the model's name is empty"),
-        (["--modell", QWEN], "did you mean --model?"),
-        ([QWEN], "to name a model, use --model"),
-        (["--gpu=H100"], "takes --gpu only with --model"),
-        (["-tp", "2"], "takes -tp only with --model"),
-    ],
-)
-def test_errors_name_their_cause(options, message, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    result = doctor(*options, "--json")
-    assert result.exit_code == 2
-    assert message in result.stderr
-    assert message in json.loads(result.stdout)["error"]
 
 
 @pytest.mark.parametrize(
