@@ -1,8 +1,9 @@
-"""`ebbtide doctor --model --engine sglang` prints the table that a real server logs."""
+"""`ebbtide doctor --model --engine sglang` prints the table that a real server logs and exports."""
 
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang"),
 ]
 
-SIZES = [*SMALL, "--max-running-requests=4", "--context-length=1024"]
+SIZES = [*SMALL, "--max-running-requests=4", "--context-length=1024", "--enable-metrics"]
 SCENARIOS = {
     "drafts and an FP8 cache in pages": (QWEN, [*MTP, *FP8, "--page-size=64"]),
     "an FP8 cache alone": (QWEN, FP8),
@@ -44,11 +45,12 @@ def test_the_preview_is_sglangs_logged_table(scenario, tmp_path, monkeypatch):
     capability = "{}.{}".format(*torch.cuda.get_device_capability())
     on_this_gpu = previewed_table(model, options)
     hidden = previewed_table(model, [*options, "--gpu", capability], CUDA_VISIBLE_DEVICES="")
-    with serving(log, "sglang.launch_server", f"--model-path={model}", *options):
-        logged = log.read_text()
+    with serving(log, "sglang.launch_server", f"--model-path={model}", *options) as call:
+        logged, metrics = log.read_text(), call("/metrics").read().decode()
 
     assert hidden == on_this_gpu
     assert "served by" in on_this_gpu
     _, found, rest = logged.partition(on_this_gpu + "\n")
     assert found, f"previewed:\n{on_this_gpu}\nlogged:\n{logged}"
     assert not rest.startswith("  "), rest  # the logged table has no more rows
+    assert re.search('^ebbtide:layers{.*served_by="ebbtide".*} [34]', metrics, re.MULTILINE)

@@ -100,8 +100,10 @@ def engine(
         ),
     ] = None,
     scenario: Annotated[
-        Scenario | None,
-        typer.Option(case_sensitive=False, help="Run only this one.", show_default="plain and mtp"),
+        list[Scenario] | None,
+        typer.Option(
+            case_sensitive=False, help="It may be repeated.", show_default="plain and mtp"
+        ),
     ] = None,
     requests: Annotated[int | None, _size_option("All sent at once.", 128, 1)] = None,
     input_tokens: Annotated[int | None, _size_option("Per request.", 16, 32_000)] = None,
@@ -117,4 +119,4 @@ def engine(
     from ebbtide.cli.bench import engine
 
     sizes = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
-    engine(context, model, shape, scenario, sizes, repeats, as_json)
+    engine(context, model, shape, scenario or [], sizes, repeats, as_json)

@@ -277,3 +277,10 @@ def test_a_connector_may_cost_little_or_what_it_costs_stock(
     assert (result.exit_code, list(report["runs"])) == (code, ["mtp", "offloading"])
     assert report["kept"][0]["ebbtide"] == round(0.5 / seconds, 3)
     assert "as a share of MTP's" in " ".join(invoke("--scenario=offloading").stdout.split())
+
+
+def test_scenarios_run_once_each_and_share_their_baseline(engines):
+    named = ["decode-server", "plain", "offloading", "plain"]
+    report = json.loads(invoke(*(f"--scenario={name}" for name in named), "--json").stdout)
+    assert list(report["runs"]) == ["plain", "mtp", "offloading", "decode-server"]
+    assert len(engines["jobs"]) == len({(x.scenario, x.contender) for x in engines["jobs"]})

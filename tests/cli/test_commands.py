@@ -29,6 +29,7 @@ def invoke(*arguments):
         (["parity", "--model", QWEN], "none was found; use --engine transformers"),
         (["parity", "--model", QWEN, "--engine=vLLM"], "vLLM needs a GPU"),
         (["bench", "engine", "--scenario=MTP"], "bench needs an NVIDIA GPU"),
+        (["bench", "engine", "--scenario=mtp", "--scenario=prompt"], "so run it alone"),
         ([*ON_CPU, "--model="], "the model's name is empty"),
         ([*ON_CPU, "--model", "x" * 300], "is not a folder, and can't be fetched"),
         ([*ON_CPU, "--model", "/" + "x" * 300], "there is no folder /xxx"),

@@ -14,7 +14,7 @@ from ebbtide.bench import gpu as gpus
 from ebbtide.bench import runner, suite
 from ebbtide.bench.engine import comparison, model_shapes
 from ebbtide.bench.engine import tables as engine_tables
-from ebbtide.bench.engine.records import CONNECTORS, Scenario, Workload
+from ebbtide.bench.engine.records import Scenario, Workload, with_baselines
 from ebbtide.bench.tables import Table
 from ebbtide.cli import output
 from ebbtide.cli.misspellings import refuse_misspelt_options
@@ -46,15 +46,13 @@ def engine(
     context: typer.Context,
     model: str | None,
     shape: str | None,
-    scenario: str | None,
+    named_scenarios: Sequence[str],
     sizes: dict[str, int | None],
     repeats: int,
     as_json: bool,
 ) -> None:
     """`sizes` has the fields of a `Workload`, with None for the scenario's default."""
-    scenarios = [Scenario(scenario)] if scenario else [Scenario.PLAIN, Scenario.MTP]
-    if scenarios[0] in CONNECTORS:  # to see what the connector costs
-        scenarios.insert(0, Scenario.MTP)
+    scenarios = with_baselines({Scenario(name) for name in named_scenarios})
     if model is None and shape is None:
         shape = model_shapes.DEFAULT
     workload = replace(Workload.standard(scenarios[0]), **{x: n for x, n in sizes.items() if n})

@@ -28,7 +28,7 @@ class Plan:
 
 
 def compare(plan: Plan, scenarios: list[Scenario], on_stage: OnStage) -> Report:
-    _require_usable(plan)
+    _require_usable(plan, scenarios)
     gpu = gpus.find_gpu()
     with tempfile.TemporaryDirectory() as folder:
         if plan.shape:
@@ -55,7 +55,9 @@ def compare(plan: Plan, scenarios: list[Scenario], on_stage: OnStage) -> Report:
     }
 
 
-def _require_usable(plan: Plan) -> None:
+def _require_usable(plan: Plan, scenarios: list[Scenario]) -> None:
+    if Scenario.PROMPT in scenarios and len(scenarios) > 1:
+        raise CommandError("the prompt scenario has a workload of its own, so run it alone")
     options = plan.engine_options
     if options and not options[0].startswith("-"):
         option = "--shape" if options[0].lower() in model_shapes.SHAPES else "--model"

@@ -32,6 +32,14 @@ CONNECTORS = {
 }
 
 
+def with_baselines(named: set[Scenario]) -> list[Scenario]:
+    """A connector's scenario brings MTP with it, to show what the connector costs."""
+    wanted = named or {Scenario.PLAIN, Scenario.MTP}
+    if not wanted.isdisjoint(CONNECTORS):
+        wanted = wanted | {Scenario.MTP}
+    return [scenario for scenario in Scenario if scenario in wanted]
+
+
 class Contender(StrEnum):
     EBBTIDE = "ebbtide"
     VLLM = "vLLM"
