@@ -66,13 +66,22 @@ def _round(driver, end):
             seen["aborts"] += not driver.requests[name].is_finished()
             driver.core.abort_requests([name])
         if is_open and rng.random() < 0.003:
-            driver.core.reset_prefix_cache(reset_running_requests=True)
+            _preempt_all(driver)
         before = _answers(seen)
         driver.step()
         is_stuck = _answers(seen) == before and driver.scheduler.has_unfinished_requests()
         idle_steps = idle_steps + 1 if is_stuck else 0
         assert idle_steps < MOST_IDLE_STEPS, "requests wait, and none gets a token"
     driver.finish()
+
+
+def _preempt_all(driver):
+    """During a connector's transfer, vLLM preempts every request but refuses to clear its cache."""
+    try:
+        driver.core.reset_prefix_cache(reset_running_requests=True)
+    except RuntimeError as error:
+        if "remote KV transfer" not in str(error):
+            raise
 
 
 def _answers(seen):

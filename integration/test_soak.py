@@ -25,7 +25,7 @@ MOST_GROWTH = {"allocated": 2**20, "reserved": 64 * 2**20, "host": 64 * 2**20}
 @pytest.mark.parametrize("folder", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
 def test_soak(folder):
     text, runs = text_for(folder), ((True, SECONDS), (False, STOCK_SECONDS))
-    jobs = [soak.Job(OPTIONS, [], text, selected, str(folder), time) for selected, time in runs]
+    jobs = [soak.Job(OPTIONS, [], text, ours, str(folder), seconds=time) for ours, time in runs]
     with ThreadPoolExecutor() as pool:
         running = [pool.submit(in_child, soak.run, job) for job in jobs]
         model = models.load(str(folder), torch.float32)
