@@ -1,8 +1,9 @@
 // Checks the arguments that all delta-rule ops take.
 #pragma once
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
+#include <span>
 #include <string>
 
 #include "api/step_arguments.h"
@@ -63,12 +64,16 @@ struct HeadLayout {
 // The kernels that an op runs on.
 enum class Kernels { kRecurrent, kFusedStep, kDeferredStep };
 
-inline void require_head_dim(const char* name, int64_t size, Kernels kernels, int olmo_size) {
-  const bool recurrent = kernels == Kernels::kRecurrent;
-  if (recurrent && size == olmo_size) return;
-  require(size >= kMinHeadDim && size <= kMaxHeadDim && std::has_single_bit<uint64_t>(size),
-          "the head size of ", name, " must be 16, 32, 64 or 128, got ", size,
-          recurrent ? "; this op also takes " + std::to_string(olmo_size) : "");
+constexpr int kKeyDims[] = {16, 32, 64, 96, 128, 256};
+constexpr int kValueDims[] = {16, 32, 64, 128, 192, 256};
+
+inline void require_head_dim(const char* name, int64_t size, std::span<const int> sizes) {
+  if (std::ranges::count(sizes, size)) return;
+  std::string list = std::to_string(sizes.front());
+  for (const int other : sizes.subspan(1)) {
+    list += (other == sizes.back() ? " or " : ", ") + std::to_string(other);
+  }
+  require(false, "the head size of ", name, " must be ", list, ", got ", size);
 }
 
 inline Gates gates_of(const CommonArguments& in, const HeadLayout& heads, int64_t value_heads,
@@ -107,8 +112,8 @@ inline std::pair<Params, HeadLayout> params_of(const CommonArguments& in, Kernel
       .shaped(grouped ? Shape{tokens, key_heads, kAny, kAny} : Shape{tokens, kAny, kAny});
   const int64_t value_heads = v.size(1) * (grouped ? v.size(2) : 1),
                 value_dim = v.size(v.rank() - 1);
-  require_head_dim("q", key_dim, kernels, kOlmoKeyDim);
-  require_head_dim("v", value_dim, kernels, kOlmoValueDim);
+  require_head_dim("q", key_dim, kKeyDims);
+  require_head_dim("v", value_dim, kValueDims);
   require(key_heads > 0 && value_heads > 0 && value_heads % key_heads == 0, "v's ", value_heads,
           " heads must be a positive multiple of q's ", key_heads);
   require(value_heads <= kMaxHeads, "v can have at most ", kMaxHeads, " heads, got ", value_heads);

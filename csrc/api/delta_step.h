@@ -39,6 +39,9 @@ class StepCall {
 
  private:
   void defer(const CommonArguments& in, const ConvArguments& conv, const LogArguments& given) {
+    require(!p_.gates.per_channel || p_.key_dim <= log::kBlockChannels,
+            "with a g for each channel, a log takes keys of up to ", log::kBlockChannels, ", got ",
+            p_.key_dim);
     int64_t sequences = p_.routing.sequences;
     log_ = given.entries.layer(
         given.layer, log::rows_of(given.cursors, given.rows, sequences, in.state),

@@ -27,13 +27,14 @@ inline Rows rows_of(const Tensor& cursors, const OptionalArgument& log_rows, int
   return rows;
 }
 
-inline void require_head_sizes(const char* name, const Heads& heads, bool per_channel = false) {
+inline void require_head_sizes(const char* name, const Heads& heads, int most_columns,
+                               bool per_channel = false) {
   const auto fits = [](int size, int most) {
     return size > 0 && size % kTileColumns == 0 && size <= most;
   };
   const int most_channels = per_channel ? kBlockChannels : kMaxKeyDim;
-  require(fits(heads.value_dim, kMaxValueDim) && fits(heads.key_dim, most_channels),
-          "the head sizes of ", name, " must be multiples of 16 up to ", kMaxValueDim, " and ",
+  require(fits(heads.value_dim, most_columns) && fits(heads.key_dim, most_channels),
+          "the head sizes of ", name, " must be multiples of 16 up to ", most_columns, " and ",
           most_channels, ", got ", heads.value_dim, " and ", heads.key_dim);
 }
 

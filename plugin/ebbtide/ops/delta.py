@@ -11,7 +11,9 @@ from ebbtide.reference import deferred
 from ebbtide.reference import delta as reference
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-HEAD_DIMS = (16, 32, 64, 128)
+KEY_DIMS = (16, 32, 64, 96, 128, 256)
+VALUE_DIMS = (16, 32, 64, 128, 192, 256)
+MAX_LOGGED_GATE_CHANNELS = 128  # the longest keys that a log takes with a gate for each channel
 CONV_WIDTHS = (2, 3, 4)
 MAX_STEP_TOKENS = reference.MAX_STEP_TOKENS
 

@@ -10,7 +10,14 @@ from ebbtide.engines.common import self_check
 from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
 from ebbtide.engines.common.settings import Settings
 from ebbtide.ops import mamba
-from ebbtide.ops.delta import CONV_WIDTHS, FLOAT_TYPES, HEAD_DIMS, MAX_STEP_TOKENS
+from ebbtide.ops.delta import (
+    CONV_WIDTHS,
+    FLOAT_TYPES,
+    KEY_DIMS,
+    MAX_LOGGED_GATE_CHANNELS,
+    MAX_STEP_TOKENS,
+    VALUE_DIMS,
+)
 from ebbtide.ops.library import has_warpgroup_mma
 
 CHUNKED_HEAD_SIZE = 128
@@ -97,13 +104,15 @@ def _step_limit(layer: RecurrentLayer) -> str | None:
         return f"the state's types are {layer.pool_dtypes}"
     if layer.family == MAMBA:  # whose step leaves the conv to the engine, unless it has a log
         return state_size_limit(key_dim)
-    if key_dim not in HEAD_DIMS or value_dim not in HEAD_DIMS:
-        return f"head sizes {key_dim} and {value_dim} are not among {HEAD_DIMS}"
+    if key_dim not in KEY_DIMS or value_dim not in VALUE_DIMS:
+        return f"head sizes {key_dim} and {value_dim} are not among {KEY_DIMS} and {VALUE_DIMS}"
     return _fused_conv_limit(layer)
 
 
 def _log_limit(layer: RecurrentLayer) -> str | None:
-    if layer.family != MAMBA:  # the deferred step takes every shape that the plain one does
+    if layer.family.has_channel_gate and layer.heads.key_dim > MAX_LOGGED_GATE_CHANNELS:
+        return f"the log has no layout for a gate of {layer.heads.key_dim} channels"
+    if layer.family != MAMBA:  # the deferred step takes every other shape that the plain one does
         return None
     if layer.heads.value_dim not in mamba.HEAD_DIMS:
         return f"the log has no layout for head size {layer.heads.value_dim}"
