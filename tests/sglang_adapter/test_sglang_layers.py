@@ -40,10 +40,13 @@ def build(monkeypatch, tmp_path):
         names = (decode, "flashinfer" if ours else "triton", launch.verify_backend or decode)
         return LinearAttnBackends(*map(LinearAttnKernelBackend, names))
 
-    def run(kind, *options, flag=FLAG, as_on_an_h100=False):
-        start_scheduler(*flag, *options)
+    def start_alone(*options):
+        start_scheduler(*options)
         distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/group", 0, "gloo")
         distributed.initialize_model_parallel("gloo")
+
+    def run(kind, *options, flag=FLAG, as_on_an_h100=False, start=start_alone):
+        start(*flag, *options)
         triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
         for module in (gdn_backend, kda_backend, api):
             monkeypatch.setattr(
@@ -279,6 +282,16 @@ def test_only_a_phase_whose_kernel_was_named_says_replaces(options, replaced, bu
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
     parts = parts_of(build("kimi", *MTP, *options))
     assert [part.name[4:] for part in parts if part.detail.startswith("replaces")] == replaced
+
+
+def test_a_replaced_flashinfer_verify_is_committed_without_a_radix_cache(build, monkeypatch):
+    """There, SGLang would leave the accepted state for FlashInfer's next verify to find."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
+    options = "--linear-attn-verify-backend=flashinfer", "--disable-radix-cache"
+    runner, text = build("kimi", *MTP, *options, as_on_an_h100=True), torch.randn(9, HIDDEN)
+    runner.prompts([text[:3]], [2], [0])
+    runner.verify(text[3:7], [2], [2])
+    assert_close(runner.verify(text[5:], [2], [1]), runner.exact(text)[5:], LOG_ROUNDING)
 
 
 def test_a_model_of_mamba_layers_alone_has_a_table_too(build, monkeypatch, log):

@@ -40,8 +40,8 @@ def test_every_patch_and_layer_class_is_declared():
     assert {patches.PUBLISH, *(patch.target for patch in patches.table())} <= set(api.NAMES)
     for path, layer_class in DELTA_LAYERS.items():
         name = ":".join(path.rsplit(".", 1))
-        members = "attn", "forward", layer_class.norm, layer_class.out_proj
-        assert {f"{name}.{member}" for member in members} <= set(api.NAMES)
+        members = "attn", layer_class.method, layer_class.norm, layer_class.out_proj
+        assert {f"{name}.{member}" for member in members if member} <= set(api.NAMES)
 
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)

@@ -17,6 +17,7 @@ from sglang.srt.configs.qwen3_5 import Qwen3_5TextConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
 from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
+    STATE_PART,
     HybridLinearAttnBackend,
     Mamba2AttnBackend,
 )
@@ -54,8 +55,11 @@ def mamba_params(groups, heads, state_size, head_size):
 
 
 def make_layer(kind):
+    """`kind` is a name, or a function that builds a GDN or KDA layer."""
     torch.manual_seed(0)
-    if kind == "mamba":
+    if callable(kind):
+        layer = kind()
+    elif kind == "mamba":
         layer = MambaMixer2(mamba_params(2, 4, 32, 16), HIDDEN, True, False, n_groups=2)
         layer.norm.forward = layer.norm.forward_native
     elif kind == "kimi":
@@ -96,8 +100,9 @@ def make_batch(mode, slots, lengths, **fields):
 class Runner:
     """A request's row is its slot, and what nothing should read is NaN."""
 
-    def __init__(self, layer):
-        self.layer, self.is_kda = layer, isinstance(layer, KimiDeltaAttention)
+    def __init__(self, layer, side_pools=None):
+        """`side_pools` has the states of a model's other layers, by their part."""
+        self.layer, self.is_kda = layer, hasattr(layer, "qkv_conv1d")
         self.pool = pool = MambaPool(
             size=SLOTS - 1,
             spec_state_size=ROWS - 1,
@@ -120,8 +125,9 @@ class Runner:
         runner.req_to_token_pool.get_mamba_indices = torch.Tensor.int
         runner.runner_ids.state_ids().ids = lambda slots: slots
         router = runner.token_to_kv_pool.layer_router
-        router.part_view.return_value = pool
         router.read.return_value = SimpleNamespace(view=pool, view_layer_id=0)
+        views = {STATE_PART: pool} | (side_pools or {})
+        router.part_view.side_effect = views.get
         self.backend = self._create_backend()
 
     def _cache_params(self):
@@ -129,7 +135,8 @@ class Runner:
         sizes = {"tp_world_size": 1, "num_heads": core.num_v_heads, "head_dim": core.head_v_dim}
         if self.is_kda:
             shape = KimiLinearStateShape.create(**sizes)
-            return KimiLinearCacheParams(shape=shape, layers=[0], dtype=FLOAT32)
+            dtype = Mamba2StateDType(conv=torch.get_default_dtype(), temporal=torch.float32)
+            return KimiLinearCacheParams(shape=shape, layers=[0], dtype=dtype)
         return mamba_params(core.num_k_heads, core.num_v_heads, core.head_k_dim, core.head_v_dim)
 
     def _create_backend(self):
@@ -155,14 +162,12 @@ class Runner:
         """`tracks` has each request's token and slot for the radix cache, or None."""
         batch = make_batch(ForwardMode.TARGET_VERIFY, slots, [DRAFTS] * len(slots))
         batch.spec_info = SimpleNamespace(draft_token_num=DRAFTS)
-        tracked, targets = torch.tensor([x or (-1, SLOTS - 1) for x in tracks or [None]]).T
+        pairs = [x or (-1, SLOTS - 1) for x in tracks or [None]]
+        tracked, targets = map(torch.tensor, zip(*pairs, strict=True))
         batch.mamba_track_indices = targets if tracks else None
         out = self._run(hidden, batch)
         whole = object.__new__(HybridLinearAttnBackend)
-        whole.linear_attn_backend, whole._update_ple_state_after_mtp_verify = (
-            self.backend,
-            mock.Mock(),
-        )
+        whole.linear_attn_backend = self.backend
         last = torch.tensor(accepted).long() - 1
         tracked = tracked[: len(accepted)] if tracks else None
         with mock.patch.object(torch.Tensor, "is_xpu", True):  # lets it use Triton's interpreter
@@ -173,15 +178,19 @@ class Runner:
 
     def _run(self, hidden, batch):
         self.backend.init_forward_metadata(batch)
-        whole = SimpleNamespace(
-            linear_attn_backend=self.backend, forward=self.backend.forward_extend
-        )
+        is_decode = batch.forward_mode.is_decode()
+        forward = self.backend.forward_decode if is_decode else self.backend.forward_extend
+        whole = SimpleNamespace(linear_attn_backend=self.backend, forward=forward)
         return self._call(hidden, batch, whole)
 
     def _call(self, hidden, batch, backend):
-        arguments = (None, batch, None) if self.is_kda else (batch,)
         with forward_context(ForwardContext(backend)):
-            return self.layer(hidden, *arguments)
+            if type(self.layer) is KimiDeltaAttention:
+                return self.layer(hidden, None, batch, None)
+            if not self.is_kda:
+                return self.layer(hidden, batch)
+            unused = {"positions": None, "zero_allocator": None}  # the others are called by keyword
+            return self.layer(hidden_states=hidden, forward_batch=batch, **unused)
 
     def exact(self, hidden):
         """SGLang's own layer on a whole sequence, around the plain recurrence."""
@@ -230,7 +239,8 @@ def plain_core(layer, forward_batch, mixed_qkv, a, b):
     heads, size = layer.num_v_heads, layer.head_k_dim
     mixed = convolve(mixed_qkv, layer.conv_weights)
     q, k, v = F.silu(mixed).unflatten(1, (-1, size)).split([layer.num_k_heads] * 2 + [heads], 1)
-    if a.ndim == 4:
-        a, b = a[0], b[0]
+    if b.ndim == 3:
+        a, b = a[0].reshape(-1, heads, size), b[0]
     gates = {"A_log": layer.A_log.flatten(), "dt_bias": layer.dt_bias.view(a.shape[1:])}
+    gates["lower_bound"] = layer.lower_bound
     return recurrent_delta_rule(q, k, v, a, b, v.new_zeros(1, heads, size, size), **gates)[None]

@@ -165,6 +165,25 @@ def get_spec() -> Spec: ...
 @defined_in(f"{_SRT}.configs.model_config")
 class ModelConfig:
     dtype: torch.dtype
+    hf_config: object
+
+
+@defined_in(f"{_ATTENTION}.qsa.config")
+def is_qwen_qsa(config: object) -> bool: ...
+
+
+@defined_in(f"{_EXECUTOR}.cuda_graph_config")
+class Phase:
+    PREFILL: ClassVar[str]
+
+
+@defined_in(f"{_EXECUTOR}.cuda_graph_config")
+class Backend:
+    DISABLED: ClassVar[str]
+
+
+@defined_in(f"{_EXECUTOR}.cuda_graph_config")
+def check_cuda_graph_backend(phase: str, backend: str) -> bool: ...
 
 
 @defined_in(f"{_SRT}.configs.hybrid_arch")
@@ -416,6 +435,43 @@ class KimiDeltaAttention:
     def forward_qkvbfg_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
 
 
+@defined_in(f"{_SRT}.models.bailing_moe_v3")
+class BailingKDA:
+    attn: RadixLinearAttention
+    do_fuse_qkvbfg: bool
+    o_norm: GatedNorm
+    o_proj: Linear
+
+    def forward(self, *args: object) -> Tensor: ...
+    def forward_qkvbfg(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
+    def forward_qkvbfg_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
+
+
+@defined_in(f"{_SRT}.models.glm5_next")
+class Glm5NextLinearAttention:
+    attn: RadixLinearAttention
+    do_fuse_qkvbfg: bool
+    o_norm: GatedNorm
+    o_proj: Linear
+
+    def forward(self, *args: object) -> Tensor: ...
+    def forward_qkvbfg(self, hidden: Tensor, batch: ForwardBatch) -> tuple[Tensor, ...]: ...
+    def forward_qkvbfg_fused(self, hidden: Tensor, batch: ForwardBatch) -> tuple[Tensor, ...]: ...
+
+
+@defined_in(f"{_SRT}.models.kimi_k3")
+class KimiK3DeltaAttention:
+    attn: RadixLinearAttention
+    do_fuse_qkvbfg: bool
+    o_norm: GatedNorm
+    use_full_rank_gate: bool
+
+    def forward(self, *args: object) -> Tensor: ...
+    def forward_pre_o_proj(self, **call: object) -> Tensor: ...
+    def forward_qkvbfg(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
+    def forward_qkvbfg_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
+
+
 @defined_in(f"{_LINEAR}.utils")
 class LinearAttnKernelBackend:
     TRITON: ClassVar[LinearAttnKernelBackend]
@@ -448,6 +504,8 @@ class KDAAttnBackend(MambaAttnBackendBase):
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None: ...
     def supports_prefill_graph_extend(self) -> bool: ...
     def _create_kernel_dispatcher(self, backends: LinearAttnBackends) -> object: ...
+    @staticmethod
+    def _can_fuse_accept_state(verify_backend: LinearAttnKernelBackend) -> bool: ...
 
 
 @defined_in(f"{_LINEAR}.gdn_backend")

@@ -92,6 +92,7 @@ def keep_flash_attention(
         and api.get_platform().is_hopper_with_cuda_12_3
         and api.model_config_of(arguments).dtype == torch.bfloat16
         and not api.use_mla_backend(arguments)
+        and not api.is_qwen_qsa(api.model_config_of(arguments).hf_config)  # a sparse attention
     ):
         api.declare_resolution(arguments, BACKEND_NAME, attention_backend="fa3")
     choose_backend(arguments)

@@ -27,6 +27,7 @@ from ebbtide.engines.sglang.selection import current_named_kernels, current_sett
 
 ENGINE = "SGLang"
 LOG_DETAIL = "until each verify's commit, with no snapshots"
+FUSED_DECODE_DETAIL = REPLACES.format("SGLang's fused decode, where that would run")
 # The attribute of a backend with Mamba-2 layers that says why it has no log, or else is None.
 MAMBA_LOG_REASON = "ebbtide_log_fallback_reason"
 
@@ -102,6 +103,8 @@ def _delta_parts(backend: object, settings: Settings) -> list[Part]:
     phases = ("decode", "verify") if api.get_spec().speculative_algorithm else ("decode",)
     named = current_named_kernels()
     steps = {phase: REPLACES.format(named[phase]) if phase in named else "" for phase in phases}
+    if decision.has_fused_decode:
+        steps["decode"] = "; ".join(filter(None, (steps["decode"], FUSED_DECODE_DETAIL)))
     return _recurrent_parts(decision.family, decision.reasons, steps, settings)
 
 

@@ -19,23 +19,34 @@ from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, cla
 from ebbtide.engines.sglang.state_log.cache import NULL_SLOT, LoggedCache
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 
+ROW_ALIGNMENT = 16  # in bytes, for the chunked prefill
+
 
 def adopt(layer: torch.nn.Module) -> None:
     """Makes the layer's decode and verify one launch between its projections."""
-    layer.forward = partial(_forward, layer, DELTA_LAYERS[class_name(layer)])
+    layer_class = DELTA_LAYERS[class_name(layer)]
+    setattr(layer, layer_class.method, partial(_forward, layer, layer_class))
 
 
-def _forward(
-    layer: Any, layer_class: LayerClass, hidden_states: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def _forward(layer: Any, layer_class: LayerClass, *args: Any, **kwargs: Any) -> Tensor:
     position = layer_class.batch_position
     batch = kwargs["forward_batch"] if "forward_batch" in kwargs else args[position]
     backend = getattr(get_attn_backend(), "linear_attn_backend", None)
     if not isinstance(backend, DeltaBackend) or not backend.takes_step(batch):
-        return type(layer).forward(layer, hidden_states, *args, **kwargs)
-    inputs = layer_class.project(layer, hidden_states)
+        return getattr(type(layer), layer_class.method)(layer, *args, **kwargs)
+    inputs = layer_class.project(layer, args[0] if args else kwargs["hidden_states"], batch)
     out = backend.step(layer.attn, batch, inputs, getattr(layer, layer_class.norm))
-    return getattr(layer, layer_class.out_proj)(out)[0]
+    return getattr(layer, layer_class.out_proj)(out)[0] if layer_class.out_proj else out
+
+
+def _with_aligned_rows(gate: Tensor) -> Tensor:
+    """Without aligned rows of KDA's gate, prefill goes token by token.
+
+    Ling packs the gate behind one beta for each head, so few heads leave it unaligned.
+    """
+    if gate.data_ptr() % ROW_ALIGNMENT or gate.stride(1) * gate.itemsize % ROW_ALIGNMENT:
+        return gate.clone(memory_format=torch.contiguous_format)
+    return gate
 
 
 class DeltaBackend:
@@ -95,6 +106,7 @@ class DeltaBackend:
         if self._prompts is None or not self._takes_prompts(forward_batch):
             return self._stock().forward_extend(layer, forward_batch, mixed_qkv, a, b, **extras)
         q, k, v = heads_of(layer).qkv(mixed_qkv)
+        a = _with_aligned_rows(a) if self.family == KDA else a
         # SGLang cuts any padding off before it offers an output.
         out = extras.get("linear_attn_output")
         out = v.new_empty((1, *v.shape)) if out is None else out
@@ -204,3 +216,8 @@ class EbbtideGDNBackend(DeltaBackend, api.GDNAttnBackend):
 
 class EbbtideKDABackend(DeltaBackend, api.KDAAttnBackend):
     family, verify_kernel = KDA, EbbtideKDAKernel
+
+    @staticmethod
+    def _can_fuse_accept_state(verify_backend: api.LinearAttnKernelBackend) -> bool:
+        """With that, SGLang would leave the commit to FlashInfer's verify, which we replace."""
+        return False

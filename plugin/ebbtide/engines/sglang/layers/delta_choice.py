@@ -13,7 +13,7 @@ from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api, logger
 from ebbtide.engines.sglang.layers import delta
-from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, class_name, heads_of
+from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, class_name, heads_of
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
 from ebbtide.engines.sglang.state_log import deferral
 
@@ -27,6 +27,7 @@ BACKENDS: dict[type, type[delta.DeltaBackend]] = {
 class Decision(NamedTuple):
     family: Family
     reasons: FallbackReasons
+    has_fused_decode: bool  # in SGLang, for some of the layers
 
 
 def wrap_create_backend(
@@ -47,7 +48,8 @@ def wrap_create_backend(
         described = [_describe(layer.attn, family, runner) for layer in layers]
         log = reasons.log or deferral.adopt(runner, ours.state_pool, described, settings)
         reasons = reasons._replace(log=log)
-    setattr(backend, DECISION, Decision(family, reasons))
+    classes = filter(None, (DELTA_LAYERS.get(class_name(layer)) for layer in layers))
+    setattr(backend, DECISION, Decision(family, reasons, any(x.has_fused_decode for x in classes)))
     return backend
 
 
@@ -80,17 +82,22 @@ def _fallback_reasons(
     if (name := class_name(layer)) not in DELTA_LAYERS:
         switched_off = settings.fallback_reason(family.step_switch)
         return rules.all_with_engine(switched_off or f"the layer is {name}")
-    from_engine = FallbackReasons(_step_obstacle(), _verify_obstacle(family), _prefill_obstacle())
+    layer_class = DELTA_LAYERS[name]
+    from_engine = FallbackReasons(
+        _step_obstacle(layer_class), _verify_obstacle(family), _prefill_obstacle(layer_class)
+    )
     described, device = _describe(layer.attn, family, runner), torch.device(runner.device)
     return rules.fallback_reasons(described, settings, from_engine, device, logger)
 
 
-def _step_obstacle() -> str | None:
+def _step_obstacle(layer_class: LayerClass) -> str | None:
     options, chosen = api.get_exec(), api.bound_linear_attn_backends()
     if options.deterministic.enable_deterministic_inference:
         return "deterministic inference is on"
     if options.mamba.enable_linear_replayssm or options.mamba.enable_linear_replayssm_spec:
         return "ReplaySSM has its own state layout"
+    if layer_class.has_megakernel and options.kernel.enable_nvidia_megakernel:
+        return "the megakernel runs the model's steps"
     named = current_named_kernels()  # we replace a kernel that the user named, and say so
     for phase in ("decode", "verify"):
         if phase not in named and not getattr(chosen, phase).is_triton():
@@ -106,10 +113,13 @@ def _verify_obstacle(family: Family) -> str | None:
     return None
 
 
-def _prefill_obstacle() -> str | None:
+def _prefill_obstacle(layer_class: LayerClass) -> str | None:
     options = api.get_exec()
     if named := options.mamba.linear_attn_prefill_backend:
         return f"--linear-attn-prefill-backend is {named}"
     if (named := options.mamba.linear_attn_backend) != "triton":
         return f"--linear-attn-backend is {named}"
+    is_eager = api.check_cuda_graph_backend(api.Phase.PREFILL, api.Backend.DISABLED)
+    if layer_class.keeps_prefill_graph and not is_eager:
+        return "it is in SGLang's prefill graph, which --disable-prefill-cuda-graph turns off"
     return "multi-item scoring is on" if options.features.enable_mis else None

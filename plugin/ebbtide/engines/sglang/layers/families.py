@@ -17,38 +17,71 @@ def heads_of(core: api.RadixLinearAttention) -> Heads:
     return Heads(core.num_k_heads, core.num_v_heads, core.head_k_dim, core.head_v_dim)
 
 
-def _qwen3_5(layer: api.Qwen3_5GatedDeltaNet, hidden: Tensor) -> Inputs:
+def _qwen3_5(layer: api.Qwen3_5GatedDeltaNet, hidden: Tensor, batch: api.ForwardBatch) -> Inputs:
     qkvz, ba = layer._forward_input_proj(hidden)
     *qkv, z = heads_of(layer.attn).qkvz(qkvz)
     b, a = ba.chunk(2, 1)
     return *qkv, a, b, z
 
 
-def _qwen3_next(layer: api.Qwen3GatedDeltaNet, hidden: Tensor) -> Inputs:
+def _qwen3_next(layer: api.Qwen3GatedDeltaNet, hidden: Tensor, batch: api.ForwardBatch) -> Inputs:
     return heads_of(layer.attn).interleaved(*layer._forward_input_proj(hidden))
 
 
-def _kimi(layer: api.KimiDeltaAttention, hidden: Tensor) -> Inputs:
+def _kimi(layer: api.KimiDeltaAttention, hidden: Tensor, batch: api.ForwardBatch) -> Inputs:
     project = layer.forward_qkvbfg_fused if layer.do_fuse_qkvbfg else layer.forward_qkvbfg
-    packed, b, a, z = project(hidden)
-    q, k, v = heads_of(layer.attn).qkv(packed)
+    return _kda_inputs(layer.attn, *project(hidden))
+
+
+def _kimi_k3(layer: api.KimiK3DeltaAttention, hidden: Tensor, batch: api.ForwardBatch) -> Inputs:
+    is_fused = layer.do_fuse_qkvbfg or layer.use_full_rank_gate
+    project = layer.forward_qkvbfg_fused if is_fused else layer.forward_qkvbfg
+    return _kda_inputs(layer.attn, *project(hidden))
+
+
+def _glm(layer: api.Glm5NextLinearAttention, hidden: Tensor, batch: api.ForwardBatch) -> Inputs:
+    project = layer.forward_qkvbfg_fused if layer.do_fuse_qkvbfg else layer.forward_qkvbfg
+    return _kda_inputs(layer.attn, *project(hidden, batch))
+
+
+def _kda_inputs(
+    core: api.RadixLinearAttention, packed: Tensor, b: Tensor, a: Tensor, z: Tensor
+) -> Inputs:
+    q, k, v = heads_of(core).qkv(packed)
     return q, k, v, a, b, z.view(v.shape)
 
 
 class LayerClass(NamedTuple):
-    project: Callable[[Any, Tensor], Inputs]
+    project: Callable[[Any, Tensor, api.ForwardBatch], Inputs]
+    method: str = "forward"  # the one that our step replaces
+    batch_position: int = 1  # of the batch among its arguments, which start with the hidden states
     norm: str = "norm"  # the attribute that holds the gated norm
-    out_proj: str = "out_proj"
-    batch_position: int = 0  # of the batch among forward's arguments, after the hidden states
+    out_proj: str | None = "out_proj"  # None if the method's caller applies it
+    has_fused_decode: bool = False  # a kernel of SGLang's from the conv to the norm
+    has_megakernel: bool = False  # which runs decode and verify without calling the layer
+    keeps_prefill_graph: bool = False  # if it is on, since our prefill would break it at each layer
 
+
+_KIMI = LayerClass(_kimi, batch_position=2, norm="o_norm", out_proj="o_proj")
 
 # By name, since importing a model's module is slow. A subclass may compute something else, and so
-# is left to SGLang.
+# is left to SGLang unless it is listed.
 DELTA_LAYERS = {
     "sglang.srt.models.qwen3_5.Qwen3_5GatedDeltaNet": LayerClass(_qwen3_5),
     "sglang.srt.models.qwen3_next.Qwen3GatedDeltaNet": LayerClass(_qwen3_next),
-    "sglang.srt.models.kimi_linear.KimiDeltaAttention": LayerClass(
-        _kimi, norm="o_norm", out_proj="o_proj", batch_position=1
+    "sglang.srt.models.kimi_linear.KimiDeltaAttention": _KIMI,
+    "sglang.srt.models.bailing_moe_v3.BailingKDA": _KIMI,
+    "sglang.srt.models.glm5_next.Glm5NextLinearAttention": LayerClass(
+        _glm, norm="o_norm", out_proj="o_proj", has_fused_decode=True, keeps_prefill_graph=True
+    ),
+    "sglang.srt.models.kimi_k3.KimiK3DeltaAttention": LayerClass(
+        _kimi_k3,
+        method="forward_pre_o_proj",  # forward may project into the buffer of a fused all-reduce
+        norm="o_norm",
+        out_proj=None,
+        has_fused_decode=True,
+        has_megakernel=True,
+        keeps_prefill_graph=True,
     ),
 }
 
