@@ -23,6 +23,8 @@ Row = dict[str, Any]
 COMMANDS = {  # by the name of the report
     "engine": "ebbtide bench engine",
     "deferred": "ebbtide bench deferred",
+    "kda": "ebbtide bench kda",
+    "olmo": "ebbtide bench olmo",
     "bench": "ebbtide bench",
     "mamba_engine": "ebbtide bench engine --shape nemotron-3-nano-4b",
     "mamba_deferred": "ebbtide bench mamba-deferred",

@@ -53,6 +53,23 @@ def deferred(
 
 
 @app.command()
+def kda(
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Time only the shapes of 8 ranks.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the deferred KDA step beside vLLM's kernels for GLM-5.3-Flash and Kimi-K3."""
+    _run_suite("kda", quick, as_json)
+
+
+@app.command()
+def olmo(quick: QuickOption = False, as_json: JsonOption = False) -> None:
+    """Time the deferred step beside vLLM's decode, for OLMo Hybrid's heads."""
+    _run_suite("olmo", quick, as_json)
+
+
+@app.command()
 def prefill(quick: QuickOption = False, as_json: JsonOption = False) -> None:
     """Time GDN and KDA prefill beside FlashInfer and vLLM's FlashKDA."""
     _run_suite("prefill", quick, as_json)

@@ -8,7 +8,16 @@ from typer.testing import CliRunner
 
 from ebbtide.bench import gpu, runner, suite
 from ebbtide.bench.suite import Graph, Trial
-from ebbtide.bench.suites import attention, deferred, mamba, mamba_deferred, prefill, step
+from ebbtide.bench.suites import (
+    attention,
+    deferred,
+    kda,
+    mamba,
+    mamba_deferred,
+    olmo,
+    prefill,
+    step,
+)
 from ebbtide_entry.command import app
 
 HOPPER, AMPERE = (9, 0), (8, 0)
@@ -74,6 +83,7 @@ def shrunk(shape_class, **sizes):
 GDN_SIZES = {"key_heads": 1, "key_dim": 32, "value_dim": 32}
 MAMBA_SIZES = {"groups": 1, "group": 2, "dim": 16, "dstate": 32}
 TinyStep, TinyDeferred = (shrunk(x.Shape, **GDN_SIZES) for x in (step, deferred))
+TinyKda = shrunk(kda.Shape, key_dim=32, value_dim=32)
 TinyMambaDeferred = shrunk(mamba_deferred.Shape, **MAMBA_SIZES)
 # Triton's interpreter has no bf16 arithmetic.
 TinyMamba = shrunk(mamba.Shape, groups=2, group=3, dim=8, dstate=16, dtype=torch.float16)
@@ -85,8 +95,14 @@ TINY = {
         TinyStep("recurrence", 32, "float32", 4, 2),
     ],
     "deferred": [TinyDeferred(1, 1), TinyDeferred(4, 2)],
+    "kda": [TinyKda(1, 1, 12), TinyKda(8, 2, 2), TinyKda(4, 1, 2, projects_g=True)],
+    "olmo": [olmo.Shape(1, 2, heads=1)],
     "mamba": [TinyMamba(1, 2), TinyMamba(4, 1)],
     "mamba_deferred": [TinyMambaDeferred(1, 1), TinyMambaDeferred(4, 2)],
     "attention": [attention.Shape(2, tokens, 128, 4, 2, 64) for tokens in (1, 4, 32)],
-    "prefill": [prefill.Shape("GDN", 2, 20, 1, 2), prefill.Shape("KDA", 1, 20, 2, 2, "strong")],
+    "prefill": [
+        prefill.Shape("GDN", 2, 20, 1, 2),
+        prefill.Shape("KDA", 1, 20, 2, 2, "strong"),
+        prefill.Shape(prefill.KDA_LAYER, 2, 20, 2, 2),
+    ],
 }

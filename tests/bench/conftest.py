@@ -8,6 +8,20 @@ import torch
 from ebbtide.bench import layers, steps
 
 OPS = "vllm.model_executor.layers.mamba.ops"
+RECURRENCES = (
+    "vllm.third_party.flash_linear_attention.ops",
+    *(f"vllm.models.{model}.nvidia.ops.third_party.kda" for model in ("glm5next", "kimi_k3")),
+)
+
+
+class GridAhead:
+    """A Triton kernel whose grid is worked out before the launch, from the keywords alone."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return lambda *values, **meta: self.kernel[grid(dict(meta))](*values, **meta)
 
 
 @pytest.fixture
@@ -34,10 +48,14 @@ def interpreted_vllm(with_gpu_kernels, monkeypatch):
     for name, function in [
         ("mamba_ssm", "selective_state_update"),
         ("causal_conv1d", "causal_conv1d_update"),
+        ("causal_conv1d", "causal_conv1d_fn"),
     ]:
         module = import_module(f"{OPS}.{name}")
         monkeypatch.setattr(module, function, getattr(with_gpu_kernels(module), function))
+    # This kernel's grid function replaces pointers, after the interpreter has converted them.
+    names = import_module(f"{OPS}.causal_conv1d").causal_conv1d_fn.__globals__
+    names["_causal_conv1d_fwd_kernel"] = GridAhead(names["_causal_conv1d_fwd_kernel"])
     # The interpreter patches Triton's functions by name, and misses vLLM's alias of this one.
     tl = import_module("triton.language")
-    recurrence = import_module("vllm.third_party.flash_linear_attention.ops.fused_recurrent")
-    monkeypatch.setattr(recurrence, "exp", lambda x: tl.exp(x))
+    for package in RECURRENCES:
+        monkeypatch.setattr(import_module(f"{package}.fused_recurrent"), "exp", lambda x: tl.exp(x))

@@ -13,7 +13,16 @@ from ebbtide import selective_state_update
 from ebbtide.bench import gpu, runner, suite, suites
 from ebbtide.bench.layers import calling
 from ebbtide.bench.suite import Contender
-from ebbtide.bench.suites import attention, deferred, mamba, mamba_deferred, prefill, step
+from ebbtide.bench.suites import (
+    attention,
+    deferred,
+    kda,
+    mamba,
+    mamba_deferred,
+    olmo,
+    prefill,
+    step,
+)
 from ebbtide_entry import bench
 
 pytestmark = pytest.mark.usefixtures("two_layers")
@@ -129,20 +138,30 @@ def test_targets_apply_on_any_hopper_gpu(capability, has_targets, monkeypatch):
         (step, step.Shape("layer", 32, "float32", 4, 1), {"vLLM"}),
         (deferred, deferred.Shape(1, 4), {"vLLM", "ReplaySSM"}),
         (deferred, deferred.Shape(4, 4), {"vLLM", "ReplaySSM"}),
+        (kda, kda.Shape(1, 16, 12), {"GLM, Triton", "Kimi-K3, Triton", "Kimi-K3, fused"}),
+        (kda, kda.Shape(4, 16, 8), {"GLM, Triton", "Kimi-K3, Triton", "RecoverSSM"}),
+        (kda, kda.Shape(1, 8, 8, projects_g=True), {"GLM, specialised"}),
+        (kda, kda.Shape(4, 8, 8, projects_g=True), {"GLM, specialised"}),
+        (olmo, olmo.Shape(1, 4), {"vLLM"}),
         (mamba, mamba.Shape(1, 4), {"ebbtide simple", "vLLM"}),
         (mamba, mamba.Shape(4, 4, heads=96, dim=80), {"ebbtide simple", "vLLM"}),
         (mamba_deferred, mamba_deferred.Shape(1, 4), {"vLLM", "ReplaySSM"}),
         (mamba_deferred, mamba_deferred.Shape(4, 4), {"vLLM", "ReplaySSM"}),
         (attention, attention.Shape(2, 4, 1024, 32, 8, 128), {"FA3 FP8", "FA3 bf16", "FA4"}),
         (prefill, prefill.Shape("KDA", 1, 512, 32, 32), {"FlashKDA"}),
+        (
+            prefill,
+            prefill.Shape(prefill.KDA_LAYER, 2, 512, 12, 12),
+            {"FlashKDA, as in GLM", "FlashKDA, as in Kimi-K3"},
+        ),
     ],
     ids=lambda x: str(x) if hasattr(x, "work") else "",
 )
 def test_the_contenders_are_timed_on_a_gpu(module, shape, timed, monkeypatch):
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
     found = gpu.find_gpu()
-    if module in (attention, prefill) and not found.has_targets:
+    if module in (attention, kda, prefill) and not found.has_targets:
         pytest.skip("these peers need Hopper")
     row = runner.measure(replace(module.SUITE, targets=lambda outcome: []), shape, found, 3e12)
     assert row["passed"], row["problems"]
-    assert timed <= set(row["microseconds"]), row["problems"]
+    assert timed <= {*row["microseconds"], *row["settings"]}, row["problems"]

@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from bench_fakes import TinyDeferred, TinyMambaDeferred, measure
+from bench_fakes import TinyDeferred, TinyKda, TinyMambaDeferred, measure
 
 from ebbtide import fused_delta_step
 from ebbtide.bench import steps
 from ebbtide.bench.suite import Contender, Mismatch
-from ebbtide.bench.suites import deferred, mamba_deferred
+from ebbtide.bench.suites import deferred, kda, mamba_deferred, olmo
 
 
 def fused(work):
@@ -28,7 +28,7 @@ def around_the_last_layer(contender, wrapper):
     return contender._replace(build=build)
 
 
-@pytest.mark.parametrize("module", [deferred, mamba_deferred])
+@pytest.mark.parametrize("module", [deferred, kda, olmo, mamba_deferred])
 def test_no_layer_stays_in_l2(module):
     for shape in module.SUITE.shapes:
         count = steps.Workload(shape.case, "cpu").layer_count
@@ -72,7 +72,12 @@ def test_the_check_reads_a_written_back_state_in_every_sequence(module, shape, d
 
 
 @pytest.mark.parametrize(
-    ("module", "shape"), [(deferred, TinyDeferred(4, 1)), (mamba_deferred, TinyMambaDeferred(4, 1))]
+    ("module", "shape"),
+    [
+        (deferred, TinyDeferred(4, 1)),
+        (kda, TinyKda(4, 1, 1)),
+        (mamba_deferred, TinyMambaDeferred(4, 1)),
+    ],
 )
 def test_the_check_notices_a_lost_write_back(module, shape, two_layers):
     def lose(a, call, **accepted):
@@ -80,7 +85,8 @@ def test_the_check_notices_a_lost_write_back(module, shape, two_layers):
         a["state"].copy_(before)
         return out
 
-    loser = around_the_last_layer(module.CONTENDERS[0], lose)._replace(name="peer")
+    ours, *_ = module.SUITE.contenders(shape)
+    loser = around_the_last_layer(ours, lose)._replace(name="peer")
     with pytest.raises(Mismatch):
         module.SUITE.trial(shape, "cpu").check(loser)
 

@@ -9,7 +9,7 @@ import pytest
 from bench_fakes import AMPERE, TINY, Given, cpu, invoke_with_times
 
 from ebbtide.bench import runner, suite
-from ebbtide.bench.suites import attention, step
+from ebbtide.bench.suites import attention, kda, prefill, step
 from ebbtide.bench.suites.attention import NEMOTRON_3, QWEN_27B
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -21,15 +21,26 @@ def row_of(module, shape, times, ceiling=3e12):
     return runner.measure(given, shape, cpu(times), ceiling)
 
 
+def results_of(name):
+    return BENCHMARKS / f"results/{'bench' if name == 'step' else name}.json"
+
+
 @pytest.mark.parametrize("name", TINY)
-def test_the_shapes_and_keys_are_those_of_the_published_results(name):
-    file = BENCHMARKS / f"results/{'bench' if name == 'step' else name}.json"
-    published, loaded = json.loads(file.read_text()), suite.load(name)
+def test_the_quick_shapes_are_among_the_distinct_shapes(name):
+    loaded = suite.load(name)
     assert len(set(loaded.shapes)) == len(loaded.shapes)
     assert set(loaded.quick_shapes) < set(loaded.shapes)
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if results_of(name).exists()])
+def test_the_shapes_and_keys_are_those_of_the_published_results(name):
+    """Each kind of work is published whole, or not at all."""
+    published, loaded = json.loads(results_of(name).read_text()), suite.load(name)
     report = json.loads(invoke_with_times(name, OURS, "--json").stdout)
     assert report.keys() == published.keys()
-    for shape, new, old in zip(loaded.shapes, report["rows"], published["rows"], strict=True):
+    works = {row["work"] for row in published["rows"]}
+    rows = [x for x in zip(loaded.shapes, report["rows"], strict=True) if x[0].work in works]
+    for (shape, new), old in zip(rows, published["rows"], strict=True):
         assert asdict(shape).items() <= old.items()
         assert new["work"] == old["work"]
         assert new.keys() >= old.keys() - {"layer_microseconds"}  # That one needs a peer.
@@ -62,7 +73,12 @@ def test_the_shapes_and_keys_are_those_of_the_published_results(name):
         ("mamba_deferred", {"vLLM": 169.9, "ReplaySSM": 100}, "failed " * 4),
         ("mamba_deferred", {"vLLM": 170, "ReplaySSM": 99.9}, "failed " * 4),
         ("mamba_deferred", {"vLLM": 300}, "unmeasured " * 4),
-        ("prefill", {}, "unmeasured " * 16),
+        ("olmo", {"vLLM": 140}, "ok ok"),
+        ("olmo", {"vLLM": 139.9}, "ok failed"),
+        ("olmo", {"vLLM": 99.9}, "failed failed"),
+        ("kda", {"GLM, Triton": 140, "GLM, specialised": 100}, "ok " * 15),
+        ("kda", {"GLM, specialised": 99.9}, "unmeasured " * 12 + "failed " * 3),
+        ("prefill", {}, "unmeasured " * 25),
         ("attention", {"FA4": 1}, "unmeasured " * 15),
     ],
 )
@@ -73,6 +89,46 @@ def test_each_must(name, peers, statuses):
     assert result.exit_code == ("failed" in expected)
     shown = invoke_with_times(name, OURS | peers, "--quick").stdout.lower().split()
     assert {"ok", "failed", "unmeasured"} & set(shown) == set(expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fastest", "target"),
+    [
+        ((1, 1, 8), "Kimi-K3, Triton", ("Kimi-K3", 1.0, 1.3)),
+        ((1, 128, 12), "Kimi-K3, fused", ("Kimi-K3", 1.35, 1.7)),
+        ((1, 128, 64), "GLM, Triton", ("GLM", 1.35, 1.7)),
+        ((4, 1, 12), "GLM, Triton", ("GLM", 1.0, 1.4)),
+        ((8, 128, 8), "RecoverSSM", ("RecoverSSM", 1.4, 2.2)),
+    ],
+)
+def test_kda_is_judged_against_its_fastest_peer(shape, fastest, target):
+    shape = kda.Shape(*shape)
+    times = {x.label: 300 for x in kda.contenders(shape)} | OURS | {fastest: 99}
+    [judged] = row_of(kda, shape, times)["targets"]
+    assert tuple(judged.values()) == (*target, "failed")
+
+
+@pytest.mark.parametrize(("glm", "status"), [(100, "ok"), (99.9, "failed")])
+@pytest.mark.parametrize("heads", [8, 12, 64])
+def test_a_prompts_kda_layer_has_to_be_level_with_vllms(heads, glm, status):
+    times = OURS | {"FlashKDA, as in GLM": glm, "FlashKDA, as in Kimi-K3": 120}
+    row = row_of(prefill, prefill.Shape(prefill.KDA_LAYER, 1, 8192, heads, heads), times)
+    assert (row["status"], row["problems"]) == (status, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "peer", "line"),
+    [
+        ("kda", "GLM, specialised", "| 8, projecting g | 4 | 1 |"),
+        ("olmo", "vLLM", "| 30 | 1 | 1 |"),
+    ],
+)
+def test_a_models_table_comes_with_its_report(name, peer, line):
+    script = runpy.run_path(str(BENCHMARKS / "write_docs.py"))
+    reports = {key: x for key, x in script["load"]().items() if key != name}
+    assert line not in script["page"](reports)
+    reports[name] = json.loads(invoke_with_times(name, OURS | {peer: 150}, "--json").stdout)
+    assert f"{line} 100.0 | 150.0 (**1.50x**) |" in script["page"](reports)
 
 
 @pytest.mark.parametrize(("ours", "exit_code"), [(OURS, 0), ({}, 1)])

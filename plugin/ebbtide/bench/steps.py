@@ -31,12 +31,13 @@ Draw = Callable[[Any, str], Arguments]  # It takes a case and a device.
 
 
 class Family(NamedTuple):
-    """What the check needs to know of GDN or Mamba-2."""
+    """What the check needs to know of a kind of layer."""
 
     draw: Draw  # It gives a layer with a slot for each token.
     exact_step: Callable[[Arguments], Arguments]  # It gives the output and both pools in float64.
     weights: tuple[str, ...]
     per_token: tuple[str, ...]
+    adjust: Callable[[Arguments], Arguments] = dict  # It gives any drawn layer a model's settings.
 
 
 class Stack(NamedTuple):
@@ -49,8 +50,11 @@ class Stack(NamedTuple):
 class Workload:
     """A cycle of steps, so that a graph can be replayed: step -1 is the last, and precedes 0."""
 
-    def __init__(self, case: Any, device: str) -> None:
-        self.case, self.device = case, device
+    def __init__(
+        self, case: Any, device: str, adjust: Callable[[Arguments], Arguments] = dict
+    ) -> None:
+        self.case, self.device, self.adjust = case, device, adjust
+        self.last_weights: Arguments = {}  # The last layer has these, before a peer repacks them.
         self.tokens, self.batch = case.lengths[0], len(case.lengths)
         self.counts = accepted_counts(self.tokens, self.batch)
         # Triton compiles again for a pointer of another alignment, so these aren't views.
@@ -66,7 +70,10 @@ class Workload:
         """Separate layers, which share their routing as in an engine."""
         seeds = range(count or self.layer_count)
         cases = (replace(self.case, seed=seed, page_padding=page_padding) for seed in seeds)
-        return sharing([draw(case, self.device) for case in cases], ROUTING)
+        layers = [self.adjust(draw(case, self.device)) for case in cases]
+        for name, weight in self.last_weights.items():
+            layers[-1][name].copy_(weight)
+        return sharing(layers, ROUTING)
 
     def step(self, stack: Stack, index: int) -> Tensor:
         """Takes a step in every layer, and gives the last one's output."""
@@ -86,15 +93,18 @@ class Steps(Trial):
 
     def __init__(self, family: Family, case: Any, device: str) -> None:
         torch.cuda.empty_cache()  # The last shape's blocks would fragment this one's pools.
-        self.family, self.work = family, (work := Workload(case, device))
+        self.family, self.work = family, (work := Workload(case, device, family.adjust))
         self.stacks: dict[Contender, Stack] = {}
         picked = sorted({0, work.batch // 2, work.batch - 1})
         self.picked = torch.tensor(picked, device=device)
 
-        self.start = family.draw(replace(case, lengths=(work.tokens,) * len(picked)), device)
+        followed = replace(case, lengths=(work.tokens,) * len(picked))
+        self.start = family.adjust(family.draw(followed, device))
+        work.last_weights = {name: self.start[name] for name in family.weights}
+        # The first step may read any of a sequence's slots, and start at any column of its history.
+        self.start["conv_state"][:] = self.start["conv_state"][..., :1].clone()
         slots = self.start["slots"].view(len(picked), -1)
         self.pools = {name: self.start[name][slots[:, 0]] for name in ("state", "conv_state")}
-        # The first step may read any of a sequence's slots.
         self.start["state"][slots] = self.pools["state"][:, None]
 
         # The run lasts until every log has overflowed, and a step has read what was written back.
@@ -112,8 +122,6 @@ class Steps(Trial):
         """Gives the worst error that the last layer's output has at any step."""
         stack, batch = contender.build(self.work), self.work.batch
         layer = stack.layers[-1]
-        for name in self.family.weights:
-            layer[name].copy_(self.start[name])
         for name, values in self.pools.items():
             layer[name][layer["slots"].view(batch, -1)[self.picked]] = values[:, None]
 

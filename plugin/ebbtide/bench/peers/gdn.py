@@ -19,7 +19,7 @@ def packed(a: Arguments, *names: str) -> Tensor:
     return torch.cat([a[name].flatten(1) for name in names], 1)
 
 
-def _qkv(a: Arguments) -> Tensor:
+def projected_qkv(a: Arguments) -> Tensor:
     """A view of q | k | v in the projection that holds them, or a copy if it is interleaved."""
     if a["v"].ndim == 4:
         return packed(a, *"qkv")
@@ -31,14 +31,16 @@ def _triton_recurrence(a: Arguments, qkv: Tensor, out: Tensor) -> Tensor:
     from vllm.third_party.flash_linear_attention import ops
 
     g, beta, head_dim = a["g"], a["beta"], a["q"].shape[-1]
-    if a["slots"].ndim == 1:
+    beta_scale = a.get("beta_scale", 1.0)
+    if a["slots"].ndim == 1 and beta_scale == 1:
         ops.fused_recurrent_gated_delta_rule_packed_decode(
             *(qkv, g, beta, a["A_log"], a["dt_bias"], head_dim**-0.5),
             *(a["state"], out.unsqueeze(1), a["slots"], True),
         )
         return out
-    heads = qkv.unflatten(1, (-1, head_dim))[None]
-    q, k, v = heads.tensor_split((a["q"].shape[1], 2 * a["q"].shape[1]), 2)
+    parts = qkv.tensor_split((a["q"][0].numel(), 2 * a["q"][0].numel()), 1)
+    q, k = (x.unflatten(1, (-1, head_dim))[None] for x in parts[:2])
+    v = parts[2].unflatten(1, a["state"].shape[1:3])[None]
     return ops.fused_sigmoid_gating_delta_rule_update(
         **{"A_log": a["A_log"], "a": g, "b": beta, "dt_bias": a["dt_bias"], "q": q, "k": k, "v": v},
         initial_state=a["state"],
@@ -47,12 +49,13 @@ def _triton_recurrence(a: Arguments, qkv: Tensor, out: Tensor) -> Tensor:
         ssm_state_indices=a["slots"],
         num_accepted_tokens=a["num_accepted"],
         use_qk_l2norm_in_kernel=True,
+        beta_scale=beta_scale,
     )[0][0]
 
 
 def vllm_recurrence(a: Arguments) -> Call:
     a = a | {name: a[name].contiguous() for name in ("slots", "g", "beta")}
-    qkv = _qkv(a)
+    qkv = projected_qkv(a)
     return lambda: _triton_recurrence(a, qkv, a["out"])
 
 
@@ -73,7 +76,7 @@ def vllm_layer(
     heads, head_dim = a["state"].shape[1:3]
     core = a["q"].new_empty((len(out), heads, head_dim))
     # torch.compile would fuse the copies that an interleaved layout needs, so they aren't timed.
-    inputs, z = _qkv(a), a["z"].flatten(1)
+    inputs, z = projected_qkv(a), a["z"].flatten(1)
     a |= {name: a[name].flatten(1) for name in ("g", "beta")}
     convolved = inputs.new_empty_strided(inputs.shape, inputs.stride()) if keep_input else None
     slot_per_token, drawn = slots.ndim == 2, a.get("num_accepted")
@@ -108,6 +111,15 @@ def vllm_layer(
         return out
 
     return call
+
+
+def olmo_decode(a: Arguments) -> Call:
+    """vLLM's packed decode can't scale beta, so OLMo runs the general kernel on dense copies.
+
+    This makes fewer copies than the model does, and has Qwen3.5's fused norm.
+    """
+    starts = torch.arange(len(a["slots"]) + 1, device=a["slots"].device).int()
+    return vllm_layer(a | {"cu_seqlens": starts}, keep_input=True)
 
 
 def flashinfer_recurrence(a: Arguments) -> Call:

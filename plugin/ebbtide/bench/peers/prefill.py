@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from ebbtide.bench.peers.gdn import NORM_EPS, packed
+from ebbtide.bench.peers import kda
+from ebbtide.bench.peers.gdn import NORM_EPS, packed, projected_qkv
 from ebbtide.bench.suite import Call
 from ebbtide.checks.draw import Arguments
 
@@ -61,6 +62,13 @@ def flashkda(a: Arguments) -> Call:
     return _gather_and_scatter(a, run)
 
 
+def kda_layer(a: Arguments, conv_launches: int) -> Call:
+    """vLLM's conv, FlashKDA and norm, for a layer that has its own conv and norm weights."""
+    given = {"weight": a["conv_weight"], "conv_states": a["conv_state"]}
+    conv, prefill = _kda_conv(projected_qkv(a), a, given, conv_launches), flashkda(a)
+    return lambda: kda.gated_norm(a, prefill(**conv()))
+
+
 def _gather_and_scatter(a: Arguments, run: Call) -> Call:
     """`run` takes the initial states and gives the last ones."""
     from vllm.model_executor.layers.mamba.ops.gather_initial_states import gather_initial_states
@@ -95,7 +103,10 @@ def vllm_layer(prefill: Call, a: Arguments, log_decay: float | None) -> Call:
 
     z, (_, heads, size) = a["v"], a["v"].shape
     weight, gate = z.new_ones(size), "sigmoid" if log_decay is None else "silu"
-    conv = _kda_conv(a) if log_decay is None else _gdn_conv(a, log_decay)
+    if log_decay is None:
+        conv = _kda_conv(x := packed(a, *"qkv"), a, _conv_arguments(x, a), launches=3)
+    else:
+        conv = _gdn_conv(a, log_decay)
 
     def call() -> Tensor:
         out = prefill(**conv()).flatten(1)
@@ -110,6 +121,11 @@ def _conv_arguments(x: Tensor, a: Arguments) -> Arguments:
     return {
         "weight": taps.repeat(x.shape[1], 1),
         "conv_states": x.new_zeros(len(a["state"]), CONV_WIDTH - 1, x.shape[1]).mT,
+    }
+
+
+def _conv_routing(a: Arguments) -> Arguments:
+    return {
         "query_start_loc": a["cu_seqlens"],
         "cache_indices": a["slots"],
         "has_initial_state": torch.ones_like(a["slots"], dtype=torch.bool),
@@ -128,22 +144,26 @@ def _gdn_conv(a: Arguments, log_decay: float) -> Conv:
     from vllm.model_executor.layers.mamba.ops.gdn_prefill_conv import gdn_prefill_conv
 
     x, (raw, parameters) = packed(a, *"qkv"), _raw_gdn_gates(a, log_decay)
-    given = _conv_arguments(x, a) | parameters | {"a": raw, "b": raw, "output_g_exp": True}
+    given = _conv_arguments(x, a) | _conv_routing(a) | parameters
+    given |= {"a": raw, "b": raw, "output_g_exp": True}
     given |= {"num_k_heads": a["q"].shape[1], "head_dim": a["q"].shape[2]}
     return lambda: dict(zip(INPUTS, gdn_prefill_conv(x, **given), strict=True))
 
 
-def _kda_conv(a: Arguments) -> Conv:
-    """Each of q, k and v has its own launch, since FlashKDA takes them dense."""
+def _kda_conv(x: Tensor, a: Arguments, given: Arguments, launches: int) -> Conv:
+    """GLM convolves q | k | v in one launch. Kimi-K3 takes three, which leave each one dense."""
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
     starts = a["cu_seqlens"]
     counts, rows, offsets = compute_causal_conv1d_metadata(starts.cpu(), device=starts.device)
     plan = SimpleNamespace(nums_dict=counts, batch_ptr=rows, token_chunk_offset_ptr=offsets)
-    inputs = {name: a[name].flatten(1) for name in "qkv"}
-    runs = {
-        name: partial(causal_conv1d_fn, x.T, bias=None, metadata=plan, **_conv_arguments(x, a))
-        for name, x in inputs.items()
-    }
-    return lambda: {name: run().T.view_as(a[name]) for name, run in runs.items()}
+    run = partial(causal_conv1d_fn, metadata=plan, **_conv_routing(a))
+    weights, histories = given["weight"].chunk(launches), given["conv_states"].chunk(launches, 1)
+    parts = list(zip(x.T.chunk(launches), weights, [None] * launches, histories, strict=True))
+
+    def conv() -> Arguments:
+        qkv = (y for part in parts for y in run(*part).T.chunk(3 // launches, 1))
+        return {name: y.view_as(a[name]) for name, y in zip("qkv", qkv, strict=True)}
+
+    return conv

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from ebbtide import prefill_delta_rule
 from ebbtide.bench import tables
-from ebbtide.bench.layers import PEER_ERROR, Check, Layers, calling, layer_count
+from ebbtide.bench.layers import (
+    PEER_ERROR,
+    Check,
+    Layers,
+    calling,
+    error_in_used_slots,
+    layer_count,
+)
 from ebbtide.bench.peers import prefill
 from ebbtide.bench.runner import rounded, summary_of
 from ebbtide.bench.suite import Call, Contender, Outcome, Suite
@@ -22,13 +29,14 @@ from ebbtide.harness.reports import Report
 from ebbtide.reference.delta import unit_length
 
 HEAD_DIM, MAX_LAYERS = 128, 16
+KDA_LAYER = "KDA layer"  # with the conv and the norm
 GDN_DECAYS = {"weak": -0.004, "strong": -2.0}  # A token's mean log decay.
 KDA_BIASES = {"weak": -6.0, "strong": 2.0}  # These give log decays of about -0.02 and -4.
 
 
 @dataclass(frozen=True)
 class Shape:
-    work: str  # "GDN" or "KDA"
+    work: str  # "GDN", "KDA" or `KDA_LAYER`
     batch: int
     tokens: int
     key_heads: int
@@ -38,22 +46,28 @@ class Shape:
     @property
     def traffic(self) -> int:
         """The bytes of q, k, v, KDA's g and the output, and of reading and writing the states."""
-        rows = 2 * self.key_heads + (3 if self.work == "KDA" else 2) * self.value_heads
+        rows = 2 * self.key_heads + (2 if self.work == "GDN" else 3) * self.value_heads
         return self.batch * HEAD_DIM * (2 * rows * self.tokens + 8 * self.value_heads * HEAD_DIM)
 
     def draw(self, device: str, seed: int) -> Arguments:
         """Inputs as the peer takes them: normalised and gated ahead for GDN, and raw for KDA."""
-        kda = self.work == "KDA"
-        a = DeltaCase(
+        kda = self.work != "GDN"
+        case = DeltaCase(
             (self.tokens,) * self.batch,
             key_heads=self.key_heads,
             group=self.value_heads // self.key_heads,
             decay="bounded" if kda else "head",
             raw_gates=kda,
+            gate="sigmoid",
             page_padding=0,
             seed=seed,
-        ).prefill(device)
-        a |= {name: a[name].contiguous() for name in (*prefill.INPUTS, "state", "slots")}
+        )
+        if self.work == KDA_LAYER:
+            a = case.layer_prefill(device)
+        else:
+            a = case.prefill(device)
+            a |= {name: a[name].contiguous() for name in (*prefill.INPUTS, "state")}
+        a["slots"] = a["slots"].contiguous()
         a["cu_seqlens"] = torch.arange(self.batch + 1, device=device).int() * self.tokens
         if kda:
             bias = torch.full_like(a["dt_bias"], KDA_BIASES[self.decay], dtype=torch.float32)
@@ -70,6 +84,10 @@ PEERS = {
         Contender("FlashInfer", partial(prefill.flashinfer, split=False), "whole"),
     ],
     "KDA": [Contender("FlashKDA", prefill.flashkda, "as in vLLM")],
+    KDA_LAYER: [
+        Contender("FlashKDA", partial(prefill.kda_layer, conv_launches=1), "as in GLM"),
+        Contender("FlashKDA", partial(prefill.kda_layer, conv_launches=3), "as in Kimi-K3"),
+    ],
 }
 
 
@@ -78,14 +96,19 @@ def trial(shape: Shape, device: str) -> Layers:
         out, last_states = oracle.expected_in_chunks(a)
         return {"out": out, "state": a["state"].double().index_put((a["slots"],), last_states)}
 
-    check = Check(expected, lambda actual, exact, a: oracle.error_in_tolerances(actual, exact) <= 1)
+    def in_tolerance(actual: Tensor, exact: Tensor, a: Arguments) -> bool:
+        if actual is a["out"] and "z" in a:  # The norm magnifies a row that nearly cancels.
+            return error_in_used_slots(actual, exact) <= oracle.TENSOR_ERROR
+        return oracle.error_in_tolerances(actual, exact) <= 1
+
+    check = Check(expected, in_tolerance)
     return Layers(partial(shape.draw, device), check, layer_count(shape.traffic, MAX_LAYERS))
 
 
 def figures(outcome: Outcome[Shape]) -> Report:
     """The host's time for a call, and where there is a target, the whole layer's time."""
     row: Report = {}
-    if outcome.shape in TARGETS and len(outcome.best) > 1:
+    if outcome.shape in TARGETS and outcome.shape.work != KDA_LAYER and len(outcome.best) > 1:
         try:
             row["layer_microseconds"] = _time_whole_layers(outcome)
         except Exception as failure:  # vLLM's conv or norm may fail, and the prefills still count.
@@ -135,6 +158,9 @@ _TARGETS = {
     Shape("KDA", 8, 1024, 32, 32): Target("FlashKDA", 1.1, 2.0),
 }
 TARGETS = {replace(x, decay=decay): [_TARGETS[x]] for x in _TARGETS for decay in GDN_DECAYS}
+_LOADS = ((1, 512), (1, 8192), (8, 1024))
+# These are GLM-5.3-Flash and Kimi-K3 on one of 8 ranks, and the whole of GLM.
+TARGETS |= {Shape(KDA_LAYER, *x, n, n): [Target("FlashKDA")] for n in (8, 12, 64) for x in _LOADS}
 SUITE = Suite(
     shapes=[
         *TARGETS,
@@ -148,5 +174,5 @@ SUITE = Suite(
     targets=lambda outcome: TARGETS.get(outcome.shape, []),
     figures=figures,
     tables=tabulate,
-    gib_needed=16,
+    gib_needed=20,
 )
