@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import flagship_configs
 import pytest
 import sglang_previews
 from typer.testing import CliRunner
@@ -41,6 +42,7 @@ CASES = {
     ),
     "pipeline": case(f"--pp-size 2 {FP8_CACHE}", require=["fp8_attention", "deferred_state"]),
 }
+CASES |= {model: case(f"--tp-size 8 {MTP}", model) for model in flagship_configs.CONFIGS}
 REFUSALS = {
     "unrecognized arguments: --bogus": case("--bogus"),
     "unknown setting 'gdn'": case("", gdn=True),
@@ -54,7 +56,10 @@ def previews(tmp_path_factory):
     folder, cases = tmp_path_factory.mktemp("configs"), {}
     for name, (model, options, code, variables) in (CASES | REFUSALS).items():
         (folder / model).mkdir(exist_ok=True)
-        shutil.copy(MODELS / model / "config.json", folder / model)
+        if model in flagship_configs.CONFIGS:
+            flagship_configs.write(model, folder / model)
+        else:
+            shutil.copy(MODELS / model / "config.json", folder / model)
         job = Job(str(folder / model), options, cards.named("H100"), code, "sglang")
         cases[name] = job, variables
     with pytest.MonkeyPatch.context() as patch, driver.hidden():
@@ -120,6 +125,22 @@ def test_each_stage_has_a_table_and_requires_the_parts_that_it_has(command):
     assert result.exit_code == 1
     assert report["unmet"].startswith("deferred_state is required")
     assert "fp8_attention" not in report["unmet"]
+
+
+@pytest.mark.parametrize(
+    ("model", "left"),
+    [
+        ("glm5_next", {"attention": "DeepseekSparseAttnBackend", "KDA prefill": "prefill graph"}),
+        ("kimi_k3", {"attention": "isn't a plain one"}),
+        ("bailing_hybrid", {"attention": "isn't a plain one"}),
+        ("qwen4_exp", {"attention": "QwenSparseAttnBackend"}),
+    ],
+)
+def test_what_a_flagship_on_8_ranks_leaves_to_sglang(command, model, left):
+    rows = rows_of(*json.loads(command(model, "--json").stdout)["stages"])
+    assert all(reason in rows.pop(name)["fallback_reason"] for name, reason in left.items())
+    assert {(x["layers"], x["served_by"]) for x in rows.values()} == {(3, "ebbtide")}
+    assert DEFERRAL_PART in rows
 
 
 @pytest.mark.parametrize("message", REFUSALS)

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
+import flagship_configs
 import pytest
 import sglang
 import typer
@@ -74,6 +75,13 @@ def test_drafts_on_large_pages_keep_our_attention(options, settings, is_chosen, 
     stock, ours = (resolve(*x, *given).resolved_dict()["attention_backend"] for x in ([], FLAG))
     assert stock != "fa3"
     assert ours == ("fa3" if is_chosen else stock)
+
+
+def test_a_sparse_attention_keeps_sglangs_choice_of_backend(tmp_path):
+    model = flagship_configs.write("qwen4_exp", tmp_path)
+    given = [*MTP, "--kv-cache-dtype=fp8_e4m3"]
+    stock, ours = (resolve(*flag, *given, model=model).resolved_dict() for flag in ([], FLAG))
+    assert ours["attention_backend"] == stock["attention_backend"] != "fa3"
 
 
 def test_the_flag_goes_with_another_attention_backend():

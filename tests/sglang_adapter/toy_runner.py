@@ -172,7 +172,7 @@ class Runner:
         tracked = tracked[: len(accepted)] if tracks else None
         with mock.patch.object(torch.Tensor, "is_xpu", True):  # lets it use Triton's interpreter
             whole.update_mamba_state_after_mtp_verify(
-                last, batch.mamba_track_indices, tracked, None
+                last, batch.mamba_track_indices, tracked, None, batch.req_pool_indices
             )
         return out
 

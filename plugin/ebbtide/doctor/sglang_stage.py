@@ -1,11 +1,13 @@
 """Starts a pipeline stage as SGLang's scheduler would, on the meta device, as far as its table."""
 
 import logging
+import sys
 from collections import Counter
 from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 from sglang.srt.distributed import bootstrap
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
@@ -62,6 +64,8 @@ def start(arguments: Any, index: int) -> Started:
     """A process can do this only once, since SGLang keeps its role and its rank in globals."""
     for owner, names in SKIPPED.items():
         mock.patch.multiple(owner, **dict.fromkeys(names, mock.DEFAULT)).start()
+    if model := sys.modules.get("sglang.srt.models.qwen4_exp"):  # the registry may have skipped it
+        mock.patch.object(model, "allocate_ple_host_table", _host_table).start()
     logger, kept = logging.Logger(__name__), BufferingHandler(capacity=1000)
     logger.addHandler(kept)
     with (
@@ -80,6 +84,11 @@ def start(arguments: Any, index: int) -> Started:
 
 def _loader(load_config: Any, model_config: Any) -> WeightlessLoader:
     return WeightlessLoader(load_config)
+
+
+def _host_table(shape: torch.Size, dtype: torch.dtype, **placement: object) -> torch.Tensor:
+    """For Qwen4-Exp's n-gram embedding, which SGLang would pin in host memory or map to a file."""
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
 def _build_backends(arguments: Any) -> None:

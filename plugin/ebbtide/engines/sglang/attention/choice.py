@@ -53,7 +53,7 @@ def _fallback_reason(backend: object, settings: Settings) -> str | None:
         return problem
     if type(backend) is not api.FlashAttentionBackend or backend.fa_impl_ver != 3:
         return f"SGLang's backend is {type(backend).__name__}, not plain FlashAttention-3"
-    if backend.kv_cache_dtype != FLOAT8:
+    if backend.kv_cache_dtype != FLOAT8 and not backend.use_mla:  # which no option would mend
         return "needs --kv-cache-dtype fp8_e4m3"
     if backend.use_mla or backend.kv_cache_is_mxfp8 or backend.fa_skip_kv_cache:
         return "the cache isn't a plain one of keys and values"
