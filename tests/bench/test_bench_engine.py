@@ -284,3 +284,12 @@ def test_scenarios_run_once_each_and_share_their_baseline(engines):
     report = json.loads(invoke(*(f"--scenario={name}" for name in named), "--json").stdout)
     assert list(report["runs"]) == ["plain", "mtp", "offloading", "decode-server"]
     assert len(engines["jobs"]) == len({(x.scenario, x.contender) for x in engines["jobs"]})
+
+
+def test_a_run_that_the_cpu_held_back_is_named(engines):
+    for contender, busy in (("vLLM", 0.95), ("ReplaySSM", 0.6)):
+        profile = Profile({"step": 1}, {"step": busy * 1e6})
+        engines[f"mtp {contender}"] = replace(a_run(1), profile=profile)
+    text = " ".join(invoke("--scenario=mtp").stdout.split())
+    assert "the CPU held ReplaySSM back: its GPU was 60% busy" in text
+    assert "held vLLM back" not in text

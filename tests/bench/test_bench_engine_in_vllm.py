@@ -230,3 +230,18 @@ def test_a_batch_that_did_less_work_is_not_timed(fault, message, run):
 def test_prompts_that_the_engine_is_too_short_for_are_left_out(run):
     result, _ = run(replace(REAL, engine_options=["--max-model-len=200"]))
     assert list(result.seconds) == [Figure.SPEED, Figure.ONE_REQUEST]
+
+
+def test_a_decode_server_spends_no_time_filling_pages(run, monkeypatch):
+    from vllm.distributed import kv_transfer
+    from vllm.distributed.kv_transfer.kv_connector.v1 import decode_bench_connector as bench
+
+    connector = object.__new__(bench.DecodeBenchConnector)
+    connector.connector_worker = object.__new__(bench.DecodeBenchConnectorWorker)
+    connector.connector_worker.kv_caches = None
+    connector._connector_metadata = bench.DecodeBenchConnectorMetadata({"request": (([1],), 15)})
+    monkeypatch.setattr(kv_transfer, "get_kv_transfer_group", lambda: connector)
+    with pytest.raises(AssertionError, match="before filling"):
+        connector.start_load_kv(None)
+    run(replace(REAL, scenario=Scenario.DECODE_SERVER, repeats=1), cached=15)
+    connector.start_load_kv(None)

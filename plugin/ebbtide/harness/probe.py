@@ -75,6 +75,11 @@ class Probe:
         del self.model_runner.execute_model, self.model_runner.sample_tokens
         return statistics.median(self._ebbtide_steps) * 1e6
 
+    def ebbtide_skip_connector_fills(self) -> None:
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        get_kv_transfer_group().connector_worker.start_fill_kv = lambda metadata: None
+
     def ebbtide_watch_batches(self) -> None:
         """Records the longest batch of a single request, to tell if a long prefill has run."""
         runner, execute = self.model_runner, self.model_runner.execute_model
@@ -148,6 +153,14 @@ def host_microseconds(llm: Any, work: Callable[[], object], repeats: int) -> flo
     for _ in range(repeats):
         work()
     return llm.collective_rpc("ebbtide_stop_timing_host")[0]
+
+
+def skip_connector_fills(llm: Any) -> None:
+    """Stops `DecodeBenchConnector` from filling each request's pages.
+
+    It stalls the worker for every layer of every request, which a real transfer doesn't.
+    """
+    llm.collective_rpc("ebbtide_skip_connector_fills")
 
 
 def notes(llm: Any) -> list[str]:

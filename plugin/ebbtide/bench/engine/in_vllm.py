@@ -46,6 +46,8 @@ def run(job: Job, announce: Announce) -> Run:
     fit = requests_that_fit(config, cache)
 
     come_prefilled = job.scenario is Scenario.DECODE_SERVER
+    if come_prefilled:
+        probe.skip_connector_fills(llm)
     requests = _Requests(job.text, llm.model_config.get_vocab_size(), come_prefilled)
     longest = config.model_config.max_model_len
     loads = {figure: load for figure, load in job.workloads.items() if load.length <= longest}

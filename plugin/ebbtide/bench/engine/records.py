@@ -26,9 +26,9 @@ class Scenario(StrEnum):
 
 
 # These scenarios are MTP with a KV connector. The second fills states as a prefill server would.
-CONNECTORS = {
+CONNECTORS: dict[Scenario, tuple[str, dict[str, int]]] = {
     Scenario.OFFLOADING: ("OffloadingConnector", {"cpu_bytes_to_use": 8 << 30}),
-    Scenario.DECODE_SERVER: ("DecodeBenchConnector", {}),
+    Scenario.DECODE_SERVER: ("DecodeBenchConnector", {"startup_fill": True}),
 }
 
 

@@ -1,5 +1,6 @@
 """The whole engine's report as tables and remarks."""
 
+import statistics
 from collections.abc import Iterator
 
 from ebbtide.bench.engine.records import (
@@ -15,6 +16,7 @@ from ebbtide.bench.tables import Line, Table, with_ratio
 from ebbtide.bench.targets import WORST_FIRST
 from ebbtide.harness.reports import Report
 
+LEAST_BUSY_SHARE = 0.85  # of a run's time. With a fast CPU, kernels fill over 0.9 of it.
 SCENARIOS = {
     Scenario.PLAIN: "Plain decode",
     Scenario.MTP: "MTP",
@@ -94,4 +96,10 @@ def remarks(report: Report) -> Iterator[str]:
         for contender, run in runs.items():
             if run["problem"]:
                 yield f"{contender} left out of {scenario}: {run['problem']}"
+            elif (busy := _busy_share(run)) < LEAST_BUSY_SHARE:
+                yield f"In {scenario}, the CPU held {contender} back: its GPU was {busy:.0%} busy."
             yield from (f"In {scenario}, vLLM keeps {note}" for note in run.get("notes", ()))
+
+
+def _busy_share(run: Report) -> float:
+    return float(run["kernel_microseconds"] / 1e6 / statistics.median(run["seconds"]))
