@@ -30,10 +30,10 @@ def _write(folder, config, sharp=False):
         for weight in attention.parameters():
             torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
     model.bfloat16().save_pretrained(folder)
-    return _with_tokenizer(folder)
+    return with_tokenizer(folder)
 
 
-def _with_tokenizer(folder):
+def with_tokenizer(folder):
     for tokenizer_file in NEMOTRON.glob("tokenizer*"):
         shutil.copyfile(tokenizer_file, folder / tokenizer_file.name)
     return folder
@@ -66,33 +66,48 @@ def granite(folder):
     return _write(folder, config)
 
 
-def kimi_linear(folder):
-    """Writes the released checkpoint's format, with no experts.
+def draw_weights(weights, bounded=False):
+    """Draws a delta-rule model's weights in place, and gives them back.
 
     Each projection keeps its input's scale, so most of the output has been through a state. Its
-    channels remember for one token to several thousand.
+    channels remember for one token to several thousand, whether or not the gate is `bounded`.
     """
-    torch.manual_seed(0)
-    model = transformers.KimiLinearForCausalLM(transformers.KimiLinearConfig.from_pretrained(KIMI))
-    weights = {}
-    for name, weight in model.state_dict().items():
-        name = name.replace("forget_gate.", "")
+    for name, weight in weights.items():
         if name.endswith("A_log"):
-            weight.uniform_(-3, 0)
+            weight.uniform_(*(0, 0.3) if bounded else (-3, 0))
         elif name.endswith("dt_bias"):
-            weight.uniform_(-6, 1)
+            weight.uniform_(*(-9, -2) if bounded else (-6, 1))
         elif weight.ndim == 1:
             weight.uniform_(0.5, 1.5)
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)
+    return weights
+
+
+def kda_checkpoint(weights):
+    """From transformers' names to those of the released checkpoints."""
+    stored = {}
+    for name, weight in weights.items():
+        name = name.replace("forget_gate.", "")
         parts = {name: weight}
         if "conv1d" in name:
             names = [name.replace("conv1d", f"{part}_conv1d") for part in "qkv"]
             parts = dict(zip(names, weight.chunk(3), strict=True))
-        weights |= {key: part.bfloat16() for key, part in parts.items()}
+        stored |= {key: part.bfloat16() for key, part in parts.items()}
+    return stored
+
+
+def save_weights(weights, folder):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return with_tokenizer(folder)
+
+
+def kimi_linear(folder):
+    """Writes the released checkpoint's format, with no experts."""
+    torch.manual_seed(0)
+    model = transformers.KimiLinearForCausalLM(transformers.KimiLinearConfig.from_pretrained(KIMI))
     shutil.copyfile(KIMI / "config.json", folder / "config.json")
-    return _with_tokenizer(folder)
+    return save_weights(kda_checkpoint(draw_weights(model.state_dict())), folder)
 
 
 def llama(folder):

@@ -42,7 +42,8 @@ def test_released_shapes_are_served():
 @pytest.mark.parametrize(
     ("change", "parts", "text"),
     [
-        ({"heads": Heads(30, 30, 96, 192)}, EVERY_PART, "head sizes 96 and 192"),
+        ({"heads": Heads(30, 30, 48, 192)}, EVERY_PART, "head sizes 48 and 192"),
+        ({"heads": Heads(30, 30, 96, 192)}, "prefill", "head sizes 96 and 192"),
         ({"heads": Heads(16, 32, 64, 128)}, "prefill", "aren't both 128"),
         ({"dtype": torch.float16}, "prefill", "--dtype bfloat16"),
         ({"pool_dtypes": (torch.bfloat16, torch.int8)}, EVERY_PART, "int8"),

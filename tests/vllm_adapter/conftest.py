@@ -6,7 +6,7 @@ import torch
 
 from ebbtide.engines.common.rules import prefill_gpu_limit
 from ebbtide.engines.vllm import logger
-from ebbtide.engines.vllm.layers.families import LAYER_CLASSES
+from ebbtide.engines.vllm.layers.families import LAYER_CLASSES, chosen
 
 pytest.importorskip("vllm")
 
@@ -158,7 +158,7 @@ def half_states(monkeypatch):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """Calls a function that asks for the platform. Layers that it registers last for the test."""
+    """Calls a function that asks for the platform. Layers that it chooses last for the test."""
     from vllm.model_executor.custom_op import op_registry_oot
     from vllm.platforms import current_platform
 
@@ -167,9 +167,8 @@ def as_on_a_gpu(monkeypatch):
             patch.setattr(current_platform, "is_cuda", lambda: True, raising=False)
             return function(*arguments)
 
-    for layer_class in LAYER_CLASSES:
-        layer_class.load()  # vLLM's modules must see the real platform as they are imported
     yield call
+    chosen.clear()
     for layer_class in LAYER_CLASSES:
         op_registry_oot.pop(layer_class.stock_name, None)
 

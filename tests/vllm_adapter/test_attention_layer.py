@@ -20,6 +20,7 @@ from ebbtide.engines.common.attention import head_size_limit, is_short_prefill
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.attention import choice as attention_choice
 from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
+from ebbtide.engines.vllm.layers.families import choose_layers
 
 CASE = AttentionCase(((1, 70), (4, 33), (20, 50)))
 ALL_OURS = {"short_prefill_attention": True}
@@ -50,7 +51,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
         for name, value in dict(model).items():
             monkeypatch.setattr(type(config.model_config), name, value)
         config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
-        as_on_a_gpu(startup.choose_layers, config)
+        as_on_a_gpu(choose_layers, config)
         options = {"num_kv_heads": 2, "attn_backend": FlashAttentionBackend} | options
 
         def construct():

@@ -26,7 +26,7 @@ from ebbtide import StateLog, deferred_mamba_step
 from ebbtide.engines.vllm.layers import delta as delta_layer
 from ebbtide.engines.vllm.layers import mamba as mamba_layer
 from ebbtide.engines.vllm.layers.served import ServedLayer
-from ebbtide.engines.vllm.state_log import model_state, pages
+from ebbtide.engines.vllm.state_log import copies, pages
 from ebbtide.engines.vllm.state_log.rows import LogRows
 from ebbtide.ops.delta_batch import delta_batch
 
@@ -460,7 +460,7 @@ def test_a_prompt_of_one_token_joins_verifies(setup):
 FAULTS = {
     "no boundary state": (pages, "export_states", lambda *a, **k: None),
     "no flush": (pages, "flush_log", lambda *a, **k: None),
-    "vLLM copies the state": (model_state, "_ConvOnlyCopies", lambda: None),
+    "vLLM copies the state": (copies, "ConvOnlyCopies", lambda: None),
     "a row is reused as it is": (StateLog, "clear", lambda *a: None),
 }
 

@@ -1,5 +1,6 @@
 """Whether an engine defers its state writes, and what the log may take from its cache."""
 
+import pkgutil
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -65,9 +66,11 @@ class Planner:
         arguments = (self.config, [self.layers] * len(memory), list(memory), self.groups)
         return plan_caches(*arguments)
 
-    def ours(self, *memory, reports=None):
+    def ours(self, *memory, reports=None, is_mixed=False):
         layers, reports = [self.layers] * len(memory), reports or [self.report] * len(memory)
-        decision, *rest = deferral.decide(self.config, layers, list(memory), self.groups, reports)
+        decision, *rest = deferral.decide(
+            self.config, layers, list(memory), self.groups, reports, is_mixed
+        )
         return plan_caches(self.config, layers, *rest), decision
 
     @contextmanager
@@ -175,7 +178,7 @@ def test_pipeline_stages_each_pay_for_their_own_layers(tmp_path):
     config.parallel_config.pipeline_parallel_size = 3
     stages = [{x: planner.layers[x] for x in own} for own in (names[:6], names[24:], names[6:24])]
     entries, memory = [planner.report // 4, 0, planner.report * 3 // 4], [9 * GIB] * 3
-    log, left, groups = deferral.decide(config, stages, memory, planner.groups, entries)
+    log, left, groups = deferral.decide(config, stages, memory, planner.groups, entries, False)
     assert (log.rows, log.capacity, log.nbytes) == (64, 16, 64 * 16 * entries[2])
     assert left == [9 * GIB - 64 * 16 * entry for entry in entries]
     caches = plan_caches(config, stages, left, groups)
@@ -243,17 +246,6 @@ def with_drafts_in_stages(worker):
     config.scheduler_config.async_scheduling = False
 
 
-def with_short_conv(worker):
-    layer = object.__new__(ShortConv)
-    worker.vllm_config.compilation_config.static_forward_context["other"] = layer
-
-
-def with_other_heads(worker):
-    with torch.device("meta"):
-        layer = make_gdn(EbbtideGatedDeltaNet, worker.vllm_config, "layers.9.gdn")
-    layer.heads = layer.heads._replace(value_heads=2 * layer.heads.value_heads)
-
-
 class SpecialState(MambaHybridModelState):
     pass
 
@@ -270,8 +262,6 @@ REFUSED = {
     "elastic EP": on("parallel_config", enable_elastic_ep=True),
     "fault recovery": on("parallel_config", enable_fault_tolerance=True),
     "specialized decode": on("kernel_config", monokernel=True),
-    "ShortConv runs on vLLM's kernels": with_short_conv,
-    "differ in shape": with_other_heads,
     "keeps its state in SpecialState": lambda w: setattr(
         w.model_runner.model_state, "__class__", SpecialState
     ),
@@ -286,20 +276,51 @@ def test_what_cannot_defer_says_why(reason):
     assert reason in deferral.entry_bytes_or_reason(worker)
 
 
-def test_kimis_runner_state_defers_and_keeps_its_own_methods():
-    from vllm.models.kimi_k3.nvidia.model_state import KimiK3ModelState
-
-    worker, model = make_worker(make_config(attention_backend="ebbtide")), torch.nn.Module()
+@pytest.mark.parametrize("name", ["kimi_k3:KimiK3", "glm5next:Glm5Next", "qwen4_exp:Qwen4Exp"])
+def test_a_models_own_runner_state_defers_and_keeps_its_methods(name):
+    package, prefix = name.split(":")
+    kind = pkgutil.resolve_name(f"vllm.models.{package}.nvidia.model_state:{prefix}ModelState")
+    config = make_config(attention_backend="ebbtide", hf_overrides={"ple_layer_ids": []})
+    worker, model = make_worker(config), torch.nn.Module()
     model.specialized_decode_config = model.specialized_decode = None
-    state = KimiK3ModelState(worker.vllm_config, model, None, torch.device("cpu"))
-    worker.model_runner.model_state = state
+    worker.model_runner.model_state = state = kind(config, model, None, torch.device("cpu"))
     assert isinstance(deferral.entry_bytes_or_reason(worker), int)
-    model.specialized_decode = object()
-    assert "keeps its state in KimiK3ModelState" in deferral.entry_bytes_or_reason(worker)
+    if package != "qwen4_exp":
+        model.specialized_decode = object()
+        assert "specialized decode reads live states" in deferral.entry_bytes_or_reason(worker)
 
     DeferringModelState.adopt(state, LogPlan(1, 1, 1))
-    assert type(state).__mro__[1:4] == (
-        DeferringModelState,
-        KimiK3ModelState,
-        MambaHybridModelState,
-    )
+    assert type(state).__mro__[1:4] == (DeferringModelState, kind, MambaHybridModelState)
+
+
+def deferral_rows(config):
+    parts = startup.parts(config).items()
+    return {part.fallback_reason: count for part, count in parts if part.name == DEFERRAL_PART}
+
+
+def test_other_layers_cost_ours_only_the_draft_blocks(tmp_path):
+    planner = Planner("qwen3.5-9b", tmp_path, speculative_config=mtp())
+    config = planner.config
+    config.compilation_config.static_forward_context["conv"] = object.__new__(ShortConv)
+    odd = recurrent_layers(config)["layers.0.gdn"]
+    odd.heads = odd.heads._replace(value_heads=2 * odd.heads.value_heads)
+    share = deferral.entry_bytes_or_reason(planner.worker) / planner.report
+    assert round(24 * share, 2) == 23
+    assert deferral.has_unlogged_layers(planner.worker)
+
+    (cache,), log = planner.ours(20 * GIB, is_mixed=True)
+    assert (draft_blocks(cache), log.keeps_draft_blocks) == (3, True)
+    startup.tell_layers(config, log)
+    assert not odd.is_deferred
+    assert deferral_rows(config) == {
+        "": 23,
+        "the log is for layers of another shape": 1,
+        "ShortConv runs on vLLM's kernels": 1,
+    }
+
+
+def test_a_model_of_other_layers_alone_says_why():
+    worker = make_worker(make_config(attention_backend="ebbtide"), layers=0)
+    assert deferral.entry_bytes_or_reason(worker) == "the model has no recurrent layer"
+    worker.vllm_config.compilation_config.static_forward_context["conv"] = object.__new__(ShortConv)
+    assert deferral.entry_bytes_or_reason(worker) == "ShortConv runs on vLLM's kernels"

@@ -203,7 +203,7 @@ def test_prefix_cache_checkpoints_follow_their_rows(calls, any_prefill):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"hf_overrides": {"linear_key_head_dim": 96}}, "head sizes 96 and 128"),
+        ({"hf_overrides": {"linear_key_head_dim": 48}}, "head sizes 48 and 128"),
         ({"hf_overrides": {"linear_conv_kernel_dim": 5}}, "conv width 5"),
         ({"hf_overrides": {"hidden_act": "gelu"}}, "activation is gelu"),
         ({"speculative_config": mtp(16)}, "16 draft tokens"),

@@ -13,7 +13,7 @@ from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDelta
 from vllm.compilation import breakable_cudagraph as graphs
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn as stock
 
-from ebbtide.engines.vllm.layers.kda import EbbtideKimiDeltaAttention
+from ebbtide.engines.vllm.layers.kimi_linear import EbbtideKimiDeltaAttention
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 
@@ -125,7 +125,7 @@ def test_the_layer_breaks_a_piecewise_graph(calls, any_prefill, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"head_dim": 96}, "head sizes 96 and 96"),
+        ({"head_dim": 48}, "head sizes 48 and 48"),
         ({"short_conv_kernel_size": 5}, "conv width 5"),
         ({"drafts": 16}, "16 draft tokens"),
     ],

@@ -16,7 +16,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 import untrained
 from ebbtide import commit_log
-from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.layers.families import choose_layers
 from ebbtide.engines.vllm.layers.served import LayerLog
 from ebbtide.parity import verdict
 from planted_fault import faulty_commit
@@ -113,7 +113,7 @@ def in_vllm(folder, text, as_on_a_gpu, monkeypatch):
             speculative_config=ngram(STEP - 1),
             compilation_config={"custom_ops": ["none"]},
         )
-        as_on_a_gpu(startup.choose_layers, config)
+        as_on_a_gpu(choose_layers, config)
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
             kimi = model.KimiLinearForCausalLM(vllm_config=config)
         loaded = kimi.load_weights(load_file(folder / "model.safetensors").items())

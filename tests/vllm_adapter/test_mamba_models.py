@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.model_states import init_model_state
 
 from ebbtide.engines.common.table import DEFERRAL_PART
 from ebbtide.engines.vllm import startup
-from ebbtide.engines.vllm.layers.families import recurrent_layers
+from ebbtide.engines.vllm.layers.families import choose_layers, recurrent_layers
 from ebbtide.engines.vllm.layers.mamba import EbbtideMambaMixer2
 from ebbtide.engines.vllm.state_log import deferral
 from ebbtide.engines.vllm.state_log.plan import LogPlan
@@ -42,7 +42,7 @@ def start(as_on_a_gpu):
 
     def run(model=NEMOTRON, **options):
         config = make_config(model, attention_backend="ebbtide", dtype="bfloat16", **options)
-        as_on_a_gpu(startup.choose_layers, config)
+        as_on_a_gpu(choose_layers, config)
         with set_current_vllm_config(config):
             with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
                 built = initialize_model(config)
@@ -135,5 +135,5 @@ def test_a_prefill_server_that_verifies_no_drafts_keeps_vllms_decode(start):
 def test_an_unselected_engine_in_the_same_process_gets_vllms_layer(start, as_on_a_gpu):
     start()
     config = make_config(NEMOTRON)
-    as_on_a_gpu(startup.choose_layers, config)
+    as_on_a_gpu(choose_layers, config)
     assert type(make_mamba(MambaMixer2, config)) is MambaMixer2

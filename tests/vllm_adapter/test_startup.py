@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 from engine_configs import (
     FLAG,
     KDA_CONFIG,
@@ -14,7 +13,6 @@ from engine_configs import (
     make_config,
     make_gdn,
     mtp,
-    save_config,
 )
 from releases import since_0_36
 from vllm.compilation.caching import aot_compile_hash_factors
@@ -27,7 +25,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from ebbtide.engines.common import rules, self_check
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.layers import gdn as gdn_layer
-from ebbtide.engines.vllm.layers import kda as kda_layer
+from ebbtide.engines.vllm.layers import kimi_linear
 from ebbtide.engines.vllm.selection import is_selected
 from ebbtide.engines.vllm.state_log import deferral
 from ebbtide.engines.vllm.state_log.plan import LogPlan
@@ -106,7 +104,7 @@ def test_prefill_needs_hopper(label, model, layer_class, start, monkeypatch):
 
 def test_kda_selected_then_not(start, any_prefill):
     layer, table = start(make_config(KIMI, **FLAG), KimiGatedDeltaNetAttention)
-    assert type(layer) is kda_layer.EbbtideKimiDeltaAttention
+    assert type(layer) is kimi_linear.EbbtideKimiDeltaAttention
     assert "KDA decode and verify 1 ebbtide deferred state writes 1" in table
     assert "KDA prefill 1 ebbtide" in table
 
@@ -128,38 +126,33 @@ def test_kda_can_be_left_to_vllm(extra, steps, reason, start):
     assert f"KDA prefill 1 vLLM {reason}" in table
 
 
-def test_glms_layers_are_listed_as_vllms(start):
-    from vllm.models.glm5next.common.kda import Glm5NextLinearAttention
-
-    sizes = {"linear_head_dim": 128, "linear_num_heads": 4, "linear_conv_kernel_dim": 4}
-    config = make_config(KIMI, hf_overrides=sizes | {"linear_lower_bound": -5.0}, **FLAG)
-    layer, table = start(config, Glm5NextLinearAttention)
-    assert type(layer) is Glm5NextLinearAttention
-    assert "by Glm5NextLinearAttention 1 vLLM (GDN_ATTN) ebbtide doesn't serve it" in table
-    assert table.endswith("writes 1 off Glm5NextLinearAttention runs on vLLM's kernels")
+K3 = {"linear_attn_config": KDA_CONFIG | {"use_full_rank_gate": True, "gate_lower_bound": -5.0}}
 
 
-def test_kimi_k3s_layers_are_listed_as_vllms(start):
-    from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention
+@pytest.mark.parametrize(
+    ("extra", "row"),
+    [
+        ({}, "1 ebbtide deferred"),
+        ({"kda_decode_backend": "triton"}, "1 ebbtide replaces --kda-decode-backend triton"),
+        ({"decode_backend": "latency_specialized"}, "1 vLLM specialized decode needs"),
+        ({"kda_prefill_backend": "flashinfer"}, "1 vLLM --kda-prefill-backend flashinfer plans"),
+    ],
+)
+def test_kimi_k3s_row(extra, row, start, monkeypatch):
+    from vllm.models.kimi_k3.nvidia import kda
 
-    kda = KDA_CONFIG | {"use_full_rank_gate": True, "gate_lower_bound": -5.0}
-    config = make_config(KIMI, hf_overrides={"linear_attn_config": kda}, **FLAG)
-    layer, table = start(config, KimiK3DeltaAttention)
-    assert type(layer) is KimiK3DeltaAttention
-    assert "by KimiK3DeltaAttention 1 vLLM (KIMI_K3_KDA) ebbtide doesn't serve it" in table
+    monkeypatch.setattr(kda, "resolve_kda_prefill_backend", lambda *_: "triton")  # on any GPU
+    config = make_config(KIMI, hf_overrides=K3, additional_config=extra, **FLAG)
+    assert f"KDA decode and verify {row}" in start(config, kda.KimiK3DeltaAttention)[1]
 
 
-def test_olmos_layers_are_listed_as_vllms(start, tmp_path):
-    from vllm.model_executor.layers.mamba.gdn import olmo_gdn_linear_attn as olmo
+def test_a_subclass_is_listed_as_vllms(start):
+    class Theirs(stock.QwenGatedDeltaNetAttention):
+        pass
 
-    config = transformers.OlmoHybridConfig(linear_allow_neg_eigval=False)  # as a CPU needs
-    model = save_config(tmp_path, config, "OlmoHybridForCausalLM")
-    with torch.device("meta"):
-        layer, table = start(make_config(model, **FLAG), olmo.OlmoHybridGatedDeltaNetAttention)
-    assert type(layer) is olmo.OlmoHybridGatedDeltaNetAttention
-    theirs = f"1 vLLM the layer is {olmo.__name__}.OlmoHybridGatedDeltaNetAttention"
-    assert f"by GDN decode and verify {theirs}" in table
-    assert table.endswith(f"GDN prefill {theirs}")
+    layer, table = start(make_config(**FLAG), Theirs)
+    assert type(layer) is Theirs
+    assert "GDN decode and verify 1 vLLM the layer is test_startup.Theirs" in table
 
 
 def test_a_gpu_without_matching_code_keeps_vllms_kernels(start, monkeypatch):

@@ -12,7 +12,7 @@ from toy_engine import Row, ToyEngine
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-from ebbtide.engines.vllm.layers.kda import EbbtideKimiDeltaAttention
+from ebbtide.engines.vllm.layers.kimi_linear import EbbtideKimiDeltaAttention
 
 pytestmark = pytest.mark.usefixtures("single_rank", "any_prefill", "mamba_kernels")
 

@@ -18,6 +18,9 @@ ON_CPU = DEVICE.type == "cpu"
 
 def forward(layer, hidden):
     """As on a GPU, where the layer tells devices apart. KDA's takes positions, and ignores them."""
+    if hasattr(layer, "separate_b_proj"):  # Ling's
+        layer(hidden, None, output := torch.empty_like(hidden))
+        return output
     if family_of(layer) is KDA:
         return layer(hidden, None)
     return getattr(layer, "forward_cuda", layer)(hidden)
@@ -72,7 +75,7 @@ class History:
 
 class ToyEngine:
     def __init__(self, config, layer, requests=6):
-        self.config, self.layer, self.columns = config, layer, layer.num_spec + 1
+        self.config, self.layer, self.columns = config, layer, config.num_speculative_tokens + 1
         self.histories = [History() for _ in range(requests)]
         with set_current_vllm_config(config):
             spec = layer.get_kv_cache_config(config).spec
@@ -105,7 +108,7 @@ class ToyEngine:
         accepted = ints((self.histories[row.request].accepted for row in rows), 1)
         drafts = ints((row.tokens - 1 if row.accepts else -1 for row in rows), -1, "cpu")
         verify = {"num_accepted_tokens": accepted, "num_decode_draft_tokens_cpu": drafts}
-        batch = self.builder.build(0, common, **verify if self.layer.num_spec else {})
+        batch = self.builder.build(0, common, **verify if self.columns > 1 else {})
         if any(row.forks for row in rows):
             forks = [row.forks or (0, None) for row in rows if not row.accepts]
             offsets = [offset for offset, _ in forks]

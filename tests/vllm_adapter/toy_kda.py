@@ -7,7 +7,7 @@ from toy_engine import DEVICE
 from toy_gdn import delta_rule
 
 from ebbtide import recurrent_delta_rule
-from ebbtide.engines.vllm.layers.kda import EbbtideKimiDeltaAttention
+from ebbtide.engines.vllm.layers.kimi_linear import EbbtideKimiDeltaAttention
 
 
 def ready(model):
@@ -42,12 +42,15 @@ def exact_outputs(layer, hidden):
     return layer.o_proj(normed.flatten(1) * z.sigmoid())[0]
 
 
-def chunks_on_cpu(*, q, k, v, raw_g, raw_beta, A_log, g_bias, initial_state, cu_seqlens, **_):
+def chunks_on_cpu(*, q, k, v, initial_state, cu_seqlens, **given):
+    """Stands in for each of vLLM's chunked kernels, which take g and beta raw or computed."""
+    beta = given["raw_beta"].sigmoid() if "raw_beta" in given else given["beta"]
+    if (g := given.get("g")) is None:
+        raw = given["raw_g"] + given["g_bias"].view(q.shape[2:])
+        rate, bound = given["A_log"].exp().view(-1, 1), given.get("lower_bound")
+        g = bound * torch.sigmoid(rate * raw) if bound else -rate * F.softplus(raw)
     out = recurrent_delta_rule(
-        *(q[0], k[0], v[0], raw_g[0], raw_beta[0], initial_state),
-        cu_seqlens=cu_seqlens,
-        A_log=A_log,
-        dt_bias=g_bias.view(raw_g.shape[2:]),
+        q[0], k[0], v[0], g[0], beta[0], initial_state, cu_seqlens=cu_seqlens
     )
     return out[None], initial_state
 

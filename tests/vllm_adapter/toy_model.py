@@ -30,9 +30,15 @@ class ToyModel(torch.nn.Module):
         torch.manual_seed(0)
         config.compilation_config.static_forward_context.clear()
         self.config, self.family = config, FAMILIES[config.model_config.model]
-        self.layers = [self.family.make_layer(config, f"layers.{n}.mixer") for n in range(2)]
+        self.layers = self.make_layers()
         width = config.model_config.get_hidden_size()
         self.embedding = torch.randn(VOCABULARY, width, device=DEVICE)
+
+    def make_layers(self):
+        return [self.family.make_layer(self.config, f"layers.{n}.mixer") for n in range(2)]
+
+    def exact_layer(self, layer, hidden):
+        return self.family.exact_outputs(layer, hidden)
 
     def get_mamba_state_copy_funcs(self, kinds):
         return dict.fromkeys(kinds, (get_conv_copy_spec, get_temporal_copy_spec))
@@ -46,7 +52,7 @@ class ToyModel(torch.nn.Module):
     def exact_outputs(self, text):
         """What `forward` should give for a whole text, with no cache."""
         hidden = self.embedding[text]
-        return torch.stack([self.family.exact_outputs(layer, hidden) for layer in self.layers], 1)
+        return torch.stack([self.exact_layer(layer, hidden) for layer in self.layers], 1)
 
     def plan_cache(self, worker, blocks, attention=True):
         """Plans the log and the cache as the engine core does, and tells the worker.
@@ -64,8 +70,9 @@ class ToyModel(torch.nn.Module):
             groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
             stages = config.parallel_config.pipeline_parallel_size  # all alike here
             reports = [deferral.entry_bytes_or_reason(worker)] * stages
+            is_mixed = deferral.has_unlogged_layers(worker)
             by_stage, memory = [layers] * stages, [blocks * page] * stages
-            plan, *rest = deferral.decide(config, by_stage, memory, groups, reports)
+            plan, *rest = deferral.decide(config, by_stage, memory, groups, reports, is_mixed)
             cache = plan_caches(config, by_stage, *rest)[0]
             startup.finish(worker, plan)
         block, unit = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)

@@ -22,7 +22,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from ebbtide.doctor.stand_in_gpu import META, WithoutMemory
 from ebbtide.doctor.vllm_ranks import first_rank_of
-from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.layers.families import choose_layers
 
 
 @dataclass
@@ -59,7 +59,7 @@ def build(engine_config: Any, index: int) -> Stage:
     config = pickle.loads(pickle.dumps(engine_config))  # each worker gets a copy
     stage = Stage(index, config)
     is_last = index == config.parallel_config.pipeline_parallel_size - 1
-    startup.choose_layers(config)
+    choose_layers(config)
     with (
         stage.as_current(),
         mock.patch.object(model_loader, "get_model_loader", WeightlessLoader),

@@ -44,7 +44,8 @@ def tables(stages: list[Stage]) -> list[StageTable]:
 
     memory = [config.cache_config.kv_cache_memory_bytes or AMPLE_BYTES] * len(stages)
     reports = on_each(deferral.entry_bytes_or_reason)
-    decision, *_ = deferral.decide(config, layers, memory, groups, reports)
+    is_mixed = any(on_each(deferral.has_unlogged_layers))
+    decision, *_ = deferral.decide(config, layers, memory, groups, reports, is_mixed)
     return on_each(lambda stage: _finish(stage, decision))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 Declaration = TypeVar("Declaration")
 # The type of a parameter that is registered by name, which its class's source may not show.
 Registered = Tensor
-_SPECIAL_METHODS = ("__init__", "__post_init__")
+_SPECIAL_METHODS = ("__new__", "__init__", "__post_init__")
 
 
 def defined_in(module: str) -> Callable[[Declaration], Declaration]:

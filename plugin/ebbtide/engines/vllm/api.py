@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +25,8 @@ Counts = npt.NDArray[np.int32]
 _LAYERS = "vllm.model_executor.layers"
 _MAMBA = f"{_LAYERS}.mamba"
 _QWEN = f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
+_BAILING = "vllm.model_executor.models.bailing_moe_v3"
+_FLA_KDA = "vllm.third_party.flash_linear_attention.ops.kda"
 _BACKENDS = "vllm.v1.attention.backends"
 _GPU = "vllm.v1.worker.gpu"
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
@@ -38,8 +40,7 @@ BEHAVIOURS = (
     "vllm.v1.worker.mamba_utils:postprocess_mamba_fused_kernel",
     "vllm.v1.worker.mamba_utils:precopy_mamba_align_fused_kernel",
     "vllm.v1.worker.mamba_utils:preprocess_mamba_align_fused_kernel",
-    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.run_fused_postprocess_align",
-    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.run_fused_precopy",
+    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext._populate_metadata",
     f"{_MAMBA}.abstract:MambaBase",
     f"{_MAMBA}.abstract:get_mamba_num_speculative_blocks",
     f"{_MAMBA}.checkpoint:MambaPrefillCheckpointBuilder",
@@ -85,9 +86,18 @@ BEHAVIOURS = (
     # What our layers are handed, and the claims that they inherit.
     f"{_QWEN}:QwenGatedDeltaNetAttention.get_attn_backend",
     f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention.forward",
+    f"{_MAMBA}.gdn.olmo_gdn_linear_attn:olmo_hybrid_gdn_full_forward",
+    "vllm.models.glm5next.common.kda:Glm5NextLinearAttention.forward",
+    "vllm.models.kimi_k3.nvidia.kda:KimiK3DeltaAttention.forward",
     f"{_MAMBA}.mamba_mixer2:MambaMixer2.forward",
     f"{_LAYERS}.attention.attention:Attention.forward",
     f"{_BACKENDS}.fa_utils:get_flash_attn_version",
+    # What models add beside our layers, and whether it reads their states or the drafts' blocks.
+    "vllm.models.glm5next.nvidia.model_state:Glm5NextModelState",
+    "vllm.models.kimi_k3.nvidia.model_state:KimiK3ModelState",
+    "vllm.models.qwen4_exp.nvidia.model_state:Qwen4ExpModelState",
+    f"{_BACKENDS}.short_conv_attn:PleShortConvAttentionBackend",
+    f"{_BACKENDS}.short_conv_attn:PleShortConvAttentionMetadataBuilder",
     # The compile cache's key.
     "vllm.compilation.caching:aot_compile_hash_factors",
     "vllm.compilation.caching:compute_env_and_config_hashes",
@@ -384,6 +394,8 @@ class GPUModelRunner:
 @defined_in(f"{_GPU}.model_states.mamba_hybrid")
 class MambaHybridModelState:
     _mamba_ctx: MambaSpecDecodeGPUContext
+    _mamba_src_col_gpu: Tensor
+    _mamba_src_off_gpu: Tensor
     _mamba_state_idx_gpu: Tensor
     device: torch.device
     max_num_reqs: int
@@ -423,10 +435,37 @@ class KimiLinearForCausalLM:
     specialized_decode: object
 
 
+@defined_in("vllm.models.glm5next.nvidia.model_state")
+class Glm5NextModelState(MambaHybridModelState):
+    language_model: Glm5NextForCausalLM
+
+
+@defined_in("vllm.models.glm5next.common.model")
+class Glm5NextForCausalLM:
+    specialized_decode: object
+
+
+@defined_in("vllm.models.qwen4_exp.nvidia.model_state")
+class Qwen4ExpModelState(MambaHybridModelState): ...
+
+
 @defined_in("vllm.v1.worker.mamba_utils")
+@dataclass
 class MambaSpecDecodeGPUContext:
     block_size: int
+    mamba_group_ids: list[int]
+    num_accepted_tokens_snapshot: Tensor
+    num_states: int
     replayssm: object
+    state_base_addrs: Tensor
+    state_block_strides: Tensor
+    state_conv_widths: Tensor
+    state_elem_sizes: Tensor
+    state_group_indices: Tensor
+    state_inner_sizes: Tensor
+
+    def run_fused_precopy(self, num_reqs: int, *tensors: Tensor) -> None: ...
+    def run_fused_postprocess_align(self, num_reqs: int, *tensors: Tensor) -> None: ...
 
 
 @defined_in("vllm.v1.worker.replayssm_utils")
@@ -483,8 +522,7 @@ def get_forward_context() -> ForwardContext: ...
 
 @defined_in("vllm.model_executor.custom_op")
 class PluggableLayer:
-    @classmethod
-    def register_oot(cls, layer: type, /, *, name: str) -> object: ...
+    def __new__(cls, *args: object, **kwargs: object) -> Self: ...
 
 
 op_registry_oot: dict[str, type] = value_in("vllm.model_executor.custom_op")
@@ -538,7 +576,6 @@ class MambaPrefillCheckpointMetadata:
 @defined_in(f"{_MAMBA}.gdn.base")
 class GatedDeltaNetAttention(MambaBase):
     activation: str
-    cache_config: CacheConfig
     num_spec: int
     prefix: str
     tp_size: int
@@ -638,11 +675,105 @@ class KimiGatedDeltaNetAttention(GatedDeltaNetAttention):
     ) -> None: ...
 
 
-@defined_in("vllm.third_party.flash_linear_attention.ops.kda")
+@defined_in(f"{_MAMBA}.gdn.olmo_gdn_linear_attn")
+class OlmoHybridGatedDeltaNetAttention(QwenGatedDeltaNetAttention): ...
+
+
+@defined_in("vllm.models.kimi_k3.nvidia.kda")
+class KimiK3DeltaAttention(GatedDeltaNetAttention):
+    A_log: Tensor
+    conv1d: LinearBase
+    conv_size: int
+    dt_bias: Tensor
+    gate_lower_bound: float | None
+    head_dim: int
+    local_num_heads: int
+    o_norm: FusedRMSNormGated
+
+    def get_attn_backend(self) -> type[AttentionBackend]: ...
+    def _forward(
+        self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
+    ) -> None: ...
+
+
+@defined_in("vllm.models.glm5next.common.kda")
+class Glm5NextLinearAttention(GatedDeltaNetAttention):
+    A_log: Tensor
+    conv1d: LinearBase
+    conv_size: int
+    dt_bias: Tensor
+    head_dim: int
+    kda_lower_bound: float | None
+    local_num_heads: int
+    o_norm: FusedRMSNormGated
+
+    @property
+    def _norm_in_forward(self) -> bool: ...
+    def _forward(
+        self, qkv_proj_states: Tensor, g1: Tensor, beta: Tensor, core_attn_out: Tensor, g2: Tensor
+    ) -> None: ...
+
+
+@defined_in(_BAILING)
+class BailingMoeV3KimiDeltaAttention(MambaBase):
+    """Of the projections of q, k, v and beta, `separate_b_proj` says which exist."""
+
+    A_log: Tensor
+    b_proj: LinearBase
+    conv_size: int
+    dt_bias: Tensor
+    f_proj: LinearBase
+    g_proj: LinearBase
+    head_dim: int
+    k_conv1d: LinearBase
+    local_num_heads: int
+    lower_bound: float | None
+    o_norm: FusedRMSNormGated
+    o_proj: LinearBase
+    prefix: str
+    q_conv1d: LinearBase
+    qkv_proj: LinearBase
+    qkvb_proj: LinearBase
+    safe_gate: bool
+    separate_b_proj: bool
+    v_conv1d: LinearBase
+
+    def forward(self, hidden_states: Tensor, positions: Tensor, output: Tensor) -> None: ...
+    def _forward(
+        self,
+        q_proj_states: Tensor,
+        k_proj_states: Tensor,
+        v_proj_states: Tensor,
+        g1: Tensor,
+        beta: Tensor,
+        core_attn_out: Tensor,
+    ) -> None: ...
+
+
+bailing_v3_kda_attention: object = value_in(_BAILING)  # called as a torch op
+
+
+@defined_in(_FLA_KDA)
+def fused_kda_gate(
+    g: Tensor, A: Tensor, head_k_dim: int, g_bias: Tensor, *, lower_bound: float | None
+) -> Tensor: ...
+
+
+@defined_in(_FLA_KDA)
 class FusedRMSNormGated:
     activation: str
     eps: float
     weight: Tensor
+
+    def __call__(self, x: Tensor, gate: Tensor) -> Tensor: ...
+
+
+@defined_in(f"{_BACKENDS}.short_conv_attn")
+class PleShortConvAttentionMetadataBuilder:
+    num_speculative_blocks: int
+    vllm_config: VllmConfig
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
 
 
 @defined_in("vllm.compilation.breakable_cudagraph")
@@ -717,6 +848,10 @@ class GDNAttentionMetadata:
     token_chunk_offset_ptr: Tensor
 
     def __init__(self, **counts: int) -> None: ...
+
+
+@defined_in("vllm.models.kimi_k3.nvidia.kda_metadata")
+class KimiK3KDAMetadata(GDNAttentionMetadata): ...
 
 
 @defined_in(f"{_BACKENDS}.gdn_attn")

@@ -25,7 +25,8 @@ from ebbtide.engines.vllm import (
     versions,
 )
 from ebbtide.engines.vllm.attention import choice
-from ebbtide.engines.vllm.state_log import connectors, deferral, steps
+from ebbtide.engines.vllm.layers import families
+from ebbtide.engines.vllm.state_log import connectors, deferral, sharing, steps
 
 
 class Patch(NamedTuple):
@@ -53,6 +54,7 @@ def table(release: versions.Release) -> list[Patch]:
         Patch(
             "vllm.model_executor.layers.attention.attention:Attention.__init__", choice.wrap_init
         ),
+        Patch("vllm.model_executor.custom_op:PluggableLayer.__new__", families.wrap_new_layer),
         Patch(f"{core}:EngineCore._initialize_kv_caches", _wrap_initialize_caches),
         Patch(f"{core}:{release.planner}", deferral.wrap_plan_cache),
         Patch(
@@ -68,6 +70,12 @@ def table(release: versions.Release) -> list[Patch]:
         Patch(
             f"{runner}.gather_batch_req_state",
             row_order.wrap_gather_batch,
+            in_worker=versions.verified_drafts,
+        ),
+        Patch(
+            "vllm.v1.attention.backends.short_conv_attn:"
+            "PleShortConvAttentionMetadataBuilder.__init__",
+            sharing.wrap_one_block_builder,
             in_worker=versions.verified_drafts,
         ),
         Patch(f"{runner}.sample", steps.wrap_sample, in_worker=selection.is_selected),
@@ -153,7 +161,7 @@ def _wrap_validate_config(stock: Callable[..., None], config: api.VllmConfig) ->
 
 def _wrap_init_device(stock: Callable[..., None], worker: api.WorkerWrapperBase) -> None:
     config = worker.vllm_config
-    startup.choose_layers(config)
+    families.choose_layers(config)
     stock(worker)
     for patch in table(versions.installed()) if selection.is_selected(config) else ():
         if patch.in_worker and patch.in_worker(config):

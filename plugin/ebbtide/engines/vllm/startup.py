@@ -1,4 +1,4 @@
-"""In a worker: swaps our layers in before the model is built, and says what serves each part."""
+"""In a worker: tells the layers what the engine core decided, and says what serves each part."""
 
 from __future__ import annotations
 
@@ -10,30 +10,14 @@ from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import ALL_STEPS, Part, deferral_part, log_table, recurrent_parts
 from ebbtide.engines.vllm import api, logger
 from ebbtide.engines.vllm.attention import choice
-from ebbtide.engines.vllm.layers.families import (
-    LAYER_CLASSES,
-    fallback_reasons_of,
-    family_of,
-    log_entry_bytes,
-    recurrent_layers,
-)
+from ebbtide.engines.vllm.layers.families import fallback_reasons_of, family_of, recurrent_layers
 from ebbtide.engines.vllm.layers.served import ServedLayer
-from ebbtide.engines.vllm.selection import fallback_reason, is_selected, settings_of
+from ebbtide.engines.vllm.selection import is_selected, settings_of
+from ebbtide.engines.vllm.state_log import sharing
 from ebbtide.engines.vllm.state_log.plan import LogPlan
 
 # The attribute of every recurrent layer, ours or not, that holds a LogPlan or why there is none.
 DECISION = "ebbtide_deferral"
-
-
-def choose_layers(config: api.VllmConfig) -> None:
-    settings, replacements = settings_of(config), api.op_registry_oot
-    for layer_class in LAYER_CLASSES:
-        name, switch = layer_class.stock_name, layer_class.family.step_switch
-        # One process can start several engines, each with its own choice.
-        if name in replacements and issubclass(replacements[name], ServedLayer):
-            del replacements[name]
-        if settings and not fallback_reason(settings, switch) and name not in replacements:
-            api.PluggableLayer.register_oot(layer_class.load(), name=name)
 
 
 def wrap_compile_factors(
@@ -63,11 +47,11 @@ def allow_a_stage_without_states(worker: api.Worker) -> None:
 
 def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
     """Runs once the cache is planned, before it is allocated. Gives the worker's table."""
-    if isinstance(decision, LogPlan) and recurrent_layers(worker.vllm_config):
+    if isinstance(decision, LogPlan) and sharing.logged_layers(worker.vllm_config):
         from ebbtide.engines.vllm.state_log.early_stage import EarlyStageModelState
         from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
 
-        decision = decision.sized(log_entry_bytes(worker.vllm_config))
+        decision = decision.sized(sharing.log_entry_bytes(worker.vllm_config))
         samples = worker.model_runner.is_last_pp_rank
         kind = DeferringModelState if samples else EarlyStageModelState
         kind.adopt(worker.model_runner.model_state, decision)
@@ -78,10 +62,13 @@ def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
 
 
 def tell_layers(config: api.VllmConfig, decision: LogPlan | str) -> None:
-    for layer in recurrent_layers(config).values():
-        setattr(layer, DECISION, decision)
+    settings = settings_of(config) or Settings()
+    unlogged = sharing.unlogged_layers(config) if isinstance(decision, LogPlan) else {}
+    for name, layer in recurrent_layers(config).items():
+        own = sharing.unlogged_reason(layer, settings) if name in unlogged else decision
+        setattr(layer, DECISION, own)
         if isinstance(layer, ServedLayer):
-            layer.follow_decision(decision if isinstance(decision, str) else None)
+            layer.follow_decision(own)
 
 
 def parts(config: api.VllmConfig) -> Counter[Part]:
@@ -104,7 +91,9 @@ def _parts_of(layer: object, settings: Settings) -> list[Part]:
     family = family_of(layer)
     if family is None:
         served_by = f"vLLM ({layer.get_attn_backend().get_name()})"
-        return [Part(type(layer).__name__, served_by, NO_KERNEL), deferral_part(undeferred_reason)]
+        part = Part(type(layer).__name__, served_by, NO_KERNEL)
+        has_nothing_to_defer = sharing.needs_one_block(layer)
+        return [part] if has_nothing_to_defer else [part, deferral_part(undeferred_reason)]
     reasons = fallback_reasons_of(layer, settings)._replace(log=undeferred_reason)
     steps = {ALL_STEPS: layer.step_detail() if isinstance(layer, ServedLayer) else ""}
     return recurrent_parts("vLLM", family, reasons, steps, log_detail)

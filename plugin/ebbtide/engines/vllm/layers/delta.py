@@ -12,6 +12,7 @@ from torch import Tensor
 from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.layers.delta_batch import Prefills, Steps, split_batch, stepped_rows
+from ebbtide.engines.vllm.layers.gdn_metadata import StepBackend
 from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, ServedLayer
 from ebbtide.ops.delta_batch import NO_PROMPTS, NO_STEPS, Packed, Pools, Weights, delta_batch
 
@@ -29,7 +30,20 @@ def run_on(
         out.view(torch.uint8)[rows.tokens] = own.view(torch.uint8)
 
 
-class DeltaLayer(ServedLayer, api.GatedDeltaNetAttention):
+def named_kernel(config: "api.VllmConfig", option: str) -> object:
+    """The kernel that the user chose with one of vLLM's options, or None."""
+    extra = config.additional_config
+    named = extra.get(option, "auto") if isinstance(extra, dict) else "auto"
+    return None if named == "auto" else named
+
+
+class DeltaLayer(ServedLayer, api.MambaBase):
+    """It comes before vLLM's class among a layer's bases."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self._choose_kernels()
+
     @abstractmethod
     def _packed(self, inputs: Projections) -> Packed: ...
 
@@ -51,12 +65,16 @@ class DeltaLayer(ServedLayer, api.GatedDeltaNetAttention):
     def _engine_fallback_reasons(self, config: "api.VllmConfig") -> FallbackReasons:
         """vLLM's option for a prefill kernel is named as our setting is, plus `_backend`."""
         option = f"{self.description.family.prefill_switch}_backend"
-        extra = config.additional_config
-        named = extra.get(option, "auto") if isinstance(extra, dict) else "auto"
-        return FallbackReasons(
-            step=REPLAYSSM_LAYOUT if self.cache_config.use_replayssm else None,
-            prefill=None if named == "auto" else f"--{option.replace('_', '-')} is {named}",
-        )
+        named = named_kernel(config, option)
+        prefill = f"--{option.replace('_', '-')} is {named}" if named else None
+        return FallbackReasons(step=self._step_fallback_reason(config), prefill=prefill)
+
+    def _step_fallback_reason(self, config: "api.VllmConfig") -> str | None:
+        return REPLAYSSM_LAYOUT if config.cache_config.use_replayssm else None
+
+    def get_attn_backend(self) -> "type[api.AttentionBackend]":
+        """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
+        return StepBackend if self.is_deferred else super().get_attn_backend()
 
     def _serve(self, inputs: Projections, out: Tensor) -> None:
         batch, has_stock_prefill = self._batch(), bool(self.fallback_reasons.prefill)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Callable
 from typing import NamedTuple
-
-import torch
 
 from ebbtide.engines.common.layers import GDN, KDA, MAMBA, Family
 from ebbtide.engines.common.rules import FallbackReasons, all_with_engine
@@ -17,7 +16,7 @@ from ebbtide.engines.vllm.layers.served import ServedLayer
 class LayerClass(NamedTuple):
     family: Family
     stock_name: str  # among the names that api.py declares
-    replacement: str  # imported only in a worker, since vLLM's layers may initialise CUDA
+    replacement: str  # imported only with its model, since that takes time and may initialise CUDA
 
     def load(self) -> type:
         layer: type = pkgutil.resolve_name(f"{__package__}.{self.replacement}")
@@ -26,9 +25,36 @@ class LayerClass(NamedTuple):
 
 LAYER_CLASSES = (
     LayerClass(GDN, "QwenGatedDeltaNetAttention", "gdn:EbbtideGatedDeltaNet"),
-    LayerClass(KDA, "KimiGatedDeltaNetAttention", "kda:EbbtideKimiDeltaAttention"),
+    LayerClass(GDN, "OlmoHybridGatedDeltaNetAttention", "olmo:EbbtideOlmoGatedDeltaNet"),
+    LayerClass(KDA, "KimiGatedDeltaNetAttention", "kimi_linear:EbbtideKimiDeltaAttention"),
+    LayerClass(KDA, "KimiK3DeltaAttention", "kimi_k3:EbbtideKimiK3DeltaAttention"),
+    LayerClass(KDA, "Glm5NextLinearAttention", "glm:EbbtideGlmLinearAttention"),
+    LayerClass(KDA, "BailingMoeV3KimiDeltaAttention", "ling:EbbtideLingDeltaAttention"),
     LayerClass(MAMBA, "MambaMixer2", "mamba:EbbtideMambaMixer2"),
 )
+
+# The classes to replace in the model that this process builds next, by vLLM's name.
+chosen: dict[str, LayerClass] = {}
+
+
+def choose_layers(config: api.VllmConfig) -> None:
+    """One process can start several engines, each with its own choice."""
+    chosen.clear()
+    settings = selection.settings_of(config)
+    for layer_class in LAYER_CLASSES:
+        if settings and not selection.fallback_reason(settings, layer_class.family.step_switch):
+            chosen[layer_class.stock_name] = layer_class
+
+
+def wrap_new_layer(
+    stock: Callable[..., object], kind: type, *args: object, **kwargs: object
+) -> object:
+    """vLLM's registry of replacements takes classes, which would import every model up front."""
+    name = kind.__name__
+    if name in chosen and name not in api.op_registry_oot:  # another plugin's layer stays
+        ours = chosen[name].load()
+        kind = ours if issubclass(ours, kind) else kind
+    return stock(kind, *args, **kwargs)
 
 
 def family_of(layer: object) -> Family | None:
@@ -50,11 +76,6 @@ def fallback_reasons_of(layer: object, settings: Settings) -> FallbackReasons:
 
 
 def recurrent_layers(config: api.VllmConfig) -> dict[str, api.MambaBase]:
+    """Every layer that keeps a state, even if that is only a conv's history."""
     layers = config.compilation_config.static_forward_context
     return {name: layer for name, layer in layers.items() if isinstance(layer, api.MambaBase)}
-
-
-def log_entry_bytes(config: api.VllmConfig) -> int:
-    """What one token takes in the log of all this worker's layers, which must have one shape."""
-    ours = [x for x in recurrent_layers(config).values() if isinstance(x, ServedLayer)]
-    return ours[0].allocate_log(len(ours), 1, 1, torch.device("meta")).nbytes if ours else 0

@@ -10,7 +10,6 @@ from ebbtide.engines.common.projections import Heads
 from ebbtide.engines.common.table import REPLACES
 from ebbtide.engines.vllm.api import (
     _BA_PROJ_OVERLAP_MAX_TOKENS,
-    AttentionBackend,
     QuantizedActivation,
     QwenGatedDeltaNetAttention,
     _encode_layer_name,
@@ -22,20 +21,15 @@ from ebbtide.engines.vllm.api import (
 )
 from ebbtide.engines.vllm.layers.delta import DeltaLayer, Projections
 from ebbtide.engines.vllm.layers.delta_batch import Prefills
-from ebbtide.engines.vllm.layers.gdn_metadata import StepBackend
 from ebbtide.ops.delta_batch import Packed, Weights
 
 FP8 = torch.float8_e4m3fn
 
 
-class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
+class EbbtideGatedDeltaNet(DeltaLayer, QwenGatedDeltaNetAttention):
     """Runs inside vLLM's packed core op, which is a graph split point and includes the norm."""
 
     _next_warm_up = 1  # the next count of tokens for which vLLM's norm has to be compiled
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        self._choose_kernels()
 
     def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
         counts = self.num_k_heads // self.tp_size, self.num_v_heads // self.tp_size
@@ -53,10 +47,6 @@ class EbbtideGatedDeltaNet(QwenGatedDeltaNetAttention, DeltaLayer):
         if "VLLM_GDN_DECODE_KERNEL" not in os.environ:
             return ""
         return REPLACES.format(f"VLLM_GDN_DECODE_KERNEL={envs.VLLM_GDN_DECODE_KERNEL}")
-
-    def get_attn_backend(self) -> type[AttentionBackend]:
-        """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
-        return StepBackend if self.is_deferred else super().get_attn_backend()
 
     def forward_cuda(
         self, hidden_states: Tensor, qkvz_input: QuantizedActivation | None = None

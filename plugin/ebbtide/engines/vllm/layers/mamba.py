@@ -25,7 +25,7 @@ from ebbtide.engines.vllm.api import (
 from ebbtide.engines.vllm.layers.mamba_batch import Steps, split_batch
 from ebbtide.engines.vllm.layers.mamba_metadata import DeferredBackend
 from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, LayerLog, Rounding, ServedLayer
-from ebbtide.engines.vllm.state_log.connectors import needs_draft_blocks
+from ebbtide.engines.vllm.state_log.plan import LogPlan
 from ebbtide.ops.mamba import STATE_SIZES
 
 DEFAULT_PHILOX_ROUNDS = 10
@@ -42,7 +42,6 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         config = get_current_vllm_config()
         drafts = versions.verified_drafts(config)
         self._needs_deferral = not (drafts or self.mamba_config.enable_stochastic_rounding)
-        self._keeps_draft_blocks = needs_draft_blocks(config)
 
     def _describe(self, dtype: torch.dtype) -> RecurrentLayer:
         groups = self.n_groups // self.tp_size
@@ -71,11 +70,11 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         assert isinstance(batch, Mamba2AttentionMetadata)
         return np.arange(rows) < batch.num_decodes
 
-    def follow_decision(self, undeferred_reason: str | None) -> None:
-        super().follow_decision(undeferred_reason)
-        if undeferred_reason and self._needs_deferral and not self.fallback_reasons.step:
+    def follow_decision(self, decision: LogPlan | str) -> None:
+        super().follow_decision(decision)
+        if not self.is_deferred and self._needs_deferral and not self.fallback_reasons.step:
             self.fallback_reasons = all_with_engine(
-                f"only deferred writes would be faster, and they are off: {undeferred_reason}"
+                f"only deferred writes would be faster, and they are off: {decision}"
             )
 
     def step_detail(self) -> str:
@@ -96,8 +95,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def get_attn_backend(self) -> type[AttentionBackend]:
         """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
-        has_one_slot = self.is_deferred and not self._keeps_draft_blocks
-        return DeferredBackend if has_one_slot else super().get_attn_backend()
+        return DeferredBackend if self.has_one_slot else super().get_attn_backend()
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         batch = self._batch()

@@ -16,6 +16,7 @@ from ebbtide.engines.common.rules import FallbackReasons, fallback_reasons
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.vllm import api, logger
 from ebbtide.engines.vllm.selection import settings_of
+from ebbtide.engines.vllm.state_log.plan import LogPlan
 from ebbtide.ops.log import StateLog
 
 REPLAYSSM_LAYOUT = "--use-replayssm has its own state layout"
@@ -45,6 +46,7 @@ class ServedLayer(ABC):
     fallback_reasons: FallbackReasons
     changes_trace = False  # whether torch.compile sees other code than in vLLM's layer
     is_deferred = False
+    has_one_slot = False  # whether the log has taken the place of the drafts' blocks
     log: LayerLog | None = None  # set where state writes are deferred
 
     @abstractmethod
@@ -72,9 +74,10 @@ class ServedLayer(ABC):
     def stepped_rows(self, batch: object, rows: int) -> npt.NDArray[np.bool_]:
         """Which of the first `rows` rows of this metadata take a step."""
 
-    def follow_decision(self, undeferred_reason: str | None) -> None:
-        """Called once the engine core has decided whether state writes are deferred."""
-        self.is_deferred = not undeferred_reason
+    def follow_decision(self, decision: LogPlan | str) -> None:
+        """Called with the log that this layer will write to, or with why it has none."""
+        self.is_deferred = isinstance(decision, LogPlan)
+        self.has_one_slot = isinstance(decision, LogPlan) and not decision.keeps_draft_blocks
 
     def step_detail(self) -> str:
         """What the start-up table adds to the row for this layer's steps."""

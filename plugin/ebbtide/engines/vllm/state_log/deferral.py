@@ -13,20 +13,18 @@ from dataclasses import dataclass, replace
 
 from ebbtide.engines.common import table
 from ebbtide.engines.common.metrics import LogSize
-from ebbtide.engines.common.rules import first_reason
+from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.vllm import api, metrics, startup, versions
-from ebbtide.engines.vllm.layers.families import (
-    fallback_reasons_of,
-    log_entry_bytes,
-    recurrent_layers,
-)
-from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.selection import settings_of
-from ebbtide.engines.vllm.state_log import connectors
+from ebbtide.engines.vllm.state_log import connectors, sharing
 from ebbtide.engines.vllm.state_log.plan import Cache, LogPlan, plan_log
 
 # vLLM measures an extensible cache again after CUDA graph capture, which may cost it this much.
 GRAPH_BYTES, GRAPH_SHARE = 3 << 30, 0.25
+SPECIALIZED_DECODE = (
+    "specialized decode reads live states in small batches; "
+    '"decode_backend": "stock" in --additional-config turns it off'
+)
 
 
 @dataclass
@@ -70,7 +68,8 @@ def wrap_plan_cache(
     current = _current_planning.get()
     executor = current.engine.model_executor
     reports = executor.collective_rpc(entry_bytes_or_reason)
-    current.decision, memory, groups = decide(config, layers, memory, groups, reports)
+    is_mixed = any(executor.collective_rpc(has_unlogged_layers))
+    current.decision, memory, groups = decide(config, layers, memory, groups, reports, is_mixed)
     plan = stock(config, layers, memory, groups)
     tables = executor.collective_rpc(startup.finish, args=(current.decision,))
     table.require(settings.require, [part for parts in tables for part in parts])
@@ -94,18 +93,22 @@ def decide(
     memory: list[int],
     groups: list[api.KVCacheGroup],
     reports: list[int | str],
+    is_mixed: bool,
 ) -> tuple[LogPlan | str, list[int], list[api.KVCacheGroup]]:
-    """The log or why there is none, and the memory and groups that are then left to plan with."""
+    """The log or why there is none, and the memory and groups that are then left to plan with.
+
+    A model is mixed if it has unlogged layers. vLLM gives all its layers as many draft blocks.
+    """
     if reason := next((report for report in reports if isinstance(report, str)), None):
         return reason, memory, groups
     recurrent = list(filter(api.is_mamba_group, groups))
-    if not recurrent:
+    if not recurrent or not any(reports):
         return "this instance keeps no recurrent state", memory, groups
     drafters = {name for own in layers for name, layer in own.items() if layer.is_draft}
     if any(name in drafters for group in recurrent for name in group.layer_names):
         return "the draft model has recurrent layers", memory, groups
     drafts, planned = versions.verified_drafts(config), groups
-    frees_blocks = drafts > 0 and not connectors.needs_draft_blocks(config)
+    frees_blocks = drafts > 0 and not is_mixed and not connectors.needs_draft_blocks(config)
     if frees_blocks:
         planned = [_without_draft_blocks(x) if api.is_mamba_group(x) else x for x in groups]
 
@@ -167,16 +170,18 @@ def entry_bytes_or_reason(worker: api.Worker) -> int | str:
     """
     config, settings = worker.vllm_config, settings_of(worker.vllm_config)
     assert settings
-    layers = list(recurrent_layers(config).values())
     reason = (
         settings.fallback_reason("deferred_state")
-        or first_reason(fallback_reasons_of(layer, settings).step for layer in layers)
+        or _layers_fallback_reason(config, settings)
         or _config_fallback_reason(config)
         or connectors.fallback_reason(config)
-        or _layers_fallback_reason(layers, config)
         or _runner_fallback_reason(worker.model_runner.model_state)
     )
-    return reason or log_entry_bytes(config)
+    return reason or sharing.log_entry_bytes(config)
+
+
+def has_unlogged_layers(worker: api.Worker) -> bool:
+    return bool(sharing.unlogged_layers(worker.vllm_config))
 
 
 def _config_fallback_reason(config: api.VllmConfig) -> str | None:
@@ -197,25 +202,24 @@ def _config_fallback_reason(config: api.VllmConfig) -> str | None:
     return next((reason for reason, applies in refused.items() if applies), None)
 
 
-def _layers_fallback_reason(layers: list[api.MambaBase], config: api.VllmConfig) -> str | None:
-    ours = [layer for layer in layers if isinstance(layer, ServedLayer)]
-    if not ours and config.parallel_config.pipeline_parallel_size == 1:
-        return "the model has no recurrent layer"
-    if len({(type(x), x.heads, x.get_state_dtype()) for x in ours}) > 1:
-        return "the recurrent layers differ in shape"
-    return first_reason(layer.fallback_reasons.log for layer in ours)
+def _layers_fallback_reason(config: api.VllmConfig, settings: Settings) -> str | None:
+    if sharing.logged_layers(config):
+        return None
+    if others := sharing.unlogged_layers(config):
+        return sharing.unlogged_reason(next(iter(others.values())), settings)
+    has_stages = config.parallel_config.pipeline_parallel_size > 1
+    return None if has_stages else "the model has no recurrent layer"
 
 
 def _runner_fallback_reason(state: object) -> str | None:
-    kind = type(state)
-    if kind is api.MambaHybridModelState:
-        return None
-    # Kimi's subclass adds only specialized decode. Testing the name first spares other models its
-    # import.
-    if (
-        kind.__name__ == "KimiK3ModelState"
-        and isinstance(state, api.KimiK3ModelState)
-        and state.language_model.specialized_decode is None
+    """Only classes that we have read may defer. Testing names first spares others' imports."""
+    name = type(state).__name__
+    if (name == "KimiK3ModelState" and isinstance(state, api.KimiK3ModelState)) or (
+        name == "Glm5NextModelState" and isinstance(state, api.Glm5NextModelState)
+    ):
+        return SPECIALIZED_DECODE if state.language_model.specialized_decode else None
+    if type(state) is api.MambaHybridModelState or (
+        name == "Qwen4ExpModelState" and isinstance(state, api.Qwen4ExpModelState)
     ):
         return None
-    return f"the runner keeps its state in {kind.__name__}"
+    return f"the runner keeps its state in {name}"

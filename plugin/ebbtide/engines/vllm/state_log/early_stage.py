@@ -64,9 +64,7 @@ class EarlyStageModelState(DeferringModelState):
         """vLLM calls this with counts once it has an earlier step's result."""
         if not self._drafts:
             return
-        super(DeferringModelState, self).postprocess_state(
-            idx_mapping, num_sampled, num_computed_tokens
-        )
+        self._postprocess_in_vllm(idx_mapping, num_sampled, num_computed_tokens)
         if not isinstance(num_sampled, Tensor):
             return
         assert num_computed_tokens is not None

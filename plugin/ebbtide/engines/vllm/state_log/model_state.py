@@ -20,25 +20,14 @@ from ebbtide.engines.vllm.api import (
     NewRequestData,
     async_tensor_h2d,
 )
-from ebbtide.engines.vllm.layers.families import recurrent_layers
-from ebbtide.engines.vllm.layers.served import LayerLog, ServedLayer
+from ebbtide.engines.vllm.layers.served import LayerLog
+from ebbtide.engines.vllm.state_log import copies, sharing
 from ebbtide.engines.vllm.state_log.pages import SKIP, Pages
 from ebbtide.engines.vllm.state_log.plan import LogPlan
 from ebbtide.engines.vllm.state_log.rows import LogRows
 from ebbtide.ops.log import commit_log
 
 Mask = npt.NDArray[np.bool_]
-
-
-class _ConvOnlyCopies:
-    """Stands in for vLLM's ReplaySSM context, to make vLLM leave recurrent states to us.
-
-    vLLM then moves a checkpoint to a new block unchanged, and copies only the conv history at a
-    block boundary.
-    """
-
-    def reset_new_slots(self, **_: object) -> None:
-        """The log follows the request, whichever block it is in."""
 
 
 class DeferringModelState(MambaHybridModelState):
@@ -57,10 +46,12 @@ class DeferringModelState(MambaHybridModelState):
         self, kv_cache_config: KVCacheConfig, block_tables: BlockTables
     ) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
+        self._unlogged_copies = None
         if self.prefix_caching:
-            self._mamba_ctx.replayssm = _ConvOnlyCopies()
-        recurrent = recurrent_layers(self.vllm_config)
-        layers = {name: x for name, x in recurrent.items() if isinstance(x, ServedLayer)}
+            unlogged = sharing.unlogged_layers(self.vllm_config)
+            self._unlogged_copies = copies.split_off(self._mamba_ctx, kv_cache_config, unlogged)
+            self._mamba_ctx.replayssm = copies.ConvOnlyCopies()
+        layers = sharing.logged_layers(self.vllm_config)
         self._first_layer = first = next(iter(layers.values()))
 
         plan = self._plan
@@ -109,10 +100,13 @@ class DeferringModelState(MambaHybridModelState):
         self._vllm_copies = self.prefix_caching and bool(
             (self._may_meet_a_boundary() | input_batch.is_prefilling_np).any()
         )
-        if self._vllm_copies:
-            super().preprocess_state(
-                input_batch, block_tables, kv_cache_config, num_computed_tokens
-            )
+        if not self._vllm_copies:
+            return
+        super().preprocess_state(input_batch, block_tables, kv_cache_config, num_computed_tokens)
+        if self._unlogged_copies:
+            columns = self._mamba_state_idx_gpu, self._mamba_src_col_gpu, self._mamba_src_off_gpu
+            requests = input_batch.idx_mapping
+            self._unlogged_copies.run_fused_precopy(len(requests), *columns, requests)
 
     def prepare_attn(
         self, input_batch: InputBatch, *args: object, **kwargs: object
@@ -147,7 +141,18 @@ class DeferringModelState(MambaHybridModelState):
         """vLLM notes how many drafts were accepted, and copies conv histories at boundaries."""
         if self._drafts:
             counts = num_computed_tokens if self._vllm_copies else None
-            super().postprocess_state(idx_mapping, num_sampled, counts)
+            self._postprocess_in_vllm(idx_mapping, num_sampled, counts)
+
+    def _postprocess_in_vllm(
+        self, requests: Tensor, num_sampled: Tensor | int, computed: Tensor | None
+    ) -> None:
+        super().postprocess_state(requests, num_sampled, computed)
+        if self._unlogged_copies and computed is not None:
+            # vLLM's copy has reset some counts of accepted tokens, but has kept them as they were.
+            accepted = self._mamba_ctx.num_accepted_tokens_snapshot.clone()
+            self._unlogged_copies.run_fused_postprocess_align(
+                len(requests), accepted, self._mamba_state_idx_gpu, computed, requests
+            )
 
     def _commit(self, rows: Tensor, which: Mask, accepted: Tensor) -> None:
         """Ends the step of these rows of the batch, before vLLM has counted their tokens."""

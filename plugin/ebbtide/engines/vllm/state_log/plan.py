@@ -28,6 +28,7 @@ class LogPlan:
     rows: int
     capacity: int
     nbytes: int
+    keeps_draft_blocks: bool = False  # whether requests still have vLLM's block for each draft
 
     def sized(self, entry_bytes: int) -> "LogPlan":
         """The same rows and capacity, in a worker where a token takes this much."""
@@ -42,7 +43,7 @@ def plan_log(cache: Cache, entry_bytes: int, drafts: int, frees_blocks: bool) ->
     )
     if capacity < (drafts + 1 if drafts else FEWEST_DECODE_ENTRIES):
         return None
-    return LogPlan(rows, capacity, rows * capacity * entry_bytes)
+    return LogPlan(rows, capacity, rows * capacity * entry_bytes, drafts > 0 and not frees_blocks)
 
 
 def _spare_blocks(cache: Cache, frees_blocks: bool) -> int:
