@@ -57,7 +57,7 @@ def test_the_portable_kernels_run_from_ptx(minor, tmp_path):
     assert code == 0, checks
     tests = ["test_random_layouts.py", "test_conv_scratch.py"]
     tests += [f"test_delta.py::test_{name}" for name in ("head_sizes", "head_ratios")]
-    tests += ["test_delta.py::test_only_the_recurrence_takes_olmos_head_sizes"]
+    tests += [f"test_wide_heads.py::test_{name}" for name in ("wide_head_sizes", "olmos_layer")]
     if minor == 9:  # attention needs FP8
         tests += [f"test_attention.py::test_{name}" for name in ATTENTION_TESTS]
     command = [sys.executable, "-m", "pytest", "-q", "-m=gpu", *tests]

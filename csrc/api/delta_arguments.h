@@ -61,12 +61,6 @@ struct HeadLayout {
   }
 };
 
-// The kernels that an op runs on.
-enum class Kernels { kRecurrent, kFusedStep, kDeferredStep };
-
-constexpr int kKeyDims[] = {16, 32, 64, 96, 128, 256};
-constexpr int kValueDims[] = {16, 32, 64, 128, 192, 256};
-
 inline void require_head_dim(const char* name, int64_t size, std::span<const int> sizes) {
   if (std::ranges::count(sizes, size)) return;
   std::string list = std::to_string(sizes.front());
@@ -102,7 +96,7 @@ inline Gates gates_of(const CommonArguments& in, const HeadLayout& heads, int64_
 }
 
 // Checks the arguments and fills in Params, except for the output, whose type depends on the op.
-inline std::pair<Params, HeadLayout> params_of(const CommonArguments& in, Kernels kernels) {
+inline std::pair<Params, HeadLayout> params_of(const CommonArguments& in, bool deferred = false) {
   const Argument &q = in.q, &k = in.k, &v = in.v;
   q.floating().shaped({kAny, kAny, kAny});
   const int64_t tokens = q.size(0), key_heads = q.size(1), key_dim = q.size(2);
@@ -131,7 +125,7 @@ inline std::pair<Params, HeadLayout> params_of(const CommonArguments& in, Kernel
                 .writable()
                 .aligned_matrices()
                 .view<2>();
-  p.routing = routing_of(in.routing(), "q", tokens, kernels == Kernels::kDeferredStep);
+  p.routing = routing_of(in.routing(), "q", tokens, deferred);
   p.store = in.slots && in.slots->dim() == 2 ? Store::kSlotPerToken : Store::kInPlace;
   // Several CTAs read a head's q and k in no fixed order, so the output can't replace them.
   const char* out = in.out.data<char>();

@@ -127,7 +127,7 @@ class PrefillCall {
         automatic_(prompts.algorithm == "auto") {
     if (in.slots) in("slots", *in.slots).shaped({kAny});
     HeadLayout heads;
-    std::tie(p_, heads) = params_of(in, Kernels::kRecurrent);
+    std::tie(p_, heads) = params_of(in);
     if (norm) norm_ = norm_of(in, p_, heads, *norm);
     if (!norm) p_.out = output_of(in, p_, heads);
     if (conv) conv_ = conv_of(in, p_, *conv);

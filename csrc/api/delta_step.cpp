@@ -32,7 +32,7 @@ void recurrent_delta_rule(Tensor out, Tensor state, Tensor q, Tensor k, Tensor v
                            scale,
                            l2_norm,
                            null_slot};
-  auto [p, heads] = params_of(in, Kernels::kRecurrent);
+  auto [p, heads] = params_of(in);
   p.out = output_of(in, p, heads);
 
   Scratch scratch{};

@@ -21,7 +21,7 @@ class StepCall {
   StepCall(const CommonArguments& in, const ConvArguments& conv, const NormArguments& norm,
            const std::optional<LogArguments>& log) {
     HeadLayout heads;
-    std::tie(p_, heads) = params_of(in, log ? Kernels::kDeferredStep : Kernels::kFusedStep);
+    std::tie(p_, heads) = params_of(in, log.has_value());
     if (!log) limit_length(p_.routing, kStagedTokens, "the fused step");
     if (p_.store == Store::kSlotPerToken)
       limit_length(p_.routing, p_.routing.slot_columns, "slots");

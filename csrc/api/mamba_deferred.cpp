@@ -23,7 +23,7 @@ void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a
   p.sizes = sizes_of(in("state", state).floating(), groups);
   const int64_t heads = state.size(1), dim = p.sizes.dim, dstate = p.sizes.dstate;
   const log::Heads log_heads{p.sizes.groups, p.sizes.group_heads, p.sizes.dstate, p.sizes.dim};
-  log::require_head_sizes("state", log_heads, log::kMaxValueDim);
+  log::require_head_sizes("state", log_heads, log::kBlockColumns);
   p.dim = Divisor::of(dim);
   p.state = in("state", state).view<2>();
   p.rounding = rounding_of(rand_seed, philox_rounds, state);

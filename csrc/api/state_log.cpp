@@ -56,7 +56,7 @@ struct Layers {
     const Argument first("states", anchor, anchor);
     work.heads = heads_of(first, Argument("log.keys", tensors.keys, anchor));
     work.per_channel = tensors.decays.dim() == 5 && tensors.decays.size(4) > 1;
-    require_head_sizes("states", work.heads, 2 * kMaxValueDim, work.per_channel);
+    require_head_sizes("states", work.heads, kMaxValueDim, work.per_channel);
     require(std::ssize(states) == tensors.layers(), "states must hold a pool for each of log's ",
             tensors.layers(), " layers, got ", std::ssize(states));
     work.layers = states.size();

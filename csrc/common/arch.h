@@ -14,6 +14,8 @@ constexpr int kMaxSequences = 65535;  // a grid's z extent
 constexpr int kMaxHeads = 65535;      // a grid's y extent
 // The least shared memory that a CTA can have on a supported GPU: sm_86's, sm_89's and sm_120's.
 constexpr int kPortableSharedBytes = 99 << 10;
+// An SM's shared memory on sm_90, and what the driver reserves of it for each CTA.
+constexpr int kHopperSmSharedBytes = 228 << 10, kReservedSharedBytes = 1 << 10;
 
 struct Arch {
   int max_cluster;  // CTAs in a portable cluster; 1 where there are no clusters

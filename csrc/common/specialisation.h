@@ -11,7 +11,7 @@
 namespace ebbtide {
 
 template <typename... Args>
-EBBTIDE_HOST_DEVICE void specialise(Args&... args) {
+EBBTIDE_HOST_DEVICE void specialise(Args&&... args) {
   visit_specialised_fields([](auto& field, auto constant) { field = constant; }, args...);
 }
 

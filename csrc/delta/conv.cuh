@@ -11,11 +11,14 @@ __device__ inline ConvStep conv_step(const Params& p) {
   return {p.q.dtype, p.store == Store::kSlotPerToken};
 }
 
-// `key` counts through the head's q and then its k.
+// `key` counts through the head's q and then its k. Unless the head is wide, key_dim is a power of
+// two.
+template <bool Wide>
 __device__ inline ConvInput key_input(const Params& p, int key_dim, const Sequence& sequence,
                                       int key_head, int key) {
   const bool is_k = key >= key_dim;
-  const int token = sequence.first_token, within = key & (key_dim - 1);
+  const int token = sequence.first_token,
+            within = Wide ? key - is_k * key_dim : key & (key_dim - 1);
   return {((is_k ? p.key_heads : 0) + key_head) * key_dim + within,
           is_k ? p.k.at(token, key_head, within) : p.q.at(token, key_head, within),
           // The unary + copies the strides. Selecting between references would put p in local

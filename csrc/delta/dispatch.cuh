@@ -20,15 +20,17 @@ inline Problem problem_of(const Params& p) {
           p.routing.max_length};
 }
 
+template <typename State, int KeyDim, bool PerChannel, Variant Chosen>
+using TileFor = Tile<State, KeyDim, PerChannel, tile_shape(KeyDim, sizeof(State), Chosen)>;
+
 // Returns run.operator()<Tile, Specialised>(), for a Tile of shape tile_shape(..., variant).
-template <bool WithOlmo = false, typename Run>
+template <bool WithWideKeys = false, typename Run>
 cudaError_t with_kernel(const Params& p, Variant variant, Run run) {
   const auto by_gate = [&]<typename State, int KeyDim, Variant Chosen>() {
-    constexpr TileShape kShape = tile_shape(KeyDim, sizeof(State), Chosen);
     constexpr bool kSpecialised = Chosen != Variant::kGeneral;
     return p.gates.per_channel
-               ? run.template operator()<Tile<State, KeyDim, true, kShape>, kSpecialised>()
-               : run.template operator()<Tile<State, KeyDim, false, kShape>, kSpecialised>();
+               ? run.template operator()<TileFor<State, KeyDim, true, Chosen>, kSpecialised>()
+               : run.template operator()<TileFor<State, KeyDim, false, Chosen>, kSpecialised>();
   };
   const auto by_variant = [&]<typename State>() {
     if (variant == Variant::kLatency) {
@@ -37,9 +39,9 @@ cudaError_t with_kernel(const Params& p, Variant variant, Run run) {
     if (variant == Variant::kThroughput) {
       return by_gate.template operator()<State, kSpecialisedHeadDim, Variant::kThroughput>();
     }
-    if constexpr (WithOlmo) {
-      if (p.key_dim == kOlmoKeyDim)
-        return by_gate.template operator()<State, kOlmoKeyDim, Variant::kGeneral>();
+    if constexpr (WithWideKeys) {
+      if (p.key_dim == 96) return by_gate.template operator()<State, 96, Variant::kGeneral>();
+      if (p.key_dim == 256) return by_gate.template operator()<State, 256, Variant::kGeneral>();
     }
     switch (p.key_dim) {
       case 16:

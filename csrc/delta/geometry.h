@@ -4,19 +4,42 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "common/arch.h"
 
 namespace ebbtide::delta {
 
+constexpr int kKeyDims[] = {16, 32, 64, 96, 128, 256};
+constexpr int kValueDims[] = {16, 32, 64, 128, 192, 256};
 constexpr int kMinHeadDim = 16;
-constexpr int kMaxHeadDim = 128;
-// OLMo Hybrid's head sizes, which only the recurrent kernel takes.
-constexpr int kOlmoKeyDim = 96;
-constexpr int kOlmoValueDim = 192;
+constexpr int kMaxHeadDim = 256;
+// The channels or columns that a warp covers in one pass, with four to each lane.
+constexpr int kBlockWidth = 4 * kWarpSize;
+
+struct HeadSizes {
+  int key_dim = kBlockWidth;
+  int value_dim = kBlockWidth;
+
+  // Narrow heads have powers of two up to kBlockWidth. The others are wide, and the steps have
+  // separate kernels for them.
+  EBBTIDE_HOST_DEVICE constexpr bool wide() const {
+    const auto is_narrow = [](int size) { return size <= kBlockWidth && (size & (size - 1)) == 0; };
+    return !is_narrow(key_dim) || !is_narrow(value_dim);
+  }
+  EBBTIDE_HOST_DEVICE constexpr int key_blocks() const { return ceil_div(key_dim, kBlockWidth); }
+  EBBTIDE_HOST_DEVICE constexpr int column_blocks() const {
+    return ceil_div(value_dim, kBlockWidth);
+  }
+};
+
+constexpr HeadSizes kOlmoHeads{96, 192};
+constexpr HeadSizes kLargestHeads{kMaxHeadDim, kMaxHeadDim};
+
 constexpr int kMaxWarps = 8;
-// Tokens that shared memory holds: the recurrent kernel's chunk, and the fused step's limit.
+// Tokens that shared memory holds: the recurrent kernel's longest chunk, and the fused step's
+// limit.
 constexpr int kStagedTokens = 16;
 // An item is one token of one value head. A fused-step CTA with more items than this works through
 // its heads in several rounds.
@@ -40,8 +63,10 @@ enum class Variant { kGeneral, kLatency, kThroughput };
 // docs/design/kernels.md has the reasons for the choices in this file.
 constexpr TileShape tile_shape(int key_dim, int state_bytes, Variant variant) {
   constexpr int kLoadBytes = 16;
-  const int columns = variant == Variant::kLatency ? 4 : 8;
-  const int most_lanes = state_bytes == 4 && columns == 8 ? 16 : 8;
+  // A column of long keys takes twice the registers, so a warp holds half as many.
+  const bool long_keys = key_dim > kBlockWidth;
+  const int columns = variant == Variant::kLatency || long_keys ? 4 : 8;
+  const int most_lanes = long_keys || (state_bytes == 4 && columns == 8) ? 16 : 8;
   const int subwarps = kWarpSize / std::gcd(most_lanes, key_dim * state_bytes / kLoadBytes);
   return {subwarps, std::max(1, columns / subwarps), kLoadBytes};
 }
@@ -56,6 +81,7 @@ struct Problem {
   bool multi_token;  // more tokens than sequences
   int max_length;
 
+  constexpr HeadSizes sizes() const { return {key_dim, value_dim}; }
   constexpr long heads() const { return long{sequences} * key_heads * group; }
   constexpr bool small_for(const Device& device) const {
     return heads() * 4 <= device.multiprocessors * 3;
@@ -91,10 +117,18 @@ struct StepPlan {
   int key_share;  // channels of q | k that a CTA convolves for its cluster
 };
 
+// The general kernel for wide heads pads its keys to the largest size, so that one serves them all.
+constexpr TileShape step_tile_shape(const Problem& problem, Variant variant) {
+  const bool padded = variant == Variant::kGeneral && problem.sizes().wide();
+  return tile_shape(padded ? kMaxHeadDim : problem.key_dim, problem.state_bytes, variant);
+}
+
 constexpr bool can_cluster(const Problem& problem, TileShape tile, int cluster) {
   if (problem.group % cluster == 0) return true;
   if (cluster % problem.group != 0) return false;
-  return problem.value_dim % (cluster / problem.group * tile.columns()) == 0;
+  const int splits = cluster / problem.group;
+  return std::has_single_bit<unsigned>(splits) &&
+         problem.value_dim % (splits * tile.columns()) == 0;
 }
 
 constexpr int key_share(const Problem& problem, int cluster) {
@@ -144,6 +178,7 @@ struct DeferredShape {
   int heads;
   int tokens;
   bool specialised;
+  HeadSizes sizes = {};  // exact if specialised, and otherwise the largest that it takes
 
   // Whether the state is bulk-copied to shared memory, where only a short step leaves room for it.
   EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }

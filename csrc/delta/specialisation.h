@@ -1,5 +1,5 @@
 // The layout that delta-rule kernels are specialised for, which is that of released models: bf16,
-// heads of 128, dense channels and a conv of width 4.
+// dense channels, a conv of width 4, and heads of 128 unless a kernel names other sizes.
 #pragma once
 
 #include "common/specialisation.h"
@@ -8,13 +8,13 @@
 
 namespace ebbtide::delta {
 
-constexpr int kSpecialisedHeadDim = 128;
+constexpr int kSpecialisedHeadDim = HeadSizes{}.key_dim;
 
 // Calls visit(field, constant) for each field that a specialised kernel fixes.
 template <typename Visit, typename P>
-EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p) {
-  visit(p.key_dim, kSpecialisedHeadDim);
-  visit(p.value_dim, kSpecialisedHeadDim);
+EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p, HeadSizes sizes = {}) {
+  visit(p.key_dim, sizes.key_dim);
+  visit(p.value_dim, sizes.value_dim);
   visit(p.q.dtype, DType::kBFloat16);
   visit(p.q.stride[2], 2);
   visit(p.k.stride[2], 2);
@@ -25,8 +25,9 @@ EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p) {
 }
 
 template <typename Visit, typename P, typename C, typename N>
-EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p, C& conv, N& norm) {
-  visit_specialised_fields(visit, p);
+EBBTIDE_HOST_DEVICE void visit_specialised_fields(Visit visit, P& p, C& conv, N& norm,
+                                                  HeadSizes sizes) {
+  visit_specialised_fields(visit, p, sizes);
   const bool per_channel = p.gates.per_channel;
   const int weight_bytes = per_channel ? 4 : 2;  // KDA models keep their conv weights in fp32
   visit(conv.width, kMaxConvWidth);

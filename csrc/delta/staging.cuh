@@ -60,6 +60,26 @@ __device__ inline void write_normed(char* out, const Params& p, const Norm& norm
                 {o.x * r * gate.x, o.y * r * gate.y, o.z * r * gate.z, o.w * r * gate.w});
 }
 
+// The same for a head of two blocks. `gates` has the lane's gate in each.
+__device__ inline void write_normed(char* out, const Params& p, const Norm& norm,
+                                    const float* values, const float4 (&gates)[2]) {
+  const int lane = threadIdx.x % kWarpSize;
+  const auto inside = [&](int block) { return block * kBlockWidth + lane * 4 < p.value_dim; };
+  const auto scaled = [&](int block, float by) {
+    const float4* fours = reinterpret_cast<const float4*>(values + block * kBlockWidth);
+    return inside(block) ? times(fours[lane], {by, by, by, by}) : float4{};
+  };
+  const float r = norm_factor(norm, p.value_dim, [&](float unit) {
+    const float4 first = scaled(0, unit), second = scaled(1, unit);
+    return warp_reduce_sum(dot(first, first) + dot(second, second));
+  });
+#pragma unroll
+  for (int block = 0; block < 2; ++block, out += kBlockWidth * p.out.stride[3]) {
+    const float4 o = times(scaled(block, r), gates[block]);
+    if (inside(block)) store_outputs(out, p.out.stride[3], p.out.dtype, {o.x, o.y, o.z, o.w});
+  }
+}
+
 // A warp's running sums over one token's q and k.
 struct KeySums {
   float qq = 0.f, kk = 0.f, qk = 0.f;
@@ -118,7 +138,7 @@ class TokenVectors {
 
  private:
   static constexpr int kKeyLoads = ceil_div(Tile::kKeyDim, kWarpSize);
-  static constexpr int kValueLoads = kMaxHeadDim / kWarpSize;
+  static constexpr int kValueLoads = kBlockWidth / kWarpSize;
 
   __device__ static int index(int i) { return i * kWarpSize + threadIdx.x % kWarpSize; }
 

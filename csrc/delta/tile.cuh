@@ -65,13 +65,15 @@ class Tile {
 
   // Starts the loads, which stay in flight until widen_fetched(). The raw words wait in the state's
   // own registers. `columns` is the address of the tile's first column, here and in store().
-  __device__ void fetch(const char* columns) {
+  // A state whose `key_dim` is less than the tile's is padded with zeros.
+  __device__ void fetch(const char* columns, int key_dim = KeyDim) {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        uint32_t words[kWords];
-        ptx::load_streaming(words, columns + lane_offset() + load_offset(d, i));
+        uint32_t words[kWords] = {};
+        if (is_inside(i, key_dim))
+          ptx::load_streaming(words, columns + lane_offset(key_dim) + load_offset(d, i, key_dim));
 #pragma unroll
         for (int w = 0; w < kWords; ++w) state_[d][i * kWords + w] = __uint_as_float(words[w]);
       }
@@ -79,11 +81,11 @@ class Tile {
   }
 
   // Brings a tile into L2 without tying up registers.
-  __device__ static void prefetch(const char* columns) {
+  __device__ static void prefetch(const char* columns, int key_dim = KeyDim) {
     constexpr int kLine = 128;
     static_assert(kColumns * kColumnBytes <= kWarpSize * kLine);
     const int offset = threadIdx.x % kWarpSize * kLine;
-    if (offset < kColumns * kColumnBytes) ptx::prefetch_l2(columns + offset);
+    if (offset < kColumns * column_bytes(key_dim)) ptx::prefetch_l2(columns + offset);
   }
 
   __device__ void widen_fetched() {
@@ -96,7 +98,7 @@ class Tile {
     }
   }
 
-  __device__ void store(char* columns) const {
+  __device__ void store(char* columns, int key_dim = KeyDim) const {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
@@ -106,7 +108,8 @@ class Tile {
         for (int w = 0; w < kWords; ++w) {
           words[w] = pack<State>(&state_[d][i * kVector + w * kVector / kWords]);
         }
-        ptx::store_words(columns + lane_offset() + load_offset(d, i), words);
+        if (is_inside(i, key_dim))
+          ptx::store_words(columns + lane_offset(key_dim) + load_offset(d, i, key_dim), words);
       }
     }
   }
@@ -145,9 +148,15 @@ class Tile {
  private:
   __device__ static int lane() { return threadIdx.x % kLanes; }
   __device__ static int subwarp() { return threadIdx.x % kWarpSize / kLanes; }
-  __device__ static int lane_offset() { return subwarp() * kColumnBytes + lane() * kLoadBytes; }
-  __device__ static constexpr int load_offset(int d, int i) {
-    return d * kSubwarps * kColumnBytes + i * kLanes * kLoadBytes;
+  __device__ static constexpr int column_bytes(int key_dim) { return key_dim * kStateBytes; }
+  __device__ static int lane_offset(int key_dim) {
+    return subwarp() * column_bytes(key_dim) + lane() * kLoadBytes;
+  }
+  __device__ static constexpr int load_offset(int d, int i, int key_dim) {
+    return d * kSubwarps * column_bytes(key_dim) + i * kLanes * kLoadBytes;
+  }
+  __device__ static bool is_inside(int load, int key_dim) {
+    return key_dim == KeyDim || (load * kLanes + lane()) * kVector < key_dim;
   }
 
   __device__ static void read_staged(float (&values)[kValues], const float* staged) {

@@ -76,7 +76,7 @@ struct alignas(16) StagedVectors {
   }
 
   // A thread's part of a copy is eight values.
-  static_assert(kThreads * 8 == kMaxEntries * kBlockChannels && kBlockChannels == kMaxValueDim);
+  static_assert(kThreads * 8 == kMaxEntries * kBlockChannels && kBlockChannels == kBlockColumns);
   __device__ static unsigned own_entry() { return threadIdx.x / 16; }
   __device__ static unsigned own_index() { return threadIdx.x % 16 * 8; }
   __device__ void copy_own(const uint16_t* source, bool wanted) {

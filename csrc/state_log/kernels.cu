@@ -67,10 +67,10 @@ __device__ Job job_of(const WriteOut& work, int layer, int sequence) {
   return {row, source, destination, max(length - rewind, -1)};
 }
 
-// Grid: (members of a key head times shares, key heads, layers times blocks of the key). Often few
-// sequences have work, so each CTA searches a share of them. With a CTA for each sequence, most
+// Grid: (members of a key head times shares, key heads, layers times blocks of the state). Often
+// few sequences have work, so each CTA searches a share of them. With a CTA for each sequence, most
 // would be launched for nothing.
-template <typename State, bool PerChannel>
+template <typename State, bool PerChannel, int ColumnBlocks>
 __global__ void __launch_bounds__(kThreads, 2)
     write_out_kernel(const __grid_constant__ WriteOut work, const int shares) {
   __shared__ StagedVectors keys, updates;
@@ -82,9 +82,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Heads heads = work.heads;
   const int member = blockIdx.x % heads.group, share = blockIdx.x / heads.group;
   const int key_head = blockIdx.y, warp = warp_index();
-  const int layer = blockIdx.z % work.layers, channel = blockIdx.z / work.layers * kBlockChannels;
-  const int head = key_head * heads.group + member;
-  const bool has_tile = warp * kTileColumns < heads.value_dim;
+  const int layer = blockIdx.z % work.layers;
+  const unsigned block = blockIdx.z / work.layers;
+  const int channel = block / ColumnBlocks * kBlockChannels, column_block = block % ColumnBlocks;
+  const int head = key_head * heads.group + member, tile = column_block * kWarps + warp;
+  const bool has_tile = tile * kTileColumns < heads.value_dim;
 
   // Jobs run in the order of the threads that find them.
   const int stride = (work.last ? kThreads / 2 : kThreads) * shares;
@@ -101,11 +103,11 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (unsigned left = busy[finder]; left; left &= left - 1) {
         const auto job = jobs[finder * kWarpSize + __ffs(left) - 1];
         const HeadLog log(work.log, heads, layer * work.log.rows.count + job.row, key_head, member);
-        Tile<State> source(work.pools[layer].at(job.source, head), heads.key_dim, warp, channel);
-        const Tile<State> target(work.pools[layer].at(job.destination, head), heads.key_dim, warp,
+        Tile<State> source(work.pools[layer].at(job.source, head), heads.key_dim, tile, channel);
+        const Tile<State> target(work.pools[layer].at(job.destination, head), heads.key_dim, tile,
                                  channel);
         keys.copy(log.key(0), heads.key_dim, job.entries, channel);
-        updates.copy(log.update(0), heads.value_dim, job.entries);
+        updates.copy(log.update(0), heads.value_dim, job.entries, column_block * kBlockColumns);
         if (warp == 0) {
           typename Weights<PerChannel>::WeightLoader weight_loader;
           weight_loader.fetch(log, job.entries);
@@ -118,8 +120,8 @@ __global__ void __launch_bounds__(kThreads, 2)
           const Fold fold(keys, updates, weights, warp);
           const float nan = not_a_number();
           const Fragment invalid = {{{nan, nan, nan, nan}, {nan, nan, nan, nan}}};
-          const uint3 rng_id =
-              make_uint3(head * kWarps + warp, job.destination, work.log.layer + layer);
+          const uint3 rng_id = make_uint3(head * ColumnBlocks * kWarps + tile, job.destination,
+                                          work.log.layer + layer);
           source.for_each_fragment([&](int i) {
             target.store(i, job.entries < 0 ? invalid : fold(source.fragment(i), i), work.rounding,
                          rng_id);
@@ -176,7 +178,8 @@ cudaError_t run_commit(const Rows& rows, const View<1>& accepted, int sequences,
 }
 
 cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream_t stream) {
-  const int blocks = ceil_div(work.heads.key_dim, kBlockChannels);
+  const int column_blocks = ceil_div(work.heads.value_dim, kBlockColumns);
+  const int blocks = ceil_div(work.heads.key_dim, kBlockChannels) * column_blocks;
   dim3 grid(work.heads.group, work.heads.key_heads, work.layers * blocks);
   // A copy to `destinations` usually concerns few sequences, so it gets one share. The other modes
   // may have work for every sequence, and get enough waves of CTAs to keep the tail short.
@@ -185,9 +188,14 @@ cudaError_t run_write_out(const WriteOut& work, const Device& device, cudaStream
   const int shares =
       std::clamp<int64_t>(wanted / (int64_t{grid.x} * grid.y * grid.z), 1, work.sequences);
   grid.x *= shares;
-  return with_float_type(work.pools[0].dtype, [&]<typename State>() {
-    return launch(work.per_channel ? write_out_kernel<State, true> : write_out_kernel<State, false>,
+  const auto run = [&]<typename State, int ColumnBlocks>() {
+    return launch(work.per_channel ? write_out_kernel<State, true, ColumnBlocks>
+                                   : write_out_kernel<State, false, ColumnBlocks>,
                   {grid, kThreads}, stream, work, shares);
+  };
+  return with_float_type(work.pools[0].dtype, [&]<typename State>() {
+    return column_blocks == 1 ? run.template operator()<State, 1>()
+                              : run.template operator()<State, kMaxValueDim / kBlockColumns>();
   });
 }
 

@@ -16,7 +16,8 @@ constexpr int kMaxKeyDim = 2 * kBlockChannels;
 constexpr int kTileColumns = 16;  // columns of a head's state that one warp takes
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kMaxValueDim = kWarps * kTileColumns;
+constexpr int kBlockColumns = kWarps * kTileColumns;  // columns that a CTA takes at once
+constexpr int kMaxValueDim = 2 * kBlockColumns;
 constexpr int kNoRow = -1;
 
 // How full a row's log is, which is the same for all layers. All zeros is an empty log.

@@ -95,13 +95,14 @@ struct alignas(128) TileBuffer {
 template <typename State>
 class Tile {
  public:
-  // A tile covers the block of channels from `first` on. prefetch() needs keys of a single block.
-  __device__ Tile(char* head, int key_dim, int warp, int first = 0)
+  // The head's tile number `index`, for the block of channels from `first` on.
+  __device__ Tile(char* head, int key_dim, int index, int first = 0)
       : key_dim_(key_dim),
         first_(first),
-        columns_(head + warp * kTileColumns * column_bytes() + first * sizeof(State)) {}
+        columns_(head + index * kTileColumns * column_bytes() + first * sizeof(State)) {}
 
-  // Brings the tile into L2 without tying up registers.
+  // Brings a tile of the first block into L2 without tying up registers. Where keys have two
+  // blocks, it brings in both blocks of half of the columns instead.
   __device__ void prefetch() const {
     constexpr int kLine = 128, kPass = kWarpSize * kLine;
     const int offset = threadIdx.x % kWarpSize * kLine;

@@ -16,29 +16,31 @@ using namespace ebbtide::delta;
   }
 
 void check(const Problem& problem, const Device& device, bool specialisable) {
-  const TileShape tile =
-      tile_shape(problem.key_dim, problem.state_bytes, variant_for(problem, specialisable, device));
+  const Variant variant = variant_for(problem, specialisable, device);
+  const TileShape tile = tile_shape(problem.key_dim, problem.state_bytes, variant);
   EXPECT(problem.key_dim * problem.state_bytes % (tile.lanes() * tile.load_bytes) == 0);
 
   const int warps = recurrent_warps(problem, tile, device);
   EXPECT(warps >= 1 && warps <= kMaxWarps);
   EXPECT(problem.value_dim % (warps * tile.columns()) == 0);
 
-  if (problem.key_dim == kOlmoKeyDim || problem.value_dim == kOlmoValueDim) return;
-
-  const StepPlan plan = step_plan(problem, tile, device);
+  const int longest_send = problem.sizes().key_blocks() * kBlockWidth;
+  const TileShape step_tile = step_tile_shape(problem, variant);
+  const StepPlan plan = step_plan(problem, step_tile, device);
   EXPECT(plan.cluster >= 1 && plan.cluster <= device.max_cluster);
   EXPECT(plan.cluster * plan.heads * plan.columns == problem.group * problem.value_dim);
   EXPECT(std::has_single_bit<unsigned>(plan.splits) && (plan.splits == 1 || plan.heads == 1));
-  EXPECT(plan.columns % tile.columns() == 0);
+  EXPECT(plan.columns % step_tile.columns() == 0);
+  EXPECT(plan.splits == 1 || (plan.columns <= kBlockWidth && plan.columns % 4 == 0));
+  EXPECT(problem.sizes().wide() || std::has_single_bit<unsigned>(plan.columns));
   EXPECT(plan.cluster * plan.key_share >= 2 * problem.key_dim && plan.key_share % 4 == 0);
-  EXPECT(plan.cluster == 1 || plan.key_share <= 4 * kWarpSize);
+  EXPECT(plan.cluster == 1 || plan.key_share <= longest_send);
 
   for (const int at_once : {1, 2, 3}) {
     const auto [cluster, heads, share, early] = deferred_plan(problem, at_once, device);
     EXPECT(cluster >= 1 && cluster <= device.max_cluster && cluster * heads == problem.group);
     EXPECT(cluster * share >= 2 * problem.key_dim && (cluster - 1) * share < 2 * problem.key_dim);
-    EXPECT(cluster == 1 || (share <= 4 * kWarpSize && share % 4 == 0));
+    EXPECT(cluster == 1 || (share <= longest_send && share % 4 == 0));
     // A peer's later round would read keys that the last CTA has replaced.
     EXPECT(cluster == 1 || heads <= at_once);
   }
@@ -46,11 +48,13 @@ void check(const Problem& problem, const Device& device, bool specialisable) {
 
 constexpr Device kH100{90, 132, 8};
 constexpr TileShape kTile = tile_shape(128, 4, Variant::kLatency);
+constexpr TileShape kOlmoTile = tile_shape(96, 2, Variant::kThroughput);
 
 // Few heads still fill the GPU, and code for an older target never asks for a cluster.
 static_assert(step_plan({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100).cluster == 8);
 static_assert(recurrent_warps({1, 2, 2, 128, 128, 4, true, 4}, kTile, kH100) == 2);
 static_assert(recurrent_warps({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100) == kMaxWarps);
+static_assert(step_plan({1, 30, 1, 96, 192, 2, false, 1}, kOlmoTile, kH100).cluster == 8);
 static_assert(arch_for(80).max_cluster == 1);
 
 int main() {
@@ -58,13 +62,14 @@ int main() {
     for (const int sequences : {1, 2, 3, 7, 16, 128, kMaxSequences})
       for (const int key_heads : {1, 2, 16})
         for (int group = 1; group <= 128; ++group)
-          for (const int key_dim : {16, 32, 64, kOlmoKeyDim, 128})
-            for (const int value_dim : {16, 32, 64, 128, kOlmoValueDim})
+          for (const int key_dim : kKeyDims)
+            for (const int value_dim : kValueDims)
               for (const int bytes : {2, 4})
                 for (const int length : {1, 4, 100}) {
                   const Problem problem{sequences, key_heads, group,       key_dim,
                                         value_dim, bytes,     length == 4, length};
                   check(problem, device, false);
-                  if (key_dim == 128 && value_dim == 128) check(problem, device, true);
+                  const bool olmo = key_dim == 96 && value_dim == 192;
+                  if (olmo || (key_dim == 128 && value_dim == 128)) check(problem, device, true);
                 }
 }

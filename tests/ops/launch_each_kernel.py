@@ -29,6 +29,10 @@ SHAPES = [
     {"key_heads": 50, "group": 1, "decay": "bounded"},
     {"key_heads": 1, "group": 11, "key_dim": 32, "value_dim": 16},  # in rounds
     {"group": 5, "key_dim": 16, "value_dim": 64, "dtype": torch.float16, "conv_width": 2},
+    {"key_heads": 30, "group": 1, "key_dim": 96, "value_dim": 192, "state_dtype": torch.bfloat16},
+    {"group": 1, "key_dim": 96, "value_dim": 192},  # a wide head split over a cluster
+    {"key_dim": 256, "value_dim": 256},
+    {"key_dim": 96, "value_dim": 256, "decay": "channel", "state_dtype": torch.float16},
 ]
 ROUTINGS = [{"lengths": (1, 1, 1)}, {"lengths": (4, 2), "slot_columns": 4}]
 
@@ -75,6 +79,10 @@ for op, case in (
 deferred_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).deferred("cuda"))
 fused_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).step("cuda"))
 recurrent_delta_rule(**DeltaCase(lengths=(40, 0, 17), decay="channel").recurrent("cuda"))
+long_keys = DeltaCase(lengths=(16, 0, 9), slot_columns=16, key_dim=256, value_dim=192)
+deferred_delta_step(**long_keys.deferred("cuda"))
+fused_delta_step(**long_keys.step("cuda"))
+recurrent_delta_rule(**long_keys.recurrent("cuda"))
 
 MAMBA_SHAPES = [
     {"group": 3},  # a group shared by several CTAs

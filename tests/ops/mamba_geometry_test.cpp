@@ -55,7 +55,7 @@ int main() {
   for (const Device device : {kH100, Device{80, 6, 1}})
     for (const int sequences : {1, 3, 16, 128, kMaxSequences})
       for (int group_heads = 1; group_heads <= 128; ++group_heads)
-        for (int dim = 16; dim <= log::kMaxValueDim; dim += 16)
+        for (int dim = 16; dim <= log::kBlockColumns; dim += 16)
           for (const DeferredShape shape : {specialised_shape(64), specialised_shape(128),
                                             specialised_shape(256), kGeneralShape})
             for (const int bytes : {2, 4})

@@ -22,7 +22,7 @@ COMMON = {
     "q must be float32, bfloat16 or float16": changed("q", torch.Tensor.double),
     "k must be of q's dtype": changed("k", torch.Tensor.float),
     r"k must have shape \[4, 2, 128\], got \[3, 2, 128\]": changed("k", lambda x: x[:3]),
-    "head size of v must be 16, 32, 64 or 128, got 96": changed("v", lambda x: x[..., :96]),
+    "head size of v must be 16, 32, .* or 256, got 96": changed("v", lambda x: x[..., :96]),
     "v's 3 heads must be a positive multiple of q's 2": changed("v", lambda x: x[:, :3]),
     "g must have shape": changed("g", lambda x: x[:, :2]),
     "beta must have shape": changed("beta", lambda x: x[..., None]),

@@ -68,17 +68,6 @@ def test_head_sizes(kind, key_dim, value_dim, state_dtype, device):
     assert_correct(*draw(kind, DeltaCase(lengths=(3, 1), slot_columns=3, **sizes), device))
 
 
-@pytest.mark.parametrize("decay", ["head", "channel"])
-@pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(96, 192), (96, 16), (128, 192)])
-def test_only_the_recurrence_takes_olmos_head_sizes(key_dim, value_dim, state_dtype, decay, device):
-    sizes = {"key_dim": key_dim, "value_dim": value_dim, "state_dtype": state_dtype}
-    case = DeltaCase(lengths=(3, 1), slot_columns=3, decay=decay, **sizes)
-    assert_correct(*draw("recurrent", case, device))
-    with pytest.raises(RuntimeError, match=r"must be 16, 32, 64 or 128, got (96|192)$"):
-        fused_delta_step(**case.step(device))
-
-
 @every_op
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 12, 16, 32, 64, 128])
 def test_head_ratios(kind, group, device):

@@ -26,6 +26,7 @@ LAYERS = {
     "qwen3_5": {},
     "qwen3_next": {"interleaved": True, "group": 3},
     "kda": {"decay": "bounded", "group": 1, "gate": "sigmoid"},
+    "olmo": {"key_dim": 96, "value_dim": 192, "group": 1},
     "beta apart": {"key_heads": 1},
     "fp8": {"fp8": True},
     "unusual": {"key_dim": 32, "value_dim": 64, "dtype": torch.float32, "conv_bias": True},

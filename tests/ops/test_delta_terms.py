@@ -24,6 +24,7 @@ def test_small_large_and_ragged_batches(lengths, state_dtype, device):
     [
         {"key_dim": 16, "value_dim": 64, "dtype": torch.float16},
         {"key_dim": 96, "value_dim": 192},
+        {"key_heads": 1, "key_dim": 256, "value_dim": 256},
         {"raw_gates": False, "l2_norm": False, "dtype": torch.float32},
         {"interleaved": True, "group": 3},
     ],

@@ -63,6 +63,12 @@ def test_released_models_sizes(op, device):
 
 
 @both
+def test_heads_of_256(op, device):
+    a = draw(op, device, sizes=(256, 256))
+    assert_close(op(**a), by_definition(**a))
+
+
+@both
 def test_no_state_in_or_out(op, device):
     a = draw(op, device)
     out, state = op(**a | {"initial_state": None, "output_final_state": False})

@@ -96,6 +96,23 @@ def test_a_run_follows_the_recurrence(tokens, capacity, decay, device):
     assert write_backs >= 4
 
 
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim", "decay"), [(96, 192, "head"), (256, 256, "head"), (64, 256, "channel")]
+)
+@pytest.mark.gpu_smoke
+def test_a_run_of_wide_heads(key_dim, value_dim, decay, device):
+    sizes = {"key_heads": 1, "group": 1, "key_dim": key_dim, "value_dim": value_dim}
+    case = DeltaCase((4, 4), slot_columns=4, decay=decay, log_capacity=9, **sizes)
+    run = Verifier(case, device, beta_scale=2.0)
+    first = run.ours["state"][run.slots]
+    for step in range(8):
+        run.step([4, 1 + step % 3])
+        assert relative_error(run.exported(), run.exact_states()) < LOG_ROUNDING
+    assert not torch.equal(first, run.ours["state"][run.slots])
+    flush_log(run.log, [run.ours["state"]], log_rows=run.rows, slots=run.slots)
+    assert relative_error(run.ours["state"][run.slots], run.exact_states()) < LOG_ROUNDING
+
+
 def test_the_state_at_any_token_of_the_last_step_can_be_exported(device):
     run = Verifier(DeltaCase(lengths=(4, 4), slot_columns=4), device)
     for _ in range(6):
@@ -271,7 +288,7 @@ def assert_written_out(arguments, destinations=None, rewind=None):
 
 @pytest.mark.parametrize("decay", ["head", "channel"])
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (16, 64), (96, 80)])
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (16, 64), (96, 80), (96, 192)])
 @pytest.mark.gpu_smoke
 def test_writing_out(key_dim, value_dim, state_dtype, decay, device):
     sizes = {"key_dim": key_dim, "value_dim": value_dim, "state_dtype": state_dtype}
@@ -281,11 +298,10 @@ def test_writing_out(key_dim, value_dim, state_dtype, decay, device):
 
 
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("key_dim", [144, 256])
-def test_writing_out_keys_of_two_blocks(key_dim, state_dtype, device):
-    arguments, spare = draw_write_out(
-        device, key_dim=key_dim, value_dim=48, state_dtype=state_dtype
-    )
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(144, 48), (256, 48), (256, 256)])
+def test_writing_out_keys_of_two_blocks(key_dim, value_dim, state_dtype, device):
+    sizes = {"key_dim": key_dim, "value_dim": value_dim, "state_dtype": state_dtype}
+    arguments, spare = draw_write_out(device, key_heads=1, **sizes)
     assert_written_out(arguments, spare)
     assert_written_out(arguments)
 
@@ -313,7 +329,7 @@ BAD_WRITE_OUTS = {
     "states must be of one dtype": lambda a: {"states": [a["states"][0], a["states"][1].half()]},
     "states must have shape": lambda a: {"states": [a["states"][0], a["states"][1][1:]]},
     "states must be contiguous": lambda a: {"states": [pool.mT for pool in a["states"]]},
-    "up to 128 and 256, got 8 and 128": lambda a: {"states": [x[:, :, :8] for x in a["states"]]},
+    "up to 256 and 256, got 8 and 128": lambda a: {"states": [x[:, :, :8] for x in a["states"]]},
     "log.updates must have shape": lambda a: {"states": [x[:, :2] for x in a["states"]]},
     "slots must have shape": lambda a: {"slots": a["slots"][:1]},
     "destinations must be int32": lambda a: {"destinations": a["destinations"].long()},

@@ -30,7 +30,7 @@ each_family = pytest.mark.parametrize("layer", [LAYERS["gdn"], LAYERS["kda"]], i
 
 
 @pytest.mark.parametrize("width", [2, 3, 4])
-@pytest.mark.parametrize("sizes", [(16, 32), (96, 192), (128, 128)])
+@pytest.mark.parametrize("sizes", [(16, 32), (96, 192), (128, 128), (256, 16)])
 def test_in_fp32_it_is_as_exact_as_a_step(sizes, width, device):
     fields = {"key_dim": sizes[0], "value_dim": sizes[1], "conv_width": width, "conv_bias": True}
     case = DeltaCase((70, 1, 0, 2, 17), key_heads=1, dtype=torch.float32, slot_columns=2, **fields)

@@ -63,6 +63,7 @@ def test_extreme_gates_a_large_eps_and_any_weights(weight_dtype, prefill):
     "fields",
     [
         {"key_dim": 96, "value_dim": 192},
+        {"key_dim": 16, "value_dim": 256},
         {"value_dim": 16, "fp8": True},
         {"dtype": torch.float16},
         {"dtype": torch.float32},

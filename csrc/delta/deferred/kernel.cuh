@@ -10,12 +10,12 @@
 namespace ebbtide::delta {
 
 template <typename Cta>
-__global__ void __launch_bounds__(log::kThreads, 2)
+__global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
     deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log, const DeferredPlan plan) {
   constexpr DeferredShape kShape = Cta::kShape;
   constexpr bool kPerChannel = Cta::kGateChannels > 1;
   p.gates.per_channel = kPerChannel;
-  if constexpr (kShape.specialised) specialise(p, conv, norm);
+  if constexpr (kShape.specialised) specialise(p, conv, norm, kShape.sizes);
   auto& shared = dynamic_shared<typename Cta::Shared>();
   const bool clustered = arch_for(kCompiledCompute).max_cluster > 1 && plan.cluster > 1;
   if (clustered) {
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     const bool first_round = cta.first_member == begin_member;
     cta.stage(first_round ? cta.own_keys() : 0);
     typename Cta::Tile tile = cta.tile_of(0);
-    if (!kShape.buffered() && cta.has_tile()) tile.fetch();
+    if (!Cta::kWide && !kShape.buffered() && cta.has_tile()) tile.fetch();
     __syncthreads();
 
     const bool writes_back = first_entry < logged;
@@ -69,7 +69,11 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     if (!kPerChannel && first_round) cta.multiply_logged_keys();
 #pragma unroll 1
     for (unsigned item = warp; item < cta.items(); item += Cta::kWarps) cta.compute_key_dots(item);
-    cta.run_heads(tile, writes_back);
+    if constexpr (Cta::kWide) {
+      cta.run_wide_head(writes_back);
+    } else {
+      cta.run_heads(tile, writes_back);
+    }
     __syncthreads();
 
     cta.write_outputs();

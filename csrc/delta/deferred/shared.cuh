@@ -1,7 +1,6 @@
 // What a CTA of the deferred step keeps in shared memory.
 #pragma once
 
-#include "delta/specialisation.h"
 #include "delta/tile.cuh"
 #include "state_log/entries.cuh"
 
@@ -10,7 +9,7 @@ namespace ebbtide::delta {
 // Stands in for a Tile as GateChannel's parameter, so that gates are staged in channel order.
 template <bool PerChannel>
 struct PlainGates {
-  static constexpr int kGateChannels = PerChannel ? kMaxHeadDim : 1;
+  static constexpr int kGateChannels = PerChannel ? kBlockWidth : 1;
   using Gates = TokenGates<kGateChannels>;
   __device__ static int position_of(int channel) { return channel; }
 };
@@ -19,14 +18,22 @@ struct PlainGates {
 template <typename State, bool PerChannel, DeferredShape Shape>
 struct DeferredShared {
   static constexpr int kItems = Shape.tokens * Shape.heads;
+  static constexpr int kKeyDim = Shape.sizes.key_dim, kValueDim = Shape.sizes.value_dim;
+  static constexpr int kColumnBlocks = Shape.sizes.column_blocks();
+  // The general kernel for wide heads has no room for the out gates, nor for more than one block of
+  // the logged updates. It loads those when it needs them.
+  static constexpr bool kStagesAll = kColumnBlocks == 1 || Shape.buffered();
+  static constexpr int kUpdateBlocks = kStagesAll ? Shape.heads * kColumnBlocks : 1;
+  static constexpr int kOutGates = kItems * kColumnBlocks;
+
   struct alignas(16) Vectors {
-    float q[kMaxHeadDim + 16], k[kMaxHeadDim + 16];
+    float q[kKeyDim + 16], k[kKeyDim + 16];
   };
   struct alignas(16) Factors {
     float q_scale, k_scale, beta;
     float decay;  // the decay since the step began; 1 where it differs by channel
   };
-  using Columns = float[kMaxHeadDim + 8];
+  using Columns = float[kValueDim + 8];
 
   Vectors vectors[Shape.tokens];
   union {
@@ -41,12 +48,12 @@ struct DeferredShared {
   float2 key_dots[kItems][Shape.tokens + 1];
   alignas(16) Columns values[kItems];  // v, which solve() replaces with o
   alignas(16) Columns updates[kItems];
-  float4 out_gate[kItems][kWarpSize];
-  log::StagedVectors logged_keys, logged_updates[Shape.heads];
+  std::conditional_t<kStagesAll, float4[kOutGates][kWarpSize], char> out_gate;
+  log::StagedVectors logged_keys[Shape.sizes.key_blocks()], logged_updates[kUpdateBlocks];
   log::Weights<PerChannel> weights[Shape.heads];
   ptx::ClusterMbarrier keys_barrier;
-  std::conditional_t<Shape.buffered(), log::TileBuffer<State, kSpecialisedHeadDim>, char>
-      tiles[log::kWarps];
+  std::conditional_t<Shape.buffered(), log::TileBuffer<State, kKeyDim>, char>
+      tiles[kValueDim / log::kTileColumns];
 };
 
 }  // namespace ebbtide::delta

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& norm,
                             const Device& device, cudaStream_t stream) {
-  static_assert(kMaxHeadDim <= kRowChannels && kOlmoValueDim <= 2 * kRowChannels);
+  static_assert(kMaxHeadDim <= 2 * kRowChannels);
   const int64_t ctas =
       count_token_tiles<kTileTokens>(p.routing) * ceil_div(p.key_heads * p.group, kWarps);
   if (ctas > INT_MAX) return cudaErrorInvalidConfiguration;

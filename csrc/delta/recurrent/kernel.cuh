@@ -15,10 +15,13 @@ namespace ebbtide::delta {
 
 template <typename Tile>
 struct RecurrentShared {
-  typename Tile::Keys keys[kStagedTokens];
-  typename Tile::Gates gates[kStagedTokens];
-  float v[kStagedTokens][kMaxHeadDim];
-  char* destination[kStagedTokens];  // where the state after each token goes, or null
+  // Long keys get shorter chunks, which keeps this within the limit on static shared memory.
+  static constexpr int kTokens = kStagedTokens / ceil_div(Tile::kKeyDim, kBlockWidth);
+
+  typename Tile::Keys keys[kTokens];
+  typename Tile::Gates gates[kTokens];
+  float v[kTokens][kBlockWidth];
+  char* destination[kTokens];  // where the state after each token goes, or null
 };
 
 // The sequence's row of the scratch, or -1 if it has none.
@@ -108,8 +111,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
                                                        : p.q.dtype;
   const bool stores_head_terms = terms_row >= 0 && first_column == 0;
 
-  for (int begin = 0; begin < sequence.length; begin += kStagedTokens) {
-    const int count = min(kStagedTokens, sequence.length - begin);
+  for (int begin = 0; begin < sequence.length; begin += shared.kTokens) {
+    const int count = min(shared.kTokens, sequence.length - begin);
     const int first_token = sequence.first_token + begin;
 
     // Stage the chunk. The first warps take q, k and v, the last ones the gates, and the middle one

@@ -14,32 +14,50 @@
 
 namespace ebbtide::delta {
 
-template <typename Tile>
+template <typename Tile, HeadSizes Sizes>
 struct StepShared {
   typename Tile::Keys keys[kStagedTokens];
   typename Tile::Gates gates[kStagedItems];
-  alignas(16) float values[kStagedItems][kMaxHeadDim];  // v, which the recurrence replaces with o
-  float4 out_gate[kStagedItems][kWarpSize];             // norm weight times the activated z
+  // v, which the recurrence replaces with o.
+  alignas(16) float values[kStagedItems][Sizes.value_dim];
+  // The norm's weight times the activated z, for each block of each item.
+  float4 out_gate[kStagedItems * Sizes.column_blocks()][kWarpSize];
   char* destination[kStagedTokens];  // slot for the state after each token, or null
   ptx::ClusterMbarrier keys_barrier;
   ptx::ClusterMbarrier out_barrier;
 };
 
-template <typename Tile, bool Specialised>
+// `Sizes` are the largest that the kernel takes. The general kernel for wide heads pads shorter
+// keys with zeros, and the others have a tile of the keys' own size.
+template <typename StateTile, bool Specialised, HeadSizes Sizes>
 struct StepCta {
-  static constexpr int kKeyDim = Tile::kKeyDim;
+  using Tile = StateTile;
+  using Shared = StepShared<Tile, Sizes>;
+  static constexpr bool kSpecialised = Specialised;
+  static constexpr int kKeyDim = Tile::kKeyDim, kValueDim = Sizes.value_dim;
+  static constexpr int kKeyBlocks = Sizes.key_blocks(), kColumnBlocks = Sizes.column_blocks();
+  static constexpr bool kWide = Sizes.wide();
+  static constexpr bool kPadded = kWide && !Specialised;
   static constexpr int kThreads = kMaxWarps * kWarpSize;
-  // Channels that a thread convolves in a pass. Wide tiles are used with small clusters, where each
-  // CTA has more channels.
+  // Channels that a thread convolves in a pass. Tiles of many columns are used with small clusters,
+  // where each CTA has more channels.
   static constexpr int kConvChannels = Tile::kColumns <= 4                     ? 1
                                        : Specialised && Tile::kStateBytes == 2 ? 3
                                                                                : 2;
+  static constexpr int kCtasPerSm =
+      !kWide && Tile::kColumns <= 4 && Tile::kGateChannels == 1 ? 3 : 2;
+
+  static_assert(kKeyDim <= Sizes.key_dim, "a warp's sends must cover half of q | k");
+  static_assert(kValueDim / 2 <= kBlockWidth, "a warp must send its part of a head at once");
+  static_assert(Tile::kAdjacentChannels >= 4,
+                "a send moves four channels that are staged together");
+  static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
   const Params& p;
   const Conv& conv;
   const Norm& norm;
   const StepPlan& plan;
-  StepShared<Tile>& shared;
+  Shared& shared;
   const Sequence sequence;
   const int warp;
   const int part;  // which of the CTAs that split a head
@@ -51,27 +69,36 @@ struct StepCta {
   __device__ static int rank() { return blockIdx.x; }
   __device__ static int key_head() { return blockIdx.y; }
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ static int key_dim(const Params& p) { return kPadded ? p.key_dim : kKeyDim; }
   __device__ int first_column() const { return part * plan.columns; }
   __device__ int items() const { return members * sequence.length; }
   __device__ int first_key() const { return rank() * plan.key_share; }
-  __device__ int own_keys() const { return max(0, min(plan.key_share, 2 * kKeyDim - first_key())); }
+  __device__ int own_keys() const {
+    return max(0, min(plan.key_share, 2 * key_dim(p) - first_key()));
+  }
 
-  // A column's `index` runs through all of the round's heads. plan.columns is a power of two.
+  // Divides in float, which is exact for such small numbers and takes far fewer instructions than
+  // an integer division.
+  __device__ static int quotient(int dividend, int divisor) {
+    return __float2int_rz(__fdividef(dividend + 0.5f, divisor));
+  }
+
+  // A column's `index` runs through all of the round's heads. For narrow heads, plan.columns is a
+  // power of two.
   __device__ int round_columns() const { return members * plan.columns; }
-  __device__ int head_of(int index) const { return index >> (31 - __clz(plan.columns)); }
+  __device__ int head_of(int index) const {
+    return kWide ? quotient(index, plan.columns) : index >> (31 - __clz(plan.columns));
+  }
   __device__ int column_of(int index) const {
-    return first_column() + (index & (plan.columns - 1));
+    return first_column() +
+           (kWide ? index - head_of(index) * plan.columns : index & (plan.columns - 1));
   }
   __device__ int64_t offset_in_slot(int index) const {
     const uint32_t head = key_head() * p.group + first_member + head_of(index);
-    return head * p.state.stride[1] + column_of(index) * Tile::kColumnBytes;
+    return head * p.state.stride[1] + column_of(index) * (key_dim(p) * Tile::kStateBytes);
   }
 
-  // Divides in float, which is exact for so few items and takes far fewer instructions than an
-  // integer division.
-  __device__ int head_of_item(int item) const {
-    return __float2int_rz(__fdividef(item + 0.5f, sequence.length));
-  }
+  __device__ int head_of_item(int item) const { return quotient(item, sequence.length); }
 
   // An item's token and member.
   __device__ int2 locate(int item) const {
@@ -81,18 +108,19 @@ struct StepCta {
 
   __device__ void fetch(Tile& tile, int index) const {
     if (index < round_columns()) {
-      tile.fetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
+      tile.fetch(p.state.at(sequence.start_slot) + offset_in_slot(index), key_dim(p));
     }
   }
 
   __device__ void prefetch(int index) const {
     if (index < round_columns()) {
-      Tile::prefetch(p.state.at(sequence.start_slot) + offset_in_slot(index));
+      Tile::prefetch(p.state.at(sequence.start_slot) + offset_in_slot(index), key_dim(p));
     }
   }
 
   // Where a channel of q | k is staged.
-  __device__ static int key_position(unsigned key) {
+  __device__ static int key_position(const Params& p, unsigned key) {
+    if (kPadded && key >= key_dim(p)) key += kKeyDim - key_dim(p);
     return key / kKeyDim * kKeyDim + Tile::position_of(key % kKeyDim);
   }
 
@@ -100,17 +128,18 @@ struct StepCta {
   __device__ void fetch_conv(ConvChannel& channel, int index, int keys) const {
     const int column = index - keys;
     channel.fetch(conv_step(p), conv, sequence,
-                  index < keys ? key_input(p, kKeyDim, sequence, key_head(), first_key() + index)
-                               : value_input(p, kKeyDim, sequence, key_head(),
-                                             first_member + head_of(column), column_of(column)));
+                  index < keys
+                      ? key_input<kWide>(p, key_dim(p), sequence, key_head(), first_key() + index)
+                      : value_input(p, key_dim(p), sequence, key_head(),
+                                    first_member + head_of(column), column_of(column)));
   }
 
   __device__ void run_conv(ConvChannel& channel, int index, int keys) const {
     const int column = index - keys;
     float* staged = index < keys
-                        ? &shared.keys[0].qk[key_position(first_key() + index)]
+                        ? &shared.keys[0].qk[key_position(p, first_key() + index)]
                         : &shared.values[head_of(column) * sequence.length][column_of(column)];
-    const int stride = index < keys ? sizeof(typename Tile::Keys) / sizeof(float) : kMaxHeadDim;
+    const int stride = index < keys ? sizeof(typename Tile::Keys) / sizeof(float) : kValueDim;
     channel.run(conv_step(p), conv, sequence.length, staged, stride);
   }
 
@@ -122,7 +151,9 @@ struct StepCta {
   // stall the conv until the state had arrived.
   __device__ void stage(int keys) const {
     const int conv_count = keys + round_columns(), gate_count = items() * Tile::kGateChannels;
-    const int out_gate_count = part == 0 ? items() : 0, column = lane() * 4;
+    const int out_gate_count = part == 0 ? items() * kColumnBlocks : 0;
+    // All of a warp's out gates are in the same block of their items.
+    const int column = warp % kColumnBlocks * kBlockWidth + lane() * 4;
     const int from_last = kThreads - 1 - threadIdx.x;
 #pragma unroll 1
     for (int pass = 0;; ++pass) {
@@ -130,9 +161,9 @@ struct StepCta {
       const unsigned gate_index = pass * kThreads + from_last;
       const int gate_item = gate_index / Tile::kGateChannels;
       const int gate_channel = gate_index % Tile::kGateChannels;
-      const int out_item = pass * kMaxWarps + (2 * kMaxWarps - 2 - warp) % kMaxWarps;
+      const int out_block = pass * kMaxWarps + (2 * kMaxWarps - 2 - warp) % kMaxWarps;
       const bool has_gate = gate_index < gate_count;
-      const bool has_out_gate = out_item < out_gate_count && column < p.value_dim;
+      const bool has_out_gate = out_block < out_gate_count && column < p.value_dim;
 
       ConvChannel channels[kConvChannels];
       GateChannel<Tile> gate;
@@ -143,10 +174,12 @@ struct StepCta {
       }
       if (has_gate) {
         const auto [token, member] = locate(gate_item);
-        gate.fetch(p, token, key_head(), member, gate_channel);
+        // The padding's zeros need a finite decay, so it gets the last channel's.
+        gate.fetch(p, token, key_head(), member,
+                   kPadded ? min(gate_channel, key_dim(p) - 1) : gate_channel);
       }
       if (has_out_gate) {
-        const auto [token, member] = locate(out_item);
+        const auto [token, member] = locate(out_block / kColumnBlocks);
         out_gate.fetch(p, norm, norm.z.at(token, key_head(), member, column), column);
       }
       if (pass == 0) prefetch(warp * Tile::kColumns);
@@ -156,7 +189,7 @@ struct StepCta {
         if (index < conv_count) run_conv(channels[i], index, keys);
       }
       if (has_gate) gate.stage(shared.gates[gate_item], p.gates, gate_channel);
-      if (has_out_gate) shared.out_gate[out_item][lane()] = out_gate.value(p, norm);
+      if (has_out_gate) shared.out_gate[out_block][lane()] = out_gate.value(p, norm);
 
       const int done = (pass + 1) * kThreads;
       if (done * kConvChannels >= conv_count && done >= gate_count &&
@@ -174,18 +207,33 @@ struct StepCta {
   __device__ void exchange_keys() const {
 #pragma unroll 1
     for (int peer = warp; peer < plan.cluster; peer += kMaxWarps) {
-      if (peer == rank() || lane() * 4 >= own_keys()) continue;
+#pragma unroll
+      for (int block = 0; block < kKeyBlocks; ++block) {
+        const int key = block * kBlockWidth + lane() * 4;
+        if (peer == rank() || key >= own_keys()) continue;
 #pragma unroll 1
-      for (int t = 0; t < sequence.length; ++t) {
-        shared.keys_barrier.send(&shared.keys[t].qk[key_position(first_key() + lane() * 4)], peer);
+        for (int t = 0; t < sequence.length; ++t) {
+          shared.keys_barrier.send(&shared.keys[t].qk[key_position(p, first_key() + key)], peer);
+        }
       }
     }
     shared.keys_barrier.wait();
   }
 
+  // One warp fills the padding of a token's q and k with zeros.
+  __device__ void pad_keys(int t) const {
+#pragma unroll 1
+    for (int channel = key_dim(p) + lane(); channel < kKeyDim; channel += kWarpSize) {
+      float* q = &shared.keys[t].qk[Tile::position_of(channel)];
+      q[0] = q[kKeyDim] = 0.f;
+    }
+    __syncwarp();
+  }
+
   __device__ void stage_key_norms() const {
 #pragma unroll 1
     for (int t = warp; t < sequence.length; t += kMaxWarps) {
+      if constexpr (kPadded) pad_keys(t);
       KeySums sums;
 #pragma unroll
       for (int i = 0; i < kKeyDim; i += kWarpSize) {
@@ -212,7 +260,7 @@ struct StepCta {
         const int item = first_item + t;
         const float output =
             tile.step(shared.keys[t], shared.gates[item], &shared.values[item][column]);
-        if (char* destination = shared.destination[t]) tile.store(destination + offset);
+        if (char* destination = shared.destination[t]) tile.store(destination + offset, key_dim(p));
         __syncwarp();  // every lane has read its v
         if (Tile::has_output()) shared.values[item][column + Tile::output_column()] = output;
       }
@@ -233,22 +281,27 @@ struct StepCta {
       const auto [token, member] = locate(item);
       char* out = p.out.at(token, key_head(), member, lane() * 4);
       if (split) shared.out_barrier.wait();
-      write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
+      if constexpr (kWide) {
+        write_normed(out, p, norm, shared.values[item],
+                     {shared.out_gate[2 * item][lane()], shared.out_gate[2 * item + 1][lane()]});
+      } else {
+        write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
+      }
     }
   }
 };
 
-template <typename Tile, bool Specialised>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize,
-                                  Tile::kColumns <= 4 && Tile::kGateChannels == 1 ? 3 : 2)
+template <typename Cta>
+__global__ void __launch_bounds__(Cta::kThreads, Cta::kCtasPerSm)
     step_kernel(Params p, Conv conv, Norm norm, const StepPlan plan) {
-  static_assert(Tile::kKeyDim <= 4 * kWarpSize, "a warp must cover half of q | k in one send");
-  static_assert(kMaxHeadDim <= 4 * kWarpSize, "a warp must cover a head's output");
-  static_assert(Tile::kAdjacentChannels >= 4,
-                "a send moves four channels that are staged together");
+  using Tile = typename Cta::Tile;
+  using Shared = typename Cta::Shared;
+  constexpr bool kSpecialised = Cta::kSpecialised;
   p.gates.per_channel = Tile::kGateChannels > 1;
-  if constexpr (Specialised) specialise(p, conv, norm);
-  __shared__ StepShared<Tile> shared;
+  if constexpr (kSpecialised) specialise(p, conv, norm, HeadSizes{Cta::kKeyDim, Cta::kValueDim});
+  // Wide heads may need more than the limit on static shared memory.
+  __shared__ std::conditional_t<Cta::kWide, char, Shared> fixed;
+  Shared& shared = Cta::kWide ? dynamic_shared<Shared>() : reinterpret_cast<Shared&>(fixed);
   constexpr bool kHasClusters = arch_for(kCompiledCompute).max_cluster > 1;
   const bool clustered = kHasClusters && plan.cluster > 1;
   const bool split = kHasClusters && plan.splits > 1;
@@ -267,7 +320,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
 
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (clustered) ptx::cluster_wait();
-  StepCta<Tile, Specialised> cta{p, conv, norm, plan, shared, sequence, warp, part};
+  Cta cta{p, conv, norm, plan, shared, sequence, warp, part};
 
   // The whole cluster takes these exits together.
   if (sequence.length == 0) return;
@@ -283,18 +336,18 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
   // A CTA waits for every byte that it is sent, so it never exits while a peer is writing to it.
   if (clustered && threadIdx.x == 0) {
     const int bytes_per_channel = sequence.length * sizeof(float);
-    shared.keys_barrier.expect_bytes((2 * Tile::kKeyDim - cta.own_keys()) * bytes_per_channel);
+    shared.keys_barrier.expect_bytes((2 * cta.key_dim(p) - cta.own_keys()) * bytes_per_channel);
     if (split && part == 0) {
       shared.out_barrier.expect_bytes((p.value_dim - plan.columns) * bytes_per_channel);
     }
   }
 
-  const int heads_per_round = Specialised ? plan.heads : cta.head_of_item(kStagedItems);
+  const int heads_per_round = kSpecialised ? plan.heads : cta.head_of_item(kStagedItems);
 #pragma unroll 1
   for (int member = begin_member;; member += heads_per_round) {
     const bool first_round = member == begin_member;
     cta.first_member = member;
-    cta.members = Specialised ? plan.heads : min(heads_per_round, end_member - member);
+    cta.members = kSpecialised ? plan.heads : min(heads_per_round, end_member - member);
 
     cta.stage(first_round ? cta.own_keys() : 0);
     Tile tile;
@@ -313,17 +366,19 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
     } else {
       cta.send_outputs();
     }
-    if (Specialised || member + cta.members == end_member) return;
+    if (kSpecialised || member + cta.members == end_member) return;
     __syncthreads();
   }
 }
 
-template <typename Tile, bool Specialised>
+template <typename Tile, bool Specialised, HeadSizes Sizes = HeadSizes{}>
 cudaError_t launch_step(const Params& p, const Conv& conv, const Norm& norm, const StepPlan& plan,
                         cudaStream_t stream) {
   const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
-  return launch(step_kernel<Tile, Specialised>, {grid, kMaxWarps * kWarpSize, plan.cluster}, stream,
-                p, conv, norm, plan);
+  const size_t dynamic_bytes = Sizes.wide() ? sizeof(StepShared<Tile, Sizes>) : 0;
+  return launch(step_kernel<StepCta<Tile, Specialised, Sizes>>,
+                {grid, kMaxWarps * kWarpSize, plan.cluster, dynamic_bytes}, stream, p, conv, norm,
+                plan);
 }
 
 }  // namespace ebbtide::delta

@@ -16,7 +16,7 @@ namespace ebbtide::mamba {
 template <typename State, DeferredShape Shape>
 struct DeferredShared {
   static constexpr int kKeyBlocks = ceil_div(Shape.dstate, log::kBlockChannels);
-  static constexpr int kRowBlocks = Shape.rows / log::kMaxValueDim;
+  static constexpr int kRowBlocks = Shape.rows / log::kBlockColumns;
   struct alignas(16) Token {
     float b[Shape.dstate], c[Shape.dstate], x[Shape.rows];
     // C's dot products with the logged keys, and then with the step's B.
@@ -113,7 +113,7 @@ struct DeferredCta {
     const int entry = log::StagedVectors::own_entry();
 #pragma unroll
     for (int i = 0; i < Shared::kRowBlocks; ++i) {
-      const int cta_row = i * log::kMaxValueDim + log::StagedVectors::own_index();
+      const int cta_row = i * log::kBlockColumns + log::StagedVectors::own_index();
       if (cta_row >= rows()) break;
       const auto [own, within] = position_of(cta_row);
       shared.logged_updates[i].copy_own(log_of(own).update(entry < logged ? entry : 0) + within,

@@ -32,6 +32,8 @@ _DECODE = DeltaCase(lengths=(1,), key_heads=16)
 _VERIFY = replace(_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
 _KDA_VERIFY = replace(_VERIFY, group=1, decay="bounded")
 _UNUSUAL = DeltaCase(lengths=(3, 5), group=3, key_dim=64, value_dim=32, dtype=torch.float16)
+_OLMO_VERIFY = replace(_VERIFY, key_heads=2, group=1, key_dim=96, value_dim=192)
+_LARGEST = replace(_UNUSUAL, key_heads=1, group=2, key_dim=256, value_dim=256)
 _MAMBA_DECODE = MambaCase(lengths=(1, 1, 1), group=12)
 _MAMBA_VERIFY = replace(_MAMBA_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
 _MAMBA_UNUSUAL = replace(_MAMBA_VERIFY, group=3, dim=64, dstate=256, state_dtype=torch.float16)
@@ -40,10 +42,14 @@ _STEPS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Ar
     "GDN verify": (fused_delta_step, _VERIFY.step),
     "GDN verify, FP8 out": (fused_delta_step, replace(_VERIFY, fp8=True).step),
     "KDA verify": (fused_delta_step, _KDA_VERIFY.step),
+    "OLMo verify": (fused_delta_step, _OLMO_VERIFY.step),
+    "step, heads of 256": (fused_delta_step, _LARGEST.step),
     "step, other shapes": (fused_delta_step, _UNUSUAL.step),
     "deferred decode": (deferred_delta_step, _DECODE.deferred),
     "deferred verify": (deferred_delta_step, _VERIFY.deferred),
     "KDA deferred verify": (deferred_delta_step, _KDA_VERIFY.deferred),
+    "OLMo deferred verify": (deferred_delta_step, _OLMO_VERIFY.deferred),
+    "deferred, heads of 256": (deferred_delta_step, _LARGEST.deferred),
     "deferred, other shapes": (deferred_delta_step, _UNUSUAL.deferred),
     "recurrence": (recurrent_delta_rule, DeltaCase(lengths=(40, 3)).recurrent),
     "recurrence, other shapes": (recurrent_delta_rule, _UNUSUAL.recurrent),
@@ -70,6 +76,7 @@ ATTENTION = {
 _FLUSHES: dict[str, Callable[[torch.device], Arguments]] = {
     "commit and flush": _VERIFY.deferred,
     "KDA commit and flush": _KDA_VERIFY.deferred,
+    "OLMo commit and flush": _OLMO_VERIFY.deferred,
     "Mamba-2 commit and flush": _MAMBA_VERIFY.deferred,
 }
 _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
