@@ -1,6 +1,8 @@
 """Whether an engine defers its state writes, and what the log may take from its cache."""
 
+import json
 import pkgutil
+import re
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -285,12 +287,31 @@ def test_a_models_own_runner_state_defers_and_keeps_its_methods(name):
     model.specialized_decode_config = model.specialized_decode = None
     worker.model_runner.model_state = state = kind(config, model, None, torch.device("cpu"))
     assert isinstance(deferral.entry_bytes_or_reason(worker), int)
-    if package != "qwen4_exp":
+    if package == "kimi_k3":
         model.specialized_decode = object()
-        assert "specialized decode reads live states" in deferral.entry_bytes_or_reason(worker)
+        assert "keeps its state in KimiK3ModelState" in deferral.entry_bytes_or_reason(worker)
 
     DeferringModelState.adopt(state, LogPlan(1, 1, 1))
     assert type(state).__mro__[1:4] == (DeferringModelState, kind, MambaHybridModelState)
+
+
+def test_glms_specialized_steps_are_in_the_table_until_its_policy_drops_them():
+    from vllm.models.glm5next.nvidia.model_state import Glm5NextModelState
+    from vllm.models.glm5next.nvidia.specialized_decode.policy import Policy
+
+    worker, model = make_worker(make_config(attention_backend="ebbtide")), torch.nn.Module()
+    model.specialized_decode_config, model.specialized_decode = None, SimpleNamespace(kda={0: 0})
+    config = worker.vllm_config
+    worker.model_runner.model_state = Glm5NextModelState(config, model, None, torch.device("cpu"))
+    reason = deferral.entry_bytes_or_reason(worker)
+    steps, log, _ = startup.finish(worker, reason)
+    assert steps.detail == "vLLM's specialized decode takes the steps of small batches"
+    assert log.fallback_reason == reason
+
+    remedy = json.loads(re.search("{.*}", reason)[0])
+    assert not Policy(remedy["policy"]).enabled("kda")
+    model.specialized_decode.kda = {}
+    assert isinstance(deferral.entry_bytes_or_reason(worker), int)
 
 
 def deferral_rows(config):

@@ -164,3 +164,19 @@ def test_ling_with_a_projection_for_beta_and_an_unbounded_gate(build, any_prefil
     model.forget_gate.safe_gate = False
     assert engine.layer.separate_b_proj
     assert_runs_right(engine, model, DECODE)
+
+
+def test_lings_layer_compiles_to_one_graph_that_vllm_can_split(build, calls, any_prefill):
+    from vllm.compilation.backends import split_graph
+
+    (engine, model), traced = build("ling"), []
+
+    def split(graph, inputs):
+        traced.append(split_graph(graph, ["vllm::bailing_v3_kda_attention"]))
+        return traced[-1][0]
+
+    layer = engine.layer
+    layer.forward = torch.compile(layer.forward, backend=split, fullgraph=True, dynamic=True)
+    assert_runs_right(engine, model, DECODE)
+    ((_, pieces),) = traced
+    assert [piece.is_splitting_graph for piece in pieces] == [False, True, False]

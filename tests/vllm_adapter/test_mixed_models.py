@@ -8,6 +8,7 @@ from test_bookkeeping import check_random_histories, cross_a_boundary_and_return
 from toy_core import BLOCK, LONGEST, Engine, small_config
 from toy_engine import DEVICE
 from toy_model import ToyModel
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_copy_spec
 from vllm.models.qwen4_exp.nvidia.ple_layer import Qwen4ExpPLELayer
@@ -53,7 +54,9 @@ class PleConv(Qwen4ExpPLELayer):
 class WithPle(ToyModel):
     def make_layers(self):
         config, layer = self.config, self.family.make_layer(self.config, "layers.0.mixer")
-        config.cache_config.mamba_page_size_padded = layer.get_kv_cache_spec(config).page_size_bytes
+        with set_current_vllm_config(config):
+            page = layer.get_kv_cache_config(config).spec.page_size_bytes
+        config.cache_config.mamba_page_size_padded = page
         return [layer, PleConv(config, "layers.0.ple")]
 
     def exact_layer(self, layer, hidden):

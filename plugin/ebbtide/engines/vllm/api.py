@@ -27,6 +27,7 @@ _MAMBA = f"{_LAYERS}.mamba"
 _QWEN = f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
 _BAILING = "vllm.model_executor.models.bailing_moe_v3"
 _FLA_KDA = "vllm.third_party.flash_linear_attention.ops.kda"
+_GLM_DECODE = "vllm.models.glm5next.nvidia.specialized_decode.runtime.decode"
 _BACKENDS = "vllm.v1.attention.backends"
 _GPU = "vllm.v1.worker.gpu"
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
@@ -94,6 +95,8 @@ BEHAVIOURS = (
     f"{_BACKENDS}.fa_utils:get_flash_attn_version",
     # What models add beside our layers, and whether it reads their states or the drafts' blocks.
     "vllm.models.glm5next.nvidia.model_state:Glm5NextModelState",
+    f"{_GLM_DECODE}:SpecializedDecode",
+    f"{_GLM_DECODE}:LayerStages.attention",
     "vllm.models.kimi_k3.nvidia.model_state:KimiK3ModelState",
     "vllm.models.qwen4_exp.nvidia.model_state:Qwen4ExpModelState",
     f"{_BACKENDS}.short_conv_attn:PleShortConvAttentionBackend",
@@ -442,7 +445,12 @@ class Glm5NextModelState(MambaHybridModelState):
 
 @defined_in("vllm.models.glm5next.common.model")
 class Glm5NextForCausalLM:
-    specialized_decode: object
+    specialized_decode: SpecializedDecode | None
+
+
+@defined_in(_GLM_DECODE)
+class SpecializedDecode:
+    kda: dict[int, object]
 
 
 @defined_in("vllm.models.qwen4_exp.nvidia.model_state")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ebbtide.engines.common.rules import NO_KERNEL
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import ALL_STEPS, Part, deferral_part, log_table, recurrent_parts
-from ebbtide.engines.vllm import api, logger
+from ebbtide.engines.vllm import api, logger, runner_states
 from ebbtide.engines.vllm.attention import choice
 from ebbtide.engines.vllm.layers.families import fallback_reasons_of, family_of, recurrent_layers
 from ebbtide.engines.vllm.layers.served import ServedLayer
@@ -56,6 +56,9 @@ def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
         kind = DeferringModelState if samples else EarlyStageModelState
         kind.adopt(worker.model_runner.model_state, decision)
     tell_layers(worker.vllm_config, decision)
+    for layer in recurrent_layers(worker.vllm_config).values():
+        if isinstance(layer, ServedLayer):
+            layer.is_bypassed = runner_states.has_specialized_steps(worker.model_runner.model_state)
     table = parts(worker.vllm_config)
     log_table(logger, table, may_serve_nothing=isinstance(decision, LogPlan))
     return table
@@ -95,8 +98,13 @@ def _parts_of(layer: object, settings: Settings) -> list[Part]:
         has_nothing_to_defer = sharing.needs_one_block(layer)
         return [part] if has_nothing_to_defer else [part, deferral_part(undeferred_reason)]
     reasons = fallback_reasons_of(layer, settings)._replace(log=undeferred_reason)
-    steps = {ALL_STEPS: layer.step_detail() if isinstance(layer, ServedLayer) else ""}
-    return recurrent_parts("vLLM", family, reasons, steps, log_detail)
+    return recurrent_parts("vLLM", family, reasons, {ALL_STEPS: _step_detail(layer)}, log_detail)
+
+
+def _step_detail(layer: object) -> str:
+    if not isinstance(layer, ServedLayer):
+        return ""
+    return runner_states.SPECIALIZED_STEPS if layer.is_bypassed else layer.step_detail()
 
 
 def _log_detail(plan: LogPlan) -> str:

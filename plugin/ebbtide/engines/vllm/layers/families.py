@@ -47,7 +47,7 @@ def choose_layers(config: api.VllmConfig) -> None:
 
 
 def wrap_new_layer(
-    stock: Callable[..., object], kind: type, *args: object, **kwargs: object
+    stock: Callable[..., object], kind: type, /, *args: object, **kwargs: object
 ) -> object:
     """vLLM's registry of replacements takes classes, which would import every model up front."""
     name = kind.__name__

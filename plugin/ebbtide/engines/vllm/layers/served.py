@@ -45,6 +45,7 @@ class ServedLayer(ABC):
     heads: Heads  # the description's
     fallback_reasons: FallbackReasons
     changes_trace = False  # whether torch.compile sees other code than in vLLM's layer
+    is_bypassed = False  # whether the model runs some steps without calling the layer
     is_deferred = False
     has_one_slot = False  # whether the log has taken the place of the drafts' blocks
     log: LayerLog | None = None  # set where state writes are deferred

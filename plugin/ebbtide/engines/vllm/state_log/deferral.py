@@ -14,17 +14,13 @@ from dataclasses import dataclass, replace
 from ebbtide.engines.common import table
 from ebbtide.engines.common.metrics import LogSize
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.vllm import api, metrics, startup, versions
+from ebbtide.engines.vllm import api, metrics, runner_states, startup, versions
 from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.engines.vllm.state_log import connectors, sharing
 from ebbtide.engines.vllm.state_log.plan import Cache, LogPlan, plan_log
 
 # vLLM measures an extensible cache again after CUDA graph capture, which may cost it this much.
 GRAPH_BYTES, GRAPH_SHARE = 3 << 30, 0.25
-SPECIALIZED_DECODE = (
-    "specialized decode reads live states in small batches; "
-    '"decode_backend": "stock" in --additional-config turns it off'
-)
 
 
 @dataclass
@@ -175,7 +171,7 @@ def entry_bytes_or_reason(worker: api.Worker) -> int | str:
         or _layers_fallback_reason(config, settings)
         or _config_fallback_reason(config)
         or connectors.fallback_reason(config)
-        or _runner_fallback_reason(worker.model_runner.model_state)
+        or runner_states.undeferred_reason(worker.model_runner.model_state)
     )
     return reason or sharing.log_entry_bytes(config)
 
@@ -209,17 +205,3 @@ def _layers_fallback_reason(config: api.VllmConfig, settings: Settings) -> str |
         return sharing.unlogged_reason(next(iter(others.values())), settings)
     has_stages = config.parallel_config.pipeline_parallel_size > 1
     return None if has_stages else "the model has no recurrent layer"
-
-
-def _runner_fallback_reason(state: object) -> str | None:
-    """Only classes that we have read may defer. Testing names first spares others' imports."""
-    name = type(state).__name__
-    if (name == "KimiK3ModelState" and isinstance(state, api.KimiK3ModelState)) or (
-        name == "Glm5NextModelState" and isinstance(state, api.Glm5NextModelState)
-    ):
-        return SPECIALIZED_DECODE if state.language_model.specialized_decode else None
-    if type(state) is api.MambaHybridModelState or (
-        name == "Qwen4ExpModelState" and isinstance(state, api.Qwen4ExpModelState)
-    ):
-        return None
-    return f"the runner keeps its state in {name}"
