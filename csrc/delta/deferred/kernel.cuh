@@ -14,6 +14,9 @@ __global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
     deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log, const DeferredPlan plan) {
   constexpr DeferredShape kShape = Cta::kShape;
   constexpr bool kPerChannel = Cta::kGateChannels > 1;
+  // The host picks no buffered kernel for a target without bulk copies, so this saves compiling
+  // one.
+  if constexpr (kShape.buffered() && !arch_for(kCompiledCompute).bulk_copies) return;
   p.gates.per_channel = kPerChannel;
   if constexpr (kShape.specialised) specialise(p, conv, norm, kShape.sizes);
   auto& shared = dynamic_shared<typename Cta::Shared>();
