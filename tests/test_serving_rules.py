@@ -105,3 +105,15 @@ def test_decode_and_verify_can_have_rows_of_their_own():
         ("deferred state writes", "off", "a tree", ""),
         ("GDN prefill", "ebbtide", "", ""),
     ]
+
+
+@pytest.mark.parametrize(
+    ("layer", "checked"),
+    [(QWEN, False), (NEMOTRON, False), (QWEN._replace(heads=Heads(30, 30, 96, 192)), True)],
+)
+def test_on_hopper_only_wide_heads_wait_for_the_self_check(layer, checked, monkeypatch):
+    monkeypatch.setattr(self_check, "unsupported_device_reason", lambda device: None)
+    monkeypatch.setattr(self_check, "has_warpgroup_mma", lambda index: True)
+    monkeypatch.setattr(self_check, "failure", lambda *where: "the check failed")
+    given = Settings(), FallbackReasons(), torch.device("cuda", 0), logging.getLogger()
+    assert bool(rules.fallback_reasons(layer, *given).step) == checked

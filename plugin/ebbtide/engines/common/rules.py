@@ -21,6 +21,7 @@ from ebbtide.ops.delta import (
 from ebbtide.ops.library import has_warpgroup_mma
 
 CHUNKED_HEAD_SIZE = 128
+NARROW_HEADS = {16, 32, 64, 128}
 UPDATE_STATE_SIZES = range(8, 256 + 1, 8)  # those of `selective_state_update`
 NO_KERNEL = "ebbtide doesn't serve it"
 NEEDS_HOPPER = "needs a Hopper GPU, and a build for 9.0a"
@@ -51,7 +52,7 @@ def fallback_reasons(
         settings.fallback_reason(family.step_switch)
         or from_engine.step
         or _step_limit(layer)
-        or self_check.fallback_reason(device, family.kernels, logger)
+        or self_check.fallback_reason(device, family.kernels, logger, _run_on_hopper(layer))
     )
     if step:
         return all_with_engine(step)
@@ -96,6 +97,11 @@ def prefill_gpu_limit() -> str | None:
     if torch.cuda.is_available() and not has_warpgroup_mma(torch.cuda.current_device()):
         return NEEDS_HOPPER
     return None
+
+
+def _run_on_hopper(layer: RecurrentLayer) -> bool:
+    """The delta-rule kernels for wider heads have only been compiled."""
+    return layer.family == MAMBA or {layer.heads.key_dim, layer.heads.value_dim} <= NARROW_HEADS
 
 
 def _step_limit(layer: RecurrentLayer) -> str | None:
