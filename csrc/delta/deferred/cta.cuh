@@ -89,8 +89,7 @@ struct DeferredCta {
   }
 
   // Calls visit(tile, key block) for the warp's tiles in a block of columns. With one block of
-  // keys,
-  // its tile is `held` in registers. Two wouldn't fit there, so they are loaded for each use.
+  // keys, its tile is `held` in registers. Two wouldn't fit there, so each use loads them.
   template <typename Visit>
   __device__ void for_each_key_block(const Tile& held, int head, int block, Visit visit) const {
     if constexpr (kKeyBlocks == 1) {
