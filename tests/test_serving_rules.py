@@ -117,3 +117,16 @@ def test_on_hopper_only_wide_heads_wait_for_the_self_check(layer, checked, monke
     monkeypatch.setattr(self_check, "failure", lambda *where: "the check failed")
     given = Settings(), FallbackReasons(), torch.device("cuda", 0), logging.getLogger()
     assert bool(rules.fallback_reasons(layer, *given).step) == checked
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [(QWEN, None), (NEMOTRON, None), (QWEN._replace(heads=Heads(2, 4, 256, 128)), "it faulted")],
+)
+def test_a_fault_with_wide_heads_costs_no_other_layer(layer, reason, monkeypatch):
+    monkeypatch.setattr(self_check, "unsupported_device_reason", lambda device: None)
+    monkeypatch.setattr(self_check, "has_warpgroup_mma", lambda index: False)
+    faults = {"wide delta": "it faulted"}
+    monkeypatch.setattr(self_check, "failure", lambda device, kernels, _: faults.get(kernels))
+    given = Settings(), FallbackReasons(), torch.device("cuda", 0), logging.getLogger()
+    assert rules.fallback_reasons(layer, *given).step == reason

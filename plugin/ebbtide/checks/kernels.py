@@ -77,6 +77,7 @@ _FLUSHES: dict[str, Callable[[torch.device], Arguments]] = {
     "commit and flush": _VERIFY.deferred,
     "KDA commit and flush": _KDA_VERIFY.deferred,
     "OLMo commit and flush": _OLMO_VERIFY.deferred,
+    "commit and flush, heads of 256": replace(_LARGEST, slot_columns=5).deferred,
     "Mamba-2 commit and flush": _MAMBA_VERIFY.deferred,
 }
 _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
@@ -86,10 +87,13 @@ _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
 }
 _PORTABLE = (*_STEPS, *_FLUSHES, *_FOLDS)
 NAMES = (*_PORTABLE, *_PREFILLS, *ATTENTION)
-# The checks that an engine runs at start-up, before it serves on a GPU that isn't Hopper.
+_WIDE = [name for name in _PORTABLE if name.startswith("OLMo") or name.endswith("heads of 256")]
+_MAMBA = [name for name in _PORTABLE if name.startswith("Mamba-2")]
+# The checks that an engine runs at start-up. A failure costs only the layers of that family.
 FAMILIES = {
-    "delta": [name for name in _PORTABLE if not name.startswith("Mamba-2")],
-    "mamba": [name for name in _PORTABLE if name.startswith("Mamba-2")],
+    "delta": [name for name in _PORTABLE if name not in _WIDE + _MAMBA],
+    "wide delta": _WIDE,
+    "mamba": _MAMBA,
 }
 
 

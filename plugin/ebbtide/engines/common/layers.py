@@ -10,7 +10,7 @@ import torch
 
 from ebbtide.engines.common.projections import Heads
 
-Kernels = Literal["delta", "mamba"]
+Kernels = Literal["delta", "wide delta", "mamba"]
 
 
 class Family(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ebbtide.engines.common import self_check
-from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
+from ebbtide.engines.common.layers import MAMBA, Kernels, RecurrentLayer
 from ebbtide.engines.common.settings import Settings
 from ebbtide.ops import mamba
 from ebbtide.ops.delta import (
@@ -52,7 +52,7 @@ def fallback_reasons(
         settings.fallback_reason(family.step_switch)
         or from_engine.step
         or _step_limit(layer)
-        or self_check.fallback_reason(device, family.kernels, logger, _run_on_hopper(layer))
+        or self_check.fallback_reason(device, _step_kernels(layer), logger)
     )
     if step:
         return all_with_engine(step)
@@ -99,9 +99,9 @@ def prefill_gpu_limit() -> str | None:
     return None
 
 
-def _run_on_hopper(layer: RecurrentLayer) -> bool:
-    """The delta-rule kernels for wider heads have only been compiled."""
-    return layer.family == MAMBA or {layer.heads.key_dim, layer.heads.value_dim} <= NARROW_HEADS
+def _step_kernels(layer: RecurrentLayer) -> Kernels:
+    is_narrow = {layer.heads.key_dim, layer.heads.value_dim} <= NARROW_HEADS
+    return layer.family.kernels if layer.family == MAMBA or is_narrow else "wide delta"
 
 
 def _step_limit(layer: RecurrentLayer) -> str | None:

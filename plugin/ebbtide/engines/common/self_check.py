@@ -1,4 +1,4 @@
-"""Checks the kernels before they serve on a GPU that the build's code was only compiled for."""
+"""Checks the kernels before they serve on a GPU that they were only compiled for."""
 
 import logging
 import subprocess
@@ -14,14 +14,12 @@ MODULE = "ebbtide.checks.kernels"
 SECONDS = 600  # the driver may have to compile PTX first
 
 
-def fallback_reason(
-    device: torch.device, kernels: Kernels, logger: logging.Logger, run_on_hopper: bool = True
-) -> str | None:
+def fallback_reason(device: torch.device, kernels: Kernels, logger: logging.Logger) -> str | None:
     """Why these steps can't serve on `device`. Only code that has been run goes unchecked."""
     if (problem := unsupported_device_reason(device)) or device.type == "cpu":
         return problem
     index = torch.cuda.current_device() if device.index is None else device.index
-    has_run = run_on_hopper and has_warpgroup_mma(index)
+    has_run = kernels != "wide delta" and has_warpgroup_mma(index)
     return None if has_run else failure(f"cuda:{index}", kernels, logger)
 
 
