@@ -2,28 +2,19 @@
 
 import copy
 
-from torch import Tensor
-
 from ebbtide.engines.vllm.api import (
     AttentionBackend,
     GDNAttentionBackend,
+    GDNAttentionMetadata,
     KimiK3DeltaAttention,
     KimiK3KDAMetadata,
     VllmConfig,
-    eager_break_during_capture,
 )
-from ebbtide.engines.vllm.layers.delta import Projections
 from ebbtide.engines.vllm.layers.delta_batch import Prefills
-from ebbtide.engines.vllm.layers.kda import KdaLayer
+from ebbtide.engines.vllm.layers.kimi import KimiLayer
 
 
-class EbbtideKimiK3DeltaAttention(KdaLayer, KimiK3DeltaAttention):
-    def _conv_weight(self) -> Tensor:
-        return self.conv1d.weight
-
-    def _lower_bound(self) -> float | None:
-        return self.gate_lower_bound
-
+class EbbtideKimiK3DeltaAttention(KimiLayer, KimiK3DeltaAttention):
     def _step_fallback_reason(self, config: VllmConfig) -> str | None:
         if config.kernel_config.monokernel:
             return "specialized decode needs Kimi-K3's own metadata"
@@ -34,18 +25,7 @@ class EbbtideKimiK3DeltaAttention(KdaLayer, KimiK3DeltaAttention):
         takes_gdns = not (self.fallback_reasons.step or self.is_deferred)
         return GDNAttentionBackend if takes_gdns else super().get_attn_backend()
 
-    @eager_break_during_capture
-    def _forward(
-        self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
-    ) -> None:
-        if self.fallback_reasons.step:
-            super()._forward(mixed_qkv, g1, g2, beta, core_attn_out)
-        else:
-            self._serve((mixed_qkv, g1[0], beta[0], g2), core_attn_out[0])
-
-    def _stock_prefill(self, inputs: Projections, out: Tensor, rows: Prefills | None) -> None:
-        qkv, g, beta, z = inputs
-        if batch := rows and copy.copy(rows.with_conv_schedule):
-            batch.__class__ = KimiK3KDAMetadata  # whose defaults suit a batch of prompts alone
-        with self._with_metadata(batch):
-            super()._forward(qkv, g[None], z, beta[None], out[None])
+    def _stock_metadata(self, rows: Prefills) -> GDNAttentionMetadata:
+        batch = copy.copy(rows.with_conv_schedule)
+        batch.__class__ = KimiK3KDAMetadata  # whose defaults suit a batch of prompts alone
+        return batch
