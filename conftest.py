@@ -68,6 +68,16 @@ def device(request):
     return request.param
 
 
+class KeepsItsArguments:
+    """A kernel whose grid function writes to its arguments, as only the interpreter notices."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.kernel[lambda arguments: grid(dict(arguments))]
+
+
 @pytest.fixture(scope="session")
 def with_gpu_kernels():
     """Copies a module of vLLM's with its Triton kernels, in place of its C++ for the CPU."""
@@ -78,6 +88,8 @@ def with_gpu_kernels():
             patch.setattr(vllm_platform, "is_cpu", lambda: False)
             copy = importlib.util.module_from_spec(module.__spec__)
             module.__spec__.loader.exec_module(copy)
+        if hasattr(copy, "_causal_conv1d_fwd_kernel") and not torch.cuda.is_available():
+            copy._causal_conv1d_fwd_kernel = KeepsItsArguments(copy._causal_conv1d_fwd_kernel)
         return copy
 
     return load

@@ -14,16 +14,6 @@ RECURRENCES = (
 )
 
 
-class GridAhead:
-    """A Triton kernel whose grid is worked out before the launch, from the keywords alone."""
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        return lambda *values, **meta: self.kernel[grid(dict(meta))](*values, **meta)
-
-
 @pytest.fixture
 def two_layers(monkeypatch):
     """Tiny shapes would otherwise get many layers, to outgrow a GPU's L2 cache."""
@@ -52,9 +42,6 @@ def interpreted_vllm(with_gpu_kernels, monkeypatch):
     ]:
         module = import_module(f"{OPS}.{name}")
         monkeypatch.setattr(module, function, getattr(with_gpu_kernels(module), function))
-    # This kernel's grid function replaces pointers, after the interpreter has converted them.
-    names = import_module(f"{OPS}.causal_conv1d").causal_conv1d_fn.__globals__
-    names["_causal_conv1d_fwd_kernel"] = GridAhead(names["_causal_conv1d_fwd_kernel"])
     # The interpreter patches Triton's functions by name, and misses vLLM's alias of this one.
     tl = import_module("triton.language")
     for package in RECURRENCES:

@@ -1,5 +1,6 @@
 import functools
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,25 +94,12 @@ def toy_cache(single_rank, any_prefill, monkeypatch):
     monkeypatch.setattr(log_plan, "DECODE_SHARE", 0.5)
 
 
-class KeepsItsArguments:
-    """A kernel whose grid function writes to its arguments, as only the interpreter notices."""
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        return self.kernel[lambda arguments: grid(dict(arguments))]
-
-
 @pytest.fixture(scope="session")
 def triton_conv(with_gpu_kernels):
     """vLLM's conv of prompts, which runs in Triton's interpreter where there is no GPU."""
     from vllm.model_executor.layers.mamba.ops import causal_conv1d
 
-    conv = with_gpu_kernels(causal_conv1d)
-    if not torch.cuda.is_available():
-        conv._causal_conv1d_fwd_kernel = KeepsItsArguments(conv._causal_conv1d_fwd_kernel)
-    return conv.causal_conv1d_fn
+    return with_gpu_kernels(causal_conv1d).causal_conv1d_fn
 
 
 @pytest.fixture
@@ -137,6 +125,22 @@ def calls(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(gdn_layer, "fused_gdn_gated_rms_norm", norm_on_cpu)
     return tokens
+
+
+@pytest.fixture
+def graph_breaks(monkeypatch):
+    """Runs a batch as if a piecewise graph were being captured, and gives the calls left out."""
+    from vllm.compilation import breakable_cudagraph as graphs
+
+    def run(engine, *batch):
+        breaks = []
+        capture = SimpleNamespace(_capturing=True, add_eager=breaks.append)
+        monkeypatch.setattr(graphs.BreakableCUDAGraphCapture, "current", lambda: capture)
+        monkeypatch.setattr(graphs, "_weak_ref_capture_arg", lambda argument: argument)
+        engine.run(*batch)
+        return breaks
+
+    return run
 
 
 @pytest.fixture

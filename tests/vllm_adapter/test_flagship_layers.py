@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import toy_kda
 from delta_layer_cases import BATCHES, COUNTED_BATCHES, DTYPE, TOLERANCE
 from flagship_models import configure, in_transformers, load_first_layer
 from toy_engine import DECODE, ON_CPU, VERIFY, ToyEngine, forking
-from vllm.compilation import breakable_cudagraph as graphs
 
 import flagships
 from ebbtide.engines.common import self_check
@@ -54,10 +52,8 @@ def test_outputs_match_transformers(
 ):
     engine, model = build(name, drafts=drafts)
     assert isinstance(engine.layer, ServedLayer)
-    for rows, padding in batches:
-        engine.run(rows, padding)
+    assert_runs_right(engine, model, batches)
     assert calls == {"steps": steps, "prompts": prompts}
-    assert engine.worst_error(model) < TOLERANCE[DTYPE]
 
 
 def assert_runs_right(engine, model, batches, dtype=DTYPE):
@@ -128,14 +124,10 @@ def test_a_layer_that_we_decline_is_vllms(name, build, calls, stock_prefill, mon
 
 
 @each_kda_model
-def test_the_layer_breaks_a_piecewise_graph(name, build, calls, any_prefill, monkeypatch):
-    (engine, _), breaks = build(name), []
+def test_the_layer_breaks_a_piecewise_graph(name, build, calls, any_prefill, graph_breaks):
+    engine, _ = build(name)
     assert not engine.profile(5).any()
-    capture = SimpleNamespace(_capturing=True, add_eager=breaks.append)
-    monkeypatch.setattr(graphs.BreakableCUDAGraphCapture, "current", lambda: capture)
-    monkeypatch.setattr(graphs, "_weak_ref_capture_arg", lambda argument: argument)
-    engine.run(*DECODE[0])
-    assert len(breaks) == 1
+    assert len(graph_breaks(engine, *DECODE[0])) == 1
     assert not any(calls.values())
 
 

@@ -1,7 +1,5 @@
 """Our KDA layer against transformers' own, over every kind of batch that vLLM builds."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import toy_kda
@@ -10,7 +8,6 @@ from engine_configs import KDA_CONFIG, KIMI, make_config, make_gdn, ngram
 from toy_engine import DECODE, DEVICE, ON_CPU, VERIFY, ToyEngine, forking
 from transformers import KimiLinearConfig
 from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
-from vllm.compilation import breakable_cudagraph as graphs
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn as stock
 
 from ebbtide.engines.vllm.layers.kimi_linear import EbbtideKimiDeltaAttention
@@ -111,14 +108,10 @@ def test_a_profile_run_has_no_metadata(calls, any_prefill):
     assert not any(calls.values())
 
 
-def test_the_layer_breaks_a_piecewise_graph(calls, any_prefill, monkeypatch):
+def test_the_layer_breaks_a_piecewise_graph(calls, any_prefill, graph_breaks):
     """Otherwise the graph would replay the batch that it was captured with."""
-    engine, breaks = build()[0], []
-    capture = SimpleNamespace(_capturing=True, add_eager=breaks.append)
-    monkeypatch.setattr(graphs.BreakableCUDAGraphCapture, "current", lambda: capture)
-    monkeypatch.setattr(graphs, "_weak_ref_capture_arg", lambda argument: argument)
-    engine.run(*DECODE[0])
-    assert len(breaks) == 1
+    engine, _ = build()
+    assert len(graph_breaks(engine, *DECODE[0])) == 1
     assert not any(calls.values())
 
 
