@@ -21,7 +21,8 @@ enum class ConvResults { kBoth, kOutputs, kHistory };
 
 // One thread's conv of one channel. It overwrites the history, so any other thread that reads that
 // history must have finished before run().
-class ConvChannel {
+template <int MaxLength>
+class ConvChannelFor {
  public:
   // Starts the loads.
   __device__ void fetch(ConvStep step, const Conv& conv, const Sequence& sequence,
@@ -93,13 +94,14 @@ class ConvChannel {
         remember(window[kHistory]);
         if (--left == 0) return;
       }
+      if constexpr (kBatch == MaxLength) return;
       fetch_inputs(step, left);
     }
   }
 
  private:
   static constexpr int kHistory = kMaxConvWidth - 1;
-  static constexpr int kBatch = 4;  // inputs in flight
+  static constexpr int kBatch = MaxLength <= 8 ? MaxLength : 4;  // inputs in flight
 
   // The number of leading taps that a conv narrower than kMaxConvWidth lacks.
   __device__ static int unused_taps(const Conv& conv) { return kMaxConvWidth - conv.width; }
@@ -116,5 +118,7 @@ class ConvChannel {
   const char* x_;
   int64_t x_stride_;
 };
+
+using ConvChannel = ConvChannelFor<kMaxTokens>;
 
 }  // namespace ebbtide

@@ -171,6 +171,7 @@ constexpr StepPlan step_plan(const Problem& problem, TileShape tile, const Devic
 
 // Deferred step: one cluster serves one key head of one sequence, whole value heads to each CTA.
 constexpr int kShortStep = 4;  // tokens
+constexpr int kDeferredCtasPerSm = 2;
 
 // What one variant of the deferred kernel stages at once. The general one takes any arguments, and
 // works through its heads one round each.
@@ -180,8 +181,11 @@ struct DeferredShape {
   bool specialised;
   HeadSizes sizes = {};  // exact if specialised, and otherwise the largest that it takes
 
-  // Whether the state is bulk-copied to shared memory, where only a short step leaves room for it.
-  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }
+  // Whether the state is bulk-copied to shared memory, where a long step leaves no room for it.
+  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= 2 * kShortStep; }
+  // Whether the CTA has a second team of warps. With the state in a buffer, and no next head to
+  // fetch into it, a thread needs only half the registers.
+  EBBTIDE_HOST_DEVICE constexpr bool in_teams() const { return buffered() && heads == 1; }
 };
 
 struct DeferredPlan {

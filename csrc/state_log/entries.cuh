@@ -154,39 +154,51 @@ struct alignas(16) Weights<true> {
   float entries[kMaxEntries][kBlockChannels + 4];
   float checkpoint[kBlockChannels];
 
-  // One warp computes the weights, with a lane for every four channels.
+  // Every warp computes the weights of one fragment of channels. A quad takes two entries, and each
+  // of its lanes four channels.
   class WeightLoader {
    public:
     __device__ void fetch(const HeadLog& log, int count) {
-      count_ = count, key_dim_ = log.heads().key_dim, decays_ = log.channel_decays(0);
-      if (lane() < count) scale_ = __uint_as_float(ptx::load_u32(&log.scale(lane())));
-      for (int line = lane() * kLineValues; line < count * key_dim_;
-           line += kWarpSize * kLineValues) {
-        ptx::prefetch_l2(decays_ + line);
+#pragma unroll
+      for (int e = 0, entry = 2 * quad(); e < 2; ++e, ++entry) {
+        if (entry >= count || channel() >= log.heads().key_dim) break;
+        scales_[e] = __uint_as_float(ptx::load_u32(&log.scale(entry)));
+        ptx::load_words(decays_[e], log.channel_decays(entry) + channel());
       }
     }
 
     __device__ void stage(Weights& weights) const {
-      float4 later = {1.f, 1.f, 1.f, 1.f};
-#pragma unroll 8
-      for (int entry = kMaxEntries - 1; entry >= 0; --entry) {
-        const float scale = __shfl_sync(kAllLanes, scale_, entry);
-        reinterpret_cast<float4*>(weights.entries[entry])[lane()] =
-            times(later, {scale, scale, scale, scale});
-        if (entry < count_ && 4 * lane() < key_dim_) {
-          later = times(later, reinterpret_cast<const float4*>(decays_ + entry * key_dim_)[lane()]);
+      constexpr int kQuads = kWarpSize / 4;
+      float first[4], second[4], from_here[4];
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        const float second_decay = __uint_as_float(decays_[1][c]);
+        from_here[c] = __uint_as_float(decays_[0][c]) * second_decay;
+#pragma unroll
+        for (int quads = 1; quads < kQuads; quads *= 2) {
+          const float later = __shfl_down_sync(kAllLanes, from_here[c], 4 * quads);
+          if (quad() + quads < kQuads) from_here[c] *= later;
         }
+        const float next = __shfl_down_sync(kAllLanes, from_here[c], 4);
+        const float later = quad() + 1 < kQuads ? next : 1.f;
+        first[c] = scales_[0] * (second_decay * later), second[c] = scales_[1] * later;
       }
-      reinterpret_cast<float4*>(weights.checkpoint)[lane()] = later;
+      const auto store = [](float* row, const float (&four)[4]) {
+        reinterpret_cast<float4&>(row[channel()]) = {four[0], four[1], four[2], four[3]};
+      };
+      store(weights.entries[2 * quad()], first), store(weights.entries[2 * quad() + 1], second);
+      if (quad() == 0) store(weights.checkpoint, from_here);
     }
 
    private:
-    static constexpr int kLineValues = 32;
-    __device__ static int lane() { return threadIdx.x % kWarpSize; }
+    static constexpr uint32_t kOne = 0x3f800000;
+    static_assert(kWarps * kFragmentChannels == kBlockChannels && kMaxEntries == kWarpSize / 2);
+    __device__ static int channel() {
+      return threadIdx.x / kWarpSize * kFragmentChannels + 4 * quad_lane();
+    }
 
-    const float* decays_ = nullptr;
-    int count_ = 0, key_dim_ = 0;
-    float scale_ = 0.f;
+    uint32_t decays_[2][4] = {{kOne, kOne, kOne, kOne}, {kOne, kOne, kOne, kOne}};
+    float scales_[2] = {};
   };
 };
 

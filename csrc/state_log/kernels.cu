@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                                  channel);
         keys.copy(log.key(0), heads.key_dim, job.entries, channel);
         updates.copy(log.update(0), heads.value_dim, job.entries, column_block * kBlockColumns);
-        if (warp == 0) {
+        if (PerChannel || warp == 0) {
           typename Weights<PerChannel>::WeightLoader weight_loader;
           weight_loader.fetch(log, job.entries);
           weight_loader.stage(weights);

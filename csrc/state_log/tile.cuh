@@ -5,6 +5,7 @@
 
 #include "common/numeric.cuh"
 #include "common/rounding.cuh"
+#include "common/vec4.cuh"
 #include "state_log/log.h"
 
 namespace ebbtide::log {
@@ -89,6 +90,24 @@ struct alignas(128) TileBuffer {
 
   __device__ char* column(int c) {
     return halves[c / kHalfColumns] + c % kHalfColumns * kColumnBytes;
+  }
+
+  // These two read the buffer as a Tile's do its registers, for keys of one block.
+  template <typename Visit>
+  __device__ void for_each_fragment(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < KeyDim / kFragmentChannels; ++i) visit(i);
+  }
+
+  __device__ Fragment fragment(int i) const {
+    Fragment fragment;
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      const char* own = halves[quad() % 2] + (quad() / 2 * 2 + c) * kColumnBytes;
+      const auto* fours = reinterpret_cast<const Vec4<State>*>(own);
+      Vec4<State>(fours[i * kFragmentChannels / 4 + quad_lane()]).widen(fragment.values[c]);
+    }
+    return fragment;
   }
 };
 

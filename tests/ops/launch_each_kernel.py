@@ -77,6 +77,7 @@ for op, case in (
         log, [arguments["state"]], slots, slots + 10**6, (slots.new_tensor([0, 10**6]), slots)
     )
 deferred_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).deferred("cuda"))
+deferred_delta_step(**DeltaCase((8, 0, 5), slot_columns=8, decay="channel").deferred("cuda"))
 fused_delta_step(**DeltaCase(lengths=(16, 0, 9), slot_columns=16).step("cuda"))
 recurrent_delta_rule(**DeltaCase(lengths=(40, 0, 17), decay="channel").recurrent("cuda"))
 long_keys = DeltaCase(lengths=(16, 0, 9), slot_columns=16, key_dim=256, value_dim=192)

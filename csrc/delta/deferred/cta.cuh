@@ -1,15 +1,13 @@
-// The phases of a CTA of the deferred step.
+// The arithmetic of the deferred step. Every kernel uses it, so all give a sequence the same bits.
 //
 // Each warp multiplies its tile of the checkpoint by the tokens' k and q. What the log and the new
-// tokens add to that needs only the dot products of their keys. A decay for each channel doesn't
-// factor out of those, so KDA folds the log into the tile before it multiplies.
+// tokens add to that needs only the dot products of their keys. KDA's decays differ by channel,
+// so they go into the operands of those products, where GDN's multiply the results.
 //
 // A wide head has up to two blocks of columns and two of key channels. A warp takes a tile in each.
 #pragma once
 
-#include "delta/conv.cuh"
 #include "delta/deferred/shared.cuh"
-#include "delta/specialisation.h"
 #include "delta/staging.cuh"
 
 namespace ebbtide::delta {
@@ -18,17 +16,11 @@ template <typename State, bool PerChannel, DeferredShape Shape>
 struct DeferredCta {
   using Shared = DeferredShared<State, PerChannel, Shape>;
   using Tile = log::Tile<State>;
-  static constexpr DeferredShape kShape = Shape;
   static constexpr bool kWide = Shape.sizes.wide();
   static constexpr int kKeyBlocks = Shape.sizes.key_blocks(), kColumnBlocks = Shared::kColumnBlocks;
-  static constexpr int kHeadBytes = Shared::kKeyDim * Shared::kValueDim * sizeof(State);
   static constexpr int kThreads = log::kThreads, kWarps = log::kWarps, kHeads = Shape.heads;
   static constexpr int kGateChannels = PlainGates<PerChannel>::kGateChannels;
   static constexpr int kTokensAtOnce = 4;  // their k and q fill an MMA's eight columns
-  static constexpr int kConvChannels =
-      ceil_div(2 * Shared::kKeyDim + kHeads * Shared::kValueDim, kThreads);
-  // OLMo's heads are small in 16 bits, so it takes a third CTA to keep enough bytes in flight.
-  static constexpr int kCtasPerSm = kWide && Shape.buffered() && sizeof(State) == 2 ? 3 : 2;
 
   static_assert(kBlockWidth == log::kBlockChannels && kBlockWidth == log::kBlockColumns);
   static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
@@ -36,28 +28,23 @@ struct DeferredCta {
   static_assert(kHeads == 1 || (Shape.buffered() && !PerChannel && !kWide));
   static_assert(kKeyBlocks == 1 || (!Shape.buffered() && !PerChannel));
   static_assert(kColumnBlocks == (kWide ? 2 : 1));
-  static_assert(!kWide ||
-                kCtasPerSm * (sizeof(Shared) + kReservedSharedBytes) <= kHopperSmSharedBytes);
 
   const Params& p;
   const Conv& conv;
   const Norm& norm;
   const log::Log& log;
-  const DeferredPlan& plan;
   Shared& shared;
   const Sequence sequence;
-  const int row, logged;  // the sequence's log row, and its committed entries
-  const int warp;
+  const int row;     // of the log
+  int logged;        // the row's committed entries
+  const int warp;    // within its team
   int first_member;  // the round's first value head, within the key head's group
 
-  __device__ static int rank() { return blockIdx.x; }
   __device__ static int key_head() { return blockIdx.y; }
   __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
   __device__ unsigned items() const { return sequence.length * kHeads; }
   __device__ int token_of(unsigned item) const { return sequence.first_token + item / kHeads; }
   __device__ int member_of(unsigned item) const { return first_member + item % kHeads; }
-  __device__ int first_key() const { return rank() * plan.key_share; }
-  __device__ int own_keys() const { return min(plan.key_share, 2 * p.key_dim - first_key()); }
   __device__ int tile_index(int block) const { return block * kWarps + warp; }
   __device__ bool has_tile(int block = 0) const {
     return tile_index(block) * log::kTileColumns < p.value_dim;
@@ -76,7 +63,7 @@ struct DeferredCta {
 
   // A round has several heads or several blocks, never both.
   __device__ log::StagedVectors& logged_updates(int head, int block) const {
-    return shared.logged_updates[Shared::kStagesAll ? head + block : 0];
+    return shared.logged_updates[Shared::kStagesAllUpdates ? head + block : 0];
   }
 
   __device__ void copy_logged_updates(int head, int block) const {
@@ -89,9 +76,9 @@ struct DeferredCta {
   }
 
   // Calls visit(tile, key block) for the warp's tiles in a block of columns. With one block of
-  // keys, its tile is `held` in registers. Two wouldn't fit there, so each use loads them.
-  template <typename Visit>
-  __device__ void for_each_key_block(const Tile& held, int head, int block, Visit visit) const {
+  // keys, its tile is `held`, in registers or a buffer. Two wouldn't fit, so each use loads them.
+  template <typename Held, typename Visit>
+  __device__ void for_each_key_block(const Held& held, int head, int block, Visit visit) const {
     if constexpr (kKeyBlocks == 1) {
       visit(held, 0);
     } else {
@@ -123,122 +110,28 @@ struct DeferredCta {
     return sum;
   }
 
-  // Convolves `keys` channels of q | k and the heads' v, and stages the gates and the log. All
-  // loads are issued before one is used. The first head's state is requested after them, so that it
-  // doesn't delay them.
-  __device__ void stage(int keys) const {
-#pragma unroll
-    for (int i = 0; i < kKeyBlocks; ++i) {
-      shared.logged_keys[i].copy(log_of(0).key(0), p.key_dim, logged, i * kBlockWidth);
-    }
-#pragma unroll
-    for (int i = 0; i < Shared::kUpdateBlocks; ++i) {
-      copy_logged_updates(kWide ? 0 : i, kWide ? i : 0);
-    }
-
-    // To spread the loads, the conv takes threads from the first up and the gates from the last
-    // down. The log's weights take the warps below the last.
-    const unsigned weights_head = kWarps - 2 - warp;
-    typename log::Weights<PerChannel>::WeightLoader weight_loader;
-    if (weights_head < kHeads) weight_loader.fetch(log_of(weights_head), logged);
-
-    GateChannel<PlainGates<PerChannel>> gate;
-    unsigned gate_index = kThreads - 1 - threadIdx.x;
-    const auto fetch_gate = [&] {
-      const unsigned item = gate_index / kGateChannels, channel = gate_index % kGateChannels;
-      const bool has_gate = item < items() && channel < p.key_dim;
-      if (has_gate) gate.fetch(p, token_of(item), key_head(), member_of(item), channel);
-      return has_gate;
-    };
-    bool has_gate = fetch_gate();
-
-    OutGate out_gate;
-    unsigned out_block = warp;  // counts through all items' blocks
-    const auto fetch_out_gate = [&] {
-      const unsigned item = out_block / kColumnBlocks;
-      const unsigned first = out_block % kColumnBlocks * kBlockWidth;
-      const bool has_gate = item < items() && first + lane() * 4 < p.value_dim;
-      if (has_gate) {
-        const char* z = norm.z.at(token_of(item), key_head(), member_of(item), first + lane() * 4);
-        out_gate.fetch(p, norm, z, first + lane() * 4);
+  // One warp stages an item's operands, if they differ from its q and k. Returns the lane's q.
+  __device__ float4 stage_operands(unsigned item) const {
+    const int t = item / kHeads;
+    const float4 plain_q = four_of(shared.vectors[t].q, p.key_dim);
+    if constexpr (PerChannel) {
+      float4 q = plain_q, k = four_of(shared.vectors[t].k, p.key_dim);
+#pragma unroll 4
+      for (int s = t; s >= 0; --s) {
+        const float4 decay = four_of(shared.gates[s].decay, p.key_dim);
+        q = times(q, decay), k = times(k, decay);
       }
-      return has_gate;
-    };
-    bool has_out_gate = Shared::kStagesAll && fetch_out_gate();
-
-    ConvChannel channels[kConvChannels];
-    const int conv_count = keys + kHeads * p.value_dim;
-    const auto head_of = [&](unsigned column) { return kHeads > 1 ? column / p.value_dim : 0; };
-    const auto within = [&](unsigned column) {
-      return kWide ? column : column & (p.value_dim - 1);
-    };
-#pragma unroll
-    for (int i = 0, index = threadIdx.x; i < kConvChannels; ++i, index += kThreads) {
-      if (index >= conv_count) break;
-      const int member = first_member + head_of(index - keys);
-      const ConvInput input =
-          index < keys
-              ? key_input<kWide>(p, p.key_dim, sequence, key_head(), first_key() + index)
-              : value_input(p, p.key_dim, sequence, key_head(), member, within(index - keys));
-      channels[i].fetch(conv_step(p), conv, sequence, input);
-      channels[i].use_scratch(log.conv_scratch, row, input.channel);
+      reinterpret_cast<float4*>(shared.operand(t, true))[lane()] = q;
+      reinterpret_cast<float4*>(shared.operand(t, false))[lane()] = k;
     }
-    if constexpr (Shape.buffered()) {
-      tile_of(0).copy_to(shared.tiles[warp], 0);
-      if (kWide && has_tile(1)) tile_of(0, 1).copy_to(shared.tiles[tile_index(1)], 0);
-    } else if (has_tile()) {
-      tile_of(0).prefetch();
-    }
-
-#pragma unroll
-    for (int i = 0, index = threadIdx.x; i < kConvChannels; ++i, index += kThreads) {
-      if (index >= conv_count) break;
-      float* staged = index < keys ? key_at(0, first_key() + index)
-                                   : &shared.values[head_of(index - keys)][within(index - keys)];
-      const int bytes =
-          index < keys ? sizeof(shared.vectors[0]) : kHeads * sizeof(shared.values[0]);
-      channels[i].run(conv_step(p), conv, sequence.length, staged, bytes / sizeof(float));
-    }
-    if (weights_head < kHeads) weight_loader.stage(shared.weights[weights_head]);
-#pragma unroll 1
-    for (;; has_gate = fetch_gate()) {
-      if (has_gate) {
-        gate.stage(shared.gates[gate_index / kGateChannels], p.gates, gate_index % kGateChannels);
-      }
-      gate_index += kThreads;
-      if (!PerChannel || gate_index >= items() * kGateChannels) break;
-    }
-    if constexpr (Shared::kStagesAll) {
-#pragma unroll 1
-      for (; has_out_gate; has_out_gate = Shared::kOutGates > kWarps && fetch_out_gate()) {
-        shared.out_gate[out_block][lane()] = out_gate.value(p, norm);
-        out_block += kWarps;
-      }
-    }
-    ptx::wait_for_copies();
+    return plain_q;
   }
 
-  // Sends this CTA's channels of q | k to the cluster's other CTAs, and waits for theirs. Warp n
-  // sends to CTA n, four channels to a lane.
-  __device__ void exchange_keys() const {
-#pragma unroll
-    for (int block = 0; block < kKeyBlocks; ++block) {
-      const unsigned key = block * kBlockWidth + lane() * 4;
-      if (warp < plan.cluster && warp != rank() && key < own_keys()) {
-#pragma unroll 1
-        for (int t = 0; t < sequence.length; ++t) {
-          shared.keys_barrier.send(key_at(t, first_key() + key), warp);
-        }
-      }
-    }
-    shared.keys_barrier.wait();
-  }
-
-  // One warp takes the dot products of an item's k and q with the step's keys up to its own. It
-  // goes backwards through the tokens, applying each one's decay as it passes.
-  __device__ void compute_key_dots(unsigned item) const {
+  // The same warp takes the dot products of the item's k and q with the step's keys up to its own.
+  // It goes backwards through the tokens, applying each one's decay as it passes.
+  __device__ void compute_key_dots(unsigned item, float4 q) const {
     const int t = item / kHeads, head = item % kHeads;
-    float4 q = four_of(shared.vectors[t].q, p.key_dim), k = four_of(shared.vectors[t].k, p.key_dim);
+    float4 k = four_of(shared.vectors[t].k, p.key_dim);
     const float q_norm =
         warp_reduce_sum(with_second_block(p, dot(q, q), shared.vectors[t].q, shared.vectors[t].q));
     float k_norm, decay = 1.f;
@@ -267,23 +160,22 @@ struct DeferredCta {
         (&shared.key_dots[item][s].x)[lane() / 4 % 2] = sum;
       }
     }
-    if constexpr (PerChannel) {
-      reinterpret_cast<float4*>(shared.decayed[t].q)[lane()] = q;
-      reinterpret_cast<float4*>(shared.decayed[t].k)[lane()] = k;
-    }
     if (lane() == 0) {
       const float beta = shared.gates[item].beta;
       shared.factors[item] = {q_scale_of(p, q_norm), k_scale_of(p, k_norm), beta, decay};
     }
   }
 
+  // The lane's four channels in one fragment of a vector.
+  __device__ static float4 channels_of(const float* vector, int fragment) {
+    return reinterpret_cast<const float4*>(vector +
+                                           fragment * log::kFragmentChannels)[log::quad_lane()];
+  }
+
   // The lane's part of an MMA's B operand, for one fragment of channels. Each quad supplies the k
   // or q of one of the four tokens from `first` on.
   __device__ float4 vector_fragment(int first, int fragment) const {
-    const auto& vectors = (PerChannel ? shared.decayed : shared.vectors)[first + log::quad() / 2];
-    const float* vector = log::quad() % 2 ? vectors.q : vectors.k;
-    return reinterpret_cast<const float4*>(vector +
-                                           fragment * log::kFragmentChannels)[log::quad_lane()];
+    return channels_of(shared.operand(first + log::quad() / 2, log::quad() % 2), fragment);
   }
 
   template <typename Visit>
@@ -296,61 +188,87 @@ struct DeferredCta {
     }
   }
 
-  // Multiplies the logged keys by the step's k and q. Each warp takes one fragment of each block of
-  // channels.
-  __device__ void multiply_logged_keys() const {
-    if (warp * log::kFragmentChannels >= p.key_dim) return;
-    const log::Fragment keys = shared.logged_keys[0].key_fragment(warp);
-    for_each_four_tokens([&](int first) {
-      log::Products products;
-      products.add<true>(keys, vector_fragment(first, warp));
+  __device__ void store_logged(const log::Products& products, int part, int first) const {
 #pragma unroll
-      for (int i = 1, fragment = kWarps + warp; i < kKeyBlocks; ++i, fragment += kWarps) {
-        if (fragment * log::kFragmentChannels >= p.key_dim) break;
-        products.add<true>(shared.logged_keys[i].key_fragment(warp),
-                           vector_fragment(first, fragment));
-      }
-#pragma unroll
-      for (int is_q = 0; is_q < 2; ++is_q) {
-        float* row = shared.logged[warp][2 * (first + log::quad_lane()) + is_q];
-        reinterpret_cast<float2*>(row)[log::quad()] = {products[is_q], products[is_q + 2]};
-      }
-    });
+    for (int is_q = 0; is_q < 2; ++is_q) {
+      float* row = shared.logged[part][2 * (first + log::quad_lane()) + is_q];
+      reinterpret_cast<float2*>(row)[log::quad()] = {products[is_q], products[is_q + 2]};
+    }
   }
 
-  // Multiplies the state before the step by four tokens' k and q, giving the layout of Products.
-  // The round's first call holds the barrier that ends compute_key_dots() and
-  // multiply_logged_keys(), as late as it can.
-  __device__ float4 multiply(const Tile& tile, int head, int block, int first) const {
-    log::Products own;
+  // Multiplies the logged keys by the step's operands. For GDN, each warp takes one fragment of
+  // each block of channels. For KDA, it takes half of the channels for four tokens.
+  __device__ void multiply_logged_keys() const {
     if constexpr (PerChannel) {
-      if (head + block + first == 0) __syncthreads();
-      const auto fold = fold_for(head, block);
-      tile.for_each_fragment(
-          [&](int i) { own.add<false>(fold(tile.fragment(i), i), vector_fragment(first, i)); });
-      return {own[0], own[1], own[2], own[3]};
+      constexpr int kParts = Shared::kLoggedParts, kFragments = kWarps / kParts;
+      const int part = warp % kParts, first = warp / kParts * kTokensAtOnce;
+      if (first >= sequence.length) return;
+      log::Products products;
+#pragma unroll
+      for (int n = 0, i = part * kFragments; n < kFragments; ++n, ++i) {
+        if (p.key_dim < kBlockWidth && i * log::kFragmentChannels >= p.key_dim) break;
+        log::Fragment keys = shared.logged_keys[0].key_fragment(i);
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const float4 by = channels_of(shared.weights[0].entries[2 * log::quad() + e], i);
+          float (&key)[4] = keys.values[e];
+          key[0] *= by.x, key[1] *= by.y, key[2] *= by.z, key[3] *= by.w;
+        }
+        products.add<false>(keys, vector_fragment(first, i));
+      }
+      store_logged(products, part, first);
     } else {
-      for_each_key_block(tile, head, block, [&](const Tile& source, int key_block) {
-        source.for_each_fragment([&](int i) {
-          own.add<sizeof(State) == 2>(source.fragment(i),
-                                      vector_fragment(first, key_block * kWarps + i));
-        });
+      if (warp * log::kFragmentChannels >= p.key_dim) return;
+      const log::Fragment keys = shared.logged_keys[0].key_fragment(warp);
+      for_each_four_tokens([&](int first) {
+        log::Products products;
+        products.add<true>(keys, vector_fragment(first, warp));
+#pragma unroll
+        for (int i = 1, fragment = kWarps + warp; i < kKeyBlocks; ++i, fragment += kWarps) {
+          if (fragment * log::kFragmentChannels >= p.key_dim) break;
+          products.add<true>(shared.logged_keys[i].key_fragment(warp),
+                             vector_fragment(first, fragment));
+        }
+        store_logged(products, warp, first);
       });
-      if (head + block + first == 0) __syncthreads();
-      float4 sum = {};
-      tile.for_each_fragment([&](int i) {
-        const float* row = shared.logged[i][2 * first + log::quad()];
-        const float4 term = reinterpret_cast<const float4*>(row)[log::quad_lane()];
-        sum = i ? float4{sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w} : term;
-      });
-      const auto& weights = shared.weights[head];
-      log::Products entries;
-      entries.add<true>(
-          logged_updates(head, block).update_fragment(warp),
-          times(sum, reinterpret_cast<const float4*>(weights.entries)[log::quad_lane()]));
-      const auto total = [&](int i) { return fmaf(weights.checkpoint, own[i], entries[i]); };
-      return {total(0), total(1), total(2), total(3)};
     }
+  }
+
+  // Multiplies the checkpoint by the operands of four tokens.
+  template <typename Held>
+  __device__ log::Products multiply_checkpoint(const Held& tile, int head, int block,
+                                               int first) const {
+    log::Products products;
+    for_each_key_block(tile, head, block, [&](const auto& source, int key_block) {
+      source.for_each_fragment([&](int i) {
+        float4 x = vector_fragment(first, key_block * kWarps + i);
+        if constexpr (PerChannel) x = times(x, channels_of(shared.weights[head].checkpoint, i));
+        products.add<sizeof(State) == 2>(source.fragment(i), x);
+      });
+    });
+    return products;
+  }
+
+  // Adds the log's part to those products, which makes them the state's before the step. A barrier
+  // must come between multiply_logged_keys() and this.
+  __device__ float4 add_log(const log::Products& own, int head, int block, int first) const {
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < Shared::kLoggedParts; ++i) {
+      if (!PerChannel && i * log::kFragmentChannels >= p.key_dim) continue;
+      const float* row = shared.logged[i][2 * first + log::quad()];
+      const float4 term = reinterpret_cast<const float4*>(row)[log::quad_lane()];
+      sum = i ? float4{sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w} : term;
+    }
+    float checkpoint_weight = 1.f;
+    if constexpr (!PerChannel) {
+      checkpoint_weight = shared.weights[head].checkpoint;
+      sum = times(sum, channels_of(shared.weights[head].entries, 0));
+    }
+    log::Products entries;
+    entries.add<true>(logged_updates(head, block).update_fragment(warp), sum);
+    const auto total = [&](int i) { return fmaf(checkpoint_weight, own[i], entries[i]); };
+    return {total(0), total(1), total(2), total(3)};
   }
 
   // Computes the outputs and updates of four tokens by forward substitution. Each lane of a quad
@@ -392,89 +310,29 @@ struct DeferredCta {
     __syncwarp();
   }
 
-  __device__ void write_back(const Tile& tile, int head, int block) const {
-    for_each_key_block(tile, head, block, [&](const Tile& source, int key_block) {
-      const auto fold = fold_for(head, block, key_block);
-      const Tile target = tile_of(head, block, key_block);
-      source.for_each_fragment([&](int i) {
-        target.store(i, fold(source.fragment(i), i));
-        // This keeps ptxas from loading all fragments' keys at once, which would spill.
-        if constexpr (kWide) __syncwarp();
-      });
-    });
-  }
-
-  // Runs the round's narrow heads. A buffered kernel loads the next head's state while it computes
-  // one.
-  __device__ void run_heads(Tile& tile, bool writes_back) const {
-#pragma unroll 1
-    for (int head = 0; head < kHeads; ++head) {
-      if constexpr (Shape.buffered()) {
-        tile.take_from(shared.tiles[warp], head);
-        if (head + 1 < kHeads) tile_of(head + 1).copy_to(shared.tiles[warp], head + 1);
-      }
-      for_each_four_tokens(
-          [&](int first) { solve(multiply(tile, head, 0, first), head, 0, first); });
-      if (writes_back && has_tile()) write_back(tile, head, 0);
+  // Starts the loads of the lane's out gate in one block of an item's columns.
+  __device__ OutGate fetch_out_gate(unsigned item, int block) const {
+    OutGate gate;
+    if (const int column = block * kBlockWidth + lane() * 4; column < p.value_dim) {
+      gate.fetch(p, norm, norm.z.at(token_of(item), key_head(), member_of(item), column), column);
     }
+    return gate;
   }
 
-  // Runs the round's one wide head. A buffered kernel has requested all of its state already.
-  __device__ void run_wide_head(bool writes_back) const {
-#pragma unroll 1
-    for (int block = 0; block * kBlockWidth < p.value_dim; ++block) {
-      if (!Shared::kStagesAll && block > 0) {
-        __syncthreads();
-        copy_logged_updates(0, block);
-        ptx::wait_for_copies();
-        __syncthreads();
-      }
-      // Every warp runs the first block, which holds a barrier.
-      if (block > 0 && !has_tile(block)) break;
-      Tile tile = tile_of(0, block);
-      if constexpr (Shape.buffered()) {
-        tile.take_from(shared.tiles[tile_index(block)], 0);
-      } else if (kKeyBlocks == 1 && has_tile(block)) {
-        tile.fetch();
-      }
-      for_each_four_tokens(
-          [&](int first) { solve(multiply(tile, 0, block, first), 0, block, first); });
-      if (!writes_back || !has_tile(block)) continue;
-      // Reading the buffer again frees the tile's registers for the solve.
-      if constexpr (Shape.buffered()) tile.take_from(shared.tiles[tile_index(block)], 0);
-      write_back(tile, 0, block);
-    }
-  }
-
-  __device__ float4 out_gate_of(unsigned item, int block) const {
-    if constexpr (Shared::kStagesAll) {
-      return shared.out_gate[item * kColumnBlocks + block][lane()];
+  // One warp normalises and writes an item's output. gate(block) gives the lane's out gate.
+  template <typename Gate>
+  __device__ void write_output(unsigned item, Gate gate) const {
+    char* out = p.out.at(token_of(item), key_head(), member_of(item), lane() * 4);
+    if constexpr (kWide) {
+      write_normed(out, p, norm, shared.values[item], {gate(0), gate(1)});
     } else {
-      OutGate gate;
-      if (const int column = block * kBlockWidth + lane() * 4; column < p.value_dim) {
-        gate.fetch(p, norm, norm.z.at(token_of(item), key_head(), member_of(item), column), column);
-      }
-      return gate.value(p, norm);
-    }
-  }
-
-  // Normalises and writes the outputs. Each warp takes whole items.
-  __device__ void write_outputs() const {
-#pragma unroll 1
-    for (unsigned item = warp; item < items(); item += kWarps) {
-      char* out = p.out.at(token_of(item), key_head(), member_of(item), lane() * 4);
-      if constexpr (kWide) {
-        write_normed(out, p, norm, shared.values[item],
-                     {out_gate_of(item, 0), out_gate_of(item, 1)});
-      } else {
-        write_normed(out, p, norm, shared.values[item], shared.out_gate[item][lane()]);
-      }
+      write_normed(out, p, norm, shared.values[item], gate(0));
     }
   }
 
   // Appends the step's entries to the log. Each warp takes whole items, counting from the last
-  // warp. The group's last value head writes the keys that all share. That is safe because its CTA
-  // has received q | k from every peer, and a peer sends only after it has staged the old keys.
+  // warp. The group's last value head writes the keys that all share, so its CTA must know that
+  // its peers have staged the old ones.
   __device__ void append(int first_entry) const {
 #pragma unroll 1
     for (unsigned item = kWarps - 1 - warp; item < items(); item += kWarps) {

@@ -1,16 +1,24 @@
 // A layer's decode or verify step that reads the state once and appends to a log.
 //
-// Grid: (cluster, key heads, sequences). Each CTA takes whole value heads, and a cluster shares the
-// conv of q and k as in the fused step.
+// Grid: (cluster, key heads, sequences). Each CTA takes whole value heads. There is one kernel for
+// each kind of CTA, and a profile shows both under the same name.
 #pragma once
 
 #include "common/launch.cuh"
-#include "delta/deferred/cta.cuh"
+#include "delta/deferred/rounds.cuh"
+#include "delta/deferred/teams.cuh"
+#include "delta/specialisation.h"
 
 namespace ebbtide::delta {
 
+// Whether a sequence is padding or too long. A whole cluster gets the same answer.
+__device__ inline bool is_skipped(const Params& p, const Sequence& sequence, int row) {
+  return sequence.first_slot == kNoSlot || row == log::kNoRow ||
+         sequence.length > p.routing.max_length;
+}
+
 template <typename Cta>
-__global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
+__global__ void __launch_bounds__(log::kThreads, kDeferredCtasPerSm)
     deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log, const DeferredPlan plan) {
   constexpr DeferredShape kShape = Cta::kShape;
   constexpr bool kPerChannel = Cta::kGateChannels > 1;
@@ -39,10 +47,8 @@ __global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
   if (row != log::kNoRow) committed = log.rows.cursors[row].committed;
   if (clustered) ptx::cluster_wait();
 
-  // The whole cluster takes these exits together.
   if (sequence.length == 0) return;
-  if (sequence.first_slot == kNoSlot || row == log::kNoRow ||
-      sequence.length > p.routing.max_length) {
+  if (is_skipped(p, sequence, row)) {
 #pragma unroll 1
     for (int member = begin_member; member < end_member; ++member) {
       fill_skipped(p, sequence, Cta::key_head(), member, 0, p.value_dim);
@@ -54,7 +60,7 @@ __global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
   const int logged = log::length_within(committed.length, log);
   const int first_entry =
       log::writes_back(logged, committed.cut, sequence.length, log.capacity) ? 0 : logged;
-  Cta cta{p, conv, norm, log, plan, shared, sequence, row, logged, warp, begin_member};
+  Cta cta{{p, conv, norm, log, shared, sequence, row, logged, warp, begin_member}, plan};
   if (clustered && threadIdx.x == 0) {
     shared.keys_barrier.expect_bytes((2 * p.key_dim - cta.own_keys()) * sequence.length *
                                      sizeof(float));
@@ -71,7 +77,13 @@ __global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
     if (clustered && first_round) cta.exchange_keys();
     if (!kPerChannel && first_round) cta.multiply_logged_keys();
 #pragma unroll 1
-    for (unsigned item = warp; item < cta.items(); item += Cta::kWarps) cta.compute_key_dots(item);
+    for (unsigned item = warp; item < cta.items(); item += Cta::kWarps) {
+      cta.compute_key_dots(item, cta.stage_operands(item));
+    }
+    if constexpr (kPerChannel) {
+      __syncthreads();
+      cta.multiply_logged_keys();
+    }
     if constexpr (Cta::kWide) {
       cta.run_wide_head(writes_back);
     } else {
@@ -89,14 +101,42 @@ __global__ void __launch_bounds__(log::kThreads, Cta::kCtasPerSm)
   }
 }
 
+template <typename State, bool PerChannel, int Tokens, int KeyDim, int ValueDim>
+__global__ void __launch_bounds__(kTeams* log::kThreads, kDeferredCtasPerSm)
+    deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log) {
+  constexpr DeferredShape kShape{1, Tokens, true, {KeyDim, ValueDim}};
+  using Cta = CtaInTeams<State, PerChannel, kShape>;
+  if constexpr (!arch_for(kCompiledCompute).bulk_copies) return;
+  p.gates.per_channel = PerChannel;
+  specialise(p, conv, norm, kShape.sizes);
+  auto& shared = dynamic_shared<typename Cta::Shared>();
+
+  log::prefetch_cursors(log.rows);
+  const int team = warp_index() / Cta::kWarps % kTeams, warp = warp_index() & (Cta::kWarps - 1);
+  const int member = blockIdx.x, row = log::row_of(log.rows, blockIdx.z);
+  const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  if (sequence.length == 0) return;
+  if (is_skipped(p, sequence, row)) {
+    return fill_skipped(p, sequence, Cta::key_head(), member, 0, p.value_dim);
+  }
+  __builtin_assume(sequence.length > 0 && sequence.length <= Tokens);
+  Cta{{p, conv, norm, log, shared, sequence, row, 0, warp, member}, team}.run();
+}
+
 template <typename State, bool PerChannel, DeferredShape Shape>
 cudaError_t launch_deferred(const Params& p, const Conv& conv, const Norm& norm,
                             const log::Log& log, const DeferredPlan& plan, cudaStream_t stream) {
   const dim3 grid(plan.cluster, p.key_heads, p.routing.sequences);
-  return launch(
-      deferred_kernel<DeferredCta<State, PerChannel, Shape>>,
-      {grid, log::kThreads, plan.cluster, sizeof(DeferredShared<State, PerChannel, Shape>)}, stream,
-      p, conv, norm, log, plan);
+  Launch shape{grid, log::kThreads, plan.cluster, sizeof(DeferredShared<State, PerChannel, Shape>)};
+  if constexpr (Shape.in_teams()) {
+    shape.threads *= kTeams;
+    return launch(deferred_kernel<State, PerChannel, Shape.tokens, Shape.sizes.key_dim,
+                                  Shape.sizes.value_dim>,
+                  shape, stream, p, conv, norm, log);
+  } else {
+    return launch(deferred_kernel<CtaInRounds<State, PerChannel, Shape>>, shape, stream, p, conv,
+                  norm, log, plan);
+  }
 }
 
 }  // namespace ebbtide::delta

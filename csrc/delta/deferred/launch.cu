@@ -27,6 +27,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
 
   constexpr DeferredShape kThree{3, kShortStep, true}, kTwo{2, kShortStep, true};
   constexpr DeferredShape kOne{1, kShortStep, true}, kLong{1, log::kMaxEntries, true};
+  constexpr DeferredShape kEight{1, 2 * kShortStep, true};
   constexpr DeferredShape kOlmo{1, kShortStep, true, kOlmoHeads};
   constexpr DeferredShape kGeneral{1, log::kMaxEntries, false};
   constexpr DeferredShape kWide{1, log::kMaxEntries, false, kLargestHeads};
@@ -41,7 +42,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
                                  : first_of.template operator()<State, false, kOlmo, kWide>();
     }
     return p.gates.per_channel
-               ? first_of.template operator()<State, true, kOne, kGeneral>()
+               ? first_of.template operator()<State, true, kOne, kEight, kGeneral>()
                : first_of.template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
   });
 }
