@@ -59,3 +59,15 @@ def parity(request):
         return report
 
     return run
+
+
+@pytest.fixture
+def sglang_with_a_fault(tmp_path_factory, monkeypatch):
+    """Installs the fault as an SGLang plugin, so that each scheduler plants it."""
+    plugin = tmp_path_factory.mktemp("site") / "fault-0.dist-info"
+    plugin.mkdir()
+    (plugin / "METADATA").write_text("Name: fault\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text(
+        "[sglang.srt.plugins]\nfault = planted_sglang_fault:register\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(plugin.parent), prepend=os.pathsep)

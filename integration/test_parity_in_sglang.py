@@ -16,12 +16,5 @@ def test_against_stock(model, options, parity):
     check_against_stock(parity(model, *OPTIONS, *options))
 
 
-def test_a_planted_fault_fails_against_stock(parity, tmp_path, monkeypatch):
-    plugin = tmp_path / "fault-0.dist-info"  # so that each scheduler plants it
-    plugin.mkdir()
-    (plugin / "METADATA").write_text("Name: fault\nVersion: 0\n")
-    (plugin / "entry_points.txt").write_text(
-        "[sglang.srt.plugins]\nfault = planted_sglang_fault:register\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+def test_a_planted_fault_fails_against_stock(parity, sglang_with_a_fault):
     check_fault_is_caught_against_stock(parity(QWEN, *OPTIONS, *MTP))

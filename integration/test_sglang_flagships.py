@@ -68,14 +68,24 @@ def check(report, has_drafts=False, serves_prefill=True):
     assert not kernels(ours, "kda_.*decode")
 
 
-@pytest.mark.parametrize("drafts", [[], NGRAM], ids=["plain", "drafts"])
-@pytest.mark.parametrize(
+each_kda_model = pytest.mark.parametrize(
     ("make", "backend"),
     [(glm, []), (kimi_k3, TRITON), (flagships.ling, TRITON)],
     ids=["glm", "kimi_k3", "ling"],
 )
+
+
+@pytest.mark.parametrize("drafts", [[], NGRAM], ids=["plain", "drafts"])
+@each_kda_model
 def test_sglang_kda_models(make, backend, drafts, parity, tmp_path):
     check(parity(make(tmp_path), *OPTIONS, *backend, EAGER_PREFILL, *drafts), bool(drafts))
+
+
+@each_kda_model
+def test_sglang_catches_a_planted_fault(make, backend, parity, tmp_path, sglang_with_a_fault):
+    checks = parity(make(tmp_path), *OPTIONS, *backend, EAGER_PREFILL, *NGRAM)["checks"]
+    assert checks["ebbtide_launches"]["passed"]
+    assert not checks["p99.9_error"]["passed"]
 
 
 def test_sglang_glm_beside_its_prefill_graph(parity, tmp_path):
