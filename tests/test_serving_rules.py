@@ -107,16 +107,13 @@ def test_decode_and_verify_can_have_rows_of_their_own():
     ]
 
 
-@pytest.mark.parametrize(
-    ("layer", "checked"),
-    [(QWEN, False), (NEMOTRON, False), (QWEN._replace(heads=Heads(30, 30, 96, 192)), True)],
-)
-def test_on_hopper_only_wide_heads_wait_for_the_self_check(layer, checked, monkeypatch):
+@pytest.mark.parametrize("layer", [QWEN, NEMOTRON, QWEN._replace(heads=Heads(30, 30, 96, 192))])
+def test_on_hopper_no_layer_waits_for_the_self_check(layer, monkeypatch):
     monkeypatch.setattr(self_check, "unsupported_device_reason", lambda device: None)
     monkeypatch.setattr(self_check, "has_warpgroup_mma", lambda index: True)
     monkeypatch.setattr(self_check, "failure", lambda *where: "the check failed")
     given = Settings(), FallbackReasons(), torch.device("cuda", 0), logging.getLogger()
-    assert bool(rules.fallback_reasons(layer, *given).step) == checked
+    assert rules.fallback_reasons(layer, *given).step is None
 
 
 @pytest.mark.parametrize(

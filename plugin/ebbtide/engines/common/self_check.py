@@ -19,8 +19,7 @@ def fallback_reason(device: torch.device, kernels: Kernels, logger: logging.Logg
     if (problem := unsupported_device_reason(device)) or device.type == "cpu":
         return problem
     index = torch.cuda.current_device() if device.index is None else device.index
-    has_run = kernels != "wide delta" and has_warpgroup_mma(index)
-    return None if has_run else failure(f"cuda:{index}", kernels, logger)
+    return None if has_warpgroup_mma(index) else failure(f"cuda:{index}", kernels, logger)
 
 
 @cache
