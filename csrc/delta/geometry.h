@@ -191,13 +191,14 @@ struct DeferredShape {
 struct DeferredPlan {
   int cluster;
   int heads;  // value heads of each CTA
+  // Only a CTA in rounds uses these two.
   int key_share;
   bool early_prefetch;
 };
 
 // Staging takes about as long as a head's arithmetic, so a batch that fills the GPU shares it among
-// several heads. Every CTA of a cluster must have channels of q | k to send, since that message
-// also tells its peers that it has read the log.
+// several heads. In a cluster of CTAs in rounds, each must have channels of q | k to send, since
+// that message also tells its peers that it has read the log.
 constexpr DeferredPlan deferred_plan(const Problem& problem, int heads_at_once,
                                      const Device& device) {
   const bool fills_gpu = 2 * problem.heads() > 3 * device.multiprocessors;

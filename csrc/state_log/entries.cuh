@@ -67,8 +67,8 @@ class HeadLog {
 struct alignas(16) StagedVectors {
   uint16_t entries[kMaxEntries][kBlockChannels + 8];
 
-  // All threads start copying `count` vectors of `size`. wait_for_copies() and a barrier must
-  // follow. Of a vector longer than kBlockChannels, they copy the block from `first` on.
+  // The CTA's first kThreads start copying `count` vectors of `size`. wait_for_copies() and a
+  // barrier must follow. Of a vector longer than kBlockChannels, they copy the block from `first`.
   __device__ void copy(const uint16_t* vectors, int size, int count, int first = 0) {
     const unsigned index = first + own_index();
     const bool wanted = static_cast<int>(own_entry()) < count && index < size;
@@ -154,8 +154,8 @@ struct alignas(16) Weights<true> {
   float entries[kMaxEntries][kBlockChannels + 4];
   float checkpoint[kBlockChannels];
 
-  // Every warp computes the weights of one fragment of channels. A quad takes two entries, and each
-  // of its lanes four channels.
+  // Each of the CTA's first kWarps computes the weights of one fragment of channels. A quad takes
+  // two entries, and each of its lanes four channels.
   class WeightLoader {
    public:
     __device__ void fetch(const HeadLog& log, int count) {

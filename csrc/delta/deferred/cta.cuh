@@ -4,7 +4,7 @@
 // tokens add to that needs only the dot products of their keys. KDA's decays differ by channel,
 // so they go into the operands of those products, where GDN's multiply the results.
 //
-// A wide head has up to two blocks of columns and two of key channels. A warp takes a tile in each.
+// A wide head has up to two blocks of columns and two of key channels.
 #pragma once
 
 #include "delta/deferred/shared.cuh"
