@@ -270,7 +270,11 @@ __device__ inline void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Counts towards such a barrier without waiting.
+// A barrier of the whole CTA that its warps may reach at different instructions, which they may not
+// with __syncthreads().
+__device__ inline void sync_branches() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// Counts towards a named barrier without waiting.
 __device__ inline void arrive_at_barrier(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -171,7 +171,7 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
 
   // The teams have separate code, so that neither holds the other's registers. They meet at these
   // barriers, which every warp passes in this order.
-  __device__ static void sync_teams() { ptx::named_barrier(1, kTeams * kThreads); }
+  __device__ static void sync_teams() { ptx::sync_branches(); }
 
   __device__ void end_staging() const {
     sync_teams();
