@@ -47,7 +47,7 @@ def against_stock(name, parity, tmp_path, monkeypatch):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_parity(name, scenario, against_stock):
     report = against_stock(*SCENARIOS[scenario])
-    check_against_stock(report)
+    check_against_stock(report, trained=False)
     ours = report["ebbtide"]
     assert ours["cached_prompt_tokens"] > 0
     step = "step_kernel" if "undeferred" in scenario else "deferred_kernel"

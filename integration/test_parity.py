@@ -145,8 +145,11 @@ def check_report(report, scenario):
     assert (ours["cached_prompt_tokens"] > 0) != ("uncached" in scenario)
 
 
-def check_against_stock(report):
-    assert (report["against"], report["passed"]) == ("stock", True), report["checks"]
+def check_against_stock(report, trained=True):
+    """An untrained model fails one check, which takes it for one whose weights never loaded."""
+    failed = [name for name, check in report["checks"].items() if not check["passed"]]
+    assert failed == ([] if trained else ["better_than_chance"]), report["checks"]
+    assert (report["against"], report["passed"]) == ("stock", trained)
     assert report["stock"]["mean_error"] > 0
     check_parts(report)
 

@@ -58,7 +58,7 @@ def qwen4_exp(folder):
 
 
 def check(report, has_drafts=False, serves_prefill=True):
-    check_against_stock(report)
+    check_against_stock(report, trained=False)
     ours, has_chunks = report["ebbtide"], serves_prefill and on_hopper()
     assert ours["cached_prompt_tokens"] > 0
     assert kernels(ours, f"ebbtide::delta::{'deferred' if has_drafts else 'step'}_kernel")
