@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from ebbtide.bench import suite
 from ebbtide.bench.engine import tables as engine_tables
 from ebbtide.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS
-from ebbtide.bench.suites.step import describe
 from ebbtide.bench.tables import Table
 
 HERE = Path(__file__).parent
@@ -118,9 +117,10 @@ def plot(reports: dict[str, Row]) -> Figure:
         for row in reports["deferred"]["rows"]:
             if (row["tokens"], row["value_heads"]) == (tokens, 32):
                 for peer, ratio in row["speed_up"].items():
-                    series.setdefault(f"{describe(row)}, over {peer}", {})[row["batch"]] = ratio
+                    label = f"{row['state']} state, over {peer}"
+                    series.setdefault(label, {})[row["batch"]] = ratio
         for label, points in series.items():
-            style = ("C0" if label.endswith("vLLM") else "C1") + ("o-" if "fp32" in label else "s:")
+            style = ("C0" if label.endswith("vLLM") else "C1") + ("o-" if "32" in label else "s:")
             panel.plot(list(points), list(points.values()), style, label=label)
         batches = sorted({batch for points in series.values() for batch in points})
         panel.set_xscale("log", base=2)
