@@ -15,6 +15,7 @@ from test_parity import (
     STOCK_STEP_KERNELS,
     UNDEFERRED,
     check_against_stock,
+    check_fault_is_caught_untrained,
     kernels,
     on_hopper,
 )
@@ -57,6 +58,4 @@ def test_parity(name, scenario, against_stock):
 
 
 def test_a_planted_fault_fails(against_stock):
-    checks = against_stock(*NGRAM, FAULTY)["checks"]
-    assert checks["ebbtide_launches"]["passed"]
-    assert not checks["p99.9_error"]["passed"]
+    check_fault_is_caught_untrained(against_stock(*NGRAM, FAULTY))

@@ -130,6 +130,12 @@ def check_fault_is_caught_against_stock(report):
     assert {"p99.9_error", "max_error"} <= failed <= {"mean_error", "p99.9_error", "max_error"}
 
 
+def check_fault_is_caught_untrained(report):
+    """Such a model's report fails anyway, so this names the check that the fault must fail."""
+    assert report["checks"]["ebbtide_launches"]["passed"]
+    assert not report["checks"]["p99.9_error"]["passed"]
+
+
 def check_parts(report):
     """Every part that the table gives to ebbtide ran. With drafts, no step is a plain decode."""
     unreached = {name for name, part in report["parts"].items() if part["status"] != "ok"}

@@ -6,7 +6,14 @@ import pytest
 
 import flagships
 import test_sglang
-from test_parity import AGAINST_STOCK, CHUNK_KERNEL, check_against_stock, kernels, on_hopper
+from test_parity import (
+    AGAINST_STOCK,
+    CHUNK_KERNEL,
+    check_against_stock,
+    check_fault_is_caught_untrained,
+    kernels,
+    on_hopper,
+)
 from test_sglang import NGRAM, SMALL, STOCK_DELTA_KERNELS
 
 pytestmark = test_sglang.pytestmark
@@ -83,9 +90,8 @@ def test_sglang_kda_models(make, backend, drafts, parity, tmp_path):
 
 @each_kda_model
 def test_sglang_catches_a_planted_fault(make, backend, parity, tmp_path, sglang_with_a_fault):
-    checks = parity(make(tmp_path), *OPTIONS, *backend, EAGER_PREFILL, *NGRAM)["checks"]
-    assert checks["ebbtide_launches"]["passed"]
-    assert not checks["p99.9_error"]["passed"]
+    report = parity(make(tmp_path), *OPTIONS, *backend, EAGER_PREFILL, *NGRAM)
+    check_fault_is_caught_untrained(report)
 
 
 def test_sglang_glm_beside_its_prefill_graph(parity, tmp_path):
