@@ -180,6 +180,9 @@ struct DeferredShape {
   int tokens;
   bool specialised;
   HeadSizes sizes = {};  // exact if specialised, and otherwise the largest that it takes
+  bool decodes = false;  // takes only one token, though an MMA needs room for four
+
+  EBBTIDE_HOST_DEVICE constexpr int longest() const { return decodes ? 1 : tokens; }
 
   // Whether the state is bulk-copied to shared memory, where a long step leaves no room for it.
   EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= 2 * kShortStep; }

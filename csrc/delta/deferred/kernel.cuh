@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(log::kThreads, kDeferredCtasPerSm)
 template <typename State, bool PerChannel, int Tokens, int KeyDim, int ValueDim>
 __global__ void __launch_bounds__(kTeams* log::kThreads, kDeferredCtasPerSm)
     deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log) {
-  constexpr DeferredShape kShape{1, Tokens, true, {KeyDim, ValueDim}};
+  constexpr DeferredShape kShape{
+      1, Tokens == 1 ? kShortStep : Tokens, true, {KeyDim, ValueDim}, Tokens == 1};
   using Cta = CtaInTeams<State, PerChannel, kShape>;
   if constexpr (!arch_for(kCompiledCompute).bulk_copies) return;
   p.gates.per_channel = PerChannel;
@@ -114,12 +115,13 @@ __global__ void __launch_bounds__(kTeams* log::kThreads, kDeferredCtasPerSm)
   log::prefetch_cursors(log.rows);
   const int team = warp_index() / Cta::kWarps % kTeams, warp = warp_index() & (Cta::kWarps - 1);
   const int member = blockIdx.x, row = log::row_of(log.rows, blockIdx.z);
-  const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (sequence.length == 0) return;
   if (is_skipped(p, sequence, row)) {
     return fill_skipped(p, sequence, Cta::key_head(), member, 0, p.value_dim);
   }
   __builtin_assume(sequence.length > 0 && sequence.length <= Tokens);
+  if constexpr (Tokens == 1) sequence.length = 1;
   Cta{{p, conv, norm, log, shared, sequence, row, 0, warp, member}, team}.run();
 }
 
@@ -130,7 +132,7 @@ cudaError_t launch_deferred(const Params& p, const Conv& conv, const Norm& norm,
   Launch shape{grid, log::kThreads, plan.cluster, sizeof(DeferredShared<State, PerChannel, Shape>)};
   if constexpr (Shape.in_teams()) {
     shape.threads *= kTeams;
-    return launch(deferred_kernel<State, PerChannel, Shape.tokens, Shape.sizes.key_dim,
+    return launch(deferred_kernel<State, PerChannel, Shape.longest(), Shape.sizes.key_dim,
                                   Shape.sizes.value_dim>,
                   shape, stream, p, conv, norm, log);
   } else {

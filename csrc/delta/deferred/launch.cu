@@ -12,7 +12,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
     cudaError_t status = cudaErrorInvalidValue;
     const auto attempt = [&]<DeferredShape Shape>() {
       const DeferredPlan plan = deferred_plan(problem, Shape.heads, device);
-      const bool fits = problem.max_length <= Shape.tokens &&
+      const bool fits = problem.max_length <= Shape.longest() &&
                         (!Shape.buffered() || arch_for(device.compute).bulk_copies) &&
                         (!Shape.specialised || (can_specialise(p, conv, norm, Shape.sizes) &&
                                                 plan.heads == Shape.heads)) &&
@@ -27,6 +27,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
 
   constexpr DeferredShape kThree{3, kShortStep, true}, kTwo{2, kShortStep, true};
   constexpr DeferredShape kOne{1, kShortStep, true}, kLong{1, log::kMaxEntries, true};
+  constexpr DeferredShape kDecode{1, kShortStep, true, {}, true};
   constexpr DeferredShape kEight{1, 2 * kShortStep, true};
   constexpr DeferredShape kOlmo{1, kShortStep, true, kOlmoHeads};
   constexpr DeferredShape kGeneral{1, log::kMaxEntries, false};
@@ -42,7 +43,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
                                  : first_of.template operator()<State, false, kOlmo, kWide>();
     }
     return p.gates.per_channel
-               ? first_of.template operator()<State, true, kOne, kEight, kGeneral>()
+               ? first_of.template operator()<State, true, kDecode, kOne, kEight, kGeneral>()
                : first_of.template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
   });
 }

@@ -62,13 +62,14 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
   using Base::p, Base::conv, Base::norm, Base::log, Base::shared, Base::sequence, Base::row,
       Base::logged, Base::warp, Base::first_member;
   using typename Base::Shared;
-  using Channel = ConvChannelFor<Shape.tokens>;
+  using Channel = ConvChannelFor<Shape.longest()>;
 
   static constexpr int kKeys = 2 * Shared::kKeyDim, kInputs = kKeys + Shared::kValueDim;
   // These threads of the token team have no second channel to convolve. They take the gates of the
   // first four tokens, and the log team takes the rest.
   static constexpr int kSpareThreads = 2 * kThreads - kInputs;
-  static constexpr int kSpareGates = ceil_div(kTokensAtOnce * kGateChannels, kSpareThreads);
+  static constexpr int kSpareGates =
+      ceil_div(std::min(Shape.longest(), kTokensAtOnce) * kGateChannels, kSpareThreads);
   static constexpr int kLaterGates =
       PerChannel ? (Shape.tokens - kTokensAtOnce) * kGateChannels / kThreads : 0;
 
