@@ -78,20 +78,20 @@ __device__ inline void load_keys_and_head_gates(Ring& ring, const Params& p, con
   }
 }
 
-// TMA can't stop at a short chunk's end, so one warp calls move(shared, global, t) for every 16
-// bytes of the first `count` tokens.
+// TMA can't stop at a short chunk's end, so one warp calls move(shared, global) for every 16
+// bytes of the stage's first `count` rows. Rows past the span's end go with its last token.
 template <typename Stage, typename Move>
 __device__ inline void copy_without_tma(Stage& stage, const View<4>& tensor,
-                                        const Work<Stage::kTokens>& work, int first_token,
-                                        int count, Move move) {
+                                        const Work<Stage::kTokens>& work, Span span, int count,
+                                        Move move) {
   constexpr int kHalfChunks = kRowBytes / 16, kRowChunks = Stage::kHalves * kHalfChunks;
 #pragma unroll 1
   for (unsigned i = lane_index(); i < count * kRowChunks; i += kWarpSize) {
     const int t = i / kRowChunks, chunk = i % kRowChunks;
     auto& tile = stage.v[chunk / kHalfChunks];
-    char* row = tensor.at(first_token + t, work.key_head, work.member);
+    char* row = tensor.at(span.first_token + min(t, span.count - 1), work.key_head, work.member);
     move(reinterpret_cast<uint4*>(tile.bytes + tile.offset(t, chunk % kHalfChunks)),
-         reinterpret_cast<uint4*>(row) + work.first_half * kHalfChunks + chunk, t);
+         reinterpret_cast<uint4*>(row) + work.first_half * kHalfChunks + chunk);
   }
 }
 
@@ -101,19 +101,16 @@ __device__ inline int4 value_coordinates(const Work<Tokens>& work, Span span, in
 }
 
 // One warp loads a chunk's values. Past a short chunk's end the keys are zeros, so the values don't
-// affect the result. They are set to 1, since small ones would trigger the TF32 solve.
+// affect the result. They repeat the last token's, since values of a very different size would
+// trigger the TF32 solve.
 template <typename StageHandle, int Tokens>
 __device__ inline void load_values(const StageHandle& handle, const Params& p, const Maps& maps,
                                    const Work<Tokens>& work, Span span) {
   auto& stage = handle.stage;
   ptx::Mbarrier& barrier = handle.barriers.values_loaded;
   if (span.count < Tokens) {
-    copy_without_tma(stage, p.v, work, span.first_token, Tokens,
-                     [&](uint4* shared, uint4* global, int t) {
-                       constexpr uint32_t kOnes = 0x3f803f80;
-                       if (t < span.count) return ptx::copy_async(shared, global);
-                       *shared = {kOnes, kOnes, kOnes, kOnes};
-                     });
+    copy_without_tma(stage, p.v, work, span, Tokens,
+                     [](uint4* shared, uint4* global) { ptx::copy_async(shared, global); });
     ptx::wait_for_copies();
     barrier.arrive();
   } else if (lane_index() == 0) {
@@ -133,8 +130,8 @@ template <typename Stage, int Tokens>
 __device__ inline void store_chunk(Stage& stage, const Params& p, const Maps& maps,
                                    const Work<Tokens>& work, Span span) {
   if (span.count < Tokens) {
-    copy_without_tma(stage, p.out, work, span.first_token, span.count,
-                     [](uint4* shared, uint4* global, int) { *global = *shared; });
+    copy_without_tma(stage, p.out, work, span, span.count,
+                     [](uint4* shared, uint4* global) { *global = *shared; });
     ptx::Mbarrier::fence_after_reads();
   } else if (lane_index() == 0) {
 #pragma unroll
