@@ -52,6 +52,15 @@ def test_a_large_value_spares_the_tokens_around_it(channels, size, decay, prefil
 
 
 @pytest.mark.parametrize("decay", ["head", "channel"])
+@pytest.mark.parametrize("size", [0, 1e-8, 1e30])
+def test_the_last_token_of_a_short_chunk_has_any_size(size, decay, prefill):
+    """The kernel pads the chunk with that token's values."""
+    a = prefill((19, 3), decay=decay)
+    a["v"][[18, 21]] *= size
+    check_each_token(a)
+
+
+@pytest.mark.parametrize("decay", ["head", "channel"])
 @pytest.mark.parametrize(
     ("tokens", "log_decay", "place"),
     [(64, -0.25, (5, 0, 21)), (64, -0.7, (40, 0, 21)), (16, -1.2, (1, 0, 21)), (7, -2.5, 0)],
