@@ -15,6 +15,12 @@ from untrained import SIZES, draw_weights, kda_checkpoint, save_weights, with_to
 
 SMALL = SIZES | {"pad_token_id": 0, "num_hidden_layers": 4, "dtype": "bfloat16"}
 DENSE = SMALL | {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+LING = {"model_type": "bailing_hybrid", "architectures": ["BailingMoeV3ForCausalLM"]}
+LING |= {"layer_group_size": 4, "first_k_dense_replace": 4, "num_nextn_predict_layers": 0}
+LING |= {"short_conv_kernel_size": 4, "no_kda_lora": True, "use_bias": False}
+LING |= {"kda_safe_gate": True, "kda_lower_bound": -5.0, "rope_theta": 6e6}
+LING |= {"kv_lora_rank": 512, "q_lora_rank": None, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+LING |= {"v_head_dim": 128, "gated_attention_proj_granularity_type": "head_wise"}
 # transformers overwrites Ling's head_dim with its MLA's, where vLLM expects that of the KDA layers.
 LING_OVERRIDES = {"head_dim": 128}
 # The names under which transformers saves OLMo's norms, and those that vLLM loads.
@@ -60,19 +66,32 @@ def kimi_k3(folder, heads=4):
 
 
 def ling(folder, heads=4):
-    sizes = DENSE | {"num_attention_heads": heads, "num_key_value_heads": heads}
-    config = transformers.BailingHybridConfig(
-        **sizes, layer_group_size=4, first_k_dense_replace=4, num_mtp_layers=0, no_kda_lora=True
-    )
-    weights = _saved(config, folder, bounded=True)
-    for layer in range(3):  # transformers gives the KDA layers' projection the name of MLA's
-        prefix = f"model.layers.{layer}.attention"
-        weights[f"{prefix}.o_proj.weight"] = weights.pop(f"{prefix}.dense.weight")
-    released = {"architectures": ["BailingMoeV3ForCausalLM"], **LING_OVERRIDES}
-    released |= {"use_bias": False, "gated_attention_proj_granularity_type": "head_wise"}
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | released))
-    return save_weights(weights, folder)
+    """Written from its shapes, since the transformers that SGLang pins lacks this model."""
+    config = DENSE | LING | LING_OVERRIDES
+    config |= {"num_attention_heads": heads, "num_key_value_heads": heads}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    hidden, inner, width = config["hidden_size"], config["intermediate_size"], 128 * heads
+    kda = {f"{part}_proj.weight": (width, hidden) for part in "qkvfg"}
+    kda |= {f"{part}_conv1d.weight": (width, 1, 4) for part in "qkv"}
+    kda |= {"b_proj.weight": (heads, hidden), "A_log": heads, "dt_bias": width}
+    kda |= {"o_norm.weight": 128, "o_proj.weight": (hidden, width)}
+    mla = {"q_proj.weight": (192 * heads, hidden), "kv_a_proj_with_mqa.weight": (576, hidden)}
+    mla |= {"kv_a_layernorm.weight": 512, "kv_b_proj.weight": (2 * width, 512)}
+    mla |= {"g_proj.weight": (heads, hidden), "dense.weight": (hidden, width)}
+    rest = {f"mlp.{part}_proj.weight": (inner, hidden) for part in ("gate", "up")}
+    rest |= {"mlp.down_proj.weight": (hidden, inner), "input_layernorm.weight": hidden}
+    rest |= {"post_attention_layernorm.weight": hidden}
+
+    embeddings = ("lm_head.weight", "model.word_embeddings.weight")
+    shapes = dict.fromkeys(embeddings, (config["vocab_size"], hidden))
+    shapes["model.norm.weight"] = hidden
+    for layer, attention in enumerate((kda, kda, kda, mla)):
+        own = rest | {f"attention.{name}": shape for name, shape in attention.items()}
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
+    torch.manual_seed(0)
+    weights = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    return save_weights(draw_weights(weights, bounded=True), folder)
 
 
 def olmo(folder, heads=2):
@@ -116,10 +135,10 @@ def qwen4_exp(folder, heads=2):
     return save_weights(_saved(config, folder), folder)
 
 
-def _saved(config, folder, bounded=False):
+def _saved(config, folder):
     """Draws a model and saves it. Gives the weights as they are stored."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    draw_weights({name: weight.data for name, weight in model.named_parameters()}, bounded)
+    draw_weights({name: weight.data for name, weight in model.named_parameters()})
     model.bfloat16().save_pretrained(folder)
     return {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}

@@ -54,8 +54,17 @@ def glm(folder):
 
 def kimi_k3(folder):
     """It has the heads of one of 8 ranks, as `glm` has."""
-    architecture = {"architectures": ["KimiK3LinearForCausalLM"]}
-    return with_config(flagships.kimi_k3(folder, heads=12), lambda config: config | architecture)
+    fields = {"architectures": ["KimiK3LinearForCausalLM"]}
+    fields["num_experts"] = 8  # SGLang wants a count, though every layer here is dense.
+    return with_config(flagships.kimi_k3(folder, heads=12), lambda config: config | fields)
+
+
+def ling(folder):
+    """Its config brings its own class, for a transformers that lacks one."""
+    code = "import transformers\nclass Config(transformers.PreTrainedConfig): pass\n"
+    (folder / "ling.py").write_text(code)
+    own_class = {"auto_map": {"AutoConfig": "ling.Config"}}
+    return with_config(flagships.ling(folder), lambda config: config | own_class)
 
 
 def qwen4_exp(folder):
@@ -77,7 +86,7 @@ def check(report, has_drafts=False, serves_prefill=True):
 
 each_kda_model = pytest.mark.parametrize(
     ("make", "backend"),
-    [(glm, []), (kimi_k3, TRITON), (flagships.ling, TRITON)],
+    [(glm, []), (kimi_k3, TRITON), (ling, [*TRITON, "--trust-remote-code"])],
     ids=["glm", "kimi_k3", "ling"],
 )
 
