@@ -87,7 +87,7 @@ def _kept_with_connectors(runs: dict[Scenario, dict[Contender, Report]]) -> Iter
     scenarios = [x for x in CONNECTORS if x in runs and Scenario.MTP in runs]
     for scenario, (figure, least) in product(scenarios, LEAST_KEPT.items()):
         ours, stock = (
-            _gain(figure, runs[scenario][x], runs[Scenario.MTP][x])
+            gain(figure, runs[scenario][x], runs[Scenario.MTP][x])
             for x in (Contender.EBBTIDE, Contender.VLLM)
         )
         yield {
@@ -106,7 +106,7 @@ def _ratios(
     reported = {Figure.SPEED, *chain(*runs.values())}  # Speed has a row even if all runs failed.
     for figure in (x for x in Figure if x in reported):
         for peer in peers:
-            ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
+            ratio = gain(figure, runs[Contender.EBBTIDE], runs[peer])
             target = targets.get((scenario, figure, peer))
             yield {
                 "scenario": scenario,
@@ -118,7 +118,7 @@ def _ratios(
             }
 
 
-def _gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
+def gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
     if any(run["problem"] or figure not in run for run in (ours, theirs)):
         return None
     ratio: float = ours[figure] / theirs[figure]
