@@ -70,8 +70,9 @@ format: .venv/dependencies
 	$(UV) pip install --quiet --no-deps --upgrade --target $@ "vllm==0.35.*" "transformers<5.26" orjson
 	touch $@
 
+# mypy reads only our declarations of vLLM, so its test is the same for both releases.
 test-previous-vllm: install .venv/vllm-previous
-	PYTHONPATH=$(CURDIR)/.venv/vllm-previous $(PYTEST) \
+	PYTHONPATH=$(CURDIR)/.venv/vllm-previous $(PYTEST) -k "not test_mypy" \
 		tests/vllm_adapter tests/bench/test_bench_peers.py
 
 # SGLang pins another torch, so these tests get its Python alone, in a folder of its own.
