@@ -30,6 +30,7 @@ from ebbtide.reference import log as reference_log
 
 _DECODE = DeltaCase(lengths=(1,), key_heads=16)
 _VERIFY = replace(_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
+_KDA_DECODE = replace(_DECODE, group=1, decay="bounded")
 _KDA_VERIFY = replace(_VERIFY, group=1, decay="bounded")
 _KDA_LONG_VERIFY = replace(_KDA_VERIFY, lengths=(8, 5), slot_columns=8)
 _UNUSUAL = DeltaCase(lengths=(3, 5), group=3, key_dim=64, value_dim=32, dtype=torch.float16)
@@ -48,6 +49,7 @@ _STEPS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Ar
     "step, other shapes": (fused_delta_step, _UNUSUAL.step),
     "deferred decode": (deferred_delta_step, _DECODE.deferred),
     "deferred verify": (deferred_delta_step, _VERIFY.deferred),
+    "KDA deferred decode": (deferred_delta_step, _KDA_DECODE.deferred),
     "KDA deferred verify": (deferred_delta_step, _KDA_VERIFY.deferred),
     "KDA deferred verify, 7 drafts": (deferred_delta_step, _KDA_LONG_VERIFY.deferred),
     "OLMo deferred verify": (deferred_delta_step, _OLMO_VERIFY.deferred),
