@@ -180,7 +180,8 @@ struct DeferredShape {
   int tokens;
   bool specialised;
   HeadSizes sizes = {};  // exact if specialised, and otherwise the largest that it takes
-  bool decodes = false;  // takes only one token, though an MMA needs room for four
+  // Takes only one token, though an MMA needs room for four, and one value head to a key head.
+  bool decodes = false;
 
   EBBTIDE_HOST_DEVICE constexpr int longest() const { return decodes ? 1 : tokens; }
 

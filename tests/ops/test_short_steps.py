@@ -46,10 +46,15 @@ def test_padding_in_a_cluster(layout, most):
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("decodes", [True, False])
 @pytest.mark.parametrize("heads", [1, 8], ids=["few heads", "a full GPU"])
-def test_the_kernel_for_long_steps_gives_the_same_bits(layout, most, heads, decodes, state_dtype):
+@pytest.mark.parametrize("group", [1, 2])
+def test_the_kernel_for_long_steps_gives_the_same_bits(
+    layout, most, group, heads, decodes, state_dtype
+):
     """Given `cu_seqlens` alone, the host must expect steps as long as the log."""
     lengths = (1 if decodes else most,) * (MAX_ENTRIES + 1)
-    case = DeltaCase(lengths, key_heads=heads, group=2, **layout, state_dtype=state_dtype)
+    case = DeltaCase(
+        lengths, key_heads=2 * heads // group, group=group, **layout, state_dtype=state_dtype
+    )
     a = case.deferred("cuda")
     before, written = snapshot(a), oracle.expected(deferred_delta_step, a)
     results = []

@@ -109,12 +109,13 @@ __global__ void __launch_bounds__(kTeams* log::kThreads, kDeferredCtasPerSm)
   using Cta = CtaInTeams<State, PerChannel, kShape>;
   if constexpr (!arch_for(kCompiledCompute).bulk_copies) return;
   p.gates.per_channel = PerChannel;
+  if constexpr (kShape.decodes) p.group = 1;
   specialise(p, conv, norm, kShape.sizes);
   auto& shared = dynamic_shared<typename Cta::Shared>();
 
   log::prefetch_cursors(log.rows);
   const int team = warp_index() / Cta::kWarps % kTeams, warp = warp_index() & (Cta::kWarps - 1);
-  const int member = blockIdx.x, row = log::row_of(log.rows, blockIdx.z);
+  const int member = kShape.decodes ? 0 : blockIdx.x, row = log::row_of(log.rows, blockIdx.z);
   Sequence sequence = load_sequence(p.routing, blockIdx.z);
   if (sequence.length == 0) return;
   if (is_skipped(p, sequence, row)) {

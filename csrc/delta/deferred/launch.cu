@@ -12,11 +12,12 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
     cudaError_t status = cudaErrorInvalidValue;
     const auto attempt = [&]<DeferredShape Shape>() {
       const DeferredPlan plan = deferred_plan(problem, Shape.heads, device);
-      const bool fits = problem.max_length <= Shape.longest() &&
-                        (!Shape.buffered() || arch_for(device.compute).bulk_copies) &&
-                        (!Shape.specialised || (can_specialise(p, conv, norm, Shape.sizes) &&
-                                                plan.heads == Shape.heads)) &&
-                        sizeof(DeferredShared<State, PerChannel, Shape>) <= device.shared_bytes;
+      const bool fits =
+          problem.max_length <= Shape.longest() && (!Shape.decodes || problem.group == 1) &&
+          (!Shape.buffered() || arch_for(device.compute).bulk_copies) &&
+          (!Shape.specialised ||
+           (can_specialise(p, conv, norm, Shape.sizes) && plan.heads == Shape.heads)) &&
+          sizeof(DeferredShared<State, PerChannel, Shape>) <= device.shared_bytes;
       if (fits)
         status = launch_deferred<State, PerChannel, Shape>(p, conv, norm, log, plan, stream);
       return fits;

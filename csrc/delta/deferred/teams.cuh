@@ -72,6 +72,10 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
       ceil_div(std::min(Shape.longest(), kTokensAtOnce) * kGateChannels, kSpareThreads);
   static constexpr int kLaterGates =
       PerChannel ? (Shape.tokens - kTokensAtOnce) * kGateChannels / kThreads : 0;
+  // Every CTA of a cluster convolves all of q | k, so the history of a thread's first channel is
+  // left to write_history(). A CTA with no peers writes it at once, which frees its registers.
+  static constexpr ConvResults kStagingResults =
+      Shape.decodes ? ConvResults::kBoth : ConvResults::kOutputs;
 
   static_assert(Shape.in_teams() && Shape.tokens <= kWarps && kKeys <= kThreads);
   static_assert(kSpareThreads == kBlockWidth && Shared::kValueDim >= kBlockWidth);
@@ -131,24 +135,23 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
 
   __device__ static bool first_is_key() { return kKeys == kThreads || thread() < kKeys; }
 
-  // Every CTA of a cluster convolves all of q | k, so the history of a thread's `first` channel is
-  // left to write_history().
   __device__ void stage_tokens(Channel& first) const {
     fetch_input(first, thread(), first_is_key());
     if (const int index = kThreads + thread(); index < kInputs) {
       Channel second;
       fetch_input(second, index, false);
-      convolve<ConvResults::kOutputs>(first, thread(), first_is_key());
+      convolve<kStagingResults>(first, thread(), first_is_key());
       convolve<ConvResults::kBoth>(second, index, false);
     } else {
       GateLoader<PerChannel, kSpareGates, kSpareThreads> gates(sequence, index - kInputs);
       gates.fetch(p, key_head(), first_member);
-      convolve<ConvResults::kOutputs>(first, thread(), first_is_key());
+      convolve<kStagingResults>(first, thread(), first_is_key());
       gates.stage(p, shared.gates);
     }
   }
 
   __device__ void write_history(Channel& first) const {
+    if constexpr (kStagingResults == ConvResults::kBoth) return;
     if (!first_is_key() || first_member == p.group - 1) {
       convolve<ConvResults::kHistory>(first, thread(), first_is_key());
     }
