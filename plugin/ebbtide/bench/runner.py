@@ -59,7 +59,7 @@ def measure(suite: Suite[Any], shape: Any, gpu: Gpu, ceiling: float) -> Report:
     peers = [name for name, each in best.items() if not each.contender.is_ours]
     ratios = {peer: outcome.time(peer) / outcome.time(OURS) for peer in peers}
     return row | {
-        "speed_up": rounded(ratios),
+        "speed_up": ratios,
         "share_of_ceiling": round(outcome.floor / outcome.time(OURS), 3),
         **judge(ratios, suite.targets(outcome), gpu.has_targets),
         **suite.figures(outcome),

@@ -99,8 +99,9 @@ def trial(shape: Shape, device: str) -> steps.Steps:
 
 
 def targets(outcome: Outcome[Shape]) -> list[Target]:
+    """GLM's specialised decode is faster and keeps its steps, so those rows have no target."""
     by_batch = VERIFY_TARGETS if outcome.shape.tokens > 1 else DECODE_TARGETS
-    if outcome.shape.batch not in by_batch:
+    if outcome.shape.batch not in by_batch or outcome.shape.projects_g:
         return []
     return [Target(outcome.fastest("GLM", "Kimi-K3", "RecoverSSM"), *by_batch[outcome.shape.batch])]
 
