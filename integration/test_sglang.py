@@ -4,6 +4,8 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
+from ebbtide.bench.engine.records import Figure
 from ebbtide.parity import models
 from ebbtide.parity.records import Sample
 from servers import FLAG, assert_likely, serving
@@ -168,3 +171,15 @@ def serve_one_request(model, folder, *options):
     logprobs, tokens, _ = map(list, zip(*answer["output_token_logprobs"], strict=True))
     assert_likely(model, prompt, tokens, logprobs)
     return log.read_text()
+
+
+def test_sglang_bench_engine_reports_every_figure():
+    """The model is too small for its times to mean anything, so none is judged."""
+    command = [sys.executable, "-m", "ebbtide", "bench", "engine", "--engine=sglang", "--json"]
+    sizes = ["--requests=4", "--repeats=1", "--turns=1", "--scenario=mtp"]
+    report = json.loads(subprocess.check_output([*command, "--model", QWEN, *sizes, *SMALL]))
+    runs = report["runs"]["mtp"]
+    assert list(runs) == ["ebbtide", "SGLang", "ReplaySSM"]
+    for run in runs.values():
+        assert run["problem"] is None
+        assert all(run[figure] > 0 for figure in Figure)

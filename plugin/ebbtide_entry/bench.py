@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ebbtide_entry import loading
-from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption
+from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption, Server
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
 
@@ -107,6 +107,9 @@ def _size_option(description: str, usual: int, for_prompt: int) -> Any:
 @app.command(context_settings=TAKES_ENGINE_OPTIONS)
 def engine(
     context: typer.Context,
+    server: Annotated[
+        Server, typer.Option("--engine", case_sensitive=False, help="The engine to time.")
+    ] = Server.VLLM,
     model: Annotated[str | None, typer.Option(help=MODEL_HELP)] = None,
     shape: Annotated[
         str | None,
@@ -126,9 +129,17 @@ def engine(
     input_tokens: Annotated[int | None, _size_option("Per request.", 16, 32_000)] = None,
     output_tokens: Annotated[int | None, _size_option("Per request.", 64, 1)] = None,
     repeats: Annotated[int, typer.Option(min=1, help="The median of these counts.")] = 15,
+    turns: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Starts of each side, each with its repeats.",
+            show_default="1 in vLLM, 2 in SGLang",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time a whole model in vLLM with and without ebbtide, and count the requests that fit.
+    """Time a whole model with and without ebbtide, and count the requests that fit.
 
     Other options go to the engine, in every run.
     """
@@ -136,4 +147,5 @@ def engine(
     from ebbtide.cli.bench import engine
 
     sizes = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
-    engine(context, model, shape, scenario or [], sizes, repeats, as_json)
+    turns = turns or (2 if server is Server.SGLANG else 1)
+    engine(context, server.value, model, shape, scenario or [], sizes, repeats, turns, as_json)

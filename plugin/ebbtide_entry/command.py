@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ebbtide_entry import bench, loading
-from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption
+from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption, Server
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
 SHORTEST_PROMPT = 16
@@ -28,11 +28,6 @@ class Engine(StrEnum):
     VLLM = "vllm"
     SGLANG = "sglang"
     TRANSFORMERS = "transformers"
-
-
-class Server(StrEnum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
 
 
 class Against(StrEnum):

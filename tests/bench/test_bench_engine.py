@@ -29,7 +29,7 @@ def a_run(seconds=1.0, fit=100.0, kernel="theirs", alone=0.4, prompts=0.3, host=
     profile = Profile(dict.fromkeys(microseconds, 3), microseconds)
     timed = {Figure.SPEED: [seconds / 2, 9.0, seconds]}
     timed |= {Figure.ONE_REQUEST: [alone], Figure.PROMPTS: [prompts]}
-    return Run(30.0, timed, host, fit, 900, 528, profile, [])
+    return Run(30.0, timed, {Figure.HOST: host}, fit, 900, 528, profile, [])
 
 
 def ours(seconds=0.5, fit=300.0, **others):
@@ -194,12 +194,13 @@ def test_a_peer_that_fails_leaves_its_ratios_unmeasured(gpu, exit_code, engines)
     engines |= {"gpu": gpu, "plain ReplaySSM": child.Failure("ValueError: [/no] room", "log\n")}
     result = invoke("--json")
     assert result.exit_code == exit_code
+    figures = Figure.SPEED, Figure.ONE_REQUEST, Figure.PROMPTS, Figure.HOST, Figure.CAPACITY
     assert not_ok(json.loads(result.stdout)) == {
-        f"plain {x} ReplaySSM": "unmeasured" for x in Figure
+        f"plain {x} ReplaySSM": "unmeasured" for x in figures
     }
     table = invoke().stdout
     assert "ReplaySSM left out of plain: ValueError: [/no] room" in table
-    assert table.count("unmeasured") == len(Figure)
+    assert table.count("unmeasured") == len(figures)
 
 
 @pytest.mark.parametrize("outcome", [a_run(0.1), child.Failure("no room")])
@@ -293,3 +294,68 @@ def test_a_run_that_the_cpu_held_back_is_named(engines):
     text = " ".join(invoke("--scenario=mtp").stdout.split())
     assert "the CPU held ReplaySSM back: its GPU was 60% busy" in text
     assert "held vLLM back" not in text
+
+
+@pytest.fixture
+def in_sglang(engines, monkeypatch):
+    monkeypatch.setattr(gpus, "installed_version", lambda package: "1.0")
+    return lambda *arguments: invoke("--engine=SGLang", *arguments)
+
+
+def test_sides_take_turns_and_pool_their_repeats(engines, in_sglang):
+    report = json.loads(in_sglang("--scenario=mtp", "--json").stdout)
+    sides = ["ebbtide", "SGLang", "ReplaySSM"]
+    assert [job.contender for job in engines["jobs"]] == [*sides, *reversed(sides)]
+    assert list(report["runs"]["mtp"]) == sides
+    assert len(report["runs"]["mtp"]["SGLang"]["seconds"]) == 2 * 3
+    assert (report["passed"], report["synthetic_acceptance"]) == (True, 3)
+    assert "sglang" in report["versions"]
+
+
+def test_a_side_that_failed_gets_no_further_turn(engines):
+    engines["mtp vLLM"] = child.Failure("no room")
+    assert invoke("--scenario=mtp", "--turns=3").exit_code == 1
+    assert [job.contender for job in engines["jobs"]].count("vLLM") == 1
+    assert len(engines["jobs"]) == 7
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "missing", "meeting"),
+    [
+        ("qwen3.5-9b", "plain SGLang", a_run(0.549), a_run(0.551)),
+        ("qwen3.5-9b", "plain ReplaySSM", a_run(0.499), a_run(0.501)),
+        ("qwen3.5-9b", "mtp SGLang", a_run(0.534), a_run(0.536)),
+        ("qwen3.5-9b", "mtp ReplaySSM", a_run(0.514), a_run(0.516)),
+        ("qwen3.5-9b", "mtp ebbtide", ours(alone=0.405), ours(alone=0.404)),
+        ("nemotron-3-nano-4b", "plain SGLang", a_run(0.574), a_run(0.576)),
+        ("nemotron-3-nano-4b", "mtp SGLang", a_run(0.799), a_run(0.801)),
+        ("nemotron-3-nano-4b", "mtp ReplaySSM", a_run(0.549), a_run(0.551)),
+        ("nemotron-3-nano-4b", "mtp ebbtide", ours(fit=149), ours(fit=150)),
+    ],
+)
+def test_each_must_in_sglang(shape, name, missing, meeting, engines, in_sglang):
+    for outcome, code in ((meeting, 0), (missing, 1)):
+        engines[name] = outcome
+        assert in_sglang("--shape", shape).exit_code == code
+
+
+def test_less_time_for_a_step_is_a_gain(engines, in_sglang):
+    for name, time in (("ebbtide", 100.0), ("SGLang", 250.0)):
+        run = ours() if name == "ebbtide" else a_run()
+        engines[f"mtp {name}"] = replace(run, step_microseconds={Figure.ONE_REQUEST_GPU: time})
+    report = json.loads(in_sglang("--scenario=mtp", "--json").stdout)
+    ratios = {(row["figure"], row["peer"]): row["ratio"] for row in report["ratios"]}
+    assert ratios[Figure.ONE_REQUEST_GPU, "SGLang"] == 2.5
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--scenario=offloading", "for vLLM alone"),
+        ("--attention-backend=ebbtide", "selects ebbtide"),
+    ],
+)
+def test_what_sglang_cannot_time(option, message, engines, in_sglang):
+    result = in_sglang(option, "--json")
+    assert (result.exit_code, engines["jobs"]) == (2, [])
+    assert message in json.loads(result.stdout)["error"]

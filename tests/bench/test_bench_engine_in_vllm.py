@@ -214,7 +214,7 @@ def test_contenders_get_the_same_requests_and_none_twice(random_weights, run, tm
     assert Counter(map(len, prompts)) == {16: 128 * (1 + 3 + 3 + 1) + (1 + 3), 960: 16 * (1 + 3)}
     assert [len(seconds) for seconds in result.seconds.values()] == [3, 3, 3]
     assert (result.cache_blocks, result.requests_that_fit) == (900, 112.5)
-    assert result.host_microseconds == pytest.approx(3000)
+    assert result.step_microseconds == {Figure.HOST: pytest.approx(3000)}
     assert result.profile == ({"ebbtide::step": 4}, {"ebbtide::step": 12})
 
 

@@ -16,7 +16,8 @@ from sglang.srt.layers.radix_attention import RadixAttention
 
 from checkpoints import QWEN
 from ebbtide.engines.common.table import SHORT_PREFILLS, part_of
-from ebbtide.parity import in_sglang, sglang_probe
+from ebbtide.harness import sglang_probe
+from ebbtide.parity import in_sglang
 from ebbtide.parity.records import Job
 
 build = test_sglang_layers.build
@@ -85,7 +86,7 @@ runpy.run_path({str(Path(__file__).with_name("conftest.py"))!r})
 from sglang.srt.managers import scheduler
 scheduler.run_scheduler_process = lambda *arguments: scheduler.Scheduler(*arguments)
 target = pickle.load(open("target", "rb"))
-from ebbtide.parity import sglang_probe
+from ebbtide.harness import sglang_probe
 sglang_probe._record_table = lambda folder, build, own, *arguments: print(*arguments)
 target("its", "arguments")
 """
@@ -97,7 +98,8 @@ def test_every_stages_trace_is_read(tmp_path):
     folders = []
 
     def write_trace(stage):
-        events = [{"cat": "kernel", "name": f"void stage{stage}<1>(int)"}, {"name": "launch"}]
+        kernel = {"cat": "kernel", "name": f"void stage{stage}<1>(int)", "dur": 2.0}
+        events = [kernel, {"name": "launch"}]
         trace = gzip.compress(json.dumps({"traceEvents": events}).encode())
         Path(folders[0], f"TP-0-PP-{stage}.trace.json.gz").write_bytes(trace)
         return []

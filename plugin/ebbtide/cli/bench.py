@@ -44,11 +44,13 @@ def kernels(name: str, quick: bool, as_json: bool) -> None:
 
 def engine(
     context: typer.Context,
+    package: str,
     model: str | None,
     shape: str | None,
     named_scenarios: Sequence[str],
     sizes: dict[str, int | None],
     repeats: int,
+    turns: int,
     as_json: bool,
 ) -> None:
     """`sizes` has the fields of a `Workload`, with None for the scenario's default."""
@@ -56,7 +58,8 @@ def engine(
     if model is None and shape is None:
         shape = model_shapes.DEFAULT
     workload = replace(Workload.standard(scenarios[0]), **{x: n for x, n in sizes.items() if n})
-    plan = comparison.Plan(model, shape and shape.lower(), workload, repeats, context.args)
+    shape = shape and shape.lower()
+    plan = comparison.Plan(model, shape, workload, repeats, context.args, package, turns)
 
     def run(progress: Progress) -> Report:
         refuse_misspelt_options(context)

@@ -1,31 +1,26 @@
 """One parity run in SGLang."""
 
-import argparse
-import gzip
-import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from ebbtide.harness import sglang_engine
 from ebbtide.harness.child import Announce
 from ebbtide.harness.expectations import Observation
-from ebbtide.harness.probe import kernel_name
-from ebbtide.harness.reports import CommandError, installed_version
+from ebbtide.harness.reports import installed_version
 from ebbtide.parity import workload
-from ebbtide.parity.records import SHORTEST_PROMPT, Job, Run, Sample
+from ebbtide.parity.records import Job, Run, Sample
 
 SPARE_TOKENS = 64  # SGLang keeps some of its context for drafts
-PHASES = ("prefill_attention_backend", "decode_attention_backend")
 
 
 def refuse_options(engine_options: list[str]) -> None:
-    if any(option.rpartition("=")[2].lower() == "ebbtide" for option in engine_options):
-        raise CommandError("parity selects ebbtide itself, where needed; drop that option")
+    sglang_engine.refuse_reserved(engine_options, "parity")
 
 
 def unusable_reason(config: Any) -> str | None:
@@ -39,28 +34,14 @@ def run(job: Job, announce: Announce) -> Run:
 
 
 def server_arguments(job: Job) -> Any:
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import ServerArgs
-
-    load_plugins()
-    parser = _Parser()
-    ServerArgs.add_cli_args(parser)
-    parser.set_defaults(
+    return sglang_engine.arguments(
+        job.model,
+        job.engine_options,
+        job.selected,
         max_running_requests=workload.RUNNING_REQUESTS,
         context_length=workload.longest_sequence(job) + SPARE_TOKENS,
         random_seed=0,
     )
-    parsed = parser.parse_args([*job.engine_options, "--model-path", job.model])
-    if job.selected:  # The user's attention backend moves to the options for each phase.
-        for phase in PHASES:
-            setattr(parsed, phase, getattr(parsed, phase) or parsed.attention_backend)
-        parsed.attention_backend = "ebbtide"
-    return ServerArgs.from_cli_args(parsed)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise CommandError(f"SGLang refuses the options: {message}")
 
 
 class _Server:
@@ -82,18 +63,11 @@ class _Server:
 
     def observe(self, work: Callable[[], object]) -> Observation:
         """Profiles `work` in every scheduler, since pipeline stages have different layers."""
-        from ebbtide.parity.sglang_probe import read_tables
+        from ebbtide.harness.sglang_probe import read_tables
 
         launches: Counter[str] = Counter()
-        with tempfile.TemporaryDirectory() as folder:
-            self.engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
-            work()
-            self.engine.stop_profile()
-            # A request passes through every pipeline stage, so each has then written its trace.
-            self._generate([[0] * SHORTEST_PROMPT], [1])
-            for file in Path(folder).glob("*.gz"):
-                events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
-                launches.update(kernel_name(x["name"]) for x in events if x.get("cat") == "kernel")
+        for profile in sglang_engine.profiles(self.engine, work):
+            launches.update(profile.launches)
         return Observation(dict(launches), *read_tables(self.tables))
 
     def _generate(self, prompts: list[list[int]], lengths: list[int], **options: int) -> list[Any]:
@@ -105,19 +79,11 @@ class _Server:
 
 
 def _run_here(job: Job, announce: Announce) -> Run:
-    from sglang.srt.entrypoints.engine import Engine
-
     announce("starting")
     arguments = server_arguments(job)
-    from ebbtide.parity.sglang_probe import run_scheduler
+    from ebbtide.harness.sglang_probe import run_scheduler
 
     with tempfile.TemporaryDirectory() as tables:
-
-        class ProbedEngine(Engine):
-            run_scheduler_process_func = staticmethod(partial(run_scheduler, Path(tables)))
-
-        engine = (ProbedEngine if job.selected else Engine)(server_args=arguments)
-        try:
+        probed = partial(run_scheduler, Path(tables)) if job.selected else None
+        with sglang_engine.running(arguments, probed) as engine:
             return workload.run(_Server(engine, Path(tables)), job, announce)
-        finally:
-            engine.shutdown()

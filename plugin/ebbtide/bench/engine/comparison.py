@@ -4,13 +4,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from itertools import count
+from functools import partial
+from itertools import count, groupby
 from pathlib import Path
 
 from ebbtide.bench import gpu as gpus
-from ebbtide.bench.engine import in_vllm, model_shapes, records, tuning, verdict
-from ebbtide.bench.engine.records import Contender, Figure, Job, Scenario, Workload
-from ebbtide.harness import child, vllm_engine
+from ebbtide.bench.engine import in_sglang, in_vllm, model_shapes, records, tuning, verdict
+from ebbtide.bench.engine.records import Contender, Figure, Job, Run, Scenario, Workload
+from ebbtide.harness import child, sglang_engine, vllm_engine
 from ebbtide.harness.reports import CommandError, Report
 from ebbtide.parity import models
 from ebbtide.parity.text import read_text
@@ -25,6 +26,12 @@ class Plan:
     workload: Workload
     repeats: int
     engine_options: list[str]
+    engine: str  # its package
+    turns: int  # the times that each contender is started
+
+    @property
+    def stock(self) -> Contender:
+        return records.STOCK[self.engine]
 
 
 def compare(plan: Plan, scenarios: list[Scenario], on_stage: OnStage) -> Report:
@@ -38,19 +45,20 @@ def compare(plan: Plan, scenarios: list[Scenario], on_stage: OnStage) -> Report:
             model = str(plan.model)
             text = _text(model, plan.workload)
             model_type = models.read_config(model).get_text_config().model_type
+        job = partial(Job, model, text, plan.workload, plan.repeats, plan.engine_options)
         jobs = [
-            Job(model, text, plan.workload, plan.repeats, plan.engine_options, scenario, contender)
+            job(scenario, contender, stock=plan.stock, is_mamba=records.is_mamba(model_type))
             for scenario in scenarios
-            for contender in records.contenders(scenario, model_type)
+            for contender in records.contenders(scenario, model_type, plan.stock)
         ]
-        runs = _run_all(jobs, on_stage)
+        runs = _run_all(jobs, plan.turns, on_stage)
     is_standard = plan.workload == Workload.standard(scenarios[0]) and not plan.engine_options
-    targets = verdict.TARGETS.get(plan.shape or "", {}) if gpu.has_targets and is_standard else {}
-    return verdict.judge(runs, targets) | {
+    targets = verdict.TARGETS[plan.stock].get(plan.shape or "", {})
+    return verdict.judge(runs, targets if gpu.has_targets and is_standard else {}) | {
         "gpu": gpu.name,
-        "versions": gpus.versions(),
+        "versions": gpus.versions(plan.engine),
         **asdict(plan),
-        "synthetic_acceptance": records.SYNTHETIC_ACCEPTANCE if plan.shape else None,
+        "synthetic_acceptance": records.SYNTHETIC_ACCEPTANCE[plan.stock] if plan.shape else None,
         "runs": runs,
     }
 
@@ -66,8 +74,13 @@ def _require_usable(plan: Plan, scenarios: list[Scenario]) -> None:
         raise CommandError("give --model or --shape, not both")
     if plan.model is None and plan.shape not in model_shapes.SHAPES:
         raise CommandError(f"there is no shape {plan.shape!r}; choose from {model_shapes.NAMES}")
-    vllm_engine.refuse_reserved(options, "bench engine")
-    gpus.require_engine("vLLM")
+    if plan.stock is Contender.SGLANG:
+        if connectors := [x for x in scenarios if x in records.CONNECTORS]:
+            raise CommandError(f"the {connectors[0]} scenario is for vLLM alone")
+        sglang_engine.refuse_reserved(options, "bench engine")
+    else:
+        vllm_engine.refuse_reserved(options, "bench engine")
+    gpus.require_engine(plan.stock)
 
 
 def _text(model: str, workload: Workload) -> list[int]:
@@ -76,21 +89,36 @@ def _text(model: str, workload: Workload) -> list[int]:
     return text * (1 + 2 * workload.input_tokens // len(text))
 
 
-def _run_all(jobs: list[Job], on_stage: OnStage) -> dict[Scenario, dict[Contender, Report]]:
+def _in_turns(jobs: list[Job], turns: int) -> Iterator[Job]:
+    """Every other turn of a scenario goes backwards, so that a machine's drift favours no side."""
+    for _, group in groupby(jobs, lambda job: job.scenario):
+        sides = list(group)
+        for turn in range(turns):
+            yield from reversed(sides) if turn % 2 else sides
+
+
+def _run_all(
+    jobs: list[Job], turns: int, on_stage: OnStage
+) -> dict[Scenario, dict[Contender, Report]]:
     stages = records.UNTIMED_STAGES + jobs[0].repeats
-    runs: dict[Scenario, dict[Contender, Report]] = {}
-    for index, job in enumerate(jobs):
+    reports: dict[Scenario, dict[Contender, Report]] = {job.scenario: {} for job in jobs}
+    finished: dict[str, list[Run]] = {}
+    for index, job in enumerate(_in_turns(jobs, turns)):
         name, done = f"{job.scenario}, {job.contender}", count(stages * index)
+        if reports[job.scenario].get(job.contender, {}).get("problem"):
+            continue
 
         def announce(stage: str, name: str = name, done: Iterator[int] = done) -> None:
-            on_stage(f"{name}: {stage}", next(done) / (stages * len(jobs)))
+            on_stage(f"{name}: {stage}", next(done) / (stages * len(jobs) * turns))
 
+        run = in_sglang.run if job.stock is Contender.SGLANG else in_vllm.run
         try:
-            run = verdict.figures(job, child.run(in_vllm.run, tuning.tuned(job), announce))
+            finished.setdefault(name, []).append(child.run(run, tuning.tuned(job), announce))
+            report = verdict.figures(job, Run.pooled(finished[name]))
         except child.Failure as failure:
-            run = {"problem": failure.cause, "log": failure.log}
+            report = {"problem": failure.cause, "log": failure.log}
             print(failure.log, end="", file=sys.stderr)
-        runs.setdefault(job.scenario, {})[job.contender] = run
-        outcome = run["problem"] or f"{run[Figure.SPEED]:,.0f} tokens/s"
+        reports[job.scenario][job.contender] = report
+        outcome = report["problem"] or f"{report[Figure.SPEED]:,.0f} tokens/s"
         print(f"{name}: {outcome}", file=sys.stderr)
-    return runs
+    return reports

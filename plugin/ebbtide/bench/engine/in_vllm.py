@@ -2,12 +2,11 @@
 
 import copy
 import os
-import random
 import time
-from collections.abc import Iterator
-from itertools import cycle
+from functools import partial
 from typing import Any
 
+from ebbtide.bench.engine.batches import Requests, time_repeats
 from ebbtide.bench.engine.records import (
     CAPACITY_TOKENS,
     CONNECTORS,
@@ -48,29 +47,17 @@ def run(job: Job, announce: Announce) -> Run:
     come_prefilled = job.scenario is Scenario.DECODE_SERVER
     if come_prefilled:
         probe.skip_connector_fills(llm)
-    requests = _Requests(job.text, llm.model_config.get_vocab_size(), come_prefilled)
-    longest = config.model_config.max_model_len
-    loads = {figure: load for figure, load in job.workloads.items() if load.length <= longest}
-    seconds: dict[Figure, list[float]] = {figure: [] for figure in loads}
-
-    def run_batch() -> None:
-        _time_batch(llm, job.workload, requests)
-
-    announce("warming up")
-    for load in loads.values():
-        _time_batch(llm, load, requests)
-    for repeat in range(job.repeats):
-        announce(f"repeat {repeat + 1} of {job.repeats}")
-        for figure, load in loads.items():
-            seconds[figure].append(_time_batch(llm, load, requests))
+    requests = Requests(job.text, llm.model_config.get_vocab_size(), come_prefilled)
+    time_batch = partial(_time_batch, llm, requests)
+    seconds = time_repeats(job, config.model_config.max_model_len, time_batch, announce)
     announce("profiling")
-    host = None
+    run_batch, steps = partial(time_batch, job.workload), {}
     if job.scenario is not Scenario.PROMPT:
-        host = probe.host_microseconds(llm, run_batch, job.repeats)
+        steps[Figure.HOST] = probe.host_microseconds(llm, run_batch, job.repeats)
     return Run(
         startup_seconds=startup_seconds,
         seconds=seconds,
-        host_microseconds=host,
+        step_microseconds=steps,
         requests_that_fit=fit,
         cache_blocks=cache.num_blocks,
         block_tokens=config.cache_config.block_size,
@@ -134,28 +121,7 @@ def requests_that_fit(config: Any, cache: Any) -> float:
     return get_max_concurrency_for_kv_cache_config(config, cache)
 
 
-class _Requests:
-    """Every contender gets the same requests. First tokens differ, so no prefix is shared."""
-
-    def __init__(
-        self, text: list[int] | None, vocabulary: int, come_prefilled: bool = False
-    ) -> None:
-        self.come_prefilled = come_prefilled
-        self._text, self._vocabulary, self._rng = text, range(vocabulary), random.Random(0)
-        self._firsts: Iterator[int] = cycle(self._rng.sample(self._vocabulary, vocabulary))
-
-    def draw(self, length: int) -> tuple[list[int], int]:
-        """A prompt and a seed."""
-        rng, rest = self._rng, length - 1
-        if self._text is None:
-            tokens = rng.choices(self._vocabulary, k=rest)
-        else:  # A real model accepts drafts realistically only on real text.
-            start = rng.randint(0, len(self._text) - rest)
-            tokens = self._text[start : start + rest]
-        return [next(self._firsts), *tokens], rng.getrandbits(31)
-
-
-def _time_batch(llm: Any, workload: Workload, requests: _Requests) -> float:
+def _time_batch(llm: Any, requests: Requests, workload: Workload) -> float:
     from vllm import SamplingParams
 
     batch = [requests.draw(workload.input_tokens) for _ in range(workload.requests)]
@@ -168,10 +134,7 @@ def _time_batch(llm: Any, workload: Workload, requests: _Requests) -> float:
     answers = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - began
 
-    complete = sum(len(answer.outputs[0].token_ids) == wanted for answer in answers)
-    if complete != len(prompts):
-        raise RuntimeError(f"only {complete} of {len(prompts)} requests produced {wanted} tokens")
+    lengths = [len(answer.outputs[0].token_ids) for answer in answers]
     cached = sum(answer.num_cached_tokens or 0 for answer in answers)
-    if cached and not requests.come_prefilled:
-        raise RuntimeError(f"{cached} prompt tokens came from the prefix cache")
+    requests.require_full_work(workload, lengths, cached)
     return seconds

@@ -80,7 +80,8 @@ _NEMOTRON_3_NANO_4B = {
 
 def _qwen3_5(sizes: dict[str, Any]) -> dict[str, Any]:
     layers = _LAYER_PATTERN * (sizes["num_hidden_layers"] // len(_LAYER_PATTERN))
-    return _QWEN3_5 | sizes | {"layer_types": layers}
+    interval = len(_LAYER_PATTERN)  # SGLang reads this in place of the list.
+    return _QWEN3_5 | sizes | {"layer_types": layers, "full_attention_interval": interval}
 
 
 SHAPES = {name: _qwen3_5(sizes) for name, sizes in _QWEN3_5_SIZES.items()}
@@ -89,7 +90,7 @@ NAMES = ", ".join(SHAPES)
 
 
 def write_config(shape: str, folder: Path) -> Path:
-    """Makes `folder` a model for vLLM's `load_format="dummy"` and `skip_tokenizer_init`."""
+    """Makes `folder` a model for an engine's `load_format="dummy"` and `skip_tokenizer_init`."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[shape], indent=1))
     return folder

@@ -1,5 +1,7 @@
 """What each engine is asked to do, and what it hands back."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -7,13 +9,25 @@ from ebbtide.engines.vllm import versions
 from ebbtide.harness.probe import Profile
 
 DRAFTS = 3
-SYNTHETIC_ACCEPTANCE = 2.8  # The tokens that a step keeps. Random weights would reject all drafts.
 CAPACITY_TOKENS = 1000  # A cache's capacity is counted in requests of this length.
 UNTIMED_STAGES = 3  # start-up, warm-up and the profiled repeat
+
+
+class Contender(StrEnum):
+    EBBTIDE = "ebbtide"
+    VLLM = "vLLM"
+    SGLANG = "SGLang"
+    REPLAYSSM = "ReplaySSM"
+
+
+STOCK = {"vllm": Contender.VLLM, "sglang": Contender.SGLANG}  # by the engine's package
+# The tokens that a step keeps, since random weights would reject all drafts. SGLang draws once for
+# a whole batch, so only a whole number gives every contender the same steps.
+SYNTHETIC_ACCEPTANCE = {Contender.VLLM: 2.8, Contender.SGLANG: 3}
 MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS}
 SYNTHETIC_MTP = MTP | {
     "rejection_sample_method": "synthetic",
-    "synthetic_acceptance_length": SYNTHETIC_ACCEPTANCE,
+    "synthetic_acceptance_length": SYNTHETIC_ACCEPTANCE[Contender.VLLM],
 }
 
 
@@ -40,17 +54,21 @@ def with_baselines(named: set[Scenario]) -> list[Scenario]:
     return [scenario for scenario in Scenario if scenario in wanted]
 
 
-class Contender(StrEnum):
-    EBBTIDE = "ebbtide"
-    VLLM = "vLLM"
-    REPLAYSSM = "ReplaySSM"
+def is_mamba(model_type: str) -> bool:
+    return model_type.startswith("nemotron_h")
 
 
-def contenders(scenario: Scenario, model_type: str) -> list[Contender]:
-    verifies = model_type.startswith("nemotron_h") or versions.installed().replayssm_verifies_gdn
-    if (scenario is Scenario.MTP and not verifies) or scenario in (Scenario.PROMPT, *CONNECTORS):
-        return [Contender.EBBTIDE, Contender.VLLM]
-    return list(Contender)
+def contenders(
+    scenario: Scenario, model_type: str, stock: Contender = Contender.VLLM
+) -> list[Contender]:
+    if scenario in (Scenario.PROMPT, *CONNECTORS):
+        has_replayssm = False
+    elif stock is Contender.SGLANG:
+        has_replayssm = scenario is Scenario.MTP or not is_mamba(model_type)
+    else:
+        verifies = is_mamba(model_type) or versions.installed().replayssm_verifies_gdn
+        has_replayssm = scenario is Scenario.PLAIN or verifies
+    return [Contender.EBBTIDE, stock, *[Contender.REPLAYSSM] * has_replayssm]
 
 
 @dataclass(frozen=True)
@@ -75,9 +93,17 @@ class Figure(StrEnum):
     ONE_REQUEST = "one_request_tokens_per_second"
     PROMPTS = "prompt_tokens_per_second"
     HOST = "host_microseconds"  # for a step
+    GPU = "gpu_microseconds"
+    ONE_REQUEST_HOST = "one_request_host_microseconds"
+    ONE_REQUEST_GPU = "one_request_gpu_microseconds"
     CAPACITY = "requests_that_fit"
 
 
+# The figures for a step's host and GPU time, by the figure of their workload. Less is better.
+STEP_FIGURES = {
+    Figure.SPEED: (Figure.HOST, Figure.GPU),
+    Figure.ONE_REQUEST: (Figure.ONE_REQUEST_HOST, Figure.ONE_REQUEST_GPU),
+}
 PROMPTS = Workload(requests=16, input_tokens=960, output_tokens=1)  # Each fits CAPACITY_TOKENS.
 
 
@@ -92,6 +118,8 @@ class Job:
     contender: Contender
     tuned_settings: str | None = None  # A folder of launch settings for vLLM's kernels.
     tuned_batches: tuple[int, ...] = ()  # The batch sizes to tune for, beside the workload's.
+    stock: Contender = Contender.VLLM  # the engine that runs it
+    is_mamba: bool = False
 
     @property
     def random_weights(self) -> bool:
@@ -119,9 +147,22 @@ class Job:
 class Run:
     startup_seconds: float
     seconds: dict[Figure, list[float]]  # Each repeat's time.
-    host_microseconds: float | None
+    step_microseconds: dict[Figure, float]
     requests_that_fit: float
     cache_blocks: int
     block_tokens: int
     profile: Profile
     notes: list[str]  # Why ebbtide left each part to the engine, where it did.
+
+    @staticmethod
+    def pooled(turns: Sequence["Run"]) -> "Run":
+        """The repeats of all of a contender's turns, with the last turn's cache and profile."""
+        last = turns[-1]
+        return replace(
+            last,
+            seconds={x: [s for turn in turns for s in turn.seconds[x]] for x in last.seconds},
+            step_microseconds={
+                x: statistics.median(turn.step_microseconds[x] for turn in turns)
+                for x in last.step_microseconds
+            },
+        )

@@ -7,6 +7,7 @@ from ebbtide.bench.engine.records import (
     CAPACITY_TOKENS,
     DRAFTS,
     PROMPTS,
+    STOCK,
     Contender,
     Figure,
     Scenario,
@@ -29,6 +30,9 @@ FIGURES = {
     Figure.ONE_REQUEST: "Tokens/s, one request",
     Figure.PROMPTS: "Tokens/s, prompts",
     Figure.HOST: "Host µs a step",
+    Figure.GPU: "GPU µs a step",
+    Figure.ONE_REQUEST_HOST: "Host µs a step, one request",
+    Figure.ONE_REQUEST_GPU: "GPU µs a step, one request",
     Figure.CAPACITY: "Requests that fit",
 }
 
@@ -74,7 +78,10 @@ def starts(report: Report) -> Table:
 
 
 def remarks(report: Report) -> Iterator[str]:
+    stock = STOCK[report["engine"]]
     yield f"The requests that fit in the cache have {CAPACITY_TOKENS:,} tokens each."
+    if stock is Contender.SGLANG:
+        yield "SGLang sizes its states for the requests that it may run, so no more than those fit."
     if set(report["runs"]) != {Scenario.PROMPT}:
         yield f"The prompts are {PROMPTS.requests} of {PROMPTS.input_tokens} tokens."
     if Scenario.MTP in report["runs"]:
@@ -90,7 +97,7 @@ def remarks(report: Report) -> Iterator[str]:
         )
     if not report["targets_held"]:
         yield (
-            f"Targets apply only on a Hopper GPU, for {' and '.join(TARGETS)} "
+            f"Targets apply only on a Hopper GPU, for {' and '.join(TARGETS[stock])} "
             "with the default workload and no engine options."
         )
     for scenario, runs in report["runs"].items():
@@ -99,7 +106,7 @@ def remarks(report: Report) -> Iterator[str]:
                 yield f"{contender} left out of {scenario}: {run['problem']}"
             elif (busy := _busy_share(run)) < LEAST_BUSY_SHARE:
                 yield f"In {scenario}, the CPU held {contender} back: its GPU was {busy:.0%} busy."
-            yield from (f"In {scenario}, vLLM keeps {note}" for note in run.get("notes", ()))
+            yield from (f"In {scenario}, {stock} keeps {note}" for note in run.get("notes", ()))
 
 
 def _busy_share(run: Report) -> float:

@@ -18,7 +18,8 @@ def tuned(job: Job) -> Job:
     if "mamba_head_dim" not in _config(job):
         return job
     job = replace(job, tuned_settings=str(Path(job.model, job.scenario)))
-    child.run(write_settings, job, lambda stage: None)
+    if not Path(str(job.tuned_settings)).exists():  # An earlier turn may have tuned.
+        child.run(write_settings, job, lambda stage: None)
     return job
 
 

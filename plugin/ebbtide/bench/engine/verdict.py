@@ -4,7 +4,15 @@ import statistics
 from collections.abc import Iterator
 from itertools import chain, product
 
-from ebbtide.bench.engine.records import CONNECTORS, Contender, Figure, Job, Run, Scenario
+from ebbtide.bench.engine.records import (
+    CONNECTORS,
+    STEP_FIGURES,
+    Contender,
+    Figure,
+    Job,
+    Run,
+    Scenario,
+)
 from ebbtide.bench.targets import status_of
 from ebbtide.harness.probe import our_launches
 from ebbtide.harness.reports import Report
@@ -16,12 +24,14 @@ LEAST_KEPT = {Figure.SPEED: 0.97, Figure.CAPACITY: 1.0}
 Targets = dict[tuple[Scenario, Figure, Contender], tuple[float, float | None]]
 
 
-def _never_slower(scenario: Scenario) -> Targets:
-    musts = {Figure.ONE_REQUEST: 0.99, Figure.PROMPTS: 0.99, Figure.HOST: 1.0}
-    return {(scenario, figure, Contender.VLLM): (must, None) for figure, must in musts.items()}
+def _never_slower(scenario: Scenario, stock: Contender = Contender.VLLM) -> Targets:
+    musts = {Figure.ONE_REQUEST: 0.99, Figure.PROMPTS: 0.99}
+    if stock is Contender.VLLM:
+        musts[Figure.HOST] = 1.0
+    return {(scenario, figure, stock): (must, None) for figure, must in musts.items()}
 
 
-TARGETS: dict[str, Targets] = {
+_IN_VLLM: dict[str, Targets] = {
     "qwen3.5-9b": {
         (Scenario.PLAIN, Figure.SPEED, Contender.VLLM): (1.15, 1.25),
         (Scenario.PLAIN, Figure.SPEED, Contender.REPLAYSSM): (1.03, 1.08),
@@ -39,6 +49,25 @@ TARGETS: dict[str, Targets] = {
         **_never_slower(Scenario.MTP),
     },
 }
+_IN_SGLANG: dict[str, Targets] = {
+    "qwen3.5-9b": {
+        (Scenario.PLAIN, Figure.SPEED, Contender.SGLANG): (1.1, 1.22),
+        (Scenario.PLAIN, Figure.SPEED, Contender.REPLAYSSM): (1.0, 1.08),
+        (Scenario.MTP, Figure.SPEED, Contender.SGLANG): (1.07, 1.2),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.03, 1.15),
+        **_never_slower(Scenario.PLAIN, Contender.SGLANG),
+        **_never_slower(Scenario.MTP, Contender.SGLANG),
+    },
+    "nemotron-3-nano-4b": {
+        (Scenario.PLAIN, Figure.SPEED, Contender.SGLANG): (1.15, 1.4),
+        (Scenario.MTP, Figure.SPEED, Contender.SGLANG): (1.6, 2.2),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.1, 1.4),
+        (Scenario.MTP, Figure.CAPACITY, Contender.SGLANG): (1.5, None),
+        **_never_slower(Scenario.PLAIN, Contender.SGLANG),
+        **_never_slower(Scenario.MTP, Contender.SGLANG),
+    },
+}
+TARGETS = {Contender.VLLM: _IN_VLLM, Contender.SGLANG: _IN_SGLANG}  # by engine, and then by shape
 
 
 def figures(job: Job, run: Run) -> Report:
@@ -57,7 +86,7 @@ def figures(job: Job, run: Run) -> Report:
             figure: round(job.counted_tokens(figure) / statistics.median(seconds), 2)
             for figure, seconds in run.seconds.items()
         },
-        **({Figure.HOST: round(run.host_microseconds, 1)} if run.host_microseconds else {}),
+        **{figure: round(time, 1) for figure, time in run.step_microseconds.items()},
         Figure.CAPACITY: round(run.requests_that_fit, 2),
         "seconds": [round(seconds, 5) for seconds in run.seconds[Figure.SPEED]],
         "cache_blocks": run.cache_blocks,
@@ -122,4 +151,4 @@ def gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
     if any(run["problem"] or figure not in run for run in (ours, theirs)):
         return None
     ratio: float = ours[figure] / theirs[figure]
-    return 1 / ratio if figure is Figure.HOST else ratio
+    return 1 / ratio if figure in chain(*STEP_FIGURES.values()) else ratio
