@@ -12,7 +12,7 @@ from ebbtide.bench.engine.records import (
     Figure,
     Scenario,
 )
-from ebbtide.bench.engine.verdict import TARGETS, gain
+from ebbtide.bench.engine.verdict import TARGETS
 from ebbtide.bench.tables import Line, Table, with_ratio
 from ebbtide.bench.targets import WORST_FIRST
 from ebbtide.harness.reports import Report
@@ -47,8 +47,7 @@ def figures(report: Report) -> Table:
             rows = [row for row in report["ratios"] if (row["scenario"], row["figure"]) == key]
             if not rows:
                 continue
-            ours = runs[Contender.EBBTIDE]  # A row's ratio is rounded already, so it isn't used.
-            ratios = {row["peer"]: gain(figure, ours, runs[row["peer"]]) for row in rows}
+            ratios = {row["peer"]: row["ratio"] for row in rows}
             values = {x: f"{int(run[figure]):,}" for x, run in runs.items() if figure in run}
             cells = [with_ratio(values.get(name, ""), ratios.get(name)) for name in names]
             cells.append(_spread(runs) if figure is Figure.SPEED else "")

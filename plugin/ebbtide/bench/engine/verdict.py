@@ -116,7 +116,7 @@ def _kept_with_connectors(runs: dict[Scenario, dict[Contender, Report]]) -> Iter
     scenarios = [x for x in CONNECTORS if x in runs and Scenario.MTP in runs]
     for scenario, (figure, least) in product(scenarios, LEAST_KEPT.items()):
         ours, stock = (
-            gain(figure, runs[scenario][x], runs[Scenario.MTP][x])
+            _gain(figure, runs[scenario][x], runs[Scenario.MTP][x])
             for x in (Contender.EBBTIDE, Contender.VLLM)
         )
         yield {
@@ -135,19 +135,19 @@ def _ratios(
     reported = {Figure.SPEED, *chain(*runs.values())}  # Speed has a row even if all runs failed.
     for figure in (x for x in Figure if x in reported):
         for peer in peers:
-            ratio = gain(figure, runs[Contender.EBBTIDE], runs[peer])
+            ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
             target = targets.get((scenario, figure, peer))
             yield {
                 "scenario": scenario,
                 "figure": figure,
                 "peer": peer,
-                "ratio": ratio and round(ratio, 3),
+                "ratio": ratio,
                 "target": target and {"must": target[0], "goal": target[1]},
                 "status": status_of(ratio, target[0] if target else 0),
             }
 
 
-def gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
+def _gain(figure: Figure, ours: Report, theirs: Report) -> float | None:
     if any(run["problem"] or figure not in run for run in (ours, theirs)):
         return None
     ratio: float = ours[figure] / theirs[figure]
