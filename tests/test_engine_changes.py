@@ -1,6 +1,7 @@
 """The maintainers' comparison of two versions of an engine, on a small one of our own."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,10 +35,18 @@ class Scheduler(Base):
 
 class Metadata:
     rows: int
+
+class Pool:
+    class State:
+        conv: list
+
+    class Drafts(State):
+        windows: list
 """
 NAMES = ["LIMIT", "Alias.inherited", "Scheduler", "Scheduler.table", "Scheduler.schedule"]
-NAMES = [f"toy.core:{name}" for name in [*NAMES, "Scheduler.inherited"]]
-TOY = Engine("Toy", "toy", ">=1", ("1.0",), lambda version: NAMES, ("toy.core:Metadata",))
+NAMES = [f"toy.core:{name}" for name in [*NAMES, "Scheduler.inherited", "Pool.Drafts.conv"]]
+BEHAVIOURS = ("toy.core:Metadata", "toy.core:Pool.Drafts")
+TOY = Engine("Toy", "toy", ">=1", ("1.0",), lambda version: NAMES, BEHAVIOURS)
 
 
 @pytest.fixture
@@ -71,6 +80,8 @@ def compare(monkeypatch, capsys):
         ("LIMIT = 4", "LIMIT = 8", ["changed +1 -1 toy.core:LIMIT"]),
         ("rows: int", "rows: int\n    mask: int", ["new +1 -0 toy.core:Metadata.mask"]),
         ("rows: int", "pass", ["gone +0 -1 toy.core:Metadata.rows"]),
+        ("conv: list", "conv: tuple", ["changed +1 -1 toy.core:Pool.Drafts.conv"]),
+        ("windows: list", "windows: list; keys: list", ["new +1 -0 toy.core:Pool.Drafts.keys"]),
         (
             "return 1",
             "return 2",
@@ -86,6 +97,24 @@ def test_a_name_that_is_gone_fails(compare):
     status, rows = compare("def schedule", "def plan")
     assert (status, rows[0]) == (1, "gone +0 -2 toy.core:Scheduler.schedule")
     assert rows[-2:] == ["With ebbtide, 2.0 won't start without:", "toy.core:Scheduler.schedule"]
+
+
+def test_a_name_that_both_versions_lack_fails(compare):
+    rows = ["", "With ebbtide, 2.0 won't start without:", "toy.core:Pool.Drafts.conv"]
+    assert compare("conv:", "history:", "--since=2.0") == (1, rows)
+
+
+def test_sglangs_patches_are_marked_without_importing_it(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    names = [
+        "sglang.srt.runtime_context:publish",
+        "sglang.srt.layers.attention.attention_registry:attn_backend_wrapper",
+        "sglang.srt.runtime_context:get_exec",
+    ]
+    found = [TOOL["Change"](name, ["old"], ["new"]) for name in names]
+    TOOL["report"](TOOL["ENGINES"]["sglang"], "1.0.2", "1.0.1", found, with_diffs=False)
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert [row.endswith("(patched)") for row in rows] == [True, True, False]
 
 
 def test_it_can_show_the_lines(compare):

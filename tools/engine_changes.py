@@ -2,6 +2,7 @@
 
     python tools/engine_changes.py vllm 0.37.0
     python tools/engine_changes.py vllm 0.36.0 --since 0.35.0 --diff
+    python tools/engine_changes.py sglang 1.0.2
 
 It reads the published wheels and imports neither. Comments, docstrings and layout don't count.
 The exit status is 1 if the adapter names something that is gone, and 2 if the command can't run.
@@ -18,13 +19,15 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from packaging.version import Version
 
 from ebbtide.engines.common.engine import Engine
 from ebbtide.engines.common.source import Source
+from ebbtide.engines.sglang import patches as sglang_patches
 from ebbtide.engines.sglang.versions import SGLANG
-from ebbtide.engines.vllm import patches
+from ebbtide.engines.vllm import patches as vllm_patches
 from ebbtide.engines.vllm.versions import VLLM, release_of
 
 ENGINES = {engine.package: engine for engine in (VLLM, SGLANG)}
@@ -89,9 +92,19 @@ def fetch(package: str, version: str, folder: Path) -> Source:
     return Source(folder)
 
 
-def report(engine: Engine, version: str, since: str, found: list[Change], with_diffs: bool) -> bool:
-    """Prints the changes. Gives whether the adapter's names for `version` are all there."""
-    patched = {x.target for x in patches.table(release_of(since))} if engine is VLLM else set()
+def patch_targets(engine: Engine, version: str) -> set[str]:
+    if engine is VLLM:
+        return {patch.target for patch in vllm_patches.table(release_of(version))}
+    if engine is SGLANG:
+        # The table imports its hooks, which import SGLang. Only its targets are needed here.
+        with mock.patch("builtins.__import__"):
+            table = sglang_patches.table()
+        return {sglang_patches.PUBLISH, *(patch.target for patch in table)}
+    return set()
+
+
+def report(engine: Engine, version: str, since: str, found: list[Change], with_diffs: bool) -> None:
+    patched = patch_targets(engine, since)
     print(f"{engine.label} {since} to {version}: {len(found)} changes in what ebbtide relies on")
     for change in found:
         added, removed = (sum(line[0] == sign for line in change.diff()) for sign in "+-")
@@ -99,11 +112,6 @@ def report(engine: Engine, version: str, since: str, found: list[Change], with_d
         print(f"{change.kind:8} {f'+{added} -{removed}':10} {change.name}{note}")
         if with_diffs:
             print(*(f"    {line}" for line in change.diff()), "", sep="\n")
-    needed = set(engine.names(version))
-    missing = [change.name for change in found if not change.after and change.name in needed]
-    if missing:
-        print(f"\nWith ebbtide, {version} won't start without:", *missing, sep="\n  ")
-    return not missing
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -125,7 +133,11 @@ def main(arguments: list[str] | None = None) -> int:
         except LookupError as error:
             parser.exit(2, f"{error}\n")
         found = list(changes(engine, since, old, new))
-    return 0 if report(engine, version, since, found, given.diff) else 1
+        missing = sorted({name for name in engine.names(version) if not new.find(name)})
+    report(engine, version, since, found, given.diff)
+    if missing:
+        print(f"\nWith ebbtide, {version} won't start without:", *missing, sep="\n  ")
+    return 1 if missing else 0
 
 
 if __name__ == "__main__":

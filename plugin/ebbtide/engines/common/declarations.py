@@ -61,4 +61,5 @@ def _members(declaration: object) -> list[str]:
     attributes = [name for name, hint in hints.items() if hint != "Registered"]
     special = () if is_dataclass(declaration) else _SPECIAL_METHODS  # a dataclass's are generated
     methods = [name for name in vars(declaration) if not name.startswith("__") or name in special]
-    return [f".{member}" for member in attributes + methods]
+    nested = [name + member for name in methods for member in _members(vars(declaration)[name])]
+    return [f".{member}" for member in dict.fromkeys(attributes + methods + nested)]

@@ -1,7 +1,8 @@
 """Finds definitions in an engine's source without importing it.
 
 Importing an engine's layers is slow and may initialise CUDA, and shows no instance attribute. A
-name is "module:function", "module:Class" or "module:Class.member".
+name is "module:function", "module:Class" or "module:Class.member". A member that is a class has
+members too.
 """
 
 import ast
@@ -29,7 +30,10 @@ class Source:
             module, outer, member = f"{module}.{outer}", member, ""
         if member:
             owners = self._lineage(module, outer)
-            return next(filter(None, (self._members(owner).get(member) for owner in owners)), [])
+            *nested, member = member.split(".")
+            for inner in nested:
+                owners = self._nested_lineage(list(owners), inner)
+            return self._member(owners, member)
         return self._resolve(module, outer)[1] or self._submodule(f"{module}.{outer}")
 
     def members(self, name: str) -> list[str]:
@@ -70,6 +74,18 @@ class Source:
                     plain = base.value if isinstance(base, ast.Subscript) else base
                     if isinstance(plain, ast.Name) and plain.id != node.name:
                         yield from self._lineage(module, plain.id)
+
+    def _nested_lineage(self, owners: list[ast.ClassDef], name: str) -> Iterator[ast.ClassDef]:
+        """A class inside one of `owners`, and then those of its bases that are beside it."""
+        for node in self._member(owners, name):
+            if isinstance(node, ast.ClassDef):
+                yield node
+                for base in node.bases:
+                    if isinstance(base, ast.Name) and base.id != node.name:
+                        yield from self._nested_lineage(owners, base.id)
+
+    def _member(self, owners: Iterable[ast.ClassDef], name: str) -> list[ast.stmt]:
+        return next(filter(None, (self._members(owner).get(name) for owner in owners)), [])
 
     def _members(self, owner: ast.ClassDef) -> Definitions:
         if owner not in self._classes:
