@@ -31,7 +31,8 @@ from ebbtide_entry.command import app
 def test_the_plugin_is_discovered_and_has_every_name():
     assert "ebbtide" in metadata.entry_points(group="sglang.srt.plugins").names
     source = Source(Path(sglang.__path__[0]).parent)
-    assert [name for name in api.NAMES if not source.find(name)] == []
+    assert [name for name in (*api.NAMES, *SGLANG.behaviours) if not source.find(name)] == []
+    assert "sglang.srt.mem_cache.memory_pool:MambaPool.State.temporal" in api.NAMES
     assert SGLANG.refusal_reason() is None
 
 
@@ -114,9 +115,33 @@ def test_bad_settings(text, message, monkeypatch):
         resolve(*FLAG)
 
 
-def test_an_untested_version_needs_consent(monkeypatch):
+def test_the_extra_the_image_the_makefile_and_the_docs_agree_with_the_adapter():
+    root, newest = Path(__file__).parents[2], SGLANG.tested[-1]
+    assert all(map(SGLANG.supports, SGLANG.tested))
+    for file, text in {
+        "pyproject.toml": f'sglang = ["sglang{SGLANG.supported}"]',
+        "docker/sglang.Dockerfile": f"BASE=lmsysorg/sglang:v{newest}\n",
+        "Makefile": f" sglang=={newest} ",
+        "docs/reference/support.md": f"| `{SGLANG.supported}` | {', '.join(SGLANG.tested)} |",
+    }.items():
+        assert text in (root / file).read_text(), file
+
+
+def test_only_releases_of_the_series_are_supported():
+    releases = ["1.0.1", "1.0.1.post1", "1.0.1+cu130", "1.0.2"]
+    others = ["0.5.23", "1.0.0", "1.0.2rc1", "1.0.2.dev7+gabc1234", "1.1.0", "0.0.0.dev0"]
+    assert list(filter(SGLANG.supports, releases + others)) == releases
+
+
+def test_a_patch_release_starts_where_the_contract_holds(monkeypatch):
     monkeypatch.setattr(sglang, "__version__", "1.0.2")
-    with pytest.raises(ValueError, match=r"SGLang 1\.0\.2 is untested"):
+    monkeypatch.setattr(api, "NAMES", [patches.PUBLISH])  # since reading all of them is slow
+    assert selection.settings_of(resolve(*FLAG)) == Settings()
+
+
+def test_an_untested_version_needs_consent(monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "1.1.0")
+    with pytest.raises(ValueError, match=r"1\.1\.0 is untested; .* sglang>=1\.0\.1,<1\.1\. Run"):
         resolve(*FLAG)
     assert selection.settings_of(resolve()) is None
     monkeypatch.setenv("EBBTIDE_SETTINGS", '{"allow_untested_engine": true}')

@@ -30,6 +30,84 @@ _ATTENTION = f"{_SRT}.layers.attention"
 _LINEAR = f"{_ATTENTION}.linear"
 _MAMBA_OPS = "sglang.kernels.ops.mamba"
 
+# Code that the adapter never names, but whose behaviour it depends on. A class stands for all of
+# its members, which shows new fields too.
+BEHAVIOURS = (
+    # How hooks are applied, and how the selection reaches a scheduler.
+    f"{_SRT}.plugins:load_plugins",
+    f"{_SRT}.plugins.hook_registry:HookRegistry",
+    f"{_SRT}.plugins.hook_registry:_propagate_patch",
+    f"{_SRT}.plugins.hook_registry:_wrap_fn",
+    f"{_SRT}.server_args:ServerArgs.__reduce__",
+    f"{_SRT}.managers.scheduler:run_scheduler_process",
+    # The order in which arguments are resolved, and the defaults that decide what we serve.
+    f"{_ARGUMENTS}.pipeline:run_resolution_pipeline",
+    f"{_ARGUMENTS}.resolution_hooks:run_hook",
+    f"{_ARGUMENTS}.attention_hook:handle_attention_backend_compatibility",
+    f"{_ARGUMENTS}.attention_hook:handle_linear_attn_backend",
+    f"{_ARGUMENTS}.model_override_base:get_default_attn_backend",
+    f"{_ARGUMENTS}.model_override_base:is_no_spec_infer_or_topk_one",
+    f"{_ARGUMENTS}.overrides:_mamba_radix_cache_resolution",
+    f"{_ARGUMENTS}.overrides:_page_size_default",
+    # The layout of the states and of the drafts' buffers, and which of those a server has.
+    f"{_SRT}.mem_cache.memory_pool:MambaPool",
+    f"{_SRT}.mem_cache.memory_pool:MambaPool.State",
+    f"{_SRT}.mem_cache.memory_pool:MambaPool.SpeculativeState",
+    *(
+        f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator.{method}"
+        for method in ("_handle_max_mamba_cache", "_linear_lossless_verify_enabled")
+    ),
+    # When a slot is cleared, copied, cached or freed.
+    f"{_EXECUTOR}.model_runner:ModelRunner._maybe_execute_deferred_mamba_cow_and_clear",
+    f"{_EXECUTOR}.runner_backend_utils.replay_hooks:save_recurrent_state",
+    f"{_SRT}.mem_cache.kv.state_storage:StateStorage",
+    f"{_SRT}.mem_cache.memory_pool:HybridReqToTokenPool.donate_mamba_ping_pong_slot",
+    f"{_SRT}.mem_cache.unified_cache.components.mamba:MambaComponent.prepare_for_caching_req",
+    # Which slots are backed up or sent to another server, and when.
+    f"{_SRT}.managers.req:Req.load_kv_cache",
+    f"{_SRT}.managers.req:Req.offload_kv_cache",
+    f"{_SRT}.mem_cache.pool_host.mamba:MambaPoolHost.backup_from_device_all_layer",
+    f"{_SRT}.mem_cache.pool_host.mamba:MambaPoolHost.load_to_device_per_layer",
+    f"{_SRT}.disaggregation.decode:DecodePreallocQueue.state_transfer_payloads",
+    f"{_SRT}.disaggregation.prefill:SchedulerDisaggregationPrefillMixin._send_kv",
+    # A batch's slots and padding, and the states that it tracks for the radix cache.
+    f"{_SRT}.managers.schedule_batch:ScheduleBatch._mamba_radix_cache_v2_req_prepare_for_extend",
+    f"{_EXECUTOR}.forward_batch_info:ForwardBatch.prepare_mlp_sync_batch",
+    f"{_ATTENTION}.hybrid_linear_attn_backend:MambaAttnBackendBase",
+    f"{_ATTENTION}.hybrid_linear_attn_backend:Mamba2AttnBackend",
+    f"{_ATTENTION}.mamba.mamba2_metadata:ForwardMetadata",
+    f"{_ATTENTION}.mamba.mamba2_metadata:Mamba2Metadata",
+    # Every route from a verify to its commit, which must fold the log.
+    *(
+        f"{_SRT}.speculative.{name}"
+        for name in (
+            "dflash_worker_v2:DFlashWorkerV2._update_target_mamba_state_after_verify",
+            "dspark_components.dspark_worker_v2:DSparkWorkerV2"
+            "._commit_target_mamba_states_after_verify",
+            "eagle_post_verify_graphs:EaglePostVerifyGraphs",
+            "spec_utils:commit_mamba_states_after_verify",
+            "spec_utils:prepare_mamba_track_for_verify",
+        )
+    ),
+    f"{_ATTENTION}.hybrid_linear_attn_backend:HybridLinearAttnBackend"
+    ".update_mamba_state_after_mtp_verify",
+    # The steps that ours stand in for, and the calls that reach our kernels.
+    f"{_SRT}.layers.radix_linear_attention:RadixLinearAttention",
+    f"{_SRT}.layers.radix_linear_attention:_linear_attention_with_output_impl",
+    f"{_LINEAR}.gdn_backend:GDNAttnBackend",
+    f"{_LINEAR}.kda_backend:KDAAttnBackend",
+    f"{_MAMBA_OPS}.triton_ops.ssu_dispatch:selective_state_update",
+    # The lengths, pages and keys that our attention is given.
+    *(
+        f"{_ATTENTION}.flashattention_backend:FlashAttentionBackend.{method}"
+        for method in (
+            "_apply_cuda_graph_metadata",
+            "get_paged_mha_kv_cache",
+            "init_forward_metadata",
+        )
+    ),
+)
+
 
 # Options. SGLang declares them in groups, and builds its arguments and its context from those.
 
