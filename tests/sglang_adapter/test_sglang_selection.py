@@ -26,6 +26,7 @@ from ebbtide.harness.reports import CommandError
 from ebbtide.parity import in_sglang
 from ebbtide.parity.records import Job
 from ebbtide_entry.command import app
+from ebbtide_entry.plugins import register_in_sglang
 
 
 def test_the_plugin_is_discovered_and_has_every_name():
@@ -154,6 +155,23 @@ def test_a_missing_name_is_refused_whatever_is_allowed(monkeypatch):
     monkeypatch.setenv("EBBTIDE_SETTINGS", '{"allow_untested_engine": true}')
     with pytest.raises(ValueError, match=r"lacks .*:gone.*pip install sglang==1.0.1.*ebbtide$"):
         resolve(*FLAG)
+
+
+def test_a_release_that_cannot_register_our_hooks_is_told_which_to_install(monkeypatch, log):
+    monkeypatch.setattr(sglang, "__version__", "0.5.23")
+    monkeypatch.setattr(api, "NAMES", ["sglang.srt.runtime_context:gone"])
+    monkeypatch.setattr(patches, "FIRST_STEP", "a_step_that_is_gone")
+    monkeypatch.setattr(patches, "register", patches.register.__wrapped__)
+    refusal = (
+        "ebbtide can't load: SGLang 0.5.23 lacks sglang.srt.runtime_context:gone, which ebbtide "
+        "needs. Run `pip install sglang==1.0.1`, or start without ebbtide"
+    )
+    register_in_sglang()
+    assert f"{refusal}. Until then, --attention-backend ebbtide is unavailable" in log.text
+    monkeypatch.setenv("EBBTIDE", "1")
+    with pytest.raises(SystemExit) as stop:
+        register_in_sglang()
+    assert stop.value.code == refusal
 
 
 @pytest.mark.parametrize("backend", [[], ["--attention-backend=triton"]], ids=str)

@@ -42,6 +42,7 @@ BEHAVIOURS = (
     f"{_SRT}.managers.scheduler:run_scheduler_process",
     # The order in which arguments are resolved, and the defaults that decide what we serve.
     f"{_ARGUMENTS}.pipeline:run_resolution_pipeline",
+    f"{_ARGUMENTS}.resolution_hooks:_OVERRIDABLE_HOOKS",
     f"{_ARGUMENTS}.resolution_hooks:run_hook",
     f"{_ARGUMENTS}.attention_hook:handle_attention_backend_compatibility",
     f"{_ARGUMENTS}.attention_hook:handle_linear_attn_backend",
