@@ -39,8 +39,8 @@ OPTIONS = {
     "plain": [],
     "mtp": MTP,
     "uncached": ["--disable-radix-cache"],
-    "fp8": FP8,
-    "mtp-fp8": MTP + FP8,
+    "fp8-pages": FP8,
+    "mtp-fp8": [*MTP, *FP8, "--page-size=1"],
     "mtp-fp8-pages": [*MTP, *FP8, "--page-size=64"],
     "mtp-undeferred": MTP,
     "tree": TREE,
@@ -144,7 +144,7 @@ def test_the_variable_selects_beside_named_kernels(model, option, tmp_path, monk
 
 
 def test_the_server_takes_the_flag_and_logs_its_table(tmp_path):
-    log = serve_one_request(QWEN, tmp_path, "--attention-backend=ebbtide", *FP8, "--page-size=64")
+    log = serve_one_request(QWEN, tmp_path, "--attention-backend=ebbtide", *FP8)
     parts = [
         "GDN decode +3",
         "GDN verify +3",

@@ -32,7 +32,7 @@ def case(options, model="qwen3_5", code=HOPPER, **settings):
 
 CASES = {
     "server": case(
-        f"--attention-backend ebbtide {MTP} {FP8_CACHE} --page-size 64 --port 8000",
+        f"--attention-backend ebbtide {MTP} {FP8_CACHE} --port 8000",
         require=["deferred_state", "fp8_attention"],
     ),
     "ranks": case(
@@ -40,7 +40,9 @@ CASES = {
         "nemotron_h",
         Code(80, False),
     ),
-    "pipeline": case(f"--pp-size 2 {FP8_CACHE}", require=["fp8_attention", "deferred_state"]),
+    "pipeline": case(
+        f"--pp-size 2 {FP8_CACHE} --page-size 1", require=["fp8_attention", "deferred_state"]
+    ),
 }
 CASES |= {model: case(f"--tp-size 8 {MTP}", model) for model in flagship_configs.CONFIGS}
 REFUSALS = {
@@ -101,6 +103,7 @@ def test_a_servers_line_gives_its_table(command):
         **dict.fromkeys(("GDN decode", "GDN verify", DEFERRAL_PART, "GDN prefill"), (3, "ebbtide")),
         "attention": (1, "ebbtide"),
     }
+    assert rows_of(stage)["attention"]["detail"] == "short prefills stay on SGLang's kernel"
     assert report["engine"].startswith("SGLang ")
     assert report["notes"] == [preview.SGLANG_NOTE, preview.MEMORY_NOTE]
     assert stage["table"] in command("server").stdout

@@ -1,6 +1,7 @@
 """Discovery, the flag and the hooks, against the real package."""
 
 import argparse
+import json
 import pickle
 import subprocess
 import sys
@@ -28,6 +29,9 @@ from ebbtide.parity.records import Job
 from ebbtide_entry.command import app
 from ebbtide_entry.plugins import register_in_sglang
 
+FP8 = "--kv-cache-dtype=fp8_e4m3"
+NGRAM = "--speculative-algorithm=NGRAM"
+
 
 def test_the_plugin_is_discovered_and_has_every_name():
     assert "ebbtide" in metadata.entry_points(group="sglang.srt.plugins").names
@@ -48,7 +52,7 @@ def test_every_patch_and_layer_class_is_declared():
 
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
-@pytest.mark.parametrize("options", [[], MTP, ["--kv-cache-dtype=fp8_e4m3"]], ids=str)
+@pytest.mark.parametrize("options", [[], MTP, [FP8, "--page-size=1"]], ids=str)
 def test_the_flag_changes_nothing_that_sglang_resolves(options, model):
     stock, ours = (resolve(*flag, *options, "--random-seed=0", model=model) for flag in ([], FLAG))
     assert (selection.settings_of(stock), selection.settings_of(ours)) == (None, Settings())
@@ -73,15 +77,60 @@ def test_the_flag_changes_nothing_that_sglang_resolves(options, model):
 )
 def test_drafts_on_large_pages_keep_our_attention(options, settings, is_chosen, monkeypatch):
     monkeypatch.setenv("EBBTIDE_SETTINGS", settings)
-    given = [*MTP, "--kv-cache-dtype=fp8_e4m3", "--page-size=64", *options]
+    given = [*MTP, FP8, "--page-size=64", *options]
     stock, ours = (resolve(*x, *given).resolved_dict()["attention_backend"] for x in ([], FLAG))
     assert stock != "fa3"
     assert ours == ("fa3" if is_chosen else stock)
 
 
+@pytest.mark.parametrize(("model", "options"), [(QWEN, MTP), (NEMOTRON, [])], ids=["mtp", "plain"])
+def test_an_fp8_cache_gets_pages_as_if_they_were_given(model, options, log):
+    line = [*FLAG, FP8, *options, "--random-seed=0"]
+    chosen, given = (resolve(*line, *x, model=model) for x in ([], ["--page-size=64"]))
+    assert chosen.resolved_dict() == given.resolved_dict()
+    assert {x.getMessage() for x in log.records} == {
+        "ebbtide: using --page-size 64, for its FP8 attention"
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "page_size"),
+    [
+        ("--page-size=32", 32),
+        ("--disable-radix-cache", 64),
+        ("--chunked-prefill-size=-1", 64),
+        ("--speculative-algorithm=NEXTN", 64),
+        (f"{NGRAM} --speculative-ngram-max-bfs-breadth=1", 64),
+        # Our attention wouldn't serve.
+        ("--kv-cache-dtype=auto", 1),
+        ("--decode-attention-backend=triton", 1),
+        ("--enable-deterministic-inference", 1),
+        (" ".join([*MTP, "--speculative-eagle-topk=2", "--prefill-attention-backend=fa3"]), 1),
+        (NGRAM, 1),
+        # SGLang would refuse the pages, or another server would have to agree.
+        ("--disable-overlap-schedule", 1),
+        ("--mamba-track-interval=100", 1),
+        ("--chunked-prefill-size=1000", 1),
+        ("--chunked-prefill-size=192 --tp-size=2 --attn-dp-size=2", 1),
+        ("--disaggregation-mode=prefill", 1),
+    ],
+)
+def test_pages_are_chosen_only_where_they_help_and_fit(options, page_size):
+    assert resolve(*FLAG, FP8, *options.split()).resolved_dict()["page_size"] == page_size
+
+
+@pytest.mark.parametrize(
+    ("config", "page_size"), [({}, 64), ({"head_dim": 96}, 1), ({"sliding_window": 512}, 1)]
+)
+def test_a_plain_transformers_pages(config, page_size, tmp_path):
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(llama | config))
+    assert resolve(*FLAG, FP8, model=tmp_path).resolved_dict()["page_size"] == page_size
+
+
 def test_a_sparse_attention_keeps_sglangs_choice_of_backend(tmp_path):
     model = flagship_configs.write("qwen4_exp", tmp_path)
-    given = [*MTP, "--kv-cache-dtype=fp8_e4m3"]
+    given = [*MTP, FP8]
     stock, ours = (resolve(*flag, *given, model=model).resolved_dict() for flag in ([], FLAG))
     assert ours["attention_backend"] == stock["attention_backend"] != "fa3"
 

@@ -119,6 +119,11 @@ class ExecDeterministic:
 
 
 @defined_in(_EXEC)
+class ExecDllm:
+    dllm_algorithm: str | None
+
+
+@defined_in(_EXEC)
 class ExecFeatures:
     enable_mis: bool
 
@@ -146,11 +151,18 @@ class ExecMamba:
     linear_attn_prefill_backend: str | None
     linear_attn_verify_backend: str | None
     mamba_backend: str | None
+    mamba_track_interval: int
+    uses_mamba_radix_cache: bool
 
 
 @defined_in(_EXEC)
 class ExecOverlap:
     enable_two_batch_overlap: bool
+
+
+@defined_in(f"{_ARGUMENTS}.fields.disagg")
+class Disagg:
+    disaggregation_mode: str
 
 
 @defined_in(f"{_ARGUMENTS}.fields.model")
@@ -161,13 +173,17 @@ class Model:
 @defined_in(f"{_ARGUMENTS}.fields.parallel")
 class Parallel:
     attn_cp_size: int
+    attn_dp_size: int
+    dcp_size: int
     dp_rank: int | None
+    enable_prefill_cp: bool
     pp_rank: int
     pp_size: int
 
 
 @defined_in(f"{_ARGUMENTS}.fields.schedule")
 class Schedule:
+    chunked_prefill_size: int
     page_size: int | None
 
 
@@ -180,9 +196,21 @@ class Serving:
 class Spec:
     speculative_algorithm: str | None
     speculative_eagle_topk: int | None
+    speculative_ngram_max_bfs_breadth: int
 
 
-class ServerArgs(ExecFeatures, ExecKernel, ExecMamba, Model, Schedule, Spec):
+class ServerArgs(
+    Disagg,
+    ExecDeterministic,
+    ExecDllm,
+    ExecFeatures,
+    ExecKernel,
+    ExecMamba,
+    Model,
+    Parallel,
+    Schedule,
+    Spec,
+):
     """The type of SGLang's arguments, and of its views of them."""
 
 
@@ -244,7 +272,13 @@ def get_spec() -> Spec: ...
 @defined_in(f"{_SRT}.configs.model_config")
 class ModelConfig:
     dtype: torch.dtype
+    head_dim: int
     hf_config: object
+    is_encoder_decoder: bool
+    is_generation: bool
+    is_hybrid_swa: bool
+    sliding_window_size: int | None
+    v_head_dim: int
 
 
 @defined_in(f"{_ATTENTION}.qsa.config")
@@ -274,6 +308,14 @@ def mambaish_config(model_config: ModelConfig) -> object: ...
 
 @defined_in(f"{_ARGUMENTS}.choices")
 def add_attention_backend_choices(choices: list[str]) -> None: ...
+
+
+@defined_in(f"{_ARGUMENTS}.model_override_base")
+def attention_backends_of(cfg: ServerArgs) -> tuple[str | None, str | None]: ...
+
+
+@defined_in(f"{_ARGUMENTS}.model_override_base")
+def mamba_extra_buffer_of(cfg: ServerArgs) -> bool: ...
 
 
 @defined_in(f"{_ARGUMENTS}.model_override_base")

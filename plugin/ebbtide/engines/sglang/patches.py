@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ebbtide.engines.common.settings import Settings, environment_settings
 from ebbtide.engines.common.unselected import report_unused_settings
 from ebbtide.engines.sglang import api, logger, selection
+from ebbtide.engines.sglang.attention.options import wrap_choose_backend
 from ebbtide.engines.sglang.versions import SGLANG
 
 FIRST_STEP = "validate_removed_options"
@@ -59,7 +60,7 @@ def table() -> list[Patch]:
 def register() -> None:
     """Runs in every SGLang process, selected or not."""
     api.register_resolution_hook(FIRST_STEP)(_wrap_first_step)
-    api.register_resolution_hook(ATTENTION_STEP)(selection.keep_flash_attention)
+    api.register_resolution_hook(ATTENTION_STEP)(wrap_choose_backend)
     api.add_attention_backend_choices([selection.BACKEND_NAME])
 
 

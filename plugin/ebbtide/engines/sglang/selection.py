@@ -6,14 +6,10 @@ resolves its arguments as if none had been given.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
 
 from ebbtide.engines.common.settings import Settings, environment_switch
 from ebbtide.engines.sglang import api
-from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE
 
 BACKEND_NAME = "ebbtide"
 PHASE_FIELDS = ("prefill_attention_backend", "decode_attention_backend")
@@ -70,32 +66,6 @@ def named_kernels(arguments: api.ServerArgs) -> dict[str, str]:
         for phase, field in fields.items()
         if (name := getattr(arguments, field)) not in (None, "triton", PREFILL_ONLY_KERNEL)
     }
-
-
-def keep_flash_attention(
-    arguments: api.ServerArgs, choose_backend: Callable[[api.ServerArgs], None]
-) -> None:
-    """Picks FlashAttention-3, which our attention runs beside, where SGLang would pick another.
-
-    SGLang does that when a server has drafts and pages of more than one token.
-    """
-    settings, given = settings_of(arguments), api.resolved_view(arguments)
-    if (
-        settings
-        and settings.fp8_attention
-        and given.kv_cache_dtype == "fp8_e4m3"
-        and given.speculative_eagle_topk == 1
-        and (given.speculative_algorithm or "").upper() != "NGRAM"  # whose breadth is set later
-        and not given.enable_mis
-        and (given.page_size or 1) % PREFILL_PAGE_MULTIPLE == 0
-        and not any(getattr(given, field) for field in ("attention_backend", *PHASE_FIELDS))
-        and api.get_platform().is_hopper_with_cuda_12_3
-        and api.model_config_of(arguments).dtype == torch.bfloat16
-        and not api.use_mla_backend(arguments)
-        and not api.is_qwen_qsa(api.model_config_of(arguments).hf_config)  # a sparse attention
-    ):
-        api.declare_resolution(arguments, BACKEND_NAME, attention_backend="fa3")
-    choose_backend(arguments)
 
 
 def _option(field: str) -> str:
