@@ -8,12 +8,15 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from launches import FLAG, MTP, start_scheduler
+from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
 from sglang.srt import distributed
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.linear import gdn_backend, kda_backend
 from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
+from sglang.srt.layers.attention.mamba import mamba as stock_mamba
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 from sglang.srt.runtime_context import override_platform
@@ -22,6 +25,7 @@ from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_lay
 from ebbtide.engines.common import rules
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api, startup
+from ebbtide.engines.sglang.layers import delta_choice, mamba
 from ebbtide.engines.sglang.layers.delta import DeltaBackend
 from ebbtide.engines.sglang.selection import current_settings
 from ebbtide.engines.sglang.state_log.cache import LoggedCache
@@ -303,6 +307,57 @@ def test_a_model_of_mamba_layers_alone_has_a_table_too(build, monkeypatch, log):
     assert log.records[-1].levelname == "WARNING"
 
 
+def make_mamba1():
+    """Its conv is the identity, since SGLang has that kernel only with a GPU."""
+    names = [f"causal_conv1d_{x}{y}" for x in ("fn", "update") for y in ("", "_triton")]
+    with mock.patch.dict(vars(stock_mamba), dict.fromkeys(names, lambda x, *args, **options: x)):
+        from sglang.srt.layers.attention.mamba.mamba1 import MambaMixer1
+
+    sizes = {"intermediate_size": 32, "state_size": 16, "conv_kernel": 4, "time_step_rank": 8}
+    return MambaMixer1(hidden_size=HIDDEN, use_conv_bias=True, use_bias=False, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("state", "settings", "decode"),
+    [
+        ("float", "", "ebbtide"),
+        ("bfloat16", "", "needs an fp32 state"),
+        ("float", '{"mamba_decode": false}', "switched off by mamba_decode"),
+    ],
+)
+def test_mamba1_is_in_the_table(state, settings, decode, build, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", settings)
+    runner = build("mamba")
+    runner.stand_in.model, runner.whole = make_mamba1(), runner.backend
+    states = getattr(runner.pool.mamba_cache.temporal, state)()
+    runner.pool.mamba_cache = type(runner.pool.mamba_cache)(conv=[], temporal=states)
+    assert table(runner) == {
+        "Mamba-1 decode": decode,
+        "deferred state writes": "the log has no layout for Mamba-1",
+        "Mamba-1 prefill": rules.NO_KERNEL,
+    }
+
+
+def test_our_mamba1_decode_is_sglangs_scan(build):
+    build("mamba")
+    ssu_dispatch.initialize_mamba_selective_state_update_backend(api.get_context().server_args)
+    ssu_dispatch._mamba_ssu_backend._kernel = None
+    layer, requests = make_layer(make_mamba1), mamba.LEAST_DECODES
+    (x, gate, out), A = torch.randn(3, requests, 32), -torch.rand(32, 16)
+    states = torch.randn(requests + 1, 32, 1, 16)
+    before, slots = states.clone(), torch.arange(requests, 0, -1).int()
+    conv = {"conv_state": x, "conv_weights": x, "use_triton_causal_conv": False}
+    layer._forward_decode(
+        x=x, gate=gate, out=out, A=A, ssm_state=states, state_indices=slots, **conv
+    )
+    dt, B, C = layer._ssm_params(x)
+    for n, slot in enumerate(slots):
+        token = {"x": x[n, None], "dt": F.softplus(dt[n, None]), "B": B[n, None], "C": C[n, None]}
+        state, y = layer._selective_scan(**token, A=A, h0=before[slot, :, 0])
+        assert_close(states[slot, :, 0], state)
+        assert_close(out[n], (y[0] + x[n] * layer.D) * F.silu(gate[n]))
+
+
 def test_a_named_mamba_kernel_is_replaced_and_the_table_says_so(build, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer.mamba", mock.Mock())
     with override_platform(has_flashinfer=True):
@@ -343,6 +398,16 @@ def test_the_table_is_in_the_metrics(build, monkeypatch, tmp_path):
     (layers,) = (x for x in REGISTRY.collect() if x.name == "ebbtide:layers")
     served = {x.labels["part"]: (x.labels["served_by"], x.value) for x in layers.samples}
     assert (served["GDN decode"], served["deferred state writes"]) == (("ebbtide", 1), ("off", 1))
+
+
+@pytest.mark.parametrize(("kind", "is_declined"), [("qwen3_5", True), ("kimi", False)])
+def test_gdn_that_rounds_beta_stays_with_sglang(kind, is_declined, build):
+    runner = build(kind)
+    runner.stand_in.model_config.hf_config = SimpleNamespace(gdn_round_beta_to_input_dtype=True)
+    runner.backend = runner._create_backend()
+    reason = "the model's config sets gdn_round_beta_to_input_dtype" if is_declined else None
+    assert getattr(runner.backend, delta_choice.DECISION).reasons.step == reason
+    assert getattr(runner.backend, "_round_beta_to_input_dtype", False) == is_declined
 
 
 def test_a_layer_of_another_class_stays_with_sglang(build):

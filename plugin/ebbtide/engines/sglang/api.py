@@ -649,7 +649,11 @@ class TritonKDAKernel:
     def target_verify(self, **call: object) -> Tensor: ...
 
 
-# Mamba-2
+# Mamba
+
+
+@defined_in(f"{_ATTENTION}.mamba.mamba1")
+class MambaMixer1: ...
 
 
 @defined_in(f"{_ATTENTION}.mamba.mamba")

@@ -23,6 +23,7 @@ from ebbtide.engines.common.table import (
 from ebbtide.engines.sglang import api, logger
 from ebbtide.engines.sglang.attention import choice
 from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_verify
+from ebbtide.engines.sglang.layers.families import class_name
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
 
 ENGINE = "SGLang"
@@ -48,7 +49,7 @@ def wrap_hybrid_backend(
 def wrap_build_backends(
     stock: Callable[..., api.AttentionBackends], *, model_runner: api.ModelRunner
 ) -> api.AttentionBackends:
-    """Reports on a model of Mamba-2 layers alone, which has no hybrid backend."""
+    """Reports on a model of Mamba layers alone, which has no hybrid backend."""
     backends, settings = stock(model_runner=model_runner), current_settings()
     backend = backends.attn_backend
     if settings and not model_runner.is_draft_worker and isinstance(backend, api.Mamba2AttnBackend):
@@ -87,6 +88,10 @@ def _parts_of(
         reasons = mamba.fallback_reasons_of(layer, runner, settings)
         reasons = reasons._replace(log=getattr(backend, MAMBA_LOG_REASON))
         return _recurrent_parts(MAMBA, reasons, {ALL_STEPS: mamba.step_detail()}, settings)
+    if class_name(layer) == mamba.MAMBA1_MIXER and isinstance(backend, api.Mamba2AttnBackend):
+        states = backend.state_pool.mamba_cache.temporal
+        reasons = mamba.mamba1_fallback_reasons(states, runner, settings)
+        return _recurrent_parts(mamba.MAMBA1, reasons, {"decode": mamba.step_detail()}, settings)
     if isinstance(layer, api.RadixLinearAttention):
         return _delta_parts(getattr(backend, "linear_attn_backend", None), settings)
     return []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ebbtide.engines.common import rules
-from ebbtide.engines.common.layers import KDA, Family, RecurrentLayer
+from ebbtide.engines.common.layers import GDN, KDA, Family, RecurrentLayer
 from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api, logger
@@ -18,6 +18,7 @@ from ebbtide.engines.sglang.selection import current_named_kernels, current_sett
 from ebbtide.engines.sglang.state_log import deferral
 
 DECISION = "ebbtide_decision"  # the attribute of a backend, ours or not
+ROUNDS_BETA = "gdn_round_beta_to_input_dtype"  # an optional key of a model's config
 BACKENDS: dict[type, type[delta.DeltaBackend]] = {
     api.GDNAttnBackend: delta.EbbtideGDNBackend,
     api.KDAAttnBackend: delta.EbbtideKDABackend,
@@ -83,9 +84,8 @@ def _fallback_reasons(
         switched_off = settings.fallback_reason(family.step_switch)
         return rules.all_with_engine(switched_off or f"the layer is {name}")
     layer_class = DELTA_LAYERS[name]
-    from_engine = FallbackReasons(
-        _step_obstacle(layer_class), _verify_obstacle(family), _prefill_obstacle(layer_class)
-    )
+    step = _step_obstacle(layer_class) or _rounding_obstacle(family, runner)
+    from_engine = FallbackReasons(step, _verify_obstacle(family), _prefill_obstacle(layer_class))
     described, device = _describe(layer.attn, family, runner), torch.device(runner.device)
     return rules.fallback_reasons(described, settings, from_engine, device, logger)
 
@@ -103,6 +103,12 @@ def _step_obstacle(layer_class: LayerClass) -> str | None:
         if phase not in named and not getattr(chosen, phase).is_triton():
             return f"SGLang chose {getattr(chosen, phase).value} for the linear attention's {phase}"
     return None
+
+
+def _rounding_obstacle(family: Family, runner: api.ModelRunner) -> str | None:
+    """Our steps keep beta in fp32, which is another function than such a model asks for."""
+    is_rounded = family == GDN and getattr(runner.model_config.hf_config, ROUNDS_BETA, False)
+    return f"the model's config sets {ROUNDS_BETA}" if is_rounded else None
 
 
 def _verify_obstacle(family: Family) -> str | None:

@@ -1,4 +1,4 @@
-"""Mamba-2's state update, on `selective_state_update`."""
+"""The state update of Mamba-2 and Mamba-1, on `selective_state_update`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ from ebbtide.ops.ssu import selective_state_update
 
 LEAST_DECODES = 16
 DETAIL = f"decodes of a 16-bit state, or of under {LEAST_DECODES} requests, stay on SGLang's kernel"
+MAMBA1 = MAMBA._replace(label="Mamba-1")  # SGLang decodes it with Mamba-2's update
+# By name, since SGLang can import the module only with a GPU.
+MAMBA1_MIXER = "sglang.srt.layers.attention.mamba.mamba1.MambaMixer1"
 
 
 def mixers_of(runner: api.ModelRunner) -> list[api.MambaMixer2]:
@@ -53,6 +56,15 @@ def fallback_reasons_of(
     return rules.fallback_reasons(described, settings, from_engine, torch.device(device), logger)
 
 
+def mamba1_fallback_reasons(
+    states: Tensor, runner: api.ModelRunner, settings: Settings
+) -> FallbackReasons:
+    """SGLang's Mamba-1 has no verify, so a 16-bit state leaves us no batch."""
+    step = _update_obstacle(states.shape[-1], torch.device(runner.device), settings)
+    narrow = None if states.dtype == torch.float32 else "needs an fp32 state"
+    return FallbackReasons(step or narrow, log="the log has no layout for Mamba-1")
+
+
 def _step_obstacle() -> str | None:
     options = get_exec()
     if options.deterministic.enable_deterministic_inference:
@@ -65,7 +77,7 @@ def _step_obstacle() -> str | None:
 
 
 def step_detail() -> str:
-    """What the start-up table adds to the row for Mamba-2's steps."""
+    """What the start-up table adds to the row for Mamba's steps."""
     named = get_exec().mamba.mamba_backend
     replaced = [] if named in (None, "triton") else [REPLACES.format(f"--mamba-backend {named}")]
     return "; ".join([*replaced, DETAIL])
@@ -75,7 +87,11 @@ def wrap_update(
     stock: Callable[..., None], backend: object, state: Tensor, x: Tensor, *args: Any, **kwargs: Any
 ) -> None:
     settings = current_settings()
-    if settings and _is_faster(state, x) and _can_update(state, settings):
+    if (
+        settings
+        and _is_faster(state, x)
+        and not _update_obstacle(state.shape[-1], state.device, settings)
+    ):
         update(state, x, *args, **kwargs)
     else:
         stock(backend, state, x, *args, **kwargs)
@@ -86,13 +102,13 @@ def _is_faster(state: Tensor, x: Tensor) -> bool:
     return is_verify or (state.dtype == torch.float32 and len(x) >= LEAST_DECODES)
 
 
-def _can_update(state: Tensor, settings: Settings) -> bool:
+def _update_obstacle(state_size: int, device: torch.device, settings: Settings) -> str | None:
     """The rules for a step, from the state alone, since SGLang's call doesn't name its layer."""
-    return not (
+    return (
         settings.fallback_reason(MAMBA.step_switch)
         or _step_obstacle()
-        or rules.state_size_limit(state.shape[-1])
-        or self_check.fallback_reason(state.device, MAMBA.kernels, logger)
+        or rules.state_size_limit(state_size)
+        or self_check.fallback_reason(device, MAMBA.kernels, logger)
     )
 
 
