@@ -14,6 +14,7 @@ from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
 from sglang.srt import distributed
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.linear import gdn_backend, kda_backend
+from sglang.srt.layers.attention.linear.kernels import gdn_flashinfer
 from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
 from sglang.srt.layers.attention.mamba import mamba as stock_mamba
@@ -25,7 +26,7 @@ from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_lay
 from ebbtide.engines.common import rules
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api, startup
-from ebbtide.engines.sglang.layers import delta_choice, mamba
+from ebbtide.engines.sglang.layers import delta, delta_choice, mamba
 from ebbtide.engines.sglang.layers.delta import DeltaBackend
 from ebbtide.engines.sglang.selection import current_settings
 from ebbtide.engines.sglang.state_log.cache import LoggedCache
@@ -62,6 +63,25 @@ def build(monkeypatch, tmp_path):
     yield run
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
+
+
+@pytest.fixture
+def build_on_a_b200(build, monkeypatch):
+    """There, SGLang itself chooses FlashInfer for a bf16 state. Its kernels are mocks here."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (10, 0))
+    for module, name in ((gdn_flashinfer, "GDN"), (kda_backend, "KDA")):
+        kernel = mock.Mock(name="FlashInfer", uses_state_checkpoints=False)
+        monkeypatch.setattr(module, f"FlashInfer{name}Kernel", lambda kernel=kernel: kernel)
+    for module in (gdn_backend, kda_backend):
+        monkeypatch.setattr(module, "is_cuda", lambda: True)
+    monkeypatch.setattr(kda_backend, "_validate_flashinfer_kda_prefill", mock.Mock())
+
+    def run(kind, *options):
+        options = "--mamba-ssm-dtype=bfloat16", "--decode-attention-backend=triton", *options
+        with override_platform(is_sm100=True):
+            return build(kind, *options, as_on_an_h100=True)
+
+    return run
 
 
 def parts_of(runner):
@@ -296,6 +316,41 @@ def test_a_replaced_flashinfer_verify_is_committed_without_a_radix_cache(build, 
     runner.prompts([text[:3]], [2], [0])
     runner.verify(text[3:7], [2], [2])
     assert_close(runner.verify(text[5:], [2], [1]), runner.exact(text)[5:], LOG_ROUNDING)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "kimi"])
+def test_small_decodes_stay_on_the_flashinfer_that_sglang_chose(kind, build_on_a_b200, monkeypatch):
+    """A request's state takes 256 KiB in both layers."""
+    monkeypatch.setattr(delta, "DECIDING_BYTES", 600 << 10)
+    runner, texts = build_on_a_b200(kind), torch.randn(3, 4, HIDDEN)
+    decode, *_ = parts_of(runner)
+    assert (decode.served_by, decode.detail) == ("ebbtide", "replaces FlashInfer from 3 requests")
+    assert isinstance(runner.backend.kernel_dispatcher.decode_kernel, mock.Mock)
+    batches = (make_batch(ForwardMode.DECODE, [1] * n, [1] * n) for n in range(5))
+    assert list(map(runner.backend.takes_step, batches)) == [True, False, False, True, True]
+    runner.prompts(list(texts[:, :3]), [1, 2, 3], [0] * 3)
+    assert_close(runner.decode(texts[:, 3], [1, 2, 3])[1], runner.exact(texts[1])[3])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "kimi"])
+def test_the_log_replaces_the_flashinfer_verify_that_sglang_chose(kind, build_on_a_b200):
+    options = [*MTP, "--disable-radix-cache"]
+    runner, text = build_on_a_b200(kind, *options), torch.randn(9, HIDDEN)
+    _, verify, *_ = parts_of(runner)
+    assert (verify.served_by, verify.detail) == ("ebbtide", "replaces FlashInfer")
+    runner.prompts([text[:3]], [2], [0])
+    runner.verify(text[3:7], [2], [2])
+    assert_close(runner.verify(text[5:], [2], [1]), runner.exact(text)[5:], LOG_ROUNDING)
+
+
+@pytest.mark.parametrize("options", [[], ["--linear-attn-verify-backend=flashinfer"]], ids=str)
+def test_without_a_log_only_a_named_verify_is_replaced(options, build_on_a_b200, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"deferred_state": false}')
+    runner = build_on_a_b200("qwen3_5", *MTP, *options)
+    dispatcher = runner.backend.kernel_dispatcher
+    assert table(runner)["GDN verify"] == ("ebbtide" if options else delta_choice.KEEPS_VERIFY)
+    assert isinstance(dispatcher.verify_kernel, mock.Mock) == (not options)
+    assert isinstance(dispatcher.decode_kernel, mock.Mock)
 
 
 def test_a_model_of_mamba_layers_alone_has_a_table_too(build, monkeypatch, log):

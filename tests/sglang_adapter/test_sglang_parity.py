@@ -20,7 +20,7 @@ from ebbtide.harness import sglang_probe
 from ebbtide.parity import in_sglang
 from ebbtide.parity.records import Job
 
-build = test_sglang_layers.build
+build, build_on_a_b200 = test_sglang_layers.build, test_sglang_layers.build_on_a_b200
 
 
 def is_due(runner, folder, running=32):
@@ -35,6 +35,12 @@ def is_due(runner, folder, running=32):
 
 def test_without_drafts_the_decode_is_due(build, tmp_path):
     assert is_due(build("qwen3_5"), tmp_path) == {"GDN decode": True, "GDN prefill": True}
+
+
+@pytest.mark.parametrize(("running", "due"), [(319, False), (320, True)])
+def test_beside_flashinfer_only_a_large_decode_is_due(running, due, build_on_a_b200, tmp_path):
+    """160 of this layer's states make 40 MiB."""
+    assert is_due(build_on_a_b200("qwen3_5"), tmp_path, running)["GDN decode"] == due
 
 
 def test_with_drafts_the_verify_is_due(build, tmp_path):

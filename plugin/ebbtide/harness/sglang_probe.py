@@ -66,13 +66,17 @@ def _unreached_reasons(
 
     ours, reasons = [part for part in parts if not part.fallback_reason], {}
     has_drafts = bool(get_spec().speculative_algorithm)
+    linear, decodes = getattr(backend, "linear_attn_backend", backend), ("GDN decode", "KDA decode")
+    is_split = get_parallel().pp_size > 1 or get_parallel().num_dp_ranks > 1
+    # Requests keep finishing, so a batch is sure to reach a threshold only at twice its size.
+    sure_batch = 0 if is_split else running // 2
     if has_drafts:
-        reasons = dict.fromkeys(("GDN decode", "KDA decode"), "with drafts, every step is a verify")
+        reasons = dict.fromkeys(decodes, "with drafts, every step is a verify")
+    elif sure_batch < (least := getattr(linear, "least_decodes", 0)):
+        reasons = dict.fromkeys(decodes, f"decodes of under {least} requests stay on FlashInfer")
     elif any(part.switch == "mamba_decode" for part in ours):
-        states = getattr(backend, "linear_attn_backend", backend).state_pool.mamba_cache.temporal
-        is_split = get_parallel().pp_size > 1 or get_parallel().num_dp_ranks > 1
-        # Requests keep finishing, so a batch is sure to reach the threshold only at twice its size.
-        if states.dtype != torch.float32 or is_split or running < 2 * mamba.LEAST_DECODES:
+        states = linear.state_pool.mamba_cache.temporal
+        if states.dtype != torch.float32 or sure_batch < mamba.LEAST_DECODES:
             reasons["mamba_decode"] = mamba.DETAIL
 
     if any(part.switch == "fp8_attention" and part.detail for part in ours):

@@ -593,10 +593,15 @@ class KimiK3DeltaAttention:
     def forward_qkvbfg_fused(self, hidden_states: Tensor) -> tuple[Tensor, ...]: ...
 
 
+class EnumMember:
+    value: str
+
+
 @defined_in(f"{_LINEAR}.utils")
-class LinearAttnKernelBackend:
+class LinearAttnKernelBackend(EnumMember):
     TRITON: ClassVar[LinearAttnKernelBackend]
 
+    def is_flashinfer(self) -> bool: ...
     def is_triton(self) -> bool: ...
 
 

@@ -106,8 +106,10 @@ def _delta_parts(backend: object, settings: Settings) -> list[Part]:
             deferral_part(settings.fallback_reason("deferred_state") or no_log),
         ]
     phases = ("decode", "verify") if api.get_spec().speculative_algorithm else ("decode",)
-    named = current_named_kernels()
+    named = current_named_kernels() | dict.fromkeys(decision.flashinfer_phases, "FlashInfer")
     steps = {phase: REPLACES.format(named[phase]) if phase in named else "" for phase in phases}
+    if least := getattr(backend, "least_decodes", 0):
+        steps["decode"] += f" from {least} requests"
     if decision.has_fused_decode:
         steps["decode"] = "; ".join(filter(None, (steps["decode"], FUSED_DECODE_DETAIL)))
     return _recurrent_parts(decision.family, decision.reasons, steps, settings)

@@ -20,6 +20,9 @@ from ebbtide.engines.sglang.state_log.cache import NULL_SLOT, LoggedCache
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 
 ROW_ALIGNMENT = 16  # in bytes, for the chunked prefill
+# The states of a layer's batch from which bytes decide a step's time, on a GPU that we haven't
+# timed. At twice an H200's 4.2 TB/s, they take as long as our step's fixed 5 microseconds.
+DECIDING_BYTES = 40 << 20
 
 
 def adopt(layer: torch.nn.Module) -> None:
@@ -61,10 +64,16 @@ class DeltaBackend:
     state_layer_cache: Callable[..., api.MambaPool.State]
     _track_mamba_state_decode: Callable[..., None]
 
-    def __init__(self, runner: api.ModelRunner, reasons: FallbackReasons) -> None:
+    def __init__(
+        self, runner: api.ModelRunner, reasons: FallbackReasons, keeps_decode: bool
+    ) -> None:
+        """`keeps_decode` leaves small batches to the decode kernel that SGLang chose."""
+        self._keeps_decode = keeps_decode
         self._serves_verify, self._serves_prefill = not reasons.verify, not reasons.prefill
         self._prompts: dict[str, Any] | None = None  # the op's routing, in a batch that it takes
         self._stock().__init__(runner)
+        states = self.state_pool.mamba_cache.temporal
+        self.least_decodes = -(-DECIDING_BYTES // states[0, 0].nbytes) if keeps_decode else 0
 
     def _stock(self) -> Any:
         """SGLang's backend, which a type checker can't see from here."""
@@ -74,7 +83,8 @@ class DeltaBackend:
         """Asks for Triton wherever we replace a kernel, since SGLang compiles any other here."""
         triton = api.LinearAttnKernelBackend.TRITON
         if self._serves_verify:  # SGLang's verify kernel may be its decode kernel
-            backends = msgspec.structs.replace(backends, decode=triton, verify=triton)
+            decode = backends.decode if self._keeps_decode else triton
+            backends = msgspec.structs.replace(backends, decode=decode, verify=triton)
         if self._serves_prefill and backends.verify.is_triton():
             backends = msgspec.structs.replace(backends, prefill=triton)
         dispatcher = self._stock()._create_kernel_dispatcher(backends)
@@ -121,7 +131,7 @@ class DeltaBackend:
             return (
                 isinstance(self.state_pool.mamba_cache, LoggedCache) or not forward_batch.batch_size
             )
-        return bool(mode.is_decode())
+        return mode.is_decode() and not 0 < forward_batch.batch_size < self.least_decodes
 
     def step(
         self,

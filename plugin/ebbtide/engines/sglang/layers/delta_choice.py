@@ -19,6 +19,7 @@ from ebbtide.engines.sglang.state_log import deferral
 
 DECISION = "ebbtide_decision"  # the attribute of a backend, ours or not
 ROUNDS_BETA = "gdn_round_beta_to_input_dtype"  # an optional key of a model's config
+KEEPS_VERIFY = "SGLang chose FlashInfer, and without a log ours saves no bytes"
 BACKENDS: dict[type, type[delta.DeltaBackend]] = {
     api.GDNAttnBackend: delta.EbbtideGDNBackend,
     api.KDAAttnBackend: delta.EbbtideKDABackend,
@@ -29,6 +30,7 @@ class Decision(NamedTuple):
     family: Family
     reasons: FallbackReasons
     has_fused_decode: bool  # in SGLang, for some of the layers
+    flashinfer_phases: list[str]  # those for which SGLang itself chose FlashInfer
 
 
 def wrap_create_backend(
@@ -40,18 +42,33 @@ def wrap_create_backend(
     our_class = BACKENDS[stock_class]
     family = our_class.family
     reasons = rules.merge(_fallback_reasons(x, family, runner, settings) for x in layers)
+    phases = _flashinfer_phases()
     if reasons.step:
         backend = stock(runner, stock_class)
     else:
         for layer in layers:
             delta.adopt(layer)
-        backend = ours = our_class(runner, reasons)
+        # What a verify runs on if it gets no log.
+        unlogged = reasons.verify or (KEEPS_VERIFY if "verify" in phases else None)
+        backend = ours = our_class(runner, reasons._replace(verify=unlogged), "decode" in phases)
         described = [_describe(layer.attn, family, runner) for layer in layers]
         log = reasons.log or deferral.adopt(runner, ours.state_pool, described, settings)
-        reasons = reasons._replace(log=log)
+        reasons = reasons._replace(verify=unlogged if log else None, log=log)
     classes = filter(None, (DELTA_LAYERS.get(class_name(layer)) for layer in layers))
-    setattr(backend, DECISION, Decision(family, reasons, any(x.has_fused_decode for x in classes)))
+    has_fused_decode = any(x.has_fused_decode for x in classes)
+    setattr(backend, DECISION, Decision(family, reasons, has_fused_decode, phases))
     return backend
+
+
+def _chosen_kernels() -> dict[str, api.LinearAttnKernelBackend]:
+    """SGLang's own choices for the steps. We replace a kernel that the user named, and say so."""
+    chosen, named = api.bound_linear_attn_backends(), current_named_kernels()
+    kernels = {"decode": chosen.decode, "verify": chosen.verify}
+    return {phase: kernel for phase, kernel in kernels.items() if phase not in named}
+
+
+def _flashinfer_phases() -> list[str]:
+    return [phase for phase, kernel in _chosen_kernels().items() if kernel.is_flashinfer()]
 
 
 def _layers(model: torch.nn.Module) -> list[Any]:
@@ -91,17 +108,16 @@ def _fallback_reasons(
 
 
 def _step_obstacle(layer_class: LayerClass) -> str | None:
-    options, chosen = api.get_exec(), api.bound_linear_attn_backends()
+    options = api.get_exec()
     if options.deterministic.enable_deterministic_inference:
         return "deterministic inference is on"
     if options.mamba.enable_linear_replayssm or options.mamba.enable_linear_replayssm_spec:
         return "ReplaySSM has its own state layout"
     if layer_class.has_megakernel and options.kernel.enable_nvidia_megakernel:
         return "the megakernel runs the model's steps"
-    named = current_named_kernels()  # we replace a kernel that the user named, and say so
-    for phase in ("decode", "verify"):
-        if phase not in named and not getattr(chosen, phase).is_triton():
-            return f"SGLang chose {getattr(chosen, phase).value} for the linear attention's {phase}"
+    for phase, kernel in _chosen_kernels().items():
+        if not (kernel.is_triton() or kernel.is_flashinfer()):  # which share our state's layout
+            return f"SGLang chose {kernel.value} for the linear attention's {phase}"
     return None
 
 
