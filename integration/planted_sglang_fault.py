@@ -1,4 +1,4 @@
-"""An SGLang plugin under which one commit of the log in 50 keeps only its first token."""
+"""An SGLang plugin under which one commit of a verify in 50 keeps only its first token."""
 
 import torch
 
@@ -7,10 +7,11 @@ from ebbtide.ops import log
 
 def register():
     """SGLang calls this before a scheduler imports the adapter's log."""
-    fold_step = log.fold_step
+    commit_log = log.commit_log
 
-    def faulty_fold_step(state_log, states, slots, last, *args):
-        wrong = torch.randint_like(last, 50) == 0
-        fold_step(state_log, states, slots, last.masked_fill(wrong & (last > 0), 0), *args)
+    def faulty_commit_log(state_log, *, log_rows, num_accepted=None):
+        if num_accepted is not None:
+            num_accepted = num_accepted.masked_fill(torch.randint_like(num_accepted, 50) == 0, 1)
+        commit_log(state_log, log_rows=log_rows, num_accepted=num_accepted)
 
-    log.fold_step = faulty_fold_step
+    log.commit_log = faulty_commit_log

@@ -38,6 +38,11 @@ FP8 = ["--kv-cache-dtype=fp8_e4m3"]
 OPTIONS = {
     "plain": [],
     "mtp": MTP,
+    "undeferred": [],
+    "retracted": [],
+    "mixed": ["--enable-mixed-chunk"],
+    "mtp-retracted": MTP,
+    "no-buffer": ["--disable-overlap-schedule", "--mamba-radix-cache-strategy=no_buffer"],
     "uncached": ["--disable-radix-cache"],
     "fp8-pages": FP8,
     "mtp-fp8": [*MTP, *FP8, "--page-size=1"],
@@ -45,6 +50,7 @@ OPTIONS = {
     "mtp-undeferred": MTP,
     "tree": TREE,
 }
+RETRACTIONS = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "23"}  # in steps
 # One draft, since stock SGLang is wrong where several form a tree.
 NGRAM = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=2"]
 NGRAM += ["--speculative-ngram-min-bfs-breadth=1", "--speculative-ngram-max-bfs-breadth=1"]
@@ -56,14 +62,15 @@ def run(parity, model, scenario, *extra):
         {"short_prefill_attention": True, "deferred_state": "undeferred" not in scenario}
     )
     options = ["--engine=sglang", "--longest-prompt=500", *SMALL, *OPTIONS[scenario], *extra]
-    with mock.patch.dict(os.environ, EBBTIDE_SETTINGS=settings):
+    variables = RETRACTIONS if "retracted" in scenario else {}
+    with mock.patch.dict(os.environ, variables, EBBTIDE_SETTINGS=settings):
         report = parity(model, *options)
     check_report(report, scenario)
     stock, ours = report["stock"], report["ebbtide"]
     served = "fp8" in scenario and on_hopper()
     assert bool(kernels(ours, "ebbtide::attention::decode_kernel")) == served
     assert bool(kernels(ours, "ebbtide::attention::prefill")) == (served and "pages" in scenario)
-    is_logged = ("mtp" in scenario or NGRAM[0] in extra) and "undeferred" not in scenario
+    is_logged = "undeferred" not in scenario and scenario != "tree"
     assert bool(kernels(ours, "ebbtide::log::.*write_out_kernel")) == is_logged
     return stock, ours
 
@@ -75,11 +82,11 @@ def check_delta_kernels(stock, ours, scenario):
     if scenario == "mtp-undeferred":
         assert kernels(ours, "ebbtide::delta::recurrent_kernel")
         assert all(kernels(each, "_recon_kernel") for each in (stock, ours))  # the fast verify
-    elif "mtp" in scenario:
+    elif scenario == "undeferred":
+        assert kernels(ours, "ebbtide::delta::step_kernel")
+    elif scenario != "tree":
         assert kernels(ours, "ebbtide::delta::deferred_kernel")
         assert not kernels(ours, "_recon_kernel")
-    elif scenario != "tree":
-        assert kernels(ours, "ebbtide::delta::step_kernel")
 
 
 @pytest.mark.parametrize("scenario", OPTIONS)
@@ -92,19 +99,20 @@ def test_sglang_nemotron_h(scenario, parity):
     stock, ours = run(parity, NEMOTRON, scenario)
     assert kernels(stock, "selective_scan_update")
     assert kernels(ours, "ebbtide::mamba::")
-    if OPTIONS[scenario][:1] == MTP[:1]:
+    if scenario not in ("undeferred", "mixed"):  # a mixed chunk's decodes may be SGLang's
         assert not kernels(ours, "selective_scan_update")
 
 
 @pytest.mark.parametrize("make", [checkpoints.qwen3_next, untrained.kimi_linear])
 def test_sglang_other_layers(make, parity, tmp_path):
-    report = run(parity, make(tmp_path), "plain", "--attention-backend=triton")
-    check_delta_kernels(*report, "plain")
+    report = run(parity, make(tmp_path), "retracted", "--attention-backend=triton")
+    check_delta_kernels(*report, "retracted")
 
 
 def test_sglang_kda_with_drafts(parity, tmp_path):
     model = untrained.kimi_linear(tmp_path)
-    check_delta_kernels(*run(parity, model, "plain", "--attention-backend=triton", *NGRAM), "mtp")
+    report = run(parity, model, "retracted", "--attention-backend=triton", *NGRAM)
+    check_delta_kernels(*report, "retracted")
 
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)

@@ -73,12 +73,12 @@ def qwen4_exp(folder):
     return text_part_of("qwen4_exp", architecture, folder)
 
 
-def check(report, has_drafts=False, serves_prefill=True):
+def check(report, serves_prefill=True):
     check_against_stock(report, trained=False)
     ours, has_chunks = report["ebbtide"], serves_prefill and on_hopper()
     assert ours["cached_prompt_tokens"] > 0
-    assert kernels(ours, f"ebbtide::delta::{'deferred' if has_drafts else 'step'}_kernel")
-    assert bool(kernels(ours, "ebbtide::log::.*write_out_kernel")) == has_drafts
+    assert kernels(ours, "ebbtide::delta::deferred_kernel")
+    assert kernels(ours, "ebbtide::log::.*write_out_kernel")
     assert bool(kernels(ours, CHUNK_KERNEL)) == has_chunks
     assert not kernels(ours, STOCK_DELTA_KERNELS if has_chunks else "sigmoid_gating")
     assert not kernels(ours, "kda_.*decode")
@@ -94,7 +94,7 @@ each_kda_model = pytest.mark.parametrize(
 @pytest.mark.parametrize("drafts", [[], NGRAM], ids=["plain", "drafts"])
 @each_kda_model
 def test_sglang_kda_models(make, backend, drafts, parity, tmp_path):
-    check(parity(make(tmp_path), *OPTIONS, *backend, EAGER_PREFILL, *drafts), bool(drafts))
+    check(parity(make(tmp_path), *OPTIONS, *backend, EAGER_PREFILL, *drafts))
 
 
 @each_kda_model

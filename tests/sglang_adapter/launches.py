@@ -10,6 +10,7 @@ from checkpoints import QWEN
 FLAG = ["--attention-backend", "ebbtide"]
 MTP = ["--speculative-algorithm=NEXTN", "--speculative-num-steps=3"]
 MTP += ["--speculative-eagle-topk=1", "--speculative-num-draft-tokens=4"]
+NO_LOG = ["--enable-streaming-session"]  # except for a verify, until its commit
 
 
 def resolve(*options, model=QWEN):

@@ -75,8 +75,9 @@ def test_the_released_shapes_on_8_ranks(kind, heads, build_one_of_8_ranks):
 
 
 @pytest.mark.parametrize("kind", [glm, kimi_k3, ling])
-def test_sglangs_own_kernels_decode_the_same(kind, build):
+def test_sglangs_own_kernels_decode_the_same(kind, build, monkeypatch):
     """They run on Triton's interpreter, from the state that our prefill left."""
+    monkeypatch.setenv("EBBTIDE_SETTINGS", json.dumps({"deferred_state": False}))
     runner = with_gates_that_matter(build(partial(kind, heads=1), EAGER))
     text = torch.randn(6, HIDDEN)
     runner.prompts([text[:5]] * 2, [2, 3], [0, 0])
@@ -85,6 +86,18 @@ def test_sglangs_own_kernels_decode_the_same(kind, build):
     assert_close(ours, runner.decode(text[5:], [3]))
     for pool in (runner.cache.conv[0], runner.cache.temporal):
         assert_close(pool[2], pool[3])
+
+
+@pytest.mark.parametrize("why", ["small", "relabelled"])
+def test_a_decode_that_is_left_to_sglang_continues_from_the_log(why, build):
+    runner = with_gates_that_matter(build(partial(kimi_k3, heads=1), EAGER))
+    text = torch.randn(9, HIDDEN)
+    exact = runner.exact(text)
+    runner.prompts([text[:3]], [2], [0])
+    for t, is_left in enumerate([False, False, True, False, True, True], 3):
+        runner.backend.least_decodes = 2 * (is_left and why == "small")
+        out = runner.decode(text[t : t + 1], [2], as_extend=is_left and why == "relabelled")
+        assert_close(out, exact[t : t + 1], LOG_ROUNDING)
 
 
 @pytest.mark.parametrize("kind", [glm, kimi_k3, ling])

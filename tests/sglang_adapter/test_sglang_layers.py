@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from launches import FLAG, MTP, start_scheduler
+from launches import FLAG, MTP, NO_LOG, start_scheduler
 from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
 from sglang.srt import distributed
 from sglang.srt.configs.model_config import AttentionArch
@@ -21,7 +21,7 @@ from sglang.srt.layers.attention.mamba import mamba as stock_mamba
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 from sglang.srt.runtime_context import override_platform
-from toy_runner import DRAFTS, HIDDEN, MambaRunner, Runner, make_batch, make_layer
+from toy_runner import DRAFTS, HIDDEN, SLOTS, MambaRunner, Runner, make_batch, make_layer
 
 from ebbtide.engines.common import rules
 from ebbtide.engines.common.settings import Settings
@@ -129,9 +129,32 @@ def test_the_radix_cache_gets_the_states_that_it_asks_for(kind, build):
     assert_close(resumed[1], runner.exact(texts[1])[128:])
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi", "mamba"])
-def test_verify_keeps_the_accepted_drafts_and_tracks_states(kind, build):
-    runner = build(kind, *MTP)
+@pytest.mark.parametrize("kind", ["qwen3_5", "kimi", "mamba"])
+def test_decodes_rarely_write_their_states_and_track_exact_ones(kind, build):
+    runner, texts = build(kind), torch.randn(2, 20, HIDDEN)
+    for pool in (runner.cache.conv[0], runner.cache.temporal):
+        pool[[2, 5]] = 0
+    exact, writes = torch.stack([runner.exact(text) for text in texts]), 0
+    for t in range(20):
+        before, tracks = runner.cache.temporal[2].clone(), [{17: 3}.get(t), None, None]
+        out = runner.decode(torch.cat([texts[:, t], texts[:1, t]]), [2, 5, 0], tracks)
+        assert_close(out[:2], exact[:, t], LOG_ROUNDING)
+        writes += not torch.equal(runner.cache.temporal[2], before)
+    assert writes == 1
+    assert_close(runner.decode(texts[0, 18:19], [3]), exact[0, 18:19], LOG_ROUNDING)
+    assert runner.cache.temporal[[0, 1, 4, 6, 7]].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((x, []) for x in ("qwen3_5", "qwen3_next", "kimi", "mamba")),
+        ("kimi", NO_LOG),
+        ("mamba", NO_LOG),
+    ],
+)
+def test_verify_keeps_the_accepted_drafts_and_tracks_states(kind, options, build):
+    runner = build(kind, *MTP, *options)
     assert table(runner)["deferred state writes"] == "ebbtide"
     assert not runner.pool.mamba_cache.intermediate_ssm.numel()
     for pool in (runner.cache.conv[0], runner.cache.temporal):
@@ -140,10 +163,10 @@ def test_verify_keeps_the_accepted_drafts_and_tracks_states(kind, build):
 
     def step(slots, accepted, tracks=None):
         # Two more requests than the log has rows, and a token of another rank's.
-        padded = [*slots, 0, -1, -1, -1]
+        padded = [*slots, 0, *[-1] * (SLOTS - 1)]
         hidden = torch.randn(len(padded) * DRAFTS + 1, HIDDEN)
         hidden[len(slots) * DRAFTS :] = 0
-        out = runner.verify(hidden, padded, accepted, tracks and [*tracks, *[None] * 4])
+        out = runner.verify(hidden, padded, accepted, tracks and [*tracks, *[None] * SLOTS])
         assert not out[len(slots) * DRAFTS :].any()
         for n, slot in enumerate(slots):
             own, before = slice(n * DRAFTS, (n + 1) * DRAFTS), texts[slot]
@@ -210,7 +233,8 @@ def test_a_prompt_of_one_token_joins_verifies(kind, build):
 @pytest.mark.parametrize(
     ("options", "variable", "value", "reason"),
     [
-        ([], "EBBTIDE_SETTINGS", "", "only verify"),
+        (NO_LOG, "EBBTIDE_SETTINGS", "", "streaming sessions"),
+        (["--disaggregation-mode=prefill"], "EBBTIDE_SETTINGS", "", "doesn't decode"),
         (MTP, "EBBTIDE_SETTINGS", '{"deferred_state": false}', "switched off"),
         ([*MTP, "--enable-torch-compile"], "EBBTIDE_SETTINGS", "", "torch-compile"),
         (MTP, "SGLANG_ENABLE_PP_SPEC", "1", "pipeline"),
@@ -238,8 +262,8 @@ def test_a_verify_that_misses_its_step_is_an_error(build):
         runner.backend.forward_extend(runner.layer.attn, batch, None, None, None)
 
 
-def test_a_decode_lets_sglang_track_its_state(build, monkeypatch):
-    runner, tracked = build("qwen3_5"), []
+def test_a_decode_without_a_log_lets_sglang_track_its_state(build, monkeypatch):
+    runner, tracked = build("qwen3_5", *NO_LOG), []
     runner.prompts([torch.randn(3, HIDDEN)], [2], [0])
 
     def track(batch, conv, states, slots, layer_id):
@@ -419,12 +443,12 @@ def test_a_named_mamba_kernel_is_replaced_and_the_table_says_so(build, monkeypat
         runner = build("mamba", *MTP, "--mamba-backend=flashinfer")
     steps, log, _ = parts_of(runner)
     assert (steps.served_by, log.served_by) == ("ebbtide", "ebbtide")
-    assert steps.detail.startswith("replaces --mamba-backend flashinfer;")
+    assert steps.detail == "replaces --mamba-backend flashinfer"
 
 
 @pytest.mark.parametrize(
     ("options", "settings", "level"),
-    [(MTP, "", "INFO"), ([], "", "WARNING"), ([], '{"deferred_state": false}', "INFO")],
+    [([], "", "INFO"), (NO_LOG, "", "WARNING"), ([], '{"deferred_state": false}', "INFO")],
 )
 def test_the_table_warns_of_a_log_that_is_lost(options, settings, level, build, monkeypatch, log):
     monkeypatch.setenv("EBBTIDE_SETTINGS", settings)
@@ -435,11 +459,11 @@ def test_the_table_warns_of_a_log_that_is_lost(options, settings, level, build, 
 
 @pytest.mark.parametrize(
     ("required", "reason"),
-    [("gdn_decode", None), ("deferred_state", "only verify"), ("kda_decode", "no layer has")],
+    [("gdn_decode", None), ("deferred_state", "sessions"), ("kda_decode", "no layer has")],
 )
 def test_a_required_part_stops_the_scheduler(required, reason, build, monkeypatch):
     monkeypatch.setenv("EBBTIDE_SETTINGS", f'{{"require": ["{required}"]}}')
-    parts = parts_of(build("qwen3_5"))
+    parts = parts_of(build("qwen3_5", *NO_LOG))
     refused = pytest.raises(RuntimeError, match=f"{required} is required.*{reason}")
     with refused if reason else nullcontext():
         startup.report(parts, current_settings())
@@ -449,7 +473,7 @@ def test_the_table_is_in_the_metrics(build, monkeypatch, tmp_path):
     from prometheus_client import REGISTRY
 
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
-    startup.report(parts_of(build("qwen3_5")), current_settings())
+    startup.report(parts_of(build("qwen3_5", *NO_LOG)), current_settings())
     (layers,) = (x for x in REGISTRY.collect() if x.name == "ebbtide:layers")
     served = {x.labels["part"]: (x.labels["served_by"], x.value) for x in layers.samples}
     assert (served["GDN decode"], served["deferred state writes"]) == (("ebbtide", 1), ("off", 1))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import test_sglang_layers
-from launches import MTP
+from launches import MTP, NO_LOG
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.radix_attention import RadixAttention
 
@@ -34,13 +34,15 @@ def is_due(runner, folder, running=32):
 
 
 def test_without_drafts_the_decode_is_due(build, tmp_path):
-    assert is_due(build("qwen3_5"), tmp_path) == {"GDN decode": True, "GDN prefill": True}
+    due = dict.fromkeys(("GDN decode", "deferred state writes", "GDN prefill"), True)
+    assert is_due(build("qwen3_5"), tmp_path) == due
 
 
 @pytest.mark.parametrize(("running", "due"), [(319, False), (320, True)])
 def test_beside_flashinfer_only_a_large_decode_is_due(running, due, build_on_a_b200, tmp_path):
     """160 of this layer's states make 40 MiB."""
-    assert is_due(build_on_a_b200("qwen3_5"), tmp_path, running)["GDN decode"] == due
+    parts = is_due(build_on_a_b200("qwen3_5"), tmp_path, running)
+    assert parts["GDN decode"] == parts["deferred state writes"] == due
 
 
 def test_with_drafts_the_verify_is_due(build, tmp_path):
@@ -50,7 +52,13 @@ def test_with_drafts_the_verify_is_due(build, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "running", "state", "due"),
-    [([], 32, "float", True), ([], 8, "float", False), ([], 32, "half", False), (MTP, 8, "", True)],
+    [
+        (NO_LOG, 32, "float", True),
+        (NO_LOG, 8, "float", False),
+        (NO_LOG, 32, "half", False),
+        ([], 8, "", True),
+        (MTP, 8, "", True),
+    ],
 )
 def test_mamba_is_due_in_the_batches_that_it_serves(options, running, state, due, build, tmp_path):
     runner = build("mamba", *options)

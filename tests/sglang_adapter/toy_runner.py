@@ -36,6 +36,7 @@ from sglang.srt.runtime_context import get_spec
 from checkpoints import QWEN
 from ebbtide import recurrent_delta_rule
 from ebbtide.engines.sglang import startup
+from ebbtide.engines.sglang.state_log import hooks
 
 HIDDEN, SLOTS, ROWS, DRAFTS = 128, 8, 4, 4
 FLOAT32 = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)
@@ -122,10 +123,13 @@ class Runner:
         runner.model_config.hf_config = runner.model_config.hf_text_config = object()
         runner.spec_algorithm.supports_ragged_verify = lambda: False
         runner.req_to_token_pool.size = SLOTS
+        runner.req_to_token_pool.req_to_token = range(SLOTS)
+        runner.token_to_kv_pool_allocator.state.pool = pool
         runner.req_to_token_pool.get_mamba_indices = torch.Tensor.int
         runner.runner_ids.state_ids().ids = lambda slots: slots
         router = runner.token_to_kv_pool.layer_router
         router.read.return_value = SimpleNamespace(view=pool, view_layer_id=0)
+        router.part_indices.return_value = {0: 0}
         views = {STATE_PART: pool} | (side_pools or {})
         router.part_view.side_effect = views.get
         self.backend = self._create_backend()
@@ -155,8 +159,18 @@ class Runner:
             lengths
         )
 
-    def decode(self, hidden, slots):
-        return self._run(hidden, make_batch(ForwardMode.DECODE, slots, [1] * len(slots)))
+    def decode(self, hidden, slots, tracks=None, as_extend=False):
+        """`tracks` has each request's slot for the radix cache, or None."""
+        batch = make_batch(ForwardMode.DECODE, slots, [1] * len(slots))
+        if tracks:
+            batch.mamba_track_mask = torch.tensor([x is not None for x in tracks])
+            batch.mamba_track_indices = torch.tensor([x or SLOTS - 1 for x in tracks])
+        if as_extend:  # as DP attention has it, beside another rank's prompts
+            batch._original_forward_mode, batch.forward_mode = (
+                ForwardMode.DECODE,
+                ForwardMode.EXTEND,
+            )
+        return self._run(hidden, batch)
 
     def verify(self, hidden, slots, accepted, tracks=None):
         """`tracks` has each request's token and slot for the radix cache, or None."""
@@ -177,8 +191,9 @@ class Runner:
         return out
 
     def _run(self, hidden, batch):
+        hooks.wrap_prepare_slots(mock.Mock(), self.stand_in, batch)
         self.backend.init_forward_metadata(batch)
-        is_decode = batch.forward_mode.is_decode()
+        is_decode = batch.logical_forward_mode.is_decode()
         forward = self.backend.forward_decode if is_decode else self.backend.forward_extend
         whole = SimpleNamespace(linear_attn_backend=self.backend, forward=forward)
         return self._call(hidden, batch, whole)
@@ -199,7 +214,7 @@ class Runner:
 
 
 class MambaRunner(Runner):
-    """It verifies, and no more: the rest is on SGLang's compiled kernels."""
+    """It decodes and verifies on the log, and no more: the rest is on SGLang's compiled kernels."""
 
     def _cache_params(self):
         return mamba_params(2, 4, 32, 16)

@@ -73,8 +73,9 @@ def _unreached_reasons(
     if has_drafts:
         reasons = dict.fromkeys(decodes, "with drafts, every step is a verify")
     elif sure_batch < (least := getattr(linear, "least_decodes", 0)):
-        reasons = dict.fromkeys(decodes, f"decodes of under {least} requests stay on FlashInfer")
-    elif any(part.switch == "mamba_decode" for part in ours):
+        reason = f"decodes of under {least} requests stay on FlashInfer"
+        reasons = dict.fromkeys((*decodes, "deferred_state"), reason)
+    elif any(part.switch == "mamba_decode" and mamba.DETAIL in part.detail for part in ours):
         states = linear.state_pool.mamba_cache.temporal
         if states.dtype != torch.float32 or sure_batch < mamba.LEAST_DECODES:
             reasons["mamba_decode"] = mamba.DETAIL

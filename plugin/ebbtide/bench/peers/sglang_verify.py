@@ -13,9 +13,10 @@ from sglang.srt.layers.attention.hybrid_linear_attn_backend import _reconstruct_
 from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
 from sglang.srt.layers.attention.linear.kernels.kda_triton import TritonKDAKernel
 from sglang.srt.mem_cache.memory_pool import MambaPool
+from sglang.srt.model_executor.forward_mode import ForwardMode
 from torch import Tensor
 
-from ebbtide import deferred_delta_step, deferred_mamba_step
+from ebbtide import StateLog, deferred_delta_step, deferred_mamba_step
 from ebbtide.bench.mamba_layer import POSITIONAL, conv_input, update_arguments
 from ebbtide.bench.peers.gdn import packed
 from ebbtide.bench.peers.sglang import gdn_norm, kda_norm
@@ -23,6 +24,7 @@ from ebbtide.bench.suite import Call
 from ebbtide.checks.draw import Arguments
 from ebbtide.engines.common.projections import Heads
 from ebbtide.engines.sglang.state_log.cache import LoggedCache, overlapping
+from ebbtide.engines.sglang.state_log.pool_log import VerifyLog
 
 
 class Model:
@@ -83,17 +85,24 @@ def _in_turn(steps: list[Call], *commits: Callable[[], object]) -> Call:
 
 
 def ours(model: Model) -> Call:
-    pool: Any = SimpleNamespace(mamba_cache=model.cache(None))
-    cache = LoggedCache.take_over(pool, model.heads.key_heads, model.family == "KDA")
-    op: Call = deferred_delta_step
+    """On a log of one step, since a graph of one step would miss a lasting log's write-backs."""
+    is_kda, rows = model.family == "KDA", len(model.slots)
+    cache, scratch = LoggedCache.without_snapshots(model.cache(None), rows, is_kda)
+    sizes = {"layers": len(model.layers), "rows": rows, "capacity": model.tokens}
+    entries = StateLog.allocate(
+        **model.heads._asdict(), **sizes, channel_decay=is_kda, device=model.states.device
+    )
+    log, op = VerifyLog(model.states, entries, scratch), partial(deferred_delta_step)
     if model.family == "Mamba-2":
-        op = partial(deferred_mamba_step, arrivals=cache.arrivals)
+        op = partial(deferred_mamba_step, arrivals=log.arrivals)
+    drafts = SimpleNamespace(draft_token_num=model.tokens)
+    batch: Any = SimpleNamespace(forward_mode=ForwardMode.TARGET_VERIFY, spec_info=drafts)
     steps: list[Call] = [
-        partial(op, **a | cache.step(n, model.slots, len(a["out"]), model.tokens)[1])
+        partial(op, **a | log.route(n, batch, model.slots, len(a["out"]))[1])
         for n, a in enumerate(model.layers)
     ]
     commit_histories = partial(scatter.scatter_conv_windows_after_mtp_verify, cache, *model.commit)
-    return _in_turn(steps, partial(cache.commit, *model.commit), commit_histories)
+    return _in_turn(steps, partial(log.commit, *model.commit), commit_histories)
 
 
 def stock(model: Model) -> Call:

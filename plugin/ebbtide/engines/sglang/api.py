@@ -8,6 +8,7 @@ holds the adapter to them, start-up checks that the installed SGLang has every o
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar, Protocol
@@ -26,6 +27,7 @@ _ARGUMENTS = f"{_SRT}.arg_groups"
 _EXEC = f"{_ARGUMENTS}.fields.exec_"
 _CONTEXT = f"{_SRT}.runtime_context"
 _EXECUTOR = f"{_SRT}.model_executor"
+_CACHE = f"{_SRT}.mem_cache"
 _ATTENTION = f"{_SRT}.layers.attention"
 _LINEAR = f"{_ATTENTION}.linear"
 _MAMBA_OPS = "sglang.kernels.ops.mamba"
@@ -51,24 +53,23 @@ BEHAVIOURS = (
     f"{_ARGUMENTS}.overrides:_mamba_radix_cache_resolution",
     f"{_ARGUMENTS}.overrides:_page_size_default",
     # The layout of the states and of the drafts' buffers, and which of those a server has.
-    f"{_SRT}.mem_cache.memory_pool:MambaPool",
-    f"{_SRT}.mem_cache.memory_pool:MambaPool.State",
-    f"{_SRT}.mem_cache.memory_pool:MambaPool.SpeculativeState",
-    *(
-        f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator.{method}"
-        for method in ("_handle_max_mamba_cache", "_linear_lossless_verify_enabled")
-    ),
-    # When a slot is cleared, copied, cached or freed.
-    f"{_EXECUTOR}.model_runner:ModelRunner._maybe_execute_deferred_mamba_cow_and_clear",
+    f"{_CACHE}.memory_pool:MambaPool",
+    f"{_CACHE}.memory_pool:MambaPool.State",
+    f"{_CACHE}.memory_pool:MambaPool.SpeculativeState",
+    # When a slot is cleared, copied, cached or freed, and when a request's row is reset.
+    f"{_EXECUTOR}.model_runner:ModelRunner._forward_raw",
+    f"{_EXECUTOR}.model_runner:ModelRunner._reset_new_request_rows",
     f"{_EXECUTOR}.runner_backend_utils.replay_hooks:save_recurrent_state",
-    f"{_SRT}.mem_cache.kv.state_storage:StateStorage",
-    f"{_SRT}.mem_cache.memory_pool:HybridReqToTokenPool.donate_mamba_ping_pong_slot",
-    f"{_SRT}.mem_cache.unified_cache.components.mamba:MambaComponent.prepare_for_caching_req",
+    f"{_CACHE}.kv.state_storage:StateStorage",
+    f"{_CACHE}.memory_pool:HybridReqToTokenPool.donate_mamba_ping_pong_slot",
+    f"{_CACHE}.static_kv_storage:acquire_rows",
+    f"{_CACHE}.unified_cache.components.mamba:MambaComponent",
+    f"{_SRT}.managers.scheduler_components.request_retirer:RequestRetirer.retract",
     # Which slots are backed up or sent to another server, and when.
     f"{_SRT}.managers.req:Req.load_kv_cache",
     f"{_SRT}.managers.req:Req.offload_kv_cache",
-    f"{_SRT}.mem_cache.pool_host.mamba:MambaPoolHost.backup_from_device_all_layer",
-    f"{_SRT}.mem_cache.pool_host.mamba:MambaPoolHost.load_to_device_per_layer",
+    f"{_CACHE}.pool_host.mamba:MambaPoolHost.backup_from_device_all_layer",
+    f"{_CACHE}.pool_host.mamba:MambaPoolHost.load_to_device_per_layer",
     f"{_SRT}.disaggregation.decode:DecodePreallocQueue.state_transfer_payloads",
     f"{_SRT}.disaggregation.prefill:SchedulerDisaggregationPrefillMixin._send_kv",
     # A batch's slots and padding, and the states that it tracks for the radix cache.
@@ -78,7 +79,7 @@ BEHAVIOURS = (
     f"{_ATTENTION}.hybrid_linear_attn_backend:Mamba2AttnBackend",
     f"{_ATTENTION}.mamba.mamba2_metadata:ForwardMetadata",
     f"{_ATTENTION}.mamba.mamba2_metadata:Mamba2Metadata",
-    # Every route from a verify to its commit, which must fold the log.
+    # Every route from a verify to its commit, which the log must see.
     *(
         f"{_SRT}.speculative.{name}"
         for name in (
@@ -156,6 +157,11 @@ class ExecMamba:
 
 
 @defined_in(_EXEC)
+class ExecMoe:
+    enable_paged_experts: bool
+
+
+@defined_in(_EXEC)
 class ExecOverlap:
     enable_two_batch_overlap: bool
 
@@ -163,6 +169,14 @@ class ExecOverlap:
 @defined_in(f"{_ARGUMENTS}.fields.disagg")
 class Disagg:
     disaggregation_mode: str
+    enable_pd_role_switch: bool
+
+
+@defined_in(f"{_ARGUMENTS}.fields.memory")
+class Memory:
+    enable_lmcache: bool
+    enable_unified_memory: bool
+    radix_cache_backend: str | None
 
 
 @defined_in(f"{_ARGUMENTS}.fields.model")
@@ -179,6 +193,7 @@ class Parallel:
     enable_prefill_cp: bool
     pp_rank: int
     pp_size: int
+    tp_size: int
 
 
 @defined_in(f"{_ARGUMENTS}.fields.schedule")
@@ -189,6 +204,7 @@ class Schedule:
 
 @defined_in(f"{_ARGUMENTS}.fields.serving")
 class Serving:
+    enable_streaming_session: bool
     served_model_name: str | None
 
 
@@ -220,6 +236,7 @@ class ExecOptions(Protocol):
     graph: ExecGraph
     kernel: ExecKernel
     mamba: ExecMamba
+    moe: ExecMoe
     overlap: ExecOverlap
 
 
@@ -250,7 +267,15 @@ def get_context() -> RuntimeContext: ...
 
 
 @defined_in(_CONTEXT)
+def get_disagg() -> Disagg: ...
+
+
+@defined_in(_CONTEXT)
 def get_exec() -> ExecOptions: ...
+
+
+@defined_in(_CONTEXT)
+def get_memory() -> Memory: ...
 
 
 @defined_in(_CONTEXT)
@@ -269,8 +294,18 @@ def get_serving() -> Serving: ...
 def get_spec() -> Spec: ...
 
 
+@defined_in(_CONTEXT)
+def max_speculative_num_draft_tokens() -> int | None: ...
+
+
+@defined_in(f"{_SRT}.configs.model_config")
+class AttentionArch:
+    SSM: ClassVar[AttentionArch]
+
+
 @defined_in(f"{_SRT}.configs.model_config")
 class ModelConfig:
+    attention_arch: AttentionArch
     dtype: torch.dtype
     head_dim: int
     hf_config: object
@@ -364,6 +399,7 @@ build_attention_backends: object = value_in(
 attn_backend_wrapper: object = value_in(f"{_ATTENTION}.attention_registry")
 _create_linear_attention_backend: object = value_in(f"{_ATTENTION}.attention_registry")
 scatter_mamba_states_after_mtp_verify: object = value_in(f"{_MAMBA_OPS}.mamba_state_scatter_triton")
+backup_kv_cache: object = value_in(f"{_CACHE}.common")
 
 
 # The runner, its batches and its pool of states
@@ -375,8 +411,15 @@ class ModelRunner:
     device: str
     dtype: torch.dtype
     is_draft_worker: bool
+    kv_cache_configurator: KVCacheConfigurator
     model: torch.nn.Module
     model_config: ModelConfig
+    req_to_token_pool: HybridReqToTokenPool
+    token_to_kv_pool_allocator: BaseTokenToKVPoolAllocator
+
+    def init_kv_cache_configurator(self, *args: object) -> None: ...
+    def model_context(self) -> AbstractContextManager[object]: ...
+    def _maybe_execute_deferred_mamba_cow_and_clear(self, batch: ForwardBatch) -> None: ...
 
 
 @defined_in(f"{_EXECUTOR}.model_runner_components.attention_backend_setup")
@@ -407,12 +450,13 @@ class ForwardBatch:
     forward_mode: ForwardMode
     logical_forward_mode: ForwardMode
     mamba_track_mask: Tensor
+    req_pool_indices: Tensor
     spec_info: VerifyInput
 
     def mamba_track_aligned_lens(self) -> Tensor: ...
 
 
-@defined_in(f"{_SRT}.mem_cache.memory_pool")
+@defined_in(f"{_CACHE}.memory_pool")
 class MambaPool:
     @dataclass
     class State:
@@ -423,21 +467,18 @@ class MambaPool:
     class SpeculativeState(State):
         intermediate_ssm: Tensor | None
         intermediate_conv_window: list[Tensor]
-        intermediate_ssm_u: Tensor | None = None
 
     mamba_cache: State
 
 
-@defined_in(f"{_SRT}.mem_cache.kv.router")
+@defined_in(f"{_CACHE}.kv.router")
 class KVLayer:
     view_layer_id: int
 
 
 @defined_in(f"{_ATTENTION}.mamba.mamba2_metadata")
 class ForwardMetadata:
-    draft_token_num: int
     has_mamba_track_mask: bool
-    is_target_verify: bool
     logical_num_tokens: int
     mamba_cache_indices: Tensor
     mamba_track_indices: Tensor
@@ -464,6 +505,104 @@ class HybridLinearAttnBackend:
 class HybridAttnBackend:
     decode_backend: object
     prefill_backend: object
+
+
+# The pools' sizes, and how requests hold their rows and slots
+
+
+@defined_in(f"{_SRT}.configs.mamba_utils")
+class Mamba2StateDType:
+    conv: torch.dtype
+
+
+@defined_in(f"{_SRT}.configs.mamba_utils")
+class Mamba2StateShape:
+    conv: list[tuple[int, int]]
+
+
+@defined_in(f"{_SRT}.configs.mamba_utils")
+class Mamba2CacheParams:
+    """KDA's has the same members."""
+
+    dtype: Mamba2StateDType
+    is_kda: bool
+    layers: list[int]
+    shape: Mamba2StateShape
+
+
+class RecurrentConfig(Protocol):
+    mamba2_cache_params: Mamba2CacheParams
+
+
+@defined_in(f"{_CACHE}.kv_cache_configurator")
+class KVCacheConfigurator:
+    allocate_intermediate_ssm: bool
+    extra_mamba_cache_bytes_per_req: int
+    mambaish_config: RecurrentConfig | None
+
+    def _calculate_mamba_ratio(self) -> int: ...
+    def _handle_max_mamba_cache(self, gibibytes: float) -> float: ...
+    def _linear_lossless_verify_enabled(self) -> bool: ...
+    def _spec_intermediate_bytes(self, rows: int, *snapshot_sizes: object) -> int: ...
+
+
+@defined_in(f"{_CACHE}.memory_pool")
+class HybridReqToTokenPool:
+    req_to_token: Tensor
+
+    def get_mamba_indices(self, rows: Tensor) -> Tensor: ...
+
+
+@defined_in(f"{_CACHE}.kv.state_storage")
+class StateStorage:
+    pool: MambaPool
+
+    def reset_request_rows(self, rows: list[int], *, device: torch.device) -> None: ...
+
+
+@defined_in(f"{_CACHE}.allocator.base")
+class BaseTokenToKVPoolAllocator:
+    state: StateStorage | None
+
+
+@defined_in(f"{_CACHE}.static_kv_storage")
+class StaticKVStorage:
+    def reset_new_rows(self) -> None: ...
+
+
+@defined_in(f"{_CACHE}.static_kv_storage")
+def kv_storage_of(
+    table: HybridReqToTokenPool, allocator: BaseTokenToKVPoolAllocator
+) -> StaticKVStorage: ...
+
+
+@defined_in(f"{_CACHE}.unified_radix_cache")
+class UnifiedRadixCache:
+    enable_mamba_extra_buffer: bool
+    req_to_token_pool: HybridReqToTokenPool
+    token_to_kv_pool_allocator: BaseTokenToKVPoolAllocator
+
+
+@defined_in(f"{_CACHE}.unified_cache.components.mamba")
+class MambaComponent:
+    cache: UnifiedRadixCache
+
+    def prepare_for_caching_req(self, req: Req, **options: object) -> object: ...
+
+
+@defined_in(f"{_SRT}.managers.req")
+class ReqKvInfo:
+    mamba_pool_idx: Tensor | None
+    req_pool_idx: int | None
+
+
+@defined_in(f"{_SRT}.managers.req")
+class Req:
+    kv: ReqKvInfo
+
+
+@defined_in(f"{_SRT}.utils.device")
+def async_h2d(values: list[int], *, dtype: torch.dtype, device: torch.device) -> Tensor: ...
 
 
 # Speculation
@@ -678,11 +817,6 @@ class MambaMixer2:
     tp_size: int
 
     def forward(self, **call: object) -> tuple[Tensor, object, object]: ...
-
-
-@defined_in(f"{_ATTENTION}.mamba.mamba2_metadata")
-class Mamba2Metadata(ForwardMetadata):
-    num_decodes: int
 
 
 @defined_in(f"{_ATTENTION}.hybrid_linear_attn_backend")

@@ -31,10 +31,10 @@ class Patch(NamedTuple):
 
 def table() -> list[Patch]:
     """A scheduler's patches. Their modules import SGLang's layers, which no other process needs."""
-    from ebbtide.engines.sglang import ngram, startup
+    from ebbtide.engines.sglang import budget, ngram, startup
     from ebbtide.engines.sglang.attention import choice
-    from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_verify
-    from ebbtide.engines.sglang.state_log import deferral
+    from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_step
+    from ebbtide.engines.sglang.state_log import hooks
 
     attention, ops = "sglang.srt.layers.attention", "sglang.kernels.ops.mamba"
     setup = "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
@@ -43,14 +43,21 @@ def table() -> list[Patch]:
     commit = f"{ops}.mamba_state_scatter_triton:scatter_mamba_states_after_mtp_verify"
     flash_backend = f"{attention}.flashattention_backend:FlashAttentionBackend"
     ngram_worker = "sglang.srt.speculative.ngram_worker:NGRAMWorker"
+    runner, cache = "sglang.srt.model_executor.model_runner:ModelRunner", "sglang.srt.mem_cache"
+    radix_states = f"{cache}.unified_cache.components.mamba:MambaComponent"
     return [
         Patch(f"{setup}:build_attention_backends", startup.wrap_build_backends),
         Patch(f"{registry}:attn_backend_wrapper", startup.wrap_hybrid_backend),
         Patch(f"{registry}:_create_linear_attention_backend", delta_choice.wrap_create_backend),
         Patch(f"{ssu}:TritonSSUBackend.__call__", mamba.wrap_update),
         Patch(f"{ssu}:FlashInferSSUBackend.__call__", mamba.wrap_update),
-        Patch(f"{mamba_backend}.forward", mamba_verify.wrap_forward),
-        Patch(commit, deferral.wrap_commit),
+        Patch(f"{mamba_backend}.forward", mamba_step.wrap_forward),
+        Patch(f"{runner}.init_kv_cache_configurator", budget.wrap_init_configurator),
+        Patch(f"{runner}._maybe_execute_deferred_mamba_cow_and_clear", hooks.wrap_prepare_slots),
+        Patch(commit, hooks.wrap_commit),
+        Patch(f"{cache}.kv.state_storage:StateStorage.reset_request_rows", hooks.wrap_reset_rows),
+        Patch(f"{radix_states}.prepare_for_caching_req", hooks.wrap_cache_request),
+        Patch(f"{cache}.common:backup_kv_cache", hooks.wrap_back_up),
         Patch(f"{flash_backend}.__init__", choice.wrap_init),
         Patch(f"{ngram_worker}.init_attention_backends", ngram.wrap_start),
     ]

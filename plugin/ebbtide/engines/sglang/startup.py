@@ -6,6 +6,8 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
+import torch
+
 from ebbtide.engines.common.layers import MAMBA, Family
 from ebbtide.engines.common.metrics import Origin, publish_table
 from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
@@ -20,14 +22,14 @@ from ebbtide.engines.common.table import (
     recurrent_parts,
     require,
 )
-from ebbtide.engines.sglang import api, logger
+from ebbtide.engines.sglang import api, budget, logger
 from ebbtide.engines.sglang.attention import choice
-from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_verify
+from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_step
 from ebbtide.engines.sglang.layers.families import class_name
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
+from ebbtide.engines.sglang.state_log import deferral
 
 ENGINE = "SGLang"
-LOG_DETAIL = "until each verify's commit, with no snapshots"
 FUSED_DECODE_DETAIL = REPLACES.format("SGLang's fused decode, where that would run")
 # The attribute of a backend with Mamba-2 layers that says why it has no log, or else is None.
 MAMBA_LOG_REASON = "ebbtide_log_fallback_reason"
@@ -41,8 +43,10 @@ def wrap_hybrid_backend(
     if (settings := current_settings()) and not runner.is_draft_worker:
         if mamba.mixers_of(runner):
             linear = getattr(backend, "linear_attn_backend", None)
-            setattr(backend, MAMBA_LOG_REASON, mamba_verify.adopt(runner, linear, settings))
-        report(parts(runner, backend, settings), settings)
+            setattr(backend, MAMBA_LOG_REASON, mamba_step.adopt(runner, linear, settings))
+        table = parts(runner, backend, settings)
+        budget.require_log(runner, table)
+        report(table, settings)
     return backend
 
 
@@ -85,9 +89,10 @@ def _parts_of(
             part_of(ENGINE, "attention", choice.SWITCH, *choice.describe(full, layer, settings))
         ]
     if isinstance(layer, api.MambaMixer2):
-        reasons = mamba.fallback_reasons_of(layer, runner, settings)
+        reasons = mamba.fallback_reasons_of(layer, runner, settings, torch.device(runner.device))
         reasons = reasons._replace(log=getattr(backend, MAMBA_LOG_REASON))
-        return _recurrent_parts(MAMBA, reasons, {ALL_STEPS: mamba.step_detail()}, settings)
+        detail = mamba.step_detail(not reasons.log and not deferral.lasting_obstacle())
+        return _recurrent_parts(MAMBA, reasons, {ALL_STEPS: detail}, settings)
     if class_name(layer) == mamba.MAMBA1_MIXER and isinstance(backend, api.Mamba2AttnBackend):
         states = backend.state_pool.mamba_cache.temporal
         reasons = mamba.mamba1_fallback_reasons(states, runner, settings)
@@ -120,4 +125,4 @@ def _recurrent_parts(
 ) -> list[Part]:
     """Deferral that the user switched off is reported as that, so that the table doesn't warn."""
     reasons = reasons._replace(log=settings.fallback_reason("deferred_state") or reasons.log)
-    return recurrent_parts(ENGINE, family, reasons, steps, LOG_DETAIL)
+    return recurrent_parts(ENGINE, family, reasons, steps, deferral.detail())

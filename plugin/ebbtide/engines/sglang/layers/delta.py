@@ -16,7 +16,7 @@ from ebbtide.engines.sglang import api
 from ebbtide.engines.sglang.api import get_attn_backend
 from ebbtide.engines.sglang.layers.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel, gates
 from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, class_name, heads_of
-from ebbtide.engines.sglang.state_log.cache import NULL_SLOT, LoggedCache
+from ebbtide.engines.sglang.state_log.pool_log import NULL_SLOT, LastingLog, VerifyLog, log_of
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 
 ROW_ALIGNMENT = 16  # in bytes, for the chunked prefill
@@ -36,6 +36,8 @@ def _forward(layer: Any, layer_class: LayerClass, *args: Any, **kwargs: Any) -> 
     batch = kwargs["forward_batch"] if "forward_batch" in kwargs else args[position]
     backend = getattr(get_attn_backend(), "linear_attn_backend", None)
     if not isinstance(backend, DeltaBackend) or not backend.takes_step(batch):
+        if isinstance(backend, DeltaBackend) and batch.forward_mode.is_decode():
+            backend.prepare_stock_decode(layer.attn, batch)
         return getattr(type(layer), layer_class.method)(layer, *args, **kwargs)
     inputs = layer_class.project(layer, args[0] if args else kwargs["hidden_states"], batch)
     out = backend.step(layer.attn, batch, inputs, getattr(layer, layer_class.norm))
@@ -111,7 +113,7 @@ class DeltaBackend:
         b: Tensor,
         **extras: Any,
     ) -> Tensor:
-        if self._logged_cache(forward_batch) is not None:
+        if self._log_for(forward_batch):
             raise RuntimeError("ebbtide: a verify missed its layer's step; turn deferred_state off")
         if self._prompts is None or not self._takes_prompts(forward_batch):
             return self._stock().forward_extend(layer, forward_batch, mixed_qkv, a, b, **extras)
@@ -128,10 +130,15 @@ class DeltaBackend:
         """Takes even a verify without a log if the batch is empty, since SGLang's would fail."""
         mode = forward_batch.forward_mode
         if mode.is_target_verify():
-            return (
-                isinstance(self.state_pool.mamba_cache, LoggedCache) or not forward_batch.batch_size
-            )
+            return bool(self._log_for(forward_batch)) or not forward_batch.batch_size
         return mode.is_decode() and not 0 < forward_batch.batch_size < self.least_decodes
+
+    def prepare_stock_decode(self, core: api.RadixLinearAttention, batch: api.ForwardBatch) -> None:
+        """SGLang's kernel needs exact states. A graph replays this, whatever batch came before."""
+        log = log_of(self.state_pool)
+        if isinstance(log, LastingLog) and self.state_layer(core.layer_id).view_layer_id == 0:
+            slots = self.forward_metadata.mamba_cache_indices
+            log.flush(batch.req_pool_indices[: len(slots)], slots)
 
     def step(
         self,
@@ -143,17 +150,23 @@ class DeltaBackend:
         """The conv, the recurrence and the norm. `inputs` are q, k, v, a, b and z."""
         if not forward_batch.batch_size:
             return torch.zeros_like(inputs[2]).flatten(1)
-        slots = self.forward_metadata.mamba_cache_indices
-        if (logged := self._logged_cache(forward_batch)) is not None:
+        metadata, log = self.forward_metadata, self._log_for(forward_batch)
+        slots = metadata.mamba_cache_indices
+        if log:
             layer = self.state_layer(core.layer_id).view_layer_id
-            each = forward_batch.spec_info.draft_token_num
-            tokens, routing = logged.step(layer, slots, len(inputs[0]), each)
-            return self._run(deferred_delta_step, core, inputs, norm, tokens, routing)
-        out = self._run(fused_delta_step, core, inputs, norm, len(slots), {"slots": slots.int()})
-        cache = self.state_layer_cache(core.layer_id)
-        self._track_mamba_state_decode(
-            forward_batch, cache.conv[0], cache.temporal, slots, core.layer_id
-        )
+            tokens, routing = log.route(layer, forward_batch, slots, len(inputs[0]))
+            out = self._run(deferred_delta_step, core, inputs, norm, tokens, routing)
+        else:
+            routing = {"slots": slots.int()}
+            out = self._run(fused_delta_step, core, inputs, norm, len(slots), routing)
+        if forward_batch.forward_mode.is_decode():
+            cache = self.state_layer_cache(core.layer_id)
+            self._track_mamba_state_decode(
+                forward_batch, cache.conv[0], cache.temporal, slots, core.layer_id
+            )
+            if isinstance(log, LastingLog):
+                mask = forward_batch.mamba_track_mask
+                log.end_decode(routing, mask, metadata.mamba_track_indices)
         return out
 
     def _run(
@@ -179,13 +192,9 @@ class DeltaBackend:
         out[tokens:].zero_()  # padding for other ranks' tokens
         return out.flatten(1)
 
-    def _logged_cache(self, forward_batch: api.ForwardBatch) -> LoggedCache | None:
-        """The pool's cache, if this batch is a verify and the cache has a log."""
-        is_verify, cache = (
-            forward_batch.forward_mode.is_target_verify(),
-            self.state_pool.mamba_cache,
-        )
-        return cache if is_verify and isinstance(cache, LoggedCache) else None
+    def _log_for(self, forward_batch: api.ForwardBatch) -> VerifyLog | None:
+        log = log_of(self.state_pool)
+        return log if log and log.takes(forward_batch.forward_mode) else None
 
     def _arguments(self, core: api.RadixLinearAttention, a: Tensor, b: Tensor) -> dict[str, Any]:
         """The pools, the conv and the gates."""

@@ -41,7 +41,8 @@ def wrap_create_backend(
         return stock(runner, stock_class)
     our_class = BACKENDS[stock_class]
     family = our_class.family
-    reasons = rules.merge(_fallback_reasons(x, family, runner, settings) for x in layers)
+    device = torch.device(runner.device)
+    reasons = rules.merge(_fallback_reasons(x, family, runner, settings, device) for x in layers)
     phases = _flashinfer_phases()
     if reasons.step:
         backend = stock(runner, stock_class)
@@ -58,6 +59,16 @@ def wrap_create_backend(
     has_fused_decode = any(x.has_fused_decode for x in classes)
     setattr(backend, DECISION, Decision(family, reasons, has_fused_decode, phases))
     return backend
+
+
+def loggable_layers(
+    runner: api.ModelRunner, settings: Settings, device: torch.device, family: Family
+) -> list[RecurrentLayer]:
+    """The runner's GDN or KDA layers, if our deferred step can serve them all."""
+    layers = _layers(runner.model)
+    if any(_fallback_reasons(x, family, runner, settings, device).log for x in layers):
+        return []
+    return [_describe(layer.attn, family, runner) for layer in layers]
 
 
 def _chosen_kernels() -> dict[str, api.LinearAttnKernelBackend]:
@@ -95,7 +106,7 @@ def _describe(
 
 
 def _fallback_reasons(
-    layer: Any, family: Family, runner: api.ModelRunner, settings: Settings
+    layer: Any, family: Family, runner: api.ModelRunner, settings: Settings, device: torch.device
 ) -> FallbackReasons:
     if (name := class_name(layer)) not in DELTA_LAYERS:
         switched_off = settings.fallback_reason(family.step_switch)
@@ -103,7 +114,7 @@ def _fallback_reasons(
     layer_class = DELTA_LAYERS[name]
     step = _step_obstacle(layer_class) or _rounding_obstacle(family, runner)
     from_engine = FallbackReasons(step, _verify_obstacle(family), _prefill_obstacle(layer_class))
-    described, device = _describe(layer.attn, family, runner), torch.device(runner.device)
+    described = _describe(layer.attn, family, runner)
     return rules.fallback_reasons(described, settings, from_engine, device, logger)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ebbtide.engines.sglang.api import TritonGDNKernel, TritonKDAKernel
-from ebbtide.engines.sglang.state_log.cache import NULL_SLOT
+from ebbtide.engines.sglang.state_log.pool_log import NULL_SLOT
 from ebbtide.ops.delta import recurrent_delta_rule
 
 

@@ -47,13 +47,12 @@ def describe(mixer: api.MambaMixer2, runner: api.ModelRunner) -> RecurrentLayer:
 
 
 def fallback_reasons_of(
-    mixer: api.MambaMixer2, runner: api.ModelRunner, settings: Settings
+    mixer: api.MambaMixer2, runner: api.ModelRunner, settings: Settings, device: torch.device
 ) -> FallbackReasons:
     """The log runs the mixer's own maths, which a subclass may have changed."""
     subclass = None if type(mixer) is api.MambaMixer2 else f"the layer is {type(mixer).__name__}"
-    from_engine, device = FallbackReasons(_step_obstacle(), log=subclass), runner.device
-    described = describe(mixer, runner)
-    return rules.fallback_reasons(described, settings, from_engine, torch.device(device), logger)
+    from_engine = FallbackReasons(_step_obstacle(), log=subclass)
+    return rules.fallback_reasons(describe(mixer, runner), settings, from_engine, device, logger)
 
 
 def mamba1_fallback_reasons(
@@ -76,11 +75,11 @@ def _step_obstacle() -> str | None:
     return None
 
 
-def step_detail() -> str:
+def step_detail(log_takes_decodes: bool = False) -> str:
     """What the start-up table adds to the row for Mamba's steps."""
     named = get_exec().mamba.mamba_backend
     replaced = [] if named in (None, "triton") else [REPLACES.format(f"--mamba-backend {named}")]
-    return "; ".join([*replaced, DETAIL])
+    return "; ".join(replaced if log_takes_decodes else [*replaced, DETAIL])
 
 
 def wrap_update(

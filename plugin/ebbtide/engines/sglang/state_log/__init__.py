@@ -1,1 +1,1 @@
-"""The log that stands in for a verify's snapshots, and when a server has one."""
+"""The log that defers a pool's state writes, and when a server has one."""

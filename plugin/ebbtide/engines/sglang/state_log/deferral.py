@@ -1,15 +1,15 @@
-"""Decides whether a server verifies on the log, and commits each verify that did."""
+"""Decides whether a server has a log and how long that lasts, and gives it to the pool."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
+from collections.abc import Sequence
 
 from ebbtide.engines.common.layers import RecurrentLayer
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api
+from ebbtide.engines.sglang.state_log import pool_log
 from ebbtide.engines.sglang.state_log.cache import LoggedCache
+from ebbtide.engines.sglang.state_log.pool_log import POOL_LOG, LastingLog, VerifyLog, log_of
 from ebbtide.ops.log import MAX_ENTRIES
 
 
@@ -20,9 +20,54 @@ def adopt(
     settings: Settings,
 ) -> str | None:
     """Gives the pool a log, or returns why not. Our deferred step must fit all of `layers`."""
-    if reason := _fallback_reason(runner, pool, layers, settings):
+    sizes = len(pool.mamba_cache.temporal), len(pool.mamba_cache.conv)
+    if reason := fallback_reason(runner, layers, settings, *sizes):
         return reason
-    LoggedCache.take_over(pool, layers[0].heads.key_heads, layers[0].family.has_channel_gate)
+    if type(pool) is not api.MambaPool:
+        return f"the pool is {type(pool).__name__}"
+    if not log_of(pool):  # another of the runner's backends may have made it
+        setattr(pool, POOL_LOG, _make_log(runner, pool, layers[0]))
+    return None
+
+
+def fallback_reason(
+    runner: api.ModelRunner,
+    layers: Sequence[RecurrentLayer],
+    settings: Settings,
+    pool_layers: int,
+    convs: int,
+) -> str | None:
+    """It needs no pool, only how many layers that has, and how many conv histories in each."""
+    options, role = api.get_exec(), api.get_disagg()
+    if runner.is_draft_worker:
+        return "it is the draft model"
+    if problem := settings.fallback_reason("deferred_state") or draft_shape_obstacle():
+        return problem
+    if role.disaggregation_mode == "prefill" and not role.enable_pd_role_switch:
+        return "a prefill server doesn't decode"
+    if api.get_memory().enable_unified_memory:
+        return "unified memory moves the states"
+    if api.get_parallel().pp_size > 1 or api.envs.SGLANG_ENABLE_PP_SPEC.get():
+        return "pipeline stages must size their pools alike"
+    if options.kernel.enable_nvidia_megakernel or options.overlap.enable_two_batch_overlap:
+        return "a megakernel or two-batch overlap is on"
+    if options.graph.enable_torch_compile:  # it would see two overlapping views of the histories
+        return "--enable-torch-compile is on"
+    if len({layer.heads for layer in layers}) > 1 or len(layers) != pool_layers or convs > 1:
+        return "the pool's layers aren't all alike"
+    if (tokens := verify_tokens()) > MAX_ENTRIES:
+        return f"{tokens} tokens a step are more than {MAX_ENTRIES}"
+    return None if tokens else lasting_obstacle()
+
+
+def lasting_obstacle() -> str | None:
+    """What reads a request's own slot between steps, at a point where we don't flush its log."""
+    if api.get_serving().enable_streaming_session:
+        return "streaming sessions keep a request's state between turns"
+    if api.get_exec().moe.enable_paged_experts:
+        return "paged experts may run a step twice"
+    if api.get_memory().enable_lmcache or api.get_memory().radix_cache_backend:
+        return "the prefix cache isn't SGLang's default one"
     return None
 
 
@@ -33,44 +78,34 @@ def draft_shape_obstacle() -> str | None:
     return "verify is ragged" if api.ragged_verify_compact_enabled() else None
 
 
-def _fallback_reason(
-    runner: api.ModelRunner,
-    pool: api.MambaPool,
-    layers: Sequence[RecurrentLayer],
-    settings: Settings,
-) -> str | None:
-    options, cache = api.get_exec(), pool.mamba_cache
-    if not isinstance(cache, api.MambaPool.SpeculativeState) or runner.is_draft_worker:
-        return "in SGLang, only verify uses the log"
-    if problem := settings.fallback_reason("deferred_state") or draft_shape_obstacle():
-        return problem
-    if type(pool) is not api.MambaPool or api.envs.SGLANG_ENABLE_PP_SPEC.get():
-        return "unified memory or pipeline stages choose the rows for drafts"
-    if options.kernel.enable_nvidia_megakernel or options.overlap.enable_two_batch_overlap:
-        return "a megakernel or two-batch overlap is on"
-    if options.graph.enable_torch_compile:  # it would see two overlapping views of the histories
-        return "--enable-torch-compile is on"
-    if cache.intermediate_ssm is None and cache.intermediate_ssm_u is None:
-        return "this server doesn't verify"
-    shapes = {layer.heads for layer in layers}
-    if len(shapes) > 1 or len(layers) != len(cache.temporal) or len(cache.conv) > 1:
-        return "the pool's layers aren't all alike"
-    if (tokens := cache.intermediate_conv_window[0].shape[2]) > MAX_ENTRIES:
-        return f"{tokens} tokens a step are more than {MAX_ENTRIES}"
-    return None
+def verify_tokens() -> int:
+    """The most that a request has in a verify, or 0 without drafts."""
+    has_drafts = api.get_spec().speculative_algorithm
+    return (api.max_speculative_num_draft_tokens() or 0) if has_drafts else 0
 
 
-def wrap_commit(
-    stock: Callable[..., None],
-    cache: api.MambaPool.State,
-    slots: Tensor,
-    last: Tensor,
-    track_slots: Tensor | None,
-    tracked: Tensor | None,
-    **options: object,
-) -> None:
-    """Folds the log into the states. SGLang's own commit still moves the conv's histories."""
-    if isinstance(cache, LoggedCache):
-        cache.commit(slots, last, track_slots, tracked)
-        options["skip_ssm"] = True
-    stock(cache, slots, last, track_slots, tracked, **options)
+def capacity() -> int:
+    return verify_tokens() if lasting_obstacle() else MAX_ENTRIES
+
+
+def detail() -> str:
+    """What the start-up table says of a log."""
+    if reason := lasting_obstacle():
+        return f"only until each verify's commit, since {reason}"
+    return f"a log of {MAX_ENTRIES} tokens" + (", with no snapshots" if verify_tokens() else "")
+
+
+def _make_log(runner: api.ModelRunner, pool: api.MambaPool, layer: RecurrentLayer) -> VerifyLog:
+    states, scratch = pool.mamba_cache.temporal, None
+    rows = len(runner.req_to_token_pool.req_to_token)
+    if isinstance(pool.mamba_cache, api.MambaPool.SpeculativeState):
+        channels_last = layer.family.has_channel_gate
+        pool.mamba_cache, scratch = LoggedCache.without_snapshots(
+            pool.mamba_cache, rows, channels_last
+        )
+    sizes = {"layers": len(states), "rows": rows, "capacity": capacity()}
+    entries = pool_log.allocate(layer, **sizes, device=states.device)
+    log = (VerifyLog if lasting_obstacle() else LastingLog)(states, entries, scratch)
+    if isinstance(pool.mamba_cache, LoggedCache):
+        pool.mamba_cache.log = log
+    return log
