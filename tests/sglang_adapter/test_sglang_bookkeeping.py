@@ -1,0 +1,166 @@
+"""Random traffic through SGLang's own scheduler and cache, with every token's output checked.
+
+EBBTIDE_TEST_SEEDS=n runs every family in every mode, with and without drafts, on n seeds.
+"""
+
+import itertools
+import os
+from typing import NamedTuple
+
+import cpu_server
+import pytest
+from prefill_peer import DecodeTraffic, UnretractedDecodeTraffic
+from scripts import WrongOutput
+from tiny_model import SHAPES
+from traffic import Traffic
+
+from ebbtide.engines.sglang import startup
+from ebbtide.engines.sglang.selection import current_settings
+
+pytestmark = pytest.mark.slow
+fault_in_sglang = pytest.mark.xfail(raises=WrongOutput, strict=True, reason="a fault in SGLang")
+
+# Of the batches of 1 to 4 requests, one is padded and one is too large for a graph.
+SMALL = ["--max-running-requests=4", "--cuda-graph-bs-decode", "1", "3"]
+SMALL += ["--max-total-tokens=400", "--max-mamba-cache-size=22", "--chunked-prefill-size=24"]
+SMALL += ["--mamba-track-interval=8"]
+DRAFTS = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=4"]
+DRAFTS += ["--speculative-ngram-max-bfs-breadth=1"]
+PLAIN_LOOP = "--disable-overlap-schedule"
+DECODE_SERVER = ["--disaggregation-mode=decode", "--disaggregation-transfer-backend=fake"]
+DECODE_SERVER += ["--num-reserved-decode-tokens=8"]
+
+ALWAYS = {"row reused", "slot reused", "padded graph", "eager step", "more steps than a log holds"}
+ALWAYS |= {"finish by stop", "finish by length", "abort after a step"}
+PREFILLS = {"later chunk", "resumed after retraction", "flush"}
+HITS = {"hit on a prefilled state", "hit on a decoded state"}
+OVERLAP = {"step past the end"}
+MIXED = {"mixed batch", "extend after a step"}
+ACCEPTED = {f"{count} drafts accepted" for count in range(4)}
+
+
+class Mode(NamedTuple):
+    options: list[str]
+    events: set[str]
+    client: type = Traffic
+
+
+MODES = {
+    "default": Mode([], PREFILLS | HITS | OVERLAP),
+    "rare tracks": Mode(["--mamba-track-interval=24"], PREFILLS | HITS | OVERLAP),
+    "plain loop": Mode([PLAIN_LOOP], PREFILLS | HITS),
+    "mixed chunks": Mode(["--enable-mixed-chunk", PLAIN_LOOP], PREFILLS | HITS | MIXED),
+    # SGLang can overwrite a tracked state here, as a test below shows. So no decode tracks one.
+    "mixed chunks with overlap": Mode(
+        ["--enable-mixed-chunk", "--mamba-track-interval=256"], PREFILLS | OVERLAP | MIXED
+    ),
+    "lazy buffer": Mode(
+        ["--mamba-radix-cache-strategy=extra_buffer_lazy"], PREFILLS | HITS | OVERLAP
+    ),
+    "few pages": Mode(["--page-size=8", "--max-total-tokens=192"], PREFILLS | HITS | OVERLAP),
+    "no buffer": Mode(["--mamba-radix-cache-strategy=no_buffer", PLAIN_LOOP], PREFILLS | HITS),
+    "no cache": Mode(["--disable-radix-cache"], PREFILLS | OVERLAP),
+    "decode server": Mode([*DECODE_SERVER, PLAIN_LOOP], {"backup restored"}, DecodeTraffic),
+    # With overlap, SGLang's backups are wrong, as a test below shows. So this pool never fills.
+    "decode server with overlap": Mode(
+        [*DECODE_SERVER, "--max-total-tokens=2048"], OVERLAP, UnretractedDecodeTraffic
+    ),
+}
+CASES = [
+    ("gdn", "default", False),
+    ("kda", "default", True),
+    ("mamba", "default", False),
+    ("gdn", "rare tracks", True),
+    ("kda", "mixed chunks", False),
+    ("mamba", "mixed chunks with overlap", False),
+    ("mamba", "lazy buffer", True),
+    ("mamba", "few pages", False),
+    ("gdn", "no buffer", False),
+    ("mamba", "no cache", True),
+    ("gdn", "decode server", False),
+    ("kda", "decode server with overlap", False),
+]
+if SEEDS := int(os.environ.get("EBBTIDE_TEST_SEEDS", "0")):
+    CASES = [
+        (family, mode, drafts)
+        for family, mode, drafts in itertools.product(SHAPES, MODES, (False, True))
+        if not (drafts and "mixed" in mode)  # SGLang doesn't mix chunks with n-gram drafts
+    ]
+
+
+def start(folder, family, options, drafts=False):
+    return cpu_server.start(family, folder, *SMALL, *options, *(DRAFTS if drafts else ()))
+
+
+def served_by_us(runner):
+    parts = startup.parts(runner, runner.attn_backend, current_settings())
+    return {part.name for part in parts if part.served_by == "ebbtide"}
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 1))
+@pytest.mark.parametrize(("family", "mode", "drafts"), CASES)
+def test_every_output_is_that_of_the_whole_text(family, mode, drafts, seed, tmp_path):
+    options, events, client = MODES[mode]
+    with start(tmp_path, family, options, drafts) as server:
+        served = served_by_us(server.runner)
+        assert "deferred state writes" in served if drafts else served
+        wanted = ALWAYS | events | (ACCEPTED if drafts else set())
+        assert not wanted - set(client(server, f"{family} {mode} {seed}").run(wanted))
+
+
+@fault_in_sglang
+def test_a_decode_server_with_overlap_resumes_from_its_backup(tmp_path):
+    """The backup's state has taken in the step in flight, whose token is then decoded again."""
+    with start(tmp_path, "mamba", DECODE_SERVER) as server:
+        DecodeTraffic(server, 0).run({"backup restored"})
+
+
+@pytest.mark.parametrize("delay", [0, pytest.param(1, marks=fault_in_sglang)])
+def test_a_state_tracked_just_after_a_mixed_batch_outlasts_the_next_track(delay, tmp_path):
+    """After a mixed batch SGLang doesn't swap the two slots for tracks.
+
+    So the step past the request's end overwrites the state that the cache is about to keep.
+    """
+    with start(tmp_path, "mamba", ["--enable-mixed-chunk"]) as server:
+        traffic = Traffic(server, 0)
+        first = traffic.request([1, 2, 3, 4, 5], 11, stops=True)
+        mixed_in = traffic.request([6], 1, stops=False)  # beside the sixth or seventh token
+        follower = traffic.request(traffic.scripts[first.rid].text[:12], 1, stops=False)
+        traffic.send([[first], *[[]] * delay, [mixed_in], *[[]] * 16, [follower], []])
+        assert traffic.events["mixed batch"] == traffic.events["hit on a decoded state"] == 1
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_dropped_tracked_state_is_caught(drafts, tmp_path):
+    with start(tmp_path, "mamba", [], drafts) as server:
+        states, run_batch = server.cache.temporal, server.scheduler.run_batch
+
+        def run_and_drop(batch):
+            is_step, before = batch.forward_mode.is_decode(), states.clone()
+            result = run_batch(batch)
+            for request in batch.reqs if is_step else ():
+                slots = request.kv.mamba_ping_pong_track_buffer
+                states[:, slots] = before[:, slots]
+            return result
+
+        server.scheduler.run_batch = run_and_drop
+        with pytest.raises(WrongOutput, match="in EXTEND"):
+            Traffic(server, 0).run(HITS)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_cached_state_that_lacks_one_token_is_caught(family, tmp_path):
+    with start(tmp_path, family, MODES["no buffer"].options) as server:
+        traffic, process = Traffic(server, 0), server.scheduler.process_batch_result
+
+        def process_and_rewind(batch, result):
+            slots = [int(request.kv.mamba_pool_idx) for request in batch.reqs]
+            process(batch, result)
+            for request, slot in zip(batch.reqs, slots, strict=True):
+                if request.finished():
+                    script = traffic.scripts[request.rid]
+                    server.cache.temporal[:, slot] = script.exact.states[:, script.reached - 2]
+
+        server.scheduler.process_batch_result = process_and_rewind
+        with pytest.raises(WrongOutput, match="in EXTEND"):
+            traffic.run(HITS)
