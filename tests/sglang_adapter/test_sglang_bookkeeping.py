@@ -14,8 +14,7 @@ from scripts import WrongOutput
 from tiny_model import SHAPES
 from traffic import Traffic
 
-from ebbtide.engines.sglang import startup
-from ebbtide.engines.sglang.selection import current_settings
+from ebbtide.engines.sglang.state_log.pool_log import LastingLog, VerifyLog, log_of
 
 pytestmark = pytest.mark.slow
 fault_in_sglang = pytest.mark.xfail(raises=WrongOutput, strict=True, reason="a fault in SGLang")
@@ -60,6 +59,7 @@ MODES = {
     "few pages": Mode(["--page-size=8", "--max-total-tokens=192"], PREFILLS | HITS | OVERLAP),
     "no buffer": Mode(["--mamba-radix-cache-strategy=no_buffer", PLAIN_LOOP], PREFILLS | HITS),
     "no cache": Mode(["--disable-radix-cache"], PREFILLS | OVERLAP),
+    "sessions": Mode(["--enable-streaming-session"], PREFILLS | HITS | OVERLAP),
     "decode server": Mode([*DECODE_SERVER, PLAIN_LOOP], {"backup restored"}, DecodeTraffic),
     # With overlap, SGLang's backups are wrong, as a test below shows. So this pool never fills.
     "decode server with overlap": Mode(
@@ -85,6 +85,7 @@ if SEEDS := int(os.environ.get("EBBTIDE_TEST_SEEDS", "0")):
         (family, mode, drafts)
         for family, mode, drafts in itertools.product(SHAPES, MODES, (False, True))
         if not (drafts and "mixed" in mode)  # SGLang doesn't mix chunks with n-gram drafts
+        and (drafts or mode != "sessions")  # where only a verify has a log
     ]
 
 
@@ -92,18 +93,13 @@ def start(folder, family, options, drafts=False):
     return cpu_server.start(family, folder, *SMALL, *options, *(DRAFTS if drafts else ()))
 
 
-def served_by_us(runner):
-    parts = startup.parts(runner, runner.attn_backend, current_settings())
-    return {part.name for part in parts if part.served_by == "ebbtide"}
-
-
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
 @pytest.mark.parametrize(("family", "mode", "drafts"), CASES)
 def test_every_output_is_that_of_the_whole_text(family, mode, drafts, seed, tmp_path):
     options, events, client = MODES[mode]
     with start(tmp_path, family, options, drafts) as server:
-        served = served_by_us(server.runner)
-        assert "deferred state writes" in served if drafts else served
+        log = log_of(server.runner.token_to_kv_pool_allocator.state.pool)
+        assert type(log) is (VerifyLog if mode == "sessions" else LastingLog)
         wanted = ALWAYS | events | (ACCEPTED if drafts else set())
         assert not wanted - set(client(server, f"{family} {mode} {seed}").run(wanted))
 
@@ -130,6 +126,22 @@ def test_a_state_tracked_just_after_a_mixed_batch_outlasts_the_next_track(delay,
         assert traffic.events["mixed batch"] == traffic.events["hit on a decoded state"] == 1
 
 
+@pytest.mark.parametrize(
+    ("mode", "duty"),
+    [
+        ("decode server", "forget"),  # elsewhere, a prefill would overwrite the harm
+        ("mixed chunks", "flush"),
+        ("no buffer", "flush"),
+        ("decode server", "flush"),
+    ],
+)
+def test_a_log_that_misses_a_duty_is_caught(mode, duty, tmp_path, monkeypatch):
+    options, events, client = MODES[mode]
+    monkeypatch.setattr(LastingLog, duty, lambda *arguments: None)
+    with start(tmp_path, "mamba", options) as server, pytest.raises(WrongOutput):
+        client(server, 0).run(ALWAYS | events)
+
+
 @pytest.mark.parametrize("drafts", [False, True])
 def test_a_dropped_tracked_state_is_caught(drafts, tmp_path):
     with start(tmp_path, "mamba", [], drafts) as server:
@@ -146,21 +158,3 @@ def test_a_dropped_tracked_state_is_caught(drafts, tmp_path):
         server.scheduler.run_batch = run_and_drop
         with pytest.raises(WrongOutput, match="in EXTEND"):
             Traffic(server, 0).run(HITS)
-
-
-@pytest.mark.parametrize("family", SHAPES)
-def test_a_cached_state_that_lacks_one_token_is_caught(family, tmp_path):
-    with start(tmp_path, family, MODES["no buffer"].options) as server:
-        traffic, process = Traffic(server, 0), server.scheduler.process_batch_result
-
-        def process_and_rewind(batch, result):
-            slots = [int(request.kv.mamba_pool_idx) for request in batch.reqs]
-            process(batch, result)
-            for request, slot in zip(batch.reqs, slots, strict=True):
-                if request.finished():
-                    script = traffic.scripts[request.rid]
-                    server.cache.temporal[:, slot] = script.exact.states[:, script.reached - 2]
-
-        server.scheduler.process_batch_result = process_and_rewind
-        with pytest.raises(WrongOutput, match="in EXTEND"):
-            traffic.run(HITS)
