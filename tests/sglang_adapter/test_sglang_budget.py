@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_context, get_schedule
-from test_sglang_bookkeeping import start
+from test_sglang_bookkeeping import DECODE_SERVER, start
 
 from ebbtide.engines.sglang.state_log import deferral
 from ebbtide.engines.sglang.state_log.pool_log import log_of
@@ -24,15 +24,18 @@ def divide(runner, requests):
     return SimpleNamespace(requests=admitted, slots=slots, kv_bytes=left * 2**30)
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("gdn", False), ("kda", True), ("mamba", True)])
-def test_the_log_is_paid_for(family, drafts, tmp_path):
-    with start(tmp_path, family, [], drafts) as server:
-        ours, cache = divide(server.runner, 10_000), server.cache
+@pytest.mark.parametrize(
+    ("family", "drafts", "in_transit"), [("gdn", False, 0), ("kda", True, 0), ("mamba", True, 60)]
+)
+def test_the_log_is_paid_for(family, drafts, in_transit, tmp_path):
+    decode_server = [*DECODE_SERVER, f"--disaggregation-decode-extra-slots={in_transit}"]
+    with start(tmp_path, family, decode_server if in_transit else [], drafts) as server:
+        ours, cache = divide(server.runner, 20 if in_transit else 10_000), server.cache
         log = log_of(server.runner.token_to_kv_pool_allocator.state.pool)
     slot_bytes = sum(x[:, 0].nbytes for x in (cache.temporal, *cache.conv))
     row_bytes = sum(x.nbytes for x in (*log._log, *log._conv_scratch)) / len(log._rows)
-    used = (ours.slots + 1) * slot_bytes + ours.requests * row_bytes + ours.kv_bytes
-    assert 0.9 * MEMORY < used <= MEMORY
+    slots, rows = ours.slots + in_transit + 1, ours.requests + in_transit
+    assert 0.9 * MEMORY < slots * slot_bytes + rows * row_bytes + ours.kv_bytes <= MEMORY
 
 
 def test_the_snapshots_memory_goes_to_requests_and_then_to_the_kv_cache(tmp_path):

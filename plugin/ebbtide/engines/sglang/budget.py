@@ -96,6 +96,8 @@ def _configurator_for(row_bytes: int) -> type[api.KVCacheConfigurator]:
             return rows * row_bytes
 
         def _handle_max_mamba_cache(self, gibibytes: float) -> float:
+            # A decode server also has rows for the states in transit, which SGLang doesn't count.
+            gibibytes -= self._req_pool_pre_alloc_size() * row_bytes / 2**30
             self.allocate_intermediate_ssm = True  # or SGLang would charge a verify nothing
             try:
                 return super()._handle_max_mamba_cache(gibibytes)

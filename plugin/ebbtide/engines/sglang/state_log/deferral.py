@@ -103,6 +103,7 @@ def _make_log(runner: api.ModelRunner, pool: api.MambaPool, layer: RecurrentLaye
         pool.mamba_cache, scratch = LoggedCache.without_snapshots(
             pool.mamba_cache, rows, channels_last
         )
+        pool._intermediate_conv_window_phys = [scratch]  # frees any windows that were replaced
     sizes = {"layers": len(states), "rows": rows, "capacity": capacity()}
     entries = pool_log.allocate(layer, **sizes, device=states.device)
     log = (VerifyLog if lasting_obstacle() else LastingLog)(states, entries, scratch)
