@@ -14,6 +14,7 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner as graph_runner
 from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
+from sglang.srt.runtime_context import get_disagg
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -98,7 +99,8 @@ class Graphs(BaseGraphBackend):
 
 def _capture(*, model_runner, **unused):
     """SGLang's own function would ask for torch.compile on a CPU."""
-    runner = graph_runner.DecodeCudaGraphRunner(model_runner)
+    decodes = get_disagg().disaggregation_mode != "prefill"
+    runner = graph_runner.DecodeCudaGraphRunner(model_runner) if decodes else None
     return cuda_graph_setup.GraphCapture(
         runner=runner, memory_phase="decode", memory_usage_gb=0, capture_time=0
     )

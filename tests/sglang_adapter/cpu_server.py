@@ -11,6 +11,7 @@ from unittest import mock
 
 import cpu_graphs
 import cpu_kernels
+import cpu_transfers
 import torch
 import zmq
 from launches import FLAG, start_scheduler
@@ -42,6 +43,7 @@ OPTIONS = [
 ]
 # Names that exist only where there is a GPU.
 GPU_ONLY = {"causal_conv1d_fn_triton", "causal_conv1d_update_triton", "is_current_stream_capturing"}
+GPU_ONLY |= cpu_transfers.GPU_ONLY
 
 
 class NoAttention(AttentionBackend):
@@ -101,7 +103,9 @@ class Server:
 @contextmanager
 def start(family, folder, *options):
     arguments = start_scheduler(*FLAG, *OPTIONS, *options, model=write_config(family, folder))
-    runtime_context.get_context().override(__name__, device="cpu")
+    # Any other transfer opens sockets, and a prefill server's arguments can't name this one.
+    context = runtime_context.get_context()
+    context.override(__name__, device="cpu", disaggregation_transfer_backend="fake")
     server = Server()
 
     def join_groups(**unused):
@@ -129,6 +133,7 @@ def start(family, folder, *options):
         (ngram_worker, "NgramCorpus", Corpus),
         *cpu_kernels.REPLACED,
         *cpu_graphs.REPLACED,
+        *cpu_transfers.REPLACED,
     ]
     with ExitStack() as stack:
         stack.enter_context(envs.SGLANG_MAMBA_CONV_DTYPE.override("float32"))

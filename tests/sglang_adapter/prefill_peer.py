@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import torch.nn.functional as F
 from sglang.srt.disaggregation import decode, fake
 from sglang.srt.mem_cache.memory_pool import MambaPool
 from traffic import Traffic
@@ -45,11 +44,9 @@ class DecodeTraffic(Traffic):
 
     def _deliver(self, script, slot):
         """Writes to the pool's memory, as a transfer does, with no call that a hook could see."""
-        cache = self.server.cache
-        length, channels = script.prompt_length, script.exact.channels
-        history = F.pad(channels[:, :length], (0, 0, 3, 0))[:, -3:]
-        cache.conv[0][:, slot] = history if self.server.runner.model.family == "kda" else history.mT
-        cache.temporal[:, slot] = script.exact.states[:, length - 1]
+        cache, length = self.server.cache, script.prompt_length
+        exact = script.exact.slot_after(length, self.server.runner.model.family)
+        cache.conv[0][:, slot], cache.temporal[:, slot] = exact
         script.reached = script.extended_to = length
 
 

@@ -33,6 +33,7 @@ class Script:
     is_over: bool = False
     reached: int = 0  # the tokens that its state has certainly taken in
     extended_to: int = 0  # where its last extend ended
+    is_from_host: bool = False  # whether HiCache loaded its slot for its latest forward
 
 
 class Scripts(dict):
@@ -43,6 +44,7 @@ class Scripts(dict):
         self._runner, self._forward = runner, runner.forward
         self._prefilled = set()  # the prefixes whose last token an extend has computed
         self._owners = {}
+        self.loaded_slots = set()  # from the host, for the next forward
         runner.forward = self._checked_forward
 
     def add(self, rid, text, prompt_length, final_length):
@@ -53,7 +55,9 @@ class Scripts(dict):
         is_extend = mode.is_extend_without_speculative()
         lengths = batch.extend_seq_lens_cpu if is_extend else [len(batch.input_ids) // size] * size
         tokens, positions = batch.input_ids.split(lengths), batch.positions.split(lengths)
-        self._count_reuse(batch)
+        slots = self._runner.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)
+        self._count_reuse(batch, slots)
+        self._note_loads(batch, slots)
         result = self._forward(batch, *args, **kwargs)
         outputs, chosen = result.logits_output.next_token_logits.split(lengths), []
         for rid, given, places, own in zip(batch.rids, tokens, positions, outputs, strict=True):
@@ -90,8 +94,9 @@ class Scripts(dict):
         if start != script.reached or not start:
             self.events["resumed after retraction"] += script.reached > script.prompt_length
             if start:
-                is_prefilled = tuple(script.text[:start]) in self._prefilled
-                self.events[f"hit on a {'prefilled' if is_prefilled else 'decoded'} state"] += 1
+                kind = "prefilled" if tuple(script.text[:start]) in self._prefilled else "decoded"
+                self.events[f"hit on a {kind} state"] += 1
+                self.events[f"{kind} state loaded back"] += script.is_from_host
         elif start < script.prompt_length:
             self.events["later chunk"] += 1
         else:
@@ -103,10 +108,13 @@ class Scripts(dict):
         self.events["more steps than a log holds"] += end - script.extended_to > MAX_ENTRIES
         self.events["step past the end"] += start + 1 >= script.final_length
 
-    def _count_reuse(self, batch):
-        rows = batch.req_pool_indices
-        slots = self._runner.req_to_token_pool.get_mamba_indices(rows)
-        for kind, places in (("row", rows), ("slot", slots)):
+    def _note_loads(self, batch, slots):
+        for rid, slot in zip(batch.rids, slots.tolist(), strict=True):
+            self[rid].is_from_host = slot in self.loaded_slots
+        self.loaded_slots.clear()
+
+    def _count_reuse(self, batch, slots):
+        for kind, places in (("row", batch.req_pool_indices), ("slot", slots)):
             for rid, place in zip(batch.rids, places.tolist(), strict=True):
                 self.events[f"{kind} reused"] += self._owners.get((kind, place), rid) != rid
                 self._owners[kind, place] = rid

@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import cpu_server
 import pytest
+from decode_peer import PrefillTraffic
+from host_traffic import HostTraffic
 from prefill_peer import DecodeTraffic, UnretractedDecodeTraffic
 from scripts import WrongOutput
+from sglang.srt.managers.cache_controller import LayerDoneCounter
 from tiny_model import SHAPES
 from traffic import Traffic
 
@@ -26,16 +29,24 @@ SMALL += ["--mamba-track-interval=8"]
 DRAFTS = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=4"]
 DRAFTS += ["--speculative-ngram-max-bfs-breadth=1"]
 PLAIN_LOOP = "--disable-overlap-schedule"
+LAZY = "--mamba-radix-cache-strategy=extra_buffer_lazy"
+# In the plain loop, SGLang has no extra buffer unless it is asked for one.
+EXTRA_BUFFER = ["--mamba-radix-cache-strategy=extra_buffer", PLAIN_LOOP]
+NO_BUFFER = ["--mamba-radix-cache-strategy=no_buffer", PLAIN_LOOP]
 DECODE_SERVER = ["--disaggregation-mode=decode", "--disaggregation-transfer-backend=fake"]
 DECODE_SERVER += ["--num-reserved-decode-tokens=8"]
+PREFILL_SERVER = ["--disaggregation-mode=prefill"]
+HICACHE = ["--enable-hierarchical-cache", "--hicache-ratio=8", "--max-total-tokens=192"]
 
 ALWAYS = {"row reused", "slot reused", "padded graph", "eager step", "more steps than a log holds"}
 ALWAYS |= {"finish by stop", "finish by length", "abort after a step"}
 PREFILLS = {"later chunk", "resumed after retraction", "flush"}
 HITS = {"hit on a prefilled state", "hit on a decoded state"}
+LOADS = {"decoded state loaded back"}
 OVERLAP = {"step past the end"}
 MIXED = {"mixed batch", "extend after a step"}
 ACCEPTED = {f"{count} drafts accepted" for count in range(4)}
+SENDS = {"state sent", "row reused", "slot reused", "later chunk", "hit on a prefilled state"}
 
 
 class Mode(NamedTuple):
@@ -47,19 +58,24 @@ class Mode(NamedTuple):
 MODES = {
     "default": Mode([], PREFILLS | HITS | OVERLAP),
     "rare tracks": Mode(["--mamba-track-interval=24"], PREFILLS | HITS | OVERLAP),
-    "plain loop": Mode([PLAIN_LOOP], PREFILLS | HITS),
+    "plain loop": Mode(EXTRA_BUFFER, PREFILLS | HITS),
     "mixed chunks": Mode(["--enable-mixed-chunk", PLAIN_LOOP], PREFILLS | HITS | MIXED),
     # SGLang can overwrite a tracked state here, as a test below shows. So no decode tracks one.
     "mixed chunks with overlap": Mode(
         ["--enable-mixed-chunk", "--mamba-track-interval=256"], PREFILLS | OVERLAP | MIXED
     ),
-    "lazy buffer": Mode(
-        ["--mamba-radix-cache-strategy=extra_buffer_lazy"], PREFILLS | HITS | OVERLAP
-    ),
+    "lazy buffer": Mode([LAZY], PREFILLS | HITS | OVERLAP),
     "few pages": Mode(["--page-size=8", "--max-total-tokens=192"], PREFILLS | HITS | OVERLAP),
-    "no buffer": Mode(["--mamba-radix-cache-strategy=no_buffer", PLAIN_LOOP], PREFILLS | HITS),
+    "no buffer": Mode(NO_BUFFER, PREFILLS | HITS),
     "no cache": Mode(["--disable-radix-cache"], PREFILLS | OVERLAP),
     "sessions": Mode(["--enable-streaming-session"], PREFILLS | HITS | OVERLAP),
+    "hicache": Mode([*HICACHE, *EXTRA_BUFFER], LOADS, HostTraffic),
+    # These long runs would meet the overwritten track of a test below, but for the lazy buffer.
+    "hicache with overlap": Mode([*HICACHE, LAZY], LOADS | OVERLAP, HostTraffic),
+    "hicache on eviction": Mode(
+        [*HICACHE, "--hicache-write-policy=write_back", *EXTRA_BUFFER], LOADS, HostTraffic
+    ),
+    "hicache with no buffer": Mode([*HICACHE, *NO_BUFFER], LOADS, HostTraffic),
     "decode server": Mode([*DECODE_SERVER, PLAIN_LOOP], {"backup restored"}, DecodeTraffic),
     # With overlap, SGLang's backups are wrong, as a test below shows. So this pool never fills.
     "decode server with overlap": Mode(
@@ -77,9 +93,12 @@ CASES = [
     ("mamba", "few pages", False),
     ("gdn", "no buffer", False),
     ("mamba", "no cache", True),
+    ("gdn", "hicache with overlap", False),
+    ("mamba", "hicache", True),
     ("gdn", "decode server", False),
     ("kda", "decode server with overlap", False),
 ]
+PREFILL_CASES = [("gdn", True), ("mamba", False)]
 if SEEDS := int(os.environ.get("EBBTIDE_TEST_SEEDS", "0")):
     CASES = [
         (family, mode, drafts)
@@ -87,6 +106,7 @@ if SEEDS := int(os.environ.get("EBBTIDE_TEST_SEEDS", "0")):
         if not (drafts and "mixed" in mode)  # SGLang doesn't mix chunks with n-gram drafts
         and (drafts or mode != "sessions")  # where only a verify has a log
     ]
+    PREFILL_CASES = list(itertools.product(SHAPES, (False, True)))
 
 
 def start(folder, family, options, drafts=False):
@@ -102,6 +122,22 @@ def test_every_output_is_that_of_the_whole_text(family, mode, drafts, seed, tmp_
         assert type(log) is (VerifyLog if mode == "sessions" else LastingLog)
         wanted = ALWAYS | events | (ACCEPTED if drafts else set())
         assert not wanted - set(client(server, f"{family} {mode} {seed}").run(wanted))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 1))
+@pytest.mark.parametrize(("family", "overlaps"), PREFILL_CASES)
+def test_a_prefill_server_has_no_log_and_sends_exact_states(family, overlaps, seed, tmp_path):
+    with start(tmp_path, family, PREFILL_SERVER + ([] if overlaps else [PLAIN_LOOP])) as server:
+        assert log_of(server.runner.token_to_kv_pool_allocator.state.pool) is None
+        assert not SENDS - set(PrefillTraffic(server, f"{family} {seed}").run(SENDS))
+
+
+def test_a_decode_server_cannot_back_up_states_to_the_host_pool(tmp_path):
+    """Once SGLang allows this, it needs a mode of its own."""
+    options = [*DECODE_SERVER, "--disaggregation-decode-retraction-backup=host_pool"]
+    refusal = pytest.raises(ValueError, match="Host-pool retraction does not support Mamba")
+    with refusal, start(tmp_path, "mamba", options):
+        pass
 
 
 @fault_in_sglang
@@ -126,10 +162,23 @@ def test_a_state_tracked_just_after_a_mixed_batch_outlasts_the_next_track(delay,
         assert traffic.events["mixed batch"] == traffic.events["hit on a decoded state"] == 1
 
 
+@pytest.mark.parametrize("prompt", [6, pytest.param(7, marks=fault_in_sglang)])
+def test_a_state_tracked_just_after_a_prefill_outlasts_the_next_track(prompt, tmp_path):
+    """With overlap, SGLang doesn't swap the slots after a plain prefill either."""
+    with start(tmp_path, "mamba", []) as server:
+        traffic = Traffic(server, 0)
+        first = traffic.request([1] * prompt, 16 - prompt, stops=True)
+        follower = traffic.request(traffic.scripts[first.rid].text[:12], 1, stops=False)
+        traffic.send([[first], *[[]] * 16, [follower], []])
+        assert traffic.events["hit on a decoded state"] == 1
+
+
 @pytest.mark.parametrize(
     ("mode", "duty"),
     [
-        ("decode server", "forget"),  # elsewhere, a prefill would overwrite the harm
+        # In these two a state arrives from outside. Elsewhere, a prefill would overwrite the harm.
+        ("decode server", "forget"),
+        ("hicache", "forget"),
         ("mixed chunks", "flush"),
         ("no buffer", "flush"),
         ("decode server", "flush"),
@@ -140,6 +189,13 @@ def test_a_log_that_misses_a_duty_is_caught(mode, duty, tmp_path, monkeypatch):
     monkeypatch.setattr(LastingLog, duty, lambda *arguments: None)
     with start(tmp_path, "mamba", options) as server, pytest.raises(WrongOutput):
         client(server, 0).run(ALWAYS | events)
+
+
+def test_a_layer_that_does_not_wait_for_its_load_is_caught(tmp_path, monkeypatch):
+    options, events, client = MODES["hicache"]
+    monkeypatch.setattr(LayerDoneCounter, "wait_until", lambda *arguments: None)
+    with start(tmp_path, "mamba", options) as server, pytest.raises(WrongOutput, match="in EXTEND"):
+        client(server, 0).run(events)
 
 
 @pytest.mark.parametrize("drafts", [False, True])

@@ -14,6 +14,11 @@ class Exact(NamedTuple):
     states: Tensor  # after each token: [layers, tokens, heads, V, K]
     channels: Tensor  # the conv's inputs: [layers, tokens, channels]
 
+    def slot_after(self, length, family):
+        """The conv's history and the state after this many tokens, as the pool lays them out."""
+        history = F.pad(self.channels[:, :length], (0, 0, 3, 0))[:, -3:]
+        return history if family == "kda" else history.mT, self.states[:, length - 1]
+
 
 def recompute(model, text):
     run = {"gdn": _gdn, "kda": _kda, "mamba": _mamba}[model.family]
