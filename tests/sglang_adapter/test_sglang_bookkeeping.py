@@ -60,18 +60,14 @@ MODES = {
     "rare tracks": Mode(["--mamba-track-interval=24"], PREFILLS | HITS | OVERLAP),
     "plain loop": Mode(EXTRA_BUFFER, PREFILLS | HITS),
     "mixed chunks": Mode(["--enable-mixed-chunk", PLAIN_LOOP], PREFILLS | HITS | MIXED),
-    # SGLang can overwrite a tracked state here, as a test below shows. So no decode tracks one.
-    "mixed chunks with overlap": Mode(
-        ["--enable-mixed-chunk", "--mamba-track-interval=256"], PREFILLS | OVERLAP | MIXED
-    ),
+    "mixed chunks with overlap": Mode(["--enable-mixed-chunk"], PREFILLS | HITS | OVERLAP | MIXED),
     "lazy buffer": Mode([LAZY], PREFILLS | HITS | OVERLAP),
     "few pages": Mode(["--page-size=8", "--max-total-tokens=192"], PREFILLS | HITS | OVERLAP),
     "no buffer": Mode(NO_BUFFER, PREFILLS | HITS),
     "no cache": Mode(["--disable-radix-cache"], PREFILLS | OVERLAP),
     "sessions": Mode(["--enable-streaming-session"], PREFILLS | HITS | OVERLAP),
     "hicache": Mode([*HICACHE, *EXTRA_BUFFER], LOADS, HostTraffic),
-    # These long runs would meet the overwritten track of a test below, but for the lazy buffer.
-    "hicache with overlap": Mode([*HICACHE, LAZY], LOADS | OVERLAP, HostTraffic),
+    "hicache with overlap": Mode(HICACHE, LOADS | OVERLAP, HostTraffic),
     "hicache on eviction": Mode(
         [*HICACHE, "--hicache-write-policy=write_back", *EXTRA_BUFFER], LOADS, HostTraffic
     ),
@@ -147,12 +143,9 @@ def test_a_decode_server_with_overlap_resumes_from_its_backup(tmp_path):
         DecodeTraffic(server, 0).run({"backup restored"})
 
 
-@pytest.mark.parametrize("delay", [0, pytest.param(1, marks=fault_in_sglang)])
+@pytest.mark.parametrize("delay", [0, 1])
 def test_a_state_tracked_just_after_a_mixed_batch_outlasts_the_next_track(delay, tmp_path):
-    """After a mixed batch SGLang doesn't swap the two slots for tracks.
-
-    So the step past the request's end overwrites the state that the cache is about to keep.
-    """
+    """Stock SGLang fails with a delay, as the step past the request's end overwrites that state."""
     with start(tmp_path, "mamba", ["--enable-mixed-chunk"]) as server:
         traffic = Traffic(server, 0)
         first = traffic.request([1, 2, 3, 4, 5], 11, stops=True)
@@ -162,9 +155,9 @@ def test_a_state_tracked_just_after_a_mixed_batch_outlasts_the_next_track(delay,
         assert traffic.events["mixed batch"] == traffic.events["hit on a decoded state"] == 1
 
 
-@pytest.mark.parametrize("prompt", [6, pytest.param(7, marks=fault_in_sglang)])
+@pytest.mark.parametrize("prompt", [6, 7])
 def test_a_state_tracked_just_after_a_prefill_outlasts_the_next_track(prompt, tmp_path):
-    """With overlap, SGLang doesn't swap the slots after a plain prefill either."""
+    """Stock SGLang fails with 7 tokens, where the first decode tracks a state."""
     with start(tmp_path, "mamba", []) as server:
         traffic = Traffic(server, 0)
         first = traffic.request([1] * prompt, 16 - prompt, stops=True)

@@ -74,6 +74,8 @@ BEHAVIOURS = (
     f"{_SRT}.disaggregation.prefill:SchedulerDisaggregationPrefillMixin._send_kv",
     # A batch's slots and padding, and the states that it tracks for the radix cache.
     f"{_SRT}.managers.schedule_batch:ScheduleBatch._mamba_radix_cache_v2_req_prepare_for_extend",
+    f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
+    "._mamba_prefix_cache_update",
     f"{_EXECUTOR}.forward_batch_info:ForwardBatch.prepare_mlp_sync_batch",
     f"{_ATTENTION}.hybrid_linear_attn_backend:MambaAttnBackendBase",
     f"{_ATTENTION}.hybrid_linear_attn_backend:Mamba2AttnBackend",
@@ -147,6 +149,7 @@ class ExecMamba:
     enable_linear_replayssm: bool
     enable_linear_replayssm_spec: bool
     enable_mamba_cache_stochastic_rounding: bool
+    enable_mamba_extra_buffer_lazy: bool
     linear_attn_backend: str
     linear_attn_decode_backend: str | None
     linear_attn_prefill_backend: str | None
@@ -553,6 +556,7 @@ class HybridReqToTokenPool:
     req_to_token: Tensor
 
     def get_mamba_indices(self, rows: Tensor) -> Tensor: ...
+    def get_mamba_ping_pong_other_idx(self, position: int) -> int: ...
 
 
 @defined_in(f"{_CACHE}.kv.state_storage")
@@ -594,6 +598,7 @@ class MambaComponent:
 
 @defined_in(f"{_SRT}.managers.req")
 class ReqKvInfo:
+    mamba_next_track_idx: int | None
     mamba_pool_idx: Tensor | None
     req_pool_idx: int | None
 
@@ -601,6 +606,19 @@ class ReqKvInfo:
 @defined_in(f"{_SRT}.managers.req")
 class Req:
     kv: ReqKvInfo
+
+
+@defined_in(f"{_SRT}.managers.schedule_batch")
+class ScheduleBatch:
+    mamba_track_buffer_indices: list[int]
+    mamba_track_mask_cpu: list[bool] | None
+    req_to_token_pool: HybridReqToTokenPool
+    reqs: list[Req]
+
+
+@defined_in(f"{_SRT}.managers.scheduler_components.batch_result_processor")
+class SchedulerBatchResultProcessor:
+    def process_batch_result_decode(self, batch: ScheduleBatch, result: object) -> None: ...
 
 
 @defined_in(f"{_SRT}.utils.device")
