@@ -1,4 +1,7 @@
-"""An SGLang plugin under which one commit of a verify in 50 keeps only its first token."""
+"""An SGLang plugin under which one commit of the log in 50 is lost.
+
+An untrained model accepts few of SGLang's n-gram drafts, so losing only those would hardly show.
+"""
 
 import torch
 
@@ -10,8 +13,7 @@ def register():
     commit_log = log.commit_log
 
     def faulty_commit_log(state_log, *, log_rows, num_accepted=None):
-        if num_accepted is not None:
-            num_accepted = num_accepted.masked_fill(torch.randint_like(num_accepted, 50) == 0, 1)
-        commit_log(state_log, log_rows=log_rows, num_accepted=num_accepted)
+        rows = log_rows.masked_fill(torch.randint_like(log_rows, 50) == 0, -1)
+        commit_log(state_log, log_rows=rows, num_accepted=num_accepted)
 
     log.commit_log = faulty_commit_log
