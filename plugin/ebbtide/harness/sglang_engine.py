@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ebbtide.engines.sglang.selection import PHASE_FIELDS
 from ebbtide.harness.probe import Profile, kernel_name
 from ebbtide.harness.reports import CommandError
 
-PHASES = ("prefill_attention_backend", "decode_attention_backend")
+SPARE_TOKENS = 64  # SGLang keeps some of its context for drafts.
 FLUSHING_PROMPT = [0] * 16
 
 
@@ -34,7 +35,7 @@ def arguments(model: str, options: list[str], selected: bool, **defaults: object
     parser.set_defaults(**defaults)
     parsed = parser.parse_args([*options, "--model-path", model])
     if selected:  # The user's attention backend moves to the options for each phase.
-        for phase in PHASES:
+        for phase in PHASE_FIELDS:
             setattr(parsed, phase, getattr(parsed, phase) or parsed.attention_backend)
         parsed.attention_backend = "ebbtide"
     return ServerArgs.from_cli_args(parsed)

@@ -13,10 +13,9 @@ from ebbtide.harness import sglang_engine
 from ebbtide.harness.child import Announce
 from ebbtide.harness.expectations import Observation
 from ebbtide.harness.reports import installed_version
+from ebbtide.harness.sglang_engine import SPARE_TOKENS
 from ebbtide.parity import workload
 from ebbtide.parity.records import Job, Run, Sample
-
-SPARE_TOKENS = 64  # SGLang keeps some of its context for drafts
 
 
 def refuse_options(engine_options: list[str]) -> None:

@@ -25,8 +25,8 @@ from ebbtide.harness import sglang_engine
 from ebbtide.harness.child import Announce
 from ebbtide.harness.probe import Profile
 from ebbtide.harness.reports import CommandError
+from ebbtide.harness.sglang_engine import SPARE_TOKENS
 
-SPARE_TOKENS = 64  # SGLang keeps some of its context for drafts.
 MTP = {
     "speculative_algorithm": "NEXTN",
     "speculative_num_steps": DRAFTS,

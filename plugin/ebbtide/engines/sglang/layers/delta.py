@@ -16,7 +16,7 @@ from ebbtide.engines.sglang import api
 from ebbtide.engines.sglang.api import get_attn_backend
 from ebbtide.engines.sglang.layers.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel, gates
 from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, class_name, heads_of
-from ebbtide.engines.sglang.state_log.pool_log import NULL_SLOT, LastingLog, VerifyLog, log_of
+from ebbtide.engines.sglang.state_log.pool_log import NULL_SLOT, LastingLog, log_for, log_of
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 
 ROW_ALIGNMENT = 16  # in bytes, for the chunked prefill
@@ -113,7 +113,7 @@ class DeltaBackend:
         b: Tensor,
         **extras: Any,
     ) -> Tensor:
-        if self._log_for(forward_batch):
+        if log_for(self.state_pool, forward_batch):
             raise RuntimeError("ebbtide: a verify missed its layer's step; turn deferred_state off")
         if self._prompts is None or not self._takes_prompts(forward_batch):
             return self._stock().forward_extend(layer, forward_batch, mixed_qkv, a, b, **extras)
@@ -130,7 +130,7 @@ class DeltaBackend:
         """Takes even a verify without a log if the batch is empty, since SGLang's would fail."""
         mode = forward_batch.forward_mode
         if mode.is_target_verify():
-            return bool(self._log_for(forward_batch)) or not forward_batch.batch_size
+            return bool(log_for(self.state_pool, forward_batch)) or not forward_batch.batch_size
         return mode.is_decode() and not 0 < forward_batch.batch_size < self.least_decodes
 
     def prepare_stock_decode(self, core: api.RadixLinearAttention, batch: api.ForwardBatch) -> None:
@@ -150,7 +150,7 @@ class DeltaBackend:
         """The conv, the recurrence and the norm. `inputs` are q, k, v, a, b and z."""
         if not forward_batch.batch_size:
             return torch.zeros_like(inputs[2]).flatten(1)
-        metadata, log = self.forward_metadata, self._log_for(forward_batch)
+        metadata, log = self.forward_metadata, log_for(self.state_pool, forward_batch)
         slots = metadata.mamba_cache_indices
         if log:
             layer = self.state_layer(core.layer_id).view_layer_id
@@ -191,10 +191,6 @@ class DeltaBackend:
         )
         out[tokens:].zero_()  # padding for other ranks' tokens
         return out.flatten(1)
-
-    def _log_for(self, forward_batch: api.ForwardBatch) -> VerifyLog | None:
-        log = log_of(self.state_pool)
-        return log if log and log.takes(forward_batch.forward_mode) else None
 
     def _arguments(self, core: api.RadixLinearAttention, a: Tensor, b: Tensor) -> dict[str, Any]:
         """The pools, the conv and the gates."""

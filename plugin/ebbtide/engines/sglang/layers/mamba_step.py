@@ -13,7 +13,7 @@ from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api
 from ebbtide.engines.sglang.layers import mamba
 from ebbtide.engines.sglang.state_log import deferral
-from ebbtide.engines.sglang.state_log.pool_log import LastingLog, VerifyLog, log_of
+from ebbtide.engines.sglang.state_log.pool_log import LastingLog, VerifyLog, log_for
 from ebbtide.ops.mamba import deferred_mamba_step
 
 
@@ -55,8 +55,8 @@ def wrap_forward(
     mup_vector: Tensor | None = None,
     **options: object,
 ) -> Tensor:
-    log = log_of(backend.state_pool)
-    if not log or not log.takes(forward_batch.forward_mode):
+    log = log_for(backend.state_pool, forward_batch)
+    if not log:
         arguments = mixer, hidden_states, output, layer_id, forward_batch, mup_vector
         return stock(backend, *arguments, **options)
     projected = mixer.in_proj(hidden_states)[0]

@@ -130,6 +130,12 @@ def log_of(pool: object) -> VerifyLog | None:
     return getattr(pool, POOL_LOG, None)
 
 
+def log_for(pool: object, batch: api.ForwardBatch) -> VerifyLog | None:
+    """The pool's log, if this batch is a step that runs on it."""
+    log = log_of(pool)
+    return log if log and log.takes(batch.forward_mode) else None
+
+
 def _as_int32(indices: Tensor) -> Tensor:
     """A view of the low halves of int64s, since a conversion would cost a launch."""
     return indices.contiguous().view(torch.int32)[:: indices.itemsize // 4]
