@@ -1,5 +1,6 @@
 """The shapes and each contender's run, against vLLM's real configs and cache arithmetic."""
 
+import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -195,7 +196,7 @@ def run(monkeypatch):
     monkeypatch.setattr(torch.profiler, "profile", lambda activities: profiler)
     monkeypatch.setattr(torch.cuda, "synchronize", Runner.synchronize)
     monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: Runner.now))
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # A run sets variables.
 
     def run(job, **faults):
         engine = Engine(in_vllm.engine_arguments(job), **faults)
@@ -225,6 +226,14 @@ def test_contenders_get_the_same_requests_and_none_twice(random_weights, run, tm
 def test_a_batch_that_did_less_work_is_not_timed(fault, message, run):
     with pytest.raises(RuntimeError, match=message):
         run(REAL, **{fault: 1})
+
+
+@pytest.mark.parametrize("own", [{}, {"TRITON_CACHE_DIR": "/own"}])
+def test_contenders_share_their_triton_kernels(own, run):
+    os.environ.pop("TRITON_CACHE_DIR", None)
+    os.environ |= own | {"VLLM_CACHE_ROOT": "/caches"}
+    run(replace(REAL, repeats=1))
+    assert os.environ["TRITON_CACHE_DIR"] == ("/own" if own else "/caches/triton")
 
 
 def test_prompts_that_the_engine_is_too_short_for_are_left_out(run):

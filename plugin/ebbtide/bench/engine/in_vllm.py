@@ -36,6 +36,7 @@ def run(job: Job, announce: Announce) -> Run:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The scheduler has the cache's size.
     if job.tuned_settings:
         os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", job.tuned_settings)
+    _share_triton_cache()
     announce("starting")
     began = time.perf_counter()
     llm = vllm_engine.start(engine_arguments(job))
@@ -64,6 +65,13 @@ def run(job: Job, announce: Announce) -> Run:
         profile=probe.profile(llm, run_batch),
         notes=probe.notes(llm),
     )
+
+
+def _share_triton_cache() -> None:
+    """vLLM has a cache for each configuration, so each side would compile and tune the same."""
+    from vllm import envs
+
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(envs.VLLM_CACHE_ROOT, "triton"))
 
 
 def engine_arguments(job: Job) -> Any:
