@@ -24,6 +24,7 @@ COMMANDS = {  # by the name of the report
     "decode_server_engine": "ebbtide bench engine --scenario decode-server",
     "deferred": "ebbtide bench deferred",
     "kda": "ebbtide bench kda",
+    "kda_prefill": "ebbtide bench kda-prefill",
     "olmo": "ebbtide bench olmo",
     "bench": "ebbtide bench",
     "mamba_engine": "ebbtide bench engine --shape nemotron-3-nano-4b",

@@ -9,6 +9,7 @@ from ebbtide_entry import loading
 from ebbtide_entry.options import MODEL_HELP, TAKES_ENGINE_OPTIONS, JsonOption, Server
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Time only shapes with a speed target.")]
+OneRankOption = Annotated[bool, typer.Option("--quick", help="Time only the shapes of 8 ranks.")]
 
 app = typer.Typer(subcommand_metavar="[COMMAND]")
 
@@ -53,14 +54,15 @@ def deferred(
 
 
 @app.command()
-def kda(
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Time only the shapes of 8 ranks.")
-    ] = False,
-    as_json: JsonOption = False,
-) -> None:
+def kda(quick: OneRankOption = False, as_json: JsonOption = False) -> None:
     """Time the deferred KDA step beside vLLM's kernels for GLM-5.3-Flash and Kimi-K3."""
     _run_suite("kda", quick, as_json)
+
+
+@app.command()
+def kda_prefill(quick: OneRankOption = False, as_json: JsonOption = False) -> None:
+    """Time a prompt's KDA layer beside vLLM's kernels for GLM-5.3-Flash and Kimi-K3."""
+    _run_suite("kda_prefill", quick, as_json)
 
 
 @app.command()

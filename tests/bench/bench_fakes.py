@@ -100,9 +100,6 @@ TINY = {
     "mamba": [TinyMamba(1, 2), TinyMamba(4, 1)],
     "mamba_deferred": [TinyMambaDeferred(1, 1), TinyMambaDeferred(4, 2)],
     "attention": [attention.Shape(2, tokens, 128, 4, 2, 64) for tokens in (1, 4, 32)],
-    "prefill": [
-        prefill.Shape("GDN", 2, 20, 1, 2),
-        prefill.Shape("KDA", 1, 20, 2, 2, "strong"),
-        prefill.Shape(prefill.KDA_LAYER, 2, 20, 2, 2),
-    ],
+    "prefill": [prefill.Shape("GDN", 2, 20, 1, 2), prefill.Shape("KDA", 1, 20, 2, 2, "strong")],
+    "kda_prefill": [prefill.Shape(prefill.KDA_LAYER, 2, 20, 2, 2)],
 }

@@ -9,7 +9,7 @@ import pytest
 from bench_fakes import AMPERE, TINY, Given, cpu, invoke_with_times
 
 from ebbtide.bench import runner, suite
-from ebbtide.bench.suites import attention, kda, prefill, step
+from ebbtide.bench.suites import attention, kda, kda_prefill, prefill, step
 from ebbtide.bench.suites.attention import NEMOTRON_3, QWEN_27B
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -79,7 +79,8 @@ def test_the_shapes_and_keys_are_those_of_the_published_results(name):
         ("kda", {"GLM, Triton": 140, "GLM, specialised": 100}, "ok " * 15),
         ("kda", {"GLM, specialised": 99.9}, "unmeasured " * 12 + "ok " * 3),
         ("kda", {"GLM, Triton": 134.9}, ("ok failed " * 3) * 2 + "ok " * 3),
-        ("prefill", {}, "unmeasured " * 25),
+        ("prefill", {}, "unmeasured " * 16),
+        ("kda_prefill", {}, "unmeasured " * 6),
         ("attention", {"FA4": 1}, "unmeasured " * 15),
     ],
 )
@@ -113,7 +114,7 @@ def test_kda_is_judged_against_its_fastest_peer(shape, fastest, target):
 @pytest.mark.parametrize("heads", [8, 12, 64])
 def test_a_prompts_kda_layer_has_to_be_level_with_vllms(heads, glm, status):
     times = OURS | {"FlashKDA, as in GLM": glm, "FlashKDA, as in Kimi-K3": 120}
-    row = row_of(prefill, prefill.Shape(prefill.KDA_LAYER, 1, 8192, heads, heads), times)
+    row = row_of(kda_prefill, prefill.Shape(prefill.KDA_LAYER, 1, 8192, heads, heads), times)
     assert (row["status"], row["problems"]) == (status, {})
 
 

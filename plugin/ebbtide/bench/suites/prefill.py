@@ -108,7 +108,7 @@ def trial(shape: Shape, device: str) -> Layers:
 def figures(outcome: Outcome[Shape]) -> Report:
     """The host's time for a call, and where there is a target, the whole layer's time."""
     row: Report = {}
-    if outcome.shape in TARGETS and outcome.shape.work != KDA_LAYER and len(outcome.best) > 1:
+    if outcome.shape in TARGETS and len(outcome.best) > 1:
         try:
             row["layer_microseconds"] = _time_whole_layers(outcome)
         except Exception as failure:  # vLLM's conv or norm may fail, and the prefills still count.
@@ -158,9 +158,6 @@ _TARGETS = {
     Shape("KDA", 8, 1024, 32, 32): Target("FlashKDA", 1.1, 2.0),
 }
 TARGETS = {replace(x, decay=decay): [_TARGETS[x]] for x in _TARGETS for decay in GDN_DECAYS}
-_LOADS = ((1, 512), (1, 8192), (8, 1024))
-# These are GLM-5.3-Flash and Kimi-K3 on one of 8 ranks, and the whole of GLM.
-TARGETS |= {Shape(KDA_LAYER, *x, n, n): [Target("FlashKDA")] for n in (8, 12, 64) for x in _LOADS}
 SUITE = Suite(
     shapes=[
         *TARGETS,
