@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide.bench import gpu as gpus
-from ebbtide.bench.engine import comparison, model_shapes, tuning
+from ebbtide.bench.engine import comparison, model_shapes, tables, tuning
 from ebbtide.bench.engine.records import Contender, Figure, Job, Run, Scenario, Workload
 from ebbtide.bench.suites.mamba import Shape
 from ebbtide.harness import child
@@ -337,6 +337,27 @@ def test_each_must_in_sglang(shape, name, missing, meeting, engines, in_sglang):
     for outcome, code in ((meeting, 0), (missing, 1)):
         engines[name] = outcome
         assert in_sglang("--shape", shape).exit_code == code
+
+
+@pytest.mark.parametrize(("side", "code"), [("ReplaySSM", 0), ("SGLang", 1)])
+def test_only_replayssm_may_fail_to_start_in_sglang(side, code, engines, in_sglang):
+    engines[f"mtp {side}"] = child.Failure("its kernel doesn't compile")
+    result = in_sglang("--shape=nemotron-3-nano-4b")
+    assert result.exit_code == code
+    assert f"{side} left out of mtp: its kernel doesn't compile" in " ".join(result.stdout.split())
+
+
+def test_replayssm_has_to_start_in_vllm(engines):
+    engines["mtp ReplaySSM"] = child.Failure("no room")
+    assert invoke("--shape=nemotron-3-nano-4b").exit_code == 1
+
+
+def test_each_timed_figure_shows_its_widest_spread(engines):
+    seconds = {Figure.ONE_REQUEST: [0.4, 0.5], Figure.PROMPTS: [0.3, 0.33]}
+    engines["mtp vLLM"] = replace(a_run(), seconds=a_run().seconds | seconds)
+    report = json.loads(invoke("--scenario=mtp", "--json").stdout)
+    spreads = [line.cells[-1] for line in tables.figures(report).lines]
+    assert spreads == ["3, within 3500%", "1, within 25%", "1, within 10%", "", ""]
 
 
 def test_less_time_for_a_step_is_a_gain(engines, in_sglang):

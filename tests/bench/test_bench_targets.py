@@ -34,13 +34,10 @@ def test_the_quick_shapes_are_among_the_distinct_shapes(name):
 
 @pytest.mark.parametrize("name", [name for name in TINY if results_of(name).exists()])
 def test_the_shapes_and_keys_are_those_of_the_published_results(name):
-    """Each kind of work is published whole, or not at all."""
     published, loaded = json.loads(results_of(name).read_text()), suite.load(name)
     report = json.loads(invoke_with_times(name, OURS, "--json").stdout)
     assert report.keys() == published.keys()
-    works = {row["work"] for row in published["rows"]}
-    rows = [x for x in zip(loaded.shapes, report["rows"], strict=True) if x[0].work in works]
-    for (shape, new), old in zip(rows, published["rows"], strict=True):
+    for shape, new, old in zip(loaded.shapes, report["rows"], published["rows"], strict=True):
         assert asdict(shape).items() <= old.items()
         assert new["work"] == old["work"]
         assert new.keys() >= old.keys() - {"layer_microseconds"}  # That one needs a peer.

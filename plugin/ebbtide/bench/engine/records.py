@@ -99,6 +99,12 @@ class Figure(StrEnum):
     CAPACITY = "requests_that_fit"
 
 
+# The key of each repeat's seconds in a run's report, by the figure of their workload.
+SECONDS = {
+    Figure.SPEED: "seconds",
+    Figure.ONE_REQUEST: "one_request_seconds",
+    Figure.PROMPTS: "prompt_seconds",
+}
 # The figures for a step's host and GPU time, by the figure of their workload. Less is better.
 STEP_FIGURES = {
     Figure.SPEED: (Figure.HOST, Figure.GPU),

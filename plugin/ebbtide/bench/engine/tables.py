@@ -7,6 +7,7 @@ from ebbtide.bench.engine.records import (
     CAPACITY_TOKENS,
     DRAFTS,
     PROMPTS,
+    SECONDS,
     STOCK,
     Contender,
     Figure,
@@ -50,7 +51,7 @@ def figures(report: Report) -> Table:
             ratios = {row["peer"]: row["ratio"] for row in rows}
             values = {x: f"{int(run[figure]):,}" for x, run in runs.items() if figure in run}
             cells = [with_ratio(values.get(name, ""), ratios.get(name)) for name in names]
-            cells.append(_spread(runs) if figure is Figure.SPEED else "")
+            cells.append(_spread(runs, figure))
             targets = [row | row["target"] for row in rows if row["target"]]
             statuses = (row["status"] for row in rows if row["target"] or row["ratio"] is None)
             status = min(statuses, key=WORST_FIRST.index, default=None)
@@ -58,9 +59,10 @@ def figures(report: Report) -> Table:
     return Table(["Scenario", "Figure", *names, "Repeats"], lines)
 
 
-def _spread(runs: Report) -> str:
+def _spread(runs: Report, figure: Figure) -> str:
     """The count of repeats, and the most by which an engine's slowest exceeds its fastest."""
-    if not (seconds := [run["seconds"] for run in runs.values() if not run["problem"]]):
+    key = SECONDS.get(figure)
+    if not (seconds := [run[key] for run in runs.values() if key in run and not run["problem"]]):
         return ""
     return f"{len(seconds[0])}, within {max(max(each) / min(each) for each in seconds) - 1:.0%}"
 

@@ -6,6 +6,7 @@ from itertools import chain, product
 
 from ebbtide.bench.engine.records import (
     CONNECTORS,
+    SECONDS,
     STEP_FIGURES,
     Contender,
     Figure,
@@ -88,7 +89,7 @@ def figures(job: Job, run: Run) -> Report:
         },
         **{figure: round(time, 1) for figure, time in run.step_microseconds.items()},
         Figure.CAPACITY: round(run.requests_that_fit, 2),
-        "seconds": [round(seconds, 5) for seconds in run.seconds[Figure.SPEED]],
+        **{SECONDS[x]: [round(each, 5) for each in seconds] for x, seconds in run.seconds.items()},
         "cache_blocks": run.cache_blocks,
         "block_tokens": run.block_tokens,
         "startup_seconds": round(run.startup_seconds, 1),
@@ -136,7 +137,7 @@ def _ratios(
     for figure in (x for x in Figure if x in reported):
         for peer in peers:
             ratio = _gain(figure, runs[Contender.EBBTIDE], runs[peer])
-            target = targets.get((scenario, figure, peer))
+            target = None if _is_excused(peer, runs) else targets.get((scenario, figure, peer))
             yield {
                 "scenario": scenario,
                 "figure": figure,
@@ -145,6 +146,11 @@ def _ratios(
                 "target": target and {"must": target[0], "goal": target[1]},
                 "status": status_of(ratio, target[0] if target else 0),
             }
+
+
+def _is_excused(peer: Contender, runs: dict[Contender, Report]) -> bool:
+    """SGLang's ReplaySSM doesn't start on every shape, and has targets only where it does."""
+    return peer is Contender.REPLAYSSM and Contender.SGLANG in runs and bool(runs[peer]["problem"])
 
 
 def _gain(figure: Figure, ours: Report, theirs: Report) -> float | None:

@@ -146,6 +146,8 @@ def tabulate(rows: list[Report]) -> list[tables.Table]:
         "Host": partial(pair, "host_microseconds", ".0f", 1),
         "Error, %": partial(pair, "errors", ".2f", 100),
     }
+    if all(row["work"] == KDA_LAYER for row in rows):  # Their times are already the layer's.
+        columns = {name: cell for name, cell in columns.items() if name != "Layer"}
     return [tables.timings(rows, prompt, columns, "A pair of figures is ours and then the peer's.")]
 
 
