@@ -33,6 +33,8 @@ COMMANDS = {  # by the name of the report
     "attention": "ebbtide bench attention",
     "prompt_engine": "ebbtide bench engine --scenario prompt",
     "prefill": "ebbtide bench prefill",
+    "sglang_engine": "ebbtide bench engine --engine sglang",
+    "sglang_mamba_engine": "ebbtide bench engine --engine sglang --shape nemotron-3-nano-4b",
     "sglang": "ebbtide bench sglang",
 }
 # A part of the template that the page has only if the named report exists.
