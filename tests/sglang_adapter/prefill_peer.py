@@ -50,5 +50,7 @@ class DecodeTraffic(Traffic):
         script.reached = script.extended_to = length
 
 
-class UnretractedDecodeTraffic(DecodeTraffic):
+class UnforcedDecodeTraffic(DecodeTraffic):
+    """Only a full pool retracts its requests."""
+
     FORCES_RETRACTION = False

@@ -11,16 +11,16 @@ import cpu_server
 import pytest
 from decode_peer import PrefillTraffic
 from host_traffic import HostTraffic
-from prefill_peer import DecodeTraffic, UnretractedDecodeTraffic
+from prefill_peer import DecodeTraffic, UnforcedDecodeTraffic
 from scripts import WrongOutput
 from sglang.srt.managers.cache_controller import LayerDoneCounter
 from tiny_model import SHAPES
-from traffic import Traffic
+from traffic import EarlyTraffic, Traffic
 
+from ebbtide.engines.sglang import retraction
 from ebbtide.engines.sglang.state_log.pool_log import LastingLog, VerifyLog, log_of
 
 pytestmark = pytest.mark.slow
-fault_in_sglang = pytest.mark.xfail(raises=WrongOutput, strict=True, reason="a fault in SGLang")
 
 # Of the batches of 1 to 4 requests, one is padded and one is too large for a graph.
 SMALL = ["--max-running-requests=4", "--cuda-graph-bs-decode", "1", "3"]
@@ -43,6 +43,7 @@ ALWAYS |= {"finish by stop", "finish by length", "abort after a step"}
 PREFILLS = {"later chunk", "resumed after retraction", "flush"}
 HITS = {"hit on a prefilled state", "hit on a decoded state"}
 LOADS = {"decoded state loaded back"}
+BACKUPS = {"backup restored"}
 OVERLAP = {"step past the end"}
 MIXED = {"mixed batch", "extend after a step"}
 ACCEPTED = {f"{count} drafts accepted" for count in range(4)}
@@ -61,6 +62,7 @@ MODES = {
     "plain loop": Mode(EXTRA_BUFFER, PREFILLS | HITS),
     "mixed chunks": Mode(["--enable-mixed-chunk", PLAIN_LOOP], PREFILLS | HITS | MIXED),
     "mixed chunks with overlap": Mode(["--enable-mixed-chunk"], PREFILLS | HITS | OVERLAP | MIXED),
+    "early results": Mode(["--enable-mixed-chunk"], PREFILLS | HITS | MIXED, EarlyTraffic),
     "lazy buffer": Mode([LAZY], PREFILLS | HITS | OVERLAP),
     "few pages": Mode(["--page-size=8", "--max-total-tokens=192"], PREFILLS | HITS | OVERLAP),
     "no buffer": Mode(NO_BUFFER, PREFILLS | HITS),
@@ -72,10 +74,10 @@ MODES = {
         [*HICACHE, "--hicache-write-policy=write_back", *EXTRA_BUFFER], LOADS, HostTraffic
     ),
     "hicache with no buffer": Mode([*HICACHE, *NO_BUFFER], LOADS, HostTraffic),
-    "decode server": Mode([*DECODE_SERVER, PLAIN_LOOP], {"backup restored"}, DecodeTraffic),
-    # With overlap, SGLang's backups are wrong, as a test below shows. So this pool never fills.
-    "decode server with overlap": Mode(
-        [*DECODE_SERVER, "--max-total-tokens=2048"], OVERLAP, UnretractedDecodeTraffic
+    "decode server": Mode([*DECODE_SERVER, PLAIN_LOOP], BACKUPS, DecodeTraffic),
+    "decode server with overlap": Mode(DECODE_SERVER, BACKUPS | OVERLAP, DecodeTraffic),
+    "full decode server": Mode(
+        [*DECODE_SERVER, "--max-total-tokens=160"], BACKUPS | OVERLAP, UnforcedDecodeTraffic
     ),
 }
 CASES = [
@@ -92,14 +94,17 @@ CASES = [
     ("gdn", "hicache with overlap", False),
     ("mamba", "hicache", True),
     ("gdn", "decode server", False),
-    ("kda", "decode server with overlap", False),
+    ("kda", "decode server with overlap", True),
+    ("mamba", "full decode server", False),
 ]
 PREFILL_CASES = [("gdn", True), ("mamba", False)]
 if SEEDS := int(os.environ.get("EBBTIDE_TEST_SEEDS", "0")):
     CASES = [
         (family, mode, drafts)
         for family, mode, drafts in itertools.product(SHAPES, MODES, (False, True))
-        if not (drafts and "mixed" in mode)  # SGLang doesn't mix chunks with n-gram drafts
+        if not (
+            drafts and MODES[mode].events >= MIXED
+        )  # SGLang doesn't mix chunks with n-gram drafts
         and (drafts or mode != "sessions")  # where only a verify has a log
     ]
     PREFILL_CASES = list(itertools.product(SHAPES, (False, True)))
@@ -136,11 +141,11 @@ def test_a_decode_server_cannot_back_up_states_to_the_host_pool(tmp_path):
         pass
 
 
-@fault_in_sglang
-def test_a_decode_server_with_overlap_resumes_from_its_backup(tmp_path):
-    """The backup's state has taken in the step in flight, whose token is then decoded again."""
-    with start(tmp_path, "mamba", DECODE_SERVER) as server:
-        DecodeTraffic(server, 0).run({"backup restored"})
+def test_a_backup_that_includes_the_step_in_flight_is_caught(tmp_path, monkeypatch):
+    """Stock SGLang makes such backups, and then decodes that step's token again."""
+    monkeypatch.setattr(retraction, "_is_about_to_retract", lambda *arguments: False)
+    with start(tmp_path, "mamba", DECODE_SERVER) as server, pytest.raises(WrongOutput):
+        DecodeTraffic(server, 0).run(BACKUPS)
 
 
 @pytest.mark.parametrize("delay", [0, 1])
@@ -152,6 +157,17 @@ def test_a_state_tracked_just_after_a_mixed_batch_outlasts_the_next_track(delay,
         mixed_in = traffic.request([6], 1, stops=False)  # beside the sixth or seventh token
         follower = traffic.request(traffic.scripts[first.rid].text[:12], 1, stops=False)
         traffic.send([[first], *[[]] * delay, [mixed_in], *[[]] * 16, [follower], []])
+        assert traffic.events["mixed batch"] == traffic.events["hit on a decoded state"] == 1
+
+
+def test_a_state_outlasts_a_track_that_a_mixed_batch_skipped(tmp_path):
+    """Stock SGLang keeps the state of 8 tokens, and lets the step at 24 overwrite it."""
+    with start(tmp_path, "mamba", ["--enable-mixed-chunk"]) as server:
+        traffic = Traffic(server, 0)
+        first = traffic.request([1, 2, 3, 4, 5], 19, stops=True)
+        mixed_in = traffic.request([6], 1, stops=False)  # beside the sixteenth token
+        follower = traffic.request(traffic.scripts[first.rid].text[:12], 1, stops=False)
+        traffic.send([[first], *[[]] * 10, [mixed_in], *[[]] * 16, [follower], []])
         assert traffic.events["mixed batch"] == traffic.events["hit on a decoded state"] == 1
 
 

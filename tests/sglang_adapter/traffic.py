@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 from scripts import Scripts
+from sglang.srt.environ import envs
 from sglang.srt.managers import io_struct, scheduler
 from sglang.srt.sampling.sampling_params import SamplingParams
 from tiny_model import VOCABULARY
@@ -58,7 +59,11 @@ class Traffic:
             self._aborted.add(rid := self.random.choice(open_requests))
             yield [io_struct.AbortReq(rid=rid)]
         elif draw > 0.94 and self.FORCES_RETRACTION:
-            with mock.patch.multiple(scheduler, TEST_RETRACT=True, TEST_RETRACT_INTERVAL=1):
+            with (
+                mock.patch.multiple(scheduler, TEST_RETRACT=True, TEST_RETRACT_INTERVAL=1),
+                envs.SGLANG_TEST_RETRACT.override(True),
+                envs.SGLANG_TEST_RETRACT_INTERVAL.override(1),
+            ):
                 yield []
         elif draw > 0.925:
             yield from self._pause()
@@ -145,3 +150,14 @@ class Traffic:
             assert script.received == answer
             self.events[f"finish by {reason}"] += 1
         self._finished.append(script.text[: script.prompt_length] + script.received)
+
+
+class EarlyTraffic(Traffic):
+    """Some results are handled before the next launch, as grammars and logit processors ask."""
+
+    def run(self, wanted):
+        def is_early(last_batch):
+            return last_batch is not None and self.random.random() < 0.4
+
+        self.server.scheduler.should_process_last_batch_early = is_early
+        return super().run(wanted)

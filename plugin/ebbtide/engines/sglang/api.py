@@ -71,11 +71,16 @@ BEHAVIOURS = (
     f"{_CACHE}.pool_host.mamba:MambaPoolHost.backup_from_device_all_layer",
     f"{_CACHE}.pool_host.mamba:MambaPoolHost.load_to_device_per_layer",
     f"{_SRT}.disaggregation.decode:DecodePreallocQueue.state_transfer_payloads",
+    f"{_SRT}.disaggregation.decode:SchedulerDisaggregationDecodeMixin"
+    ".event_loop_overlap_disagg_decode",
     f"{_SRT}.disaggregation.prefill:SchedulerDisaggregationPrefillMixin._send_kv",
     # A batch's slots and padding, and the states that it tracks for the radix cache.
     f"{_SRT}.managers.schedule_batch:ScheduleBatch._mamba_radix_cache_v2_req_prepare_for_extend",
-    f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
-    "._mamba_prefix_cache_update",
+    *(
+        f"{_SRT}.managers.scheduler_components.batch_result_processor"
+        f":SchedulerBatchResultProcessor.{name}"
+        for name in ("_handle_finish_state_updated_req", "_mamba_prefix_cache_update")
+    ),
     f"{_EXECUTOR}.forward_batch_info:ForwardBatch.prepare_mlp_sync_batch",
     f"{_ATTENTION}.hybrid_linear_attn_backend:MambaAttnBackendBase",
     f"{_ATTENTION}.hybrid_linear_attn_backend:Mamba2AttnBackend",
@@ -248,13 +253,15 @@ class Platform(Protocol):
 
 
 class Variable(Protocol):
-    def get(self) -> bool: ...
+    def get(self) -> int: ...  # or a bool
 
 
 @defined_in(f"{_SRT}.environ")
 class Envs:
     SGLANG_ENABLE_PP_SPEC: Variable
     SGLANG_OPT_FUSED_KDA_VERIFY: Variable
+    SGLANG_TEST_RETRACT: Variable
+    SGLANG_TEST_RETRACT_INTERVAL: Variable
 
 
 envs: Envs = value_in(f"{_SRT}.environ")
@@ -598,6 +605,7 @@ class MambaComponent:
 
 @defined_in(f"{_SRT}.managers.req")
 class ReqKvInfo:
+    mamba_last_track_idx: int | None
     mamba_next_track_idx: int | None
     mamba_pool_idx: Tensor | None
     req_pool_idx: int | None
@@ -607,13 +615,40 @@ class ReqKvInfo:
 class Req:
     kv: ReqKvInfo
 
+    def finished(self) -> bool: ...
+
 
 @defined_in(f"{_SRT}.managers.schedule_batch")
 class ScheduleBatch:
-    mamba_track_buffer_indices: list[int]
     mamba_track_mask_cpu: list[bool] | None
+    mamba_track_mask_next_cpu: list[bool] | None
     req_to_token_pool: HybridReqToTokenPool
     reqs: list[Req]
+
+    def check_decode_mem(self, selected_indices: list[int]) -> bool: ...
+
+
+@defined_in(f"{_SRT}.managers.scheduler_components.inflight_steps")
+class InflightStep:
+    batch: ScheduleBatch
+    result: object
+
+
+@defined_in(f"{_SRT}.managers.scheduler_components.inflight_steps")
+class InflightSteps:
+    def __len__(self) -> int: ...
+    def popleft(self) -> InflightStep: ...
+
+
+@defined_in(f"{_SRT}.managers.scheduler")
+class Scheduler:
+    forward_ct: int
+    inflight_steps: InflightSteps
+    last_batch: ScheduleBatch | None
+    token_to_kv_pool_allocator: BaseTokenToKVPoolAllocator
+
+    def process_batch_result(self, batch: ScheduleBatch, result: object) -> None: ...
+    def update_running_batch(self, batch: ScheduleBatch) -> object: ...
 
 
 @defined_in(f"{_SRT}.managers.scheduler_components.batch_result_processor")

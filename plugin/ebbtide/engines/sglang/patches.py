@@ -31,7 +31,7 @@ class Patch(NamedTuple):
 
 def table() -> list[Patch]:
     """A scheduler's patches. Their modules import SGLang's layers, which no other process needs."""
-    from ebbtide.engines.sglang import budget, ngram, startup, tracking
+    from ebbtide.engines.sglang import budget, ngram, retraction, startup, tracking
     from ebbtide.engines.sglang.attention import choice
     from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_step
     from ebbtide.engines.sglang.state_log import hooks
@@ -47,6 +47,7 @@ def table() -> list[Patch]:
     radix_states = f"{cache}.unified_cache.components.mamba:MambaComponent"
     results = "sglang.srt.managers.scheduler_components.batch_result_processor"
     decode_result = f"{results}:SchedulerBatchResultProcessor.process_batch_result_decode"
+    update_batch = "sglang.srt.managers.scheduler:Scheduler.update_running_batch"
     return [
         Patch(f"{setup}:build_attention_backends", startup.wrap_build_backends),
         Patch(f"{registry}:attn_backend_wrapper", startup.wrap_hybrid_backend),
@@ -60,6 +61,7 @@ def table() -> list[Patch]:
         Patch(f"{cache}.kv.state_storage:StateStorage.reset_request_rows", hooks.wrap_reset_rows),
         Patch(f"{radix_states}.prepare_for_caching_req", hooks.wrap_cache_request),
         Patch(f"{cache}.common:backup_kv_cache", hooks.wrap_back_up),
+        Patch(update_batch, retraction.wrap_update_batch),
         Patch(decode_result, tracking.wrap_decode_result),
         Patch(f"{flash_backend}.__init__", choice.wrap_init),
         Patch(f"{ngram_worker}.init_attention_backends", ngram.wrap_start),
