@@ -102,9 +102,8 @@ if SEEDS := int(os.environ.get("EBBTIDE_TEST_SEEDS", "0")):
     CASES = [
         (family, mode, drafts)
         for family, mode, drafts in itertools.product(SHAPES, MODES, (False, True))
-        if not (
-            drafts and MODES[mode].events >= MIXED
-        )  # SGLang doesn't mix chunks with n-gram drafts
+        # SGLang doesn't mix chunks with n-gram drafts.
+        if not (drafts and "--enable-mixed-chunk" in MODES[mode].options)
         and (drafts or mode != "sessions")  # where only a verify has a log
     ]
     PREFILL_CASES = list(itertools.product(SHAPES, (False, True)))
