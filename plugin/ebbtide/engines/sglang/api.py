@@ -481,6 +481,9 @@ class MambaPool:
     mamba_cache: State
     _intermediate_conv_window_phys: list[Tensor]
 
+    def clear_slots(self, indices: Tensor) -> None: ...
+    def _copy_temporal_slots(self, *, src_indices: Tensor, dst_indices: Tensor) -> None: ...
+
 
 @defined_in(f"{_CACHE}.kv.router")
 class KVLayer:

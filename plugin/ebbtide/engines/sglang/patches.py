@@ -31,7 +31,7 @@ class Patch(NamedTuple):
 
 def table() -> list[Patch]:
     """A scheduler's patches. Their modules import SGLang's layers, which no other process needs."""
-    from ebbtide.engines.sglang import budget, ngram, retraction, startup, tracking
+    from ebbtide.engines.sglang import budget, ngram, retraction, startup, tracking, wide_slots
     from ebbtide.engines.sglang.attention import choice
     from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_step
     from ebbtide.engines.sglang.state_log import hooks
@@ -45,6 +45,7 @@ def table() -> list[Patch]:
     ngram_worker = "sglang.srt.speculative.ngram_worker:NGRAMWorker"
     runner, cache = "sglang.srt.model_executor.model_runner:ModelRunner", "sglang.srt.mem_cache"
     radix_states = f"{cache}.unified_cache.components.mamba:MambaComponent"
+    pool = f"{cache}.memory_pool:MambaPool"
     results = "sglang.srt.managers.scheduler_components.batch_result_processor"
     decode_result = f"{results}:SchedulerBatchResultProcessor.process_batch_result_decode"
     update_batch = "sglang.srt.managers.scheduler:Scheduler.update_running_batch"
@@ -61,6 +62,8 @@ def table() -> list[Patch]:
         Patch(f"{cache}.kv.state_storage:StateStorage.reset_request_rows", hooks.wrap_reset_rows),
         Patch(f"{radix_states}.prepare_for_caching_req", hooks.wrap_cache_request),
         Patch(f"{cache}.common:backup_kv_cache", hooks.wrap_back_up),
+        Patch(f"{pool}.clear_slots", wide_slots.wrap_slot_operation),
+        Patch(f"{pool}._copy_temporal_slots", wide_slots.wrap_slot_operation),
         Patch(update_batch, retraction.wrap_update_batch),
         Patch(decode_result, tracking.wrap_decode_result),
         Patch(f"{flash_backend}.__init__", choice.wrap_init),
