@@ -7,6 +7,8 @@ from itertools import cycle
 from ebbtide.bench.engine.records import Figure, Job, Workload
 from ebbtide.harness.child import Announce
 
+TimeBatch = Callable[[Workload], float]  # It runs one batch, and gives its seconds.
+
 
 class Requests:
     """Every contender gets the same requests. First tokens differ, so no prefix is shared."""
@@ -40,7 +42,7 @@ class Requests:
 
 
 def time_repeats(
-    job: Job, longest: int, time_batch: Callable[[Workload], float], announce: Announce
+    job: Job, longest: int, time_batch: TimeBatch, announce: Announce
 ) -> dict[Figure, list[float]]:
     """Each repeat's seconds, for the workloads whose requests have at most `longest` tokens."""
     loads = {figure: load for figure, load in job.workloads.items() if load.length <= longest}

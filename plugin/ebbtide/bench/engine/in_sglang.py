@@ -4,11 +4,13 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ebbtide.bench.engine.batches import Requests, time_repeats
+from ebbtide.bench.engine.batches import Requests, TimeBatch, time_repeats
 from ebbtide.bench.engine.records import (
     CAPACITY_TOKENS,
     DRAFTS,
@@ -37,8 +39,7 @@ SET_BY_THE_RUN = (*MTP, "enable_linear_replayssm", "enable_linear_replayssm_spec
 
 
 def run(job: Job, announce: Announce) -> Run:
-    if job.has_drafts and job.random_weights:
-        os.environ["SGLANG_SIMULATE_ACC_LEN"] = str(SYNTHETIC_ACCEPTANCE[job.stock])
+    _set_environment(job)
     announce("starting")
     began = time.perf_counter()
     arguments = server_arguments(job)
@@ -53,11 +54,11 @@ def run(job: Job, announce: Announce) -> Run:
         scheduler = partial(sglang_steps.run_scheduler, Path(steps), scheduler)
         with sglang_engine.running(arguments, scheduler) as engine:
             startup_seconds = time.perf_counter() - began
-            server = _Server(engine, job, Path(steps))
+            server = _Server(engine, job)
             longest = engine.tokenizer_manager.model_config.context_len - SPARE_TOKENS
             seconds = time_repeats(job, longest, server.time_batch, announce)
             announce("profiling")
-            step_microseconds, profile = server.time_steps()
+            step_microseconds, profile = server.time_steps(Path(steps))
             info = engine.get_server_info()
             pool_tokens, page_tokens = info["max_total_num_tokens"], info["page_size"]
             admitted = info["internal_states"][0]["effective_max_running_requests_per_dp"]
@@ -71,6 +72,19 @@ def run(job: Job, announce: Announce) -> Run:
                 profile=profile,
                 notes=sglang_probe.read_tables(Path(tables))[1],
             )
+
+
+@contextmanager
+def batch_timer(job: Job) -> Iterator[TimeBatch]:
+    """Starts the engine, for a caller that decides when it runs each batch."""
+    _set_environment(job)
+    with sglang_engine.running(server_arguments(job), None) as engine:
+        yield _Server(engine, job).time_batch
+
+
+def _set_environment(job: Job) -> None:
+    if job.has_drafts and job.random_weights:
+        os.environ["SGLANG_SIMULATE_ACC_LEN"] = str(SYNTHETIC_ACCEPTANCE[job.stock])
 
 
 def server_arguments(job: Job) -> Any:
@@ -110,8 +124,8 @@ def _replayssm_options(job: Job) -> dict[str, object]:
 
 
 class _Server:
-    def __init__(self, engine: Any, job: Job, steps_folder: Path) -> None:
-        self._engine, self._job, self._steps_folder = engine, job, steps_folder
+    def __init__(self, engine: Any, job: Job) -> None:
+        self._engine, self._job = engine, job
         self._requests = Requests(job.text, engine.tokenizer_manager.model_config.vocab_size)
 
     def time_batch(self, workload: Workload, ids: list[str] | None = None) -> float:
@@ -126,7 +140,7 @@ class _Server:
         self._requests.require_full_work(workload, lengths, cached)
         return seconds
 
-    def time_steps(self) -> tuple[dict[Figure, float], Profile]:
+    def time_steps(self, folder: Path) -> tuple[dict[Figure, float], Profile]:
         """A step's host and GPU time for each workload that has steps, and the main profile."""
         from ebbtide.harness import sglang_steps
 
@@ -138,10 +152,10 @@ class _Server:
             if not (load := self._job.workloads.get(figure)):
                 continue
             profiles[figure] = sglang_engine.profiles(self._engine, partial(run_timed, load))[0]
-            count = len(sglang_steps.take(self._steps_folder))
+            count = len(sglang_steps.take(folder))
             for _ in range(self._job.repeats):  # The profiler would slow the host.
                 run_timed(load)
-            steps = sglang_steps.take(self._steps_folder)
+            steps = sglang_steps.take(folder)
             if decodes := [step.host_microseconds for step in steps if step.is_decode]:
                 microseconds[host] = statistics.median(decodes)
                 microseconds[gpu] = sum(profiles[figure].microseconds.values()) / count

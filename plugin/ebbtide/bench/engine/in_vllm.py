@@ -3,10 +3,12 @@
 import copy
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ebbtide.bench.engine.batches import Requests, time_repeats
+from ebbtide.bench.engine.batches import Requests, TimeBatch, time_repeats
 from ebbtide.bench.engine.records import (
     CAPACITY_TOKENS,
     CONNECTORS,
@@ -33,10 +35,7 @@ SET_BY_THE_RUN = ("use_replayssm", "speculative_config", "spec_method", "spec_mo
 
 
 def run(job: Job, announce: Announce) -> Run:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The scheduler has the cache's size.
-    if job.tuned_settings:
-        os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", job.tuned_settings)
-    _share_triton_cache()
+    _set_environment(job)
     announce("starting")
     began = time.perf_counter()
     llm = vllm_engine.start(engine_arguments(job))
@@ -65,6 +64,21 @@ def run(job: Job, announce: Announce) -> Run:
         profile=probe.profile(llm, run_batch),
         notes=probe.notes(llm),
     )
+
+
+@contextmanager
+def batch_timer(job: Job) -> Iterator[TimeBatch]:
+    """Starts the engine, for a caller that decides when it runs each batch."""
+    _set_environment(job)
+    llm = vllm_engine.start(engine_arguments(job))
+    yield partial(_time_batch, llm, Requests(job.text, llm.model_config.get_vocab_size()))
+
+
+def _set_environment(job: Job) -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The scheduler has the cache's size.
+    if job.tuned_settings:
+        os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", job.tuned_settings)
+    _share_triton_cache()
 
 
 def _share_triton_cache() -> None:
