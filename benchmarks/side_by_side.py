@@ -24,8 +24,8 @@ from ebbtide.harness import child
 
 FIGURES = (Figure.ONE_REQUEST, Figure.PROMPTS)
 SMALL_CACHES = {
-    Contender.VLLM: ["--kv-cache-memory-bytes=12G", "--gpu-memory-utilization=0.1"],
-    Contender.SGLANG: ["--max-total-tokens=40000", "--max-mamba-cache-size=96"],
+    Contender.VLLM: ["--kv-cache-memory-bytes=11G", "--gpu-memory-utilization=0.1"],
+    Contender.SGLANG: ["--max-total-tokens=40000", "--max-mamba-cache-size=88"],
 }
 WARM_UPS = 2
 
