@@ -28,6 +28,7 @@ CLIENTS, LONGEST_PROMPT, LONGEST_ANSWER, SCORED_REQUESTS = 24, 700, 300, 240
 # There are fewer rows than clients, and few enough slots that the radix cache keeps evicting.
 OPTIONS = ["--max-running-requests=16", "--max-mamba-cache-size=100", "--context-length=1200"]
 OPTIONS += ["--chunked-prefill-size=256"]
+DEFERRAL = {"EBBTIDE_SETTINGS": '{"require": ["deferred_state"]}'}
 EVENTS = {"requests": 300, "aborts": 10, "hits": 30, "retractions": 30}
 
 
@@ -61,7 +62,8 @@ def converse(server, text, seed):
 def soak(folder, log, rounds, *options):
     text, samples, seen = text_for(folder), [], Counter()
     options = f"--model-path={folder}", *SMALL, *OPTIONS, *options
-    with Server(log, "sglang.launch_server", *options, variables=RETRACTIONS) as server:
+    variables = RETRACTIONS | (DEFERRAL if FLAG in options else {})
+    with Server(log, "sglang.launch_server", *options, variables=variables) as server:
         server.wait_until_healthy()
         for number in range(rounds):
             with ThreadPoolExecutor(CLIENTS) as pool:
@@ -78,8 +80,7 @@ def soak(folder, log, rounds, *options):
 @pytest.mark.parametrize(
     ("folder", "options"), [(QWEN, ["--enable-mixed-chunk"]), (NEMOTRON, MTP)], ids=["gdn", "mamba"]
 )
-def test_sglang_soak(folder, options, tmp_path, monkeypatch):
-    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"require": ["deferred_state"]}')
+def test_sglang_soak(folder, options, tmp_path):
     with ThreadPoolExecutor() as pool:
         stock_run = pool.submit(soak, folder, tmp_path / "stock", STOCK_ROUNDS, *options)
         our_samples, seen = soak(folder, tmp_path / "log", ROUNDS, *options, FLAG)
