@@ -146,6 +146,8 @@ class Argument {
     return aligned(rank() - 1);
   }
 
+  bool has_aligned_rows() const { return strides_[rank() - 1] == 1 && is_aligned(rank() - 1); }
+
   const Argument& dense() const {
     bool contiguous = true;
     int64_t elements = 1;
@@ -171,10 +173,14 @@ class Argument {
   }
 
  private:
-  const Argument& aligned(int axes) const {
+  bool is_aligned(int axes) const {
     uint64_t offsets = reinterpret_cast<uintptr_t>(data_);
     for (int axis = 0; axis < axes; ++axis) offsets |= sizes_[axis] > 1 ? byte_stride(axis) : 0;
-    require(offsets % 16 == 0, name_, " must have its address and strides aligned to 16 bytes");
+    return offsets % 16 == 0;
+  }
+
+  const Argument& aligned(int axes) const {
+    require(is_aligned(axes), name_, " must have its address and strides aligned to 16 bytes");
     return *this;
   }
 

@@ -16,26 +16,6 @@ struct PromptArguments {
   const std::string& algorithm;
 };
 
-inline Prefill prefill_of(const CommonArguments& in, int64_t sequences,
-                          const PromptArguments& prompts) {
-  const auto& [has_initial_state, offsets, slots, algorithm] = prompts;
-  Prefill prefill{};
-  if (has_initial_state) {
-    prefill.has_initial_state = in("has_initial_state", *has_initial_state)
-                                    .typed(ScalarType::Bool, "bool")
-                                    .shaped({sequences})
-                                    .view<1>();
-  }
-  require(offsets.has_value() == slots.has_value(),
-          "checkpoint_offsets and checkpoint_slots need each other");
-  if (offsets) {
-    prefill.checkpoint_offsets =
-        in("checkpoint_offsets", *offsets).int32().shaped({sequences}).view<1>();
-    prefill.checkpoint_slots = in("checkpoint_slots", *slots).int32().shaped({sequences}).view<1>();
-  }
-  return prefill;
-}
-
 // Launches the recurrence, with the conv before it and the norm after it where they are wanted.
 // Intermediate buffers come from torch's allocator, so a CUDA graph keeps them.
 class PrefillLauncher {
@@ -131,7 +111,8 @@ class PrefillCall {
     if (norm) norm_ = norm_of(in, p_, heads, *norm);
     if (!norm) p_.out = output_of(in, p_, heads);
     if (conv) conv_ = conv_of(in, p_, *conv);
-    prefill_ = prefill_of(in, p_.routing.sequences, prompts);
+    prefill_ = {prompts_of(in.routing(), p_.routing.sequences, prompts.has_initial_state,
+                           prompts.checkpoint_offsets, prompts.checkpoint_slots)};
 
     require(chosen_ || automatic_ || prompts.algorithm == "recurrent",
             "algorithm must be 'auto', 'chunked' or 'recurrent', got '", prompts.algorithm, "'");

@@ -73,6 +73,26 @@ inline void limit_length(Routing& routing, int64_t limit, const char* source) {
   routing.max_length = std::min<int64_t>(routing.max_length, limit);
 }
 
+inline Prompts prompts_of(const RoutingTensors& in, int64_t sequences,
+                          const OptionalTensor& has_initial_state, const OptionalTensor& offsets,
+                          const OptionalTensor& slots) {
+  Prompts prompts{};
+  if (has_initial_state) {
+    prompts.has_initial_state = in("has_initial_state", *has_initial_state)
+                                    .typed(ScalarType::Bool, "bool")
+                                    .shaped({sequences})
+                                    .view<1>();
+  }
+  require(offsets.has_value() == slots.has_value(),
+          "checkpoint_offsets and checkpoint_slots need each other");
+  if (offsets) {
+    prompts.checkpoint_offsets =
+        in("checkpoint_offsets", *offsets).int32().shaped({sequences}).view<1>();
+    prompts.checkpoint_slots = in("checkpoint_slots", *slots).int32().shaped({sequences}).view<1>();
+  }
+  return prompts;
+}
+
 inline Conv conv_of(const RoutingTensors& in, const Routing& routing, int64_t channels,
                     const Argument& state, const Argument& weight, const OptionalTensor& bias) {
   Conv conv{};

@@ -150,6 +150,15 @@ __device__ inline void copy_async(void* shared, const void* global, bool wanted 
 // Waits for all of the thread's calls of copy_async().
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Makes a group of the thread's calls of copy_async() since the last group.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the thread's last `Pending` groups.
+template <int Pending>
+__device__ inline void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 // Orders ordinary accesses to shared memory with those of bulk copies and WGMMA.
 __device__ inline void fence_async_proxy() {
   EBBTIDE_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
@@ -333,6 +342,12 @@ __device__ inline uint32_t round_stochastically(float low, float high, uint32_t 
 __device__ inline float truncate_to_tf32(float value) {
   asm volatile("and.b32 %0, %0, 0xffffe000;" : "+f"(value));
   return value;
+}
+
+__device__ inline float round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
 }
 
 // sums[16 x 8] += a[16 x 8] b[8 x 8], of which only each value's top 19 bits count.

@@ -44,6 +44,24 @@ __device__ inline Sequence load_sequence(const Routing& routing, int index) {
   return {index, begin, end - begin, column, first_slot, start_slot};
 }
 
+__device__ inline bool has_initial_state(const Prompts& prompts, const Sequence& sequence) {
+  return !prompts.has_initial_state || *prompts.has_initial_state.at(sequence.index);
+}
+
+struct Checkpoint {
+  int offset;  // 0 where there is none
+  int slot;
+};
+
+__device__ inline Checkpoint checkpoint_of(const Routing& routing, const Prompts& prompts,
+                                           const Sequence& sequence) {
+  if (!prompts.checkpoint_offsets) return {};
+  const int offset = load_index(prompts.checkpoint_offsets.at(sequence.index));
+  const int slot = load_index(prompts.checkpoint_slots.at(sequence.index));
+  const bool wanted = offset > 0 && offset <= sequence.length && is_slot(routing, slot);
+  return {wanted ? offset : 0, slot};
+}
+
 // Binary search for the last sequence for which starts_by(index, first token) holds. It gives the
 // first sequence if there is none.
 template <typename StartsBy>

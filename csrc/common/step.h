@@ -22,6 +22,13 @@ struct Routing {
   int null_slot;
 };
 
+// What prefill adds to the routing. Each view has an entry for every sequence, or is left out.
+struct Prompts {
+  View<1> has_initial_state;   // of bools; a sequence without one starts from zeros
+  View<1> checkpoint_offsets;  // the tokens before its checkpoint
+  View<1> checkpoint_slots;
+};
+
 // This struct must stay within 128 bytes. Past that, nvcc compiles the steps' convs to slower code.
 struct Conv {
   View<3> state;   // [slot, channel, column]

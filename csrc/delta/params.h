@@ -48,11 +48,7 @@ struct Scratch {
   View<3> updates, keys, log_decays;
 };
 
-// What prefill adds to the recurrence. Each view has an entry for every sequence, or is left out.
-struct Prefill {
-  View<1> has_initial_state;   // of bools; a sequence without one starts from zeros
-  View<1> checkpoint_offsets;  // the tokens before its checkpoint
-  View<1> checkpoint_slots;
+struct Prefill : Prompts {
   // If set, the chunked kernel takes the long prompts and the recurrent one takes the others.
   bool splits_by_length;
 };

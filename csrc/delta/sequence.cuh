@@ -14,24 +14,6 @@ __device__ inline char* pool_destination(const Params& p, const Sequence& sequen
   return slot == kNoSlot ? nullptr : p.state.at(slot);
 }
 
-__device__ inline bool has_initial_state(const Prefill& prefill, const Sequence& sequence) {
-  return !prefill.has_initial_state || *prefill.has_initial_state.at(sequence.index);
-}
-
-struct Checkpoint {
-  int offset;  // 0 where there is none
-  int slot;
-};
-
-__device__ inline Checkpoint checkpoint_of(const Params& p, const Prefill& prefill,
-                                           const Sequence& sequence) {
-  if (!prefill.checkpoint_offsets) return {};
-  const int offset = load_index(prefill.checkpoint_offsets.at(sequence.index));
-  const int slot = load_index(prefill.checkpoint_slots.at(sequence.index));
-  const bool wanted = offset > 0 && offset <= sequence.length && is_slot(p.routing, slot);
-  return {wanted ? offset : 0, slot};
-}
-
 // Output of a sequence that is not run: zeros for padding, NaN for one that is too long.
 __device__ inline void fill_skipped(const Params& p, const Sequence& sequence, int key_head,
                                     int member, int first_column, int columns) {

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <functional>
+
 #include "mamba/geometry.h"
 
 namespace ebbtide::mamba {
@@ -15,5 +17,12 @@ cudaError_t run_horizontal(const Update& p, cudaStream_t stream);
 
 cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, const Device& device,
                          cudaStream_t stream);
+
+// Gives this many bytes of device memory, which must last until the launches are in the stream.
+using Allocate = std::function<void*(int64_t)>;
+
+// Without a weight in `conv`, there is no conv.
+cudaError_t run_prefill(const Prefill& p, const Conv& conv, const Allocate& allocate,
+                        const Device& device, cudaStream_t stream);
 
 }  // namespace ebbtide::mamba

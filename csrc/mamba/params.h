@@ -84,4 +84,26 @@ struct Step {
   unsigned* arrivals;  // [sequence, group], zero between launches
 };
 
+// The arguments of the prefill. Its conv has the deferred step's order of channels.
+struct Prefill {
+  Routing routing;
+  Prompts prompts;
+  Sizes sizes;
+  View<3> state;       // [slot, head, row]
+  View<3> x, out;      // [token, head, row]; out's rows are dense and aligned to 16 bytes
+  View<3> b, c;        // [token, group, channel]
+  View<2> dt;          // [token, head]
+  View<2> d;           // [head, row]
+  View<1> a, dt_bias;  // [head]
+  float least_dt, most_dt;
+  bool softplus;
+  bool has_aligned_x;  // as out is
+};
+
+constexpr int kMaxPrefillRows = 1 << 24;  // keeps the count of the conv's channels within an int
+
+EBBTIDE_HOST_DEVICE constexpr int conv_channels(const Sizes& sizes) {
+  return sizes.groups * (sizes.group_heads * sizes.dim + 2 * sizes.dstate);
+}
+
 }  // namespace ebbtide::mamba

@@ -24,7 +24,7 @@ from ebbtide.ops.delta import (
 )
 from ebbtide.ops.fla import chunk_gated_delta_rule, chunk_kda
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
-from ebbtide.ops.mamba import deferred_mamba_step
+from ebbtide.ops.mamba import deferred_mamba_step, prefill_mamba
 from ebbtide.ops.ssu import selective_state_update
 from ebbtide.transformers import patch_transformers
 
@@ -42,6 +42,7 @@ __all__ = [
     "paged_attention",
     "patch_transformers",
     "prefill_delta_rule",
+    "prefill_mamba",
     "recurrent_delta_rule",
     "selective_state_update",
 ]

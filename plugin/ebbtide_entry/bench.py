@@ -90,6 +90,12 @@ def mamba_deferred(quick: QuickOption = False, as_json: JsonOption = False) -> N
 
 
 @app.command()
+def mamba_prefill(quick: QuickOption = False, as_json: JsonOption = False) -> None:
+    """Time Mamba-2's prefill beside vLLM's conv and chunked scan."""
+    _run_suite("mamba_prefill", quick, as_json)
+
+
+@app.command()
 def attention(quick: QuickOption = False, as_json: JsonOption = False) -> None:
     """Time FP8 paged attention beside vLLM's FlashAttention-3 and -4, and FlashInfer's XQA."""
     _run_suite("attention", quick, as_json)

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "mamba/geometry.h"
+#include "mamba/prefill/geometry.h"
 
 using namespace ebbtide;
 using namespace ebbtide::mamba;
@@ -23,6 +24,32 @@ void check_deferred(const Problem& problem, DeferredShape shape, int bytes, cons
   assert((parts - 1) * heads < problem.sizes.group_heads);
 }
 
+// The chunks tile the sequence, end at its checkpoint, and stop short of the next one's numbers.
+void check_chunks(int first_token, prefill::Chunks chunks) {
+  const prefill::Plan plan{.spare_chunks = chunks.checkpoint ? 2 : 1};
+  assert(plan.first_chunk(0, first_token) + chunks.count() <=
+         plan.first_chunk(1, first_token + chunks.length));
+  int end = 0;
+  for (int index = 0; index < chunks.count(); ++index) {
+    assert(chunks[index].start == end);
+    assert(chunks[index].tokens > 0 && chunks[index].tokens <= prefill::kChunkTokens);
+    end += chunks[index].tokens;
+    assert((end == chunks.checkpoint) == (index + 1 == chunks.before_checkpoint()));
+  }
+  assert(end == chunks.length);
+}
+
+void check_prefill(const Sizes& sizes, int sequences, int tokens) {
+  const prefill::Plan plan = prefill::plan_for(sizes, sequences, tokens, true, true, 132);
+  assert(plan.width >= sizes.dstate && plan.cta_blocks <= prefill::kWarps * plan.warp_blocks);
+  assert(plan.parts == ceil_div(plan.group_blocks, plan.cta_blocks));
+  const int head_blocks = sizes.dim / prefill::kBlockRows;
+  for (int first = 0; first < plan.group_blocks; first += plan.cta_blocks)
+    assert((first + plan.cta_blocks - 1) / head_blocks - first / head_blocks < prefill::kScanHeads);
+  assert(plan.cuts < prefill::kMaxSegments && plan.span % prefill::kChunkTokens == 0);
+  assert(plan.cuts * plan.span < tokens);
+}
+
 constexpr Device kH100{90, 132, 8};
 constexpr Sizes kNemotron{8, 12, 80, 128};
 
@@ -32,6 +59,18 @@ static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 4, kH
 static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 2, kH100).heads == 6);
 
 int main() {
+  for (int first_token = 0; first_token < 40; ++first_token)
+    for (int length = 0; length < 100; ++length)
+      for (int checkpoint = 0; checkpoint <= length; ++checkpoint)
+        check_chunks(first_token, {length, checkpoint});
+
+  for (const int group_heads : {1, 3, 12, 48})
+    for (int dim = 16; dim <= 256; dim += 16)
+      for (const int dstate : {8, 96, 256})
+        for (const int sequences : {1, 300})
+          for (const int tokens : {1, 1024, 1025, 16000, 131072})
+            check_prefill({2, group_heads, dim, dstate}, sequences, tokens);
+
   // A quotient can be wrong only next to a multiple.
   for (int divisor = 1; divisor <= kMaxHeads; ++divisor)
     for (int multiple = divisor; multiple <= kMaxHeads; multiple += divisor)

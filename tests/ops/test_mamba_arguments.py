@@ -4,6 +4,7 @@ import pytest
 import torch
 from op_checks import assert_same_bytes, changed, draw, misaligned, snapshot
 
+from ebbtide import prefill_mamba
 from ebbtide.checks.mamba_cases import MambaCase
 
 VERIFY = MambaCase(lengths=(2, 2), slot_columns=2)
@@ -113,4 +114,35 @@ def test_bad_argument(kind, message, device):
     before = snapshot(arguments)
     with pytest.raises((RuntimeError, ValueError), match=message):
         op(**arguments)
+    assert_same_bytes(arguments, before)
+
+
+PREFILL = {message: change for message, change in COMMON.items() if "_seed" not in message} | {
+    "x must be bfloat16 or float16": changed("x", torch.Tensor.float),
+    "B must be of x's dtype": changed("B", torch.Tensor.half),
+    "dim must be a multiple of 16, got 72": changed("state", lambda x: x[:, :, :72].contiguous()),
+    "out must have its address and strides aligned": changed("out", misaligned),
+    "out must be contiguous in its last": changed("out", lambda x: x.mT.contiguous().mT),
+    "with a conv, out can't be x": lambda a: {"out": a["x"]},
+    r"dt_limit must be in ascending order, got \(1, 0\)": lambda a: {"dt_limit": (1, 0)},
+    "slots must have shape": changed("slots", lambda x: x[:, None]),
+    "has_initial_state must be bool": lambda a: {"has_initial_state": a["slots"]},
+    "checkpoint_offsets and checkpoint_slots need": lambda a: {"checkpoint_slots": a["slots"]},
+    "conv_state and conv_weight need each other": lambda a: {"conv_state": None},
+    "conv_bias needs conv_state": lambda a: {"conv_state": None, "conv_weight": None},
+    "conv_state needs 3 columns, got 2": changed("conv_state", lambda x: x[..., :2]),
+}
+del (
+    PREFILL["x must be float32, bfloat16 or float16"],
+    PREFILL["philox_rounds must be 1 to 64, got 0"],
+)
+
+
+@pytest.mark.parametrize("message", PREFILL)
+def test_bad_prefill_argument(message, device):
+    arguments = MambaCase(lengths=(3, 1)).prefill(device)
+    arguments |= PREFILL[message](arguments)
+    before = snapshot(arguments)
+    with pytest.raises(RuntimeError, match=message):
+        prefill_mamba(**arguments)
     assert_same_bytes(arguments, before)

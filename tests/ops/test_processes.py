@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-each_script = pytest.mark.parametrize("script", ["launch_each_kernel.py", "launch_prefill.py"])
+SCRIPTS = ["launch_each_kernel.py", "launch_prefill.py", "launch_mamba_prefill.py"]
+each_script = pytest.mark.parametrize("script", SCRIPTS)
 
 
 @pytest.mark.parametrize(

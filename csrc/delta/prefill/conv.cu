@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
     ConvStager stager;
     stager.fetch_weights(conv, own);
     if (tile_offset == 0) {
-      const Prompt prompt{sequence, checkpoint_of(p, prefill, sequence),
+      const Prompt prompt{sequence, checkpoint_of(p.routing, prefill, sequence),
                           has_initial_state(prefill, sequence)};
       stager.fetch_history(p, conv, prompt);
       stager.stage_history(p, conv, prompt, block, threadIdx.x);

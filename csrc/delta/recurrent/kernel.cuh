@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize,
   Tile::prefetch(source);
   Tile tile;
   const bool resumes = Specialised || has_initial_state(prefill, sequence);
-  const Checkpoint checkpoint = Specialised ? Checkpoint{} : checkpoint_of(p, prefill, sequence);
+  const Checkpoint checkpoint =
+      Specialised ? Checkpoint{} : checkpoint_of(p.routing, prefill, sequence);
   const int terms_row = kWithTerms && scratch.updates ? scratch_row(scratch, sequence) : -1;
   const DType out_dtype = !Specialised                 ? p.out.dtype
                           : With == Extra::kFp32Output ? DType::kFloat32

@@ -20,7 +20,7 @@ from ebbtide import (
     recurrent_delta_rule,
     selective_state_update,
 )
-from ebbtide.checks import attention_oracle, oracle, prefill_oracle
+from ebbtide.checks import attention_oracle, mamba_prefill_oracle, oracle, prefill_oracle
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import NULL_SLOT, Arguments
@@ -73,6 +73,15 @@ _PREFILLS = {
     "the same for KDA": replace(_PROMPTS, decay="channel", group=1).layer_prefill,
     "the same for short prompts": DeltaCase(lengths=(5, 3)).layer_prefill,
 }
+# A long prompt is cut into segments, and in a batch of many each warp takes two blocks.
+_MAMBA_PROMPTS = MambaCase(lengths=(1100, 17), groups=1, group=2, dim=64, dstate=64)
+_MAMBA_PREFILLS = {
+    "Mamba-2 prefill": _MAMBA_PROMPTS,
+    "Mamba-2 prefill, many prompts": replace(_MAMBA_PROMPTS, lengths=(70, 3, *[0] * 300)),
+    "Mamba-2 prefill, fp16": replace(
+        _MAMBA_PROMPTS, lengths=(70,), dstate=256, dtype=torch.float16
+    ),
+}
 ATTENTION = {
     "attention decode and verify": AttentionCase(((1, 2000), (4, 17)), head_size=256),
     "attention prefill": AttentionCase(((150, 150), (20, 1500))),
@@ -90,7 +99,7 @@ _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
     "Mamba-2 verify and fold": _MAMBA_VERIFY.deferred,
 }
 _PORTABLE = (*_STEPS, *_FLUSHES, *_FOLDS)
-NAMES = (*_PORTABLE, *_PREFILLS, *ATTENTION)
+NAMES = (*_PORTABLE, *_PREFILLS, *_MAMBA_PREFILLS, *ATTENTION)
 _WIDE = [name for name in _PORTABLE if name.startswith("OLMo") or name.endswith("heads of 256")]
 _MAMBA = [name for name in _PORTABLE if name.startswith("Mamba-2")]
 # The checks that an engine runs at start-up. A failure costs only the layers of that family.
@@ -98,6 +107,7 @@ FAMILIES = {
     "delta": [name for name in _PORTABLE if name not in _WIDE + _MAMBA],
     "wide delta": _WIDE,
     "mamba": _MAMBA,
+    "mamba prefill": list(_MAMBA_PREFILLS),
 }
 
 
@@ -107,6 +117,8 @@ def error(name: str, device: torch.device) -> float:
         return attention_oracle.error(ATTENTION[name].draw(device))
     if name in _PREFILLS:
         return prefill_oracle.error(_PREFILLS[name](device))
+    if name in _MAMBA_PREFILLS:
+        return mamba_prefill_oracle.error(_MAMBA_PREFILLS[name].prefill(device))
     if name in _FLUSHES:
         return _flush_error(_FLUSHES[name](device))
     if name in _FOLDS:

@@ -47,13 +47,14 @@ class MambaCase(Case):
     def deferred(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `deferred_mamba_step`, with logs of various lengths."""
         draw = _Draw(self, device, slot_per_token=False)
-        conv = {
-            "conv_state": draw.conv_state,
-            "conv_weight": draw.normal(self.channels, self.conv_width, std=0.5),
-            "conv_bias": draw.normal(self.channels, std=0.5) if self.conv_bias else None,
-            "arrivals": draw.sequences["slots"].new_zeros(len(self.lengths) * self.groups),
-        }
-        return draw.common | draw.sequences | conv | draw.log()
+        conv = draw.conv()
+        arrivals = draw.sequences["slots"].new_zeros(len(self.lengths) * self.groups)
+        return draw.common | draw.sequences | conv | {"arrivals": arrivals} | draw.log()
+
+    def prefill(self, device: torch.device | str) -> Arguments:
+        """Keyword arguments of `prefill_mamba`, with the conv."""
+        draw = _Draw(self, device, slot_per_token=False)
+        return draw.common | draw.sequences | draw.conv()
 
 
 class _Draw(Draw):
@@ -75,4 +76,12 @@ class _Draw(Draw):
             "dt_bias": self.normal(case.heads) - 2,
             "dt_softplus": True,
             "out": self.poisoned((self.tokens, case.heads, case.dim), case.dtype),
+        }
+
+    def conv(self) -> Arguments:
+        case = self.case
+        return {
+            "conv_state": self.conv_state,
+            "conv_weight": self.normal(case.channels, case.conv_width, std=0.5),
+            "conv_bias": self.normal(case.channels, std=0.5) if case.conv_bias else None,
         }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ebbtide.checks.draw import Arguments
 from ebbtide.ops.log import StateLog
-from ebbtide.reference import deferred, delta, ssu
+from ebbtide.reference import deferred, delta, mamba_prefill, ssu
 
 # The arguments that an op may write into.
 WRITTEN = (
@@ -23,6 +23,7 @@ REFERENCES: dict[str, Callable[..., None]] = {
     "deferred_delta_step": deferred.deferred_delta_step,
     "selective_state_update": ssu.selective_state_update,
     "deferred_mamba_step": deferred.deferred_mamba_step,
+    "prefill_mamba": mamba_prefill.prefill_mamba,
 }
 # What fp32 arithmetic may add to the rounding of a result, as a share of its tensor's RMS.
 ARITHMETIC_ERROR = 3e-5
@@ -48,6 +49,8 @@ def expected(op: Callable[..., Tensor], arguments: Arguments) -> dict[str, Tenso
         wide["scale"] = wide["q"].shape[-1] ** -0.5
     if "gate" in wide:
         wide["sigmoid_gate"] = wide.pop("gate") == "sigmoid"
+    if "dt_limit" in wide:
+        wide["least_dt"], wide["most_dt"] = wide["dt_limit"]
     reference = REFERENCES[op.__name__]
     reference(*(wide[name] for name in inspect.signature(reference).parameters))
     return {name: wide[name] for name in WRITTEN if wide.get(name) is not None}

@@ -69,3 +69,29 @@ class Batch:
             out[start : start + length] = result[start : start + length].to(out.dtype)
         for start, length in self._skipped:
             out[start : start + length] = torch.nan if length > self._max_length else 0.0
+
+
+class Prompts:
+    """What prefill adds to a batch: the sequences that start from zeros, and checkpoints."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        has_initial_state: Tensor | None,
+        checkpoint_offsets: Tensor | None,
+        checkpoint_slots: Tensor | None,
+        null_slot: int,
+    ) -> None:
+        self.new_slots = batch.start_slots[:0]
+        if has_initial_state is not None:
+            self.new_slots = batch.start_slots[~has_initial_state[batch.rows]]
+        self._rows, self._null_slot = batch.rows, null_slot
+        self._offsets, self._slots = checkpoint_offsets, checkpoint_slots
+
+    def keep_checkpoints(self, pool: Tensor, t: int, active: Tensor, states: Tensor) -> None:
+        """With its pool, this is a `Keep`."""
+        if self._offsets is not None and self._slots is not None:
+            rows = self._rows[active]
+            targets = self._slots[rows].long()
+            due = (self._offsets[rows] == t + 1) & is_slot(targets, pool, self._null_slot)
+            pool[targets[due]] = states[due].to(pool.dtype)

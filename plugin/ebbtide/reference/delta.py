@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ebbtide.reference.batch import NO_SLOT, Batch, Keep, is_slot
+from ebbtide.reference.batch import NO_SLOT, Batch, Keep, Prompts
 from ebbtide.reference.conv import convolve_heads
 
 L2_EPSILON = 1e-6
@@ -103,27 +103,18 @@ def prefill_delta_rule(
     conv_bias: Tensor | None = None,
 ) -> None:
     batch = Batch(len(q), state, slots, cu_seqlens, None, null_slot, len(q))
-    new = batch.start_slots[:0]
-    if has_initial_state is not None:
-        new = batch.start_slots[~has_initial_state[batch.rows]]
-    state[new] = 0
-
-    def keep_checkpoints(pool: Tensor, t: int, active: Tensor, states: Tensor) -> None:
-        if checkpoint_offsets is not None and checkpoint_slots is not None:
-            rows = batch.rows[active]
-            targets = checkpoint_slots[rows].long()
-            due = (checkpoint_offsets[rows] == t + 1) & is_slot(targets, state, null_slot)
-            pool[targets[due]] = states[due].to(pool.dtype)
+    prompts = Prompts(batch, has_initial_state, checkpoint_offsets, checkpoint_slots, null_slot)
+    state[prompts.new_slots] = 0
 
     def keep(t: int, active: Tensor, states: Tensor) -> None:
-        keep_checkpoints(state, t, active, states)
+        prompts.keep_checkpoints(state, t, active, states)
         _store_in_pool(state, batch, t, active, states)
 
     q, k, v, g, beta = widen_and_ungroup(q, k, v, g, beta)
     if conv_state is not None and conv_weight is not None:
         histories = conv_state[:, :, : conv_weight.shape[1] - 1]
-        histories[new] = 0
-        keep_history = partial(keep_checkpoints, histories)
+        histories[prompts.new_slots] = 0
+        keep_history = partial(prompts.keep_checkpoints, histories)
         q, k, v = convolve_heads(batch, [q, k, v], histories, conv_weight, conv_bias, keep_history)
     decay, beta = gates(g, beta, A_log, dt_bias, lower_bound, beta_scale)
     o = _recur(batch, state, q, k, v, decay, beta, scale, l2_norm, keep)

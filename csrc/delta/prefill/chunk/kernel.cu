@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(Shared<Stage>::kThreads, 1)
                                   : load_sequence(p.routing, blockIdx.z / count);
     if (sequence.length == 0) return;
     const Checkpoint checkpoint =
-        Stage::kOutputs ? checkpoint_of(p, prefill, sequence) : Checkpoint{};
+        Stage::kOutputs ? checkpoint_of(p.routing, prefill, sequence) : Checkpoint{};
     if (sequence.start_slot == kNoSlot) {
       if (!Stage::kOutputs || segment > 0) return;
       return fill_skipped(p, sequence, key_head, member, first_half * kHalfDim, kHalves * kHalfDim);

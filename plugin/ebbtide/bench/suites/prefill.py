@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,10 +114,14 @@ def figures(outcome: Outcome[Shape]) -> Report:
             row["layer_microseconds"] = _time_whole_layers(outcome)
         except Exception as failure:  # vLLM's conv or norm may fail, and the prefills still count.
             outcome.problems["the whole layer"] = summary_of(failure)
+    return row | host_times(outcome)
+
+
+def host_times(outcome: Outcome[Any]) -> Report:
     host = {
         name: outcome.gpu.host_microseconds(x.graph.calls[0]) for name, x in outcome.best.items()
     }
-    return row | {"host_microseconds": rounded(host)}
+    return {"host_microseconds": rounded(host)}
 
 
 def _time_whole_layers(outcome: Outcome[Shape]) -> dict[str, float]:
@@ -134,21 +139,28 @@ def _time_whole_layers(outcome: Outcome[Shape]) -> dict[str, float]:
     return rounded(gpu.microseconds_per_call({x: [build(x, a) for a in layers] for x in best}))
 
 
-def tabulate(rows: list[Report]) -> list[tables.Table]:
-    def pair(key: str, style: str, factor: int, row: Report) -> str:
-        values, names = row.get(key, {}), (OURS, *row["speed_up"])
-        return " / ".join(format(factor * values[x], style) for x in names if x in values)
+def _pair(key: str, style: str, factor: int, row: Report) -> str:
+    values, names = row.get(key, {}), (OURS, *row["speed_up"])
+    return " / ".join(format(factor * values[x], style) for x in names if x in values)
 
+
+PAIRS = "A pair of figures is ours and then the peer's."
+HOST_AND_ERROR: tables.Columns = {
+    "Host": partial(_pair, "host_microseconds", ".0f", 1),
+    "Error, %": partial(_pair, "errors", ".2f", 100),
+}
+
+
+def tabulate(rows: list[Report]) -> list[tables.Table]:
     prompt = {"Prompt": lambda row: "{work} {key_heads}/{value_heads}, {decay} decay".format(**row)}
     columns: tables.Columns = {
         **tables.SHARE_OF_CEILING,
-        "Layer": partial(pair, "layer_microseconds", ".0f", 1),
-        "Host": partial(pair, "host_microseconds", ".0f", 1),
-        "Error, %": partial(pair, "errors", ".2f", 100),
+        "Layer": partial(_pair, "layer_microseconds", ".0f", 1),
+        **HOST_AND_ERROR,
     }
     if all(row["work"] == KDA_LAYER for row in rows):  # Their times are already the layer's.
         columns = {name: cell for name, cell in columns.items() if name != "Layer"}
-    return [tables.timings(rows, prompt, columns, "A pair of figures is ours and then the peer's.")]
+    return [tables.timings(rows, prompt, columns, PAIRS)]
 
 
 _GDN_HEADS = ((4, 8), (16, 16), (16, 32), (16, 48))

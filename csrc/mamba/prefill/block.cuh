@@ -1,0 +1,79 @@
+// 16 rows of a head's state, in a warp's accumulators.
+#pragma once
+
+#include "common/vec4.cuh"
+#include "mamba/prefill/workspace.cuh"
+
+namespace ebbtide::mamba::prefill {
+
+template <int Width>
+struct Block {
+  static constexpr int kSquares = Width / 16;
+
+  Square squares[kSquares] = {};
+
+  // `first` is the address of the block's first row in a pool.
+  __device__ void load(const char* first, DType dtype, int dstate) {
+    in_pool(first, dtype, dstate, [&]<typename State>(const char* address, Square& square, int r) {
+      Vec4<State> words;
+      Floats values;
+      ptx::load_words(words.words, address);
+      words.widen(values);
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) square[i / 2][2 * r + i % 2] = values[i];
+    });
+  }
+
+  __device__ void store(char* first, DType dtype, int dstate) {
+    in_pool(first, dtype, dstate, [&]<typename State>(char* address, Square& square, int r) {
+      const Floats values = {square[0][2 * r], square[0][2 * r + 1], square[1][2 * r],
+                             square[1][2 * r + 1]};
+      ptx::store_words(address, Vec4<State>::rounded(values).words);
+    });
+  }
+
+  __device__ void apply(const BlockUpdate<Width>& update) {
+    const float decay = update.decay;
+#pragma unroll
+    for (int i = 0; i < 2 * kSquares; ++i) {
+      const float4 sums = update.sums[i][lane()];
+      float (&tile)[4] = squares[i / 2][i % 2];
+      tile[0] = fmaf(tile[0], decay, sums.x), tile[1] = fmaf(tile[1], decay, sums.y);
+      tile[2] = fmaf(tile[2], decay, sums.z), tile[3] = fmaf(tile[3], decay, sums.w);
+    }
+  }
+
+  __device__ void store(BlockUpdate<Width>& update, float decay) const {
+    if (lane() == 0) update.decay = decay;
+#pragma unroll
+    for (int i = 0; i < 2 * kSquares; ++i) {
+      const float (&tile)[4] = squares[i / 2][i % 2];
+      update.sums[i][lane()] = {tile[0], tile[1], tile[2], tile[3]};
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+
+  // Calls visit<State>(address, square, r) for each four channels that the lane has of a row.
+  template <typename Byte, typename Visit>
+  __device__ void in_pool(Byte* first, DType dtype, int dstate, Visit visit) {
+    const auto as = [&]<typename State>() {
+      const int channel = lane() % 4 * kLaneChannels;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        Byte* row = first + ((lane() / 4 + 8 * r) * dstate + channel) * sizeof(State);
+#pragma unroll
+        for (int i = 0; i < kSquares; ++i) {
+          if (16 * i + channel < dstate)
+            visit.template operator()<State>(row + 16 * i * sizeof(State), squares[i], r);
+        }
+      }
+    };
+    if (dtype == DType::kFloat32) return as.template operator()<float>();
+    if (dtype == DType::kFloat16) return as.template operator()<__half>();
+    as.template operator()<__nv_bfloat16>();
+  }
+};
+
+}  // namespace ebbtide::mamba::prefill
