@@ -98,7 +98,10 @@ def test_sglang_qwen3_5(scenario, parity):
 def test_sglang_nemotron_h(scenario, parity):
     stock, ours = run(parity, NEMOTRON, scenario)
     assert kernels(stock, "selective_scan_update")
-    assert kernels(ours, "ebbtide::mamba::")
+    assert kernels(ours, "ebbtide::mamba::(?!prefill::)")
+    assert kernels(stock, "_chunk_scan")
+    assert kernels(ours, "ebbtide::mamba::prefill::scan_kernel")
+    assert not kernels(ours, "_chunk_scan")
     if scenario not in ("undeferred", "mixed"):  # a mixed chunk's decodes may be SGLang's
         assert not kernels(ours, "selective_scan_update")
 

@@ -8,7 +8,7 @@ import torch
 from ebbtide.engines.common import rules, self_check
 from ebbtide.engines.common.layers import GDN, KDA, MAMBA, RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons
+from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.common.settings import PARTS, Settings
 from ebbtide.engines.common.table import ALL_STEPS, recurrent_parts
 
@@ -35,8 +35,7 @@ def assert_only(reasons, parts, text):
 
 
 def test_released_shapes_are_served():
-    assert decide(QWEN) == decide(QWEN._replace(family=KDA)) == FallbackReasons()
-    assert decide(NEMOTRON) == FallbackReasons(prefill=NO_KERNEL)
+    assert {*map(decide, (QWEN, QWEN._replace(family=KDA), NEMOTRON))} == {FallbackReasons()}
 
 
 @pytest.mark.parametrize(
@@ -59,15 +58,16 @@ def test_a_delta_layers_limits(change, parts, text):
 @pytest.mark.parametrize(
     ("change", "parts", "text"),
     [
-        ({"heads": Heads(8, 96, 512, 80)}, "step verify log", "state size 512"),
+        ({"heads": Heads(8, 96, 512, 80)}, EVERY_PART, "state size 512"),
         ({"heads": Heads(8, 96, 24, 80)}, "log", "state size 24"),
-        ({"heads": Heads(8, 96, 128, 8)}, "log", "head size 8"),
-        ({"conv_width": 5}, "log", "conv width 5"),
+        ({"heads": Heads(8, 96, 128, 8)}, "prefill log", "head size 8"),
+        ({"conv_width": 5}, "prefill log", "conv width 5"),
+        ({"dtype": torch.float32}, "prefill", "bfloat16 or float16"),
         ({"drafts": 16}, "log", "16 draft tokens"),
     ],
 )
-def test_mambas_step_takes_more_than_its_log(change, parts, text):
-    assert_only(decide(NEMOTRON._replace(**change))._replace(prefill=None), parts, text)
+def test_mambas_step_takes_more_than_its_prefill_and_its_log(change, parts, text):
+    assert_only(decide(NEMOTRON._replace(**change)), parts, text)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,13 @@ def test_a_setting_is_named_first_and_spares_the_self_check(monkeypatch):
     assert_only(decide(QWEN), EVERY_PART, "the check failed")
     reasons = decide(QWEN._replace(conv_width=5), {"step": "an option"}, gdn_decode=False)
     assert_only(reasons, EVERY_PART, "switched off by gdn_decode")
+
+
+def test_a_fault_in_mambas_prefill_costs_no_other_part(monkeypatch):
+    faults = {"mamba prefill": "it faulted"}
+    monkeypatch.setattr(self_check, "fallback_reason", lambda _, kernels, log: faults.get(kernels))
+    assert_only(decide(NEMOTRON), "prefill", "it faulted")
+    assert_only(decide(NEMOTRON, mamba_prefill=False), "prefill", "switched off by mamba_prefill")
 
 
 def test_a_part_that_one_layer_lacks_is_lost_to_their_backend():

@@ -17,6 +17,7 @@ from sglang.srt.models import qwen3_5
 from sglang.srt.speculative import eagle_utils, ngram_worker
 
 from ebbtide.ops.ssu import selective_state_update
+from ebbtide.reference.mamba_prefill import prefill_mamba
 
 
 @kernel
@@ -116,7 +117,10 @@ def accept_chains(predicts, accept_index, accept_token_num, candidates, target_p
     return predicts, accept_index, accept_token_num.copy_(accepted)
 
 
+# The op itself refuses the fp32 inputs that these tests use.
+MAMBA_PREFILL = torch.ops.ebbtide.prefill_mamba, "default", prefill_mamba
 REPLACED = [
+    MAMBA_PREFILL,
     (allocation, "assign_req_to_token_pool_func", assign_locations),
     (scatter, "fused_mamba_state_scatter_with_mask", scatter_steps),
     (scatter, "fused_conv_window_scatter_with_mask", scatter_steps),

@@ -132,6 +132,13 @@ def test_a_prefill_server_has_no_log_and_sends_exact_states(family, overlaps, se
         assert not SENDS - set(PrefillTraffic(server, f"{family} {seed}").run(SENDS))
 
 
+def test_the_log_works_beside_sglangs_own_prefill(tmp_path, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"mamba_prefill": false}')
+    wanted = PREFILLS | HITS | MIXED
+    with start(tmp_path, "mamba", ["--enable-mixed-chunk"]) as server:
+        assert not wanted - set(Traffic(server, "stock prefill").run(wanted))
+
+
 def test_a_decode_server_cannot_back_up_states_to_the_host_pool(tmp_path):
     """Once SGLang allows this, it needs a mode of its own."""
     options = [*DECODE_SERVER, "--disaggregation-decode-retraction-backup=host_pool"]

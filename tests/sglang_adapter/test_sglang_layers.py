@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_kernels import MAMBA_PREFILL
 from launches import FLAG, MTP, NO_LOG, start_scheduler
 from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
 from sglang.srt import distributed
@@ -26,12 +27,12 @@ from toy_runner import DRAFTS, HIDDEN, SLOTS, MambaRunner, Runner, make_batch, m
 from ebbtide.engines.common import rules
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api, startup
-from ebbtide.engines.sglang.layers import delta, delta_choice, mamba
+from ebbtide.engines.sglang.layers import delta, delta_choice, mamba, mamba_prefill
 from ebbtide.engines.sglang.layers.delta import DeltaBackend
 from ebbtide.engines.sglang.selection import current_settings
 from ebbtide.engines.sglang.state_log.cache import LoggedCache
 
-each_kind = pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi"])
+each_kind = pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi", "mamba"])
 LOG_ROUNDING = torch.finfo(torch.float16).eps
 
 
@@ -60,6 +61,7 @@ def build(monkeypatch, tmp_path):
         return (MambaRunner if kind == "mamba" else Runner)(make_layer(kind))
 
     monkeypatch.setattr(rules, "prefill_limit", lambda layer: None)  # it runs in fp32
+    monkeypatch.setattr(*MAMBA_PREFILL)
     yield run
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
@@ -105,8 +107,9 @@ def test_prompts_in_chunks_mixed_batches_and_padded_decodes(kind, build):
     mixed = runner.prompts([first[9:20], second[2:3]], [3, 5], [9, 2], mode=ForwardMode.MIXED)
     for own, more in zip(outputs, mixed, strict=True):
         own.append(more)
+    junk = 1e4 if kind == "mamba" else torch.nan  # Mamba-2's gate goes through SGLang's norm.
     for t in range(2):
-        hidden = torch.stack([first[20 + t], second[3 + t], *torch.full((3, HIDDEN), torch.nan)])
+        hidden = torch.stack([first[20 + t], second[3 + t], *torch.full((3, HIDDEN), junk)])
         out = runner.decode(hidden, [3, 5, 0, -1])  # and a row of another rank's
         assert not out[2:].any()
         outputs[0].append(out[:1]), outputs[1].append(out[1:2])
@@ -194,7 +197,7 @@ def pool_bytes(runner):
     ("slots", "tokens", "has_log"),
     [([], 0, True), ([], 2, True), ([0], DRAFTS + 2, True), ([], 0, False)],
 )
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next", "kimi", "mamba"])
+@each_kind
 def test_an_idle_rank_verifies_and_commits_nothing(
     kind, slots, tokens, has_log, build, monkeypatch
 ):
@@ -384,6 +387,28 @@ def test_a_model_of_mamba_layers_alone_has_a_table_too(build, monkeypatch, log):
     with pytest.raises(RuntimeError, match=r"deferred_state is required.*no attention layers"):
         attention_backend_setup.build_attention_backends(model_runner=runner)
     assert log.records[-1].levelname == "WARNING"
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_sglangs_scan_is_compiled_and_planned_only_where_it_runs(is_ours, build, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", json.dumps({"mamba_prefill": is_ours}))
+    runner, precompile = build("mamba"), mock.Mock()
+    served_by = "ebbtide" if is_ours else "switched off by mamba_prefill"
+    assert table(runner)["Mamba-2 prefill"] == served_by
+    mamba_prefill.wrap_precompile(precompile, runner.stand_in)
+    assert precompile.called != is_ours
+
+    fields = {"extend_prefix_lens": torch.tensor([0, 9]), "extend_num_tokens": 7}
+    runner.backend.init_forward_metadata(make_batch(ForwardMode.EXTEND, [1, 2], [3, 4], **fields))
+    metadata = runner.backend.forward_metadata
+    assert (metadata.mixed_metadata is None) == is_ours
+    assert (metadata.num_prefills, metadata.num_prefill_tokens, metadata.num_decodes) == (2, 7, 0)
+
+
+def test_a_model_without_mamba_layers_still_precompiles(build):
+    precompile = mock.Mock()
+    mamba_prefill.wrap_precompile(precompile, build("qwen3_5").stand_in)
+    assert precompile.called
 
 
 def make_mamba1():

@@ -119,7 +119,7 @@ class Runner:
 
         self.stand_in = runner = mock.MagicMock(device="cpu", dtype=torch.float32)
         runner.model, runner.is_draft_worker = torch.nn.ModuleList([layer]), False
-        runner.server_args.enable_mis = False
+        runner.server_args.enable_mis, runner.model_config.dtype = False, runner.dtype
         runner.model_config.hf_config = runner.model_config.hf_text_config = object()
         runner.spec_algorithm.supports_ragged_verify = lambda: False
         runner.req_to_token_pool.size = SLOTS
@@ -214,7 +214,7 @@ class Runner:
 
 
 class MambaRunner(Runner):
-    """It decodes and verifies on the log, and no more: the rest is on SGLang's compiled kernels."""
+    """It runs only what ebbtide serves: the rest is on SGLang's compiled kernels."""
 
     def _cache_params(self):
         return mamba_params(2, 4, 32, 16)

@@ -17,7 +17,8 @@ KERNELS = {
     "kda_decode": _DELTA_STEP,
     "gdn_prefill": _DELTA_PREFILL,
     "kda_prefill": _DELTA_PREFILL,
-    "mamba_decode": ("ebbtide::mamba::",),
+    "mamba_decode": ("ebbtide::mamba::(?!prefill::)",),
+    "mamba_prefill": ("ebbtide::mamba::prefill::scan_kernel",),
     "deferred_state": ("ebbtide::(delta|mamba)::deferred_kernel", "ebbtide::log::"),
     "fp8_attention": ("ebbtide::attention::(decode|prefill)_kernel",),
 }

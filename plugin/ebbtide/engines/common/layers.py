@@ -10,7 +10,7 @@ import torch
 
 from ebbtide.engines.common.projections import Heads
 
-Kernels = Literal["delta", "wide delta", "mamba"]
+Kernels = Literal["delta", "wide delta", "mamba", "mamba prefill"]
 
 
 class Family(NamedTuple):
@@ -25,7 +25,7 @@ class Family(NamedTuple):
 
 GDN = Family("GDN", "delta", "gdn_decode", "gdn_prefill")
 KDA = Family("KDA", "delta", "kda_decode", "kda_prefill", has_channel_gate=True)
-MAMBA = Family("Mamba-2", "mamba", "mamba_decode", None)
+MAMBA = Family("Mamba-2", "mamba", "mamba_decode", "mamba_prefill")
 
 
 class RecurrentLayer(NamedTuple):

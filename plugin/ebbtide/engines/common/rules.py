@@ -59,6 +59,8 @@ def fallback_reasons(
     prefill: str | None = NO_KERNEL
     if switch := family.prefill_switch:
         prefill = settings.fallback_reason(switch) or from_engine.prefill or prefill_limit(layer)
+    if family == MAMBA:  # whose prefill runs on every GPU
+        prefill = prefill or self_check.fallback_reason(device, "mamba prefill", logger)
     log = from_engine.verify or from_engine.log or _log_limit(layer)
     return FallbackReasons(None, from_engine.verify, prefill, log)
 
@@ -84,6 +86,18 @@ def state_size_limit(size: int) -> str | None:
 
 
 def prefill_limit(layer: RecurrentLayer) -> str | None:
+    return _mamba_prefill_limit(layer) if layer.family == MAMBA else _delta_prefill_limit(layer)
+
+
+def _mamba_prefill_limit(layer: RecurrentLayer) -> str | None:
+    if layer.heads.value_dim % mamba.PREFILL_ROWS:
+        return f"head size {layer.heads.value_dim} isn't a multiple of {mamba.PREFILL_ROWS}"
+    if layer.dtype not in (torch.bfloat16, torch.float16):
+        return "needs --dtype bfloat16 or float16"
+    return _fused_conv_limit(layer._replace(drafts=0))
+
+
+def _delta_prefill_limit(layer: RecurrentLayer) -> str | None:
     """Without its chunked kernel the op goes token by token, which is slow for long prompts."""
     key_dim, value_dim = layer.heads.key_dim, layer.heads.value_dim
     if key_dim != CHUNKED_HEAD_SIZE or value_dim != CHUNKED_HEAD_SIZE:

@@ -9,7 +9,7 @@ SWITCH_VARIABLE, SETTINGS_VARIABLE = "EBBTIDE", "EBBTIDE_SETTINGS"
 SWITCHED_OFF = "switched off by "
 # The settings that switch a part of a model, and so the names that `require` takes.
 PARTS = (
-    *("gdn_decode", "gdn_prefill", "kda_decode", "kda_prefill", "mamba_decode"),
+    *("gdn_decode", "gdn_prefill", "kda_decode", "kda_prefill", "mamba_decode", "mamba_prefill"),
     *("deferred_state", "fp8_attention"),
 )
 
@@ -25,6 +25,7 @@ class Settings:
     gdn_prefill: bool = True
     kda_decode: bool = True  # and verify
     kda_prefill: bool = True
+    mamba_prefill: bool = True
     require: tuple[str, ...] = ()  # the parts without which the engine must not start
 
     def fallback_reason(self, switch: str) -> str | None:

@@ -100,12 +100,15 @@ BEHAVIOURS = (
     ),
     f"{_ATTENTION}.hybrid_linear_attn_backend:HybridLinearAttnBackend"
     ".update_mamba_state_after_mtp_verify",
+    # Which models get a prefill graph.
+    f"{_EXECUTOR}.model_runner_components.cuda_graph_setup:capture_prefill_graph",
     # The steps that ours stand in for, and the calls that reach our kernels.
     f"{_SRT}.layers.radix_linear_attention:RadixLinearAttention",
     f"{_SRT}.layers.radix_linear_attention:_linear_attention_with_output_impl",
     f"{_LINEAR}.gdn_backend:GDNAttnBackend",
     f"{_LINEAR}.kda_backend:KDAAttnBackend",
     f"{_MAMBA_OPS}.triton_ops.ssu_dispatch:selective_state_update",
+    f"{_SRT}.models.nemotron_h:NemotronHForCausalLM.precompile_kernels_after_loading",
     # The lengths, pages and keys that our attention is given.
     *(
         f"{_ATTENTION}.flashattention_backend:FlashAttentionBackend.{method}"
@@ -427,7 +430,9 @@ class ModelRunner:
     req_to_token_pool: HybridReqToTokenPool
     token_to_kv_pool_allocator: BaseTokenToKVPoolAllocator
 
+    def get_cuda_graph_layers(self, layer_model: object) -> AttentionAndMoeLayers: ...
     def init_kv_cache_configurator(self, *args: object) -> None: ...
+    def maybe_precompile_model_kernels_after_loading(self) -> None: ...
     def model_context(self) -> AbstractContextManager[object]: ...
     def _maybe_execute_deferred_mamba_cow_and_clear(self, batch: ForwardBatch) -> None: ...
 
@@ -435,6 +440,11 @@ class ModelRunner:
 @defined_in(f"{_EXECUTOR}.model_runner_components.attention_backend_setup")
 class AttentionBackends:
     attn_backend: object
+
+
+@defined_in(f"{_EXECUTOR}.model_runner_components.layer_setup")
+class AttentionAndMoeLayers:
+    attention_layers: list[object]
 
 
 @defined_in(f"{_EXECUTOR}.forward_context")
@@ -506,6 +516,7 @@ class MambaAttnBackendBase:
 
     def state_layer(self, layer_id: int) -> KVLayer: ...
     def state_layer_cache(self, layer_id: int) -> MambaPool.State: ...
+    def _forward_metadata(self, forward_batch: ForwardBatch) -> ForwardMetadata: ...
     def _track_mamba_state_decode(self, forward_batch: ForwardBatch, *args: object) -> None: ...
 
 
@@ -880,6 +891,15 @@ class MambaMixer2:
 @defined_in(f"{_ATTENTION}.hybrid_linear_attn_backend")
 class Mamba2AttnBackend(MambaAttnBackendBase):
     def forward(self, *args: object, **kwargs: object) -> Tensor: ...
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None: ...
+
+
+@defined_in(f"{_ATTENTION}.mamba.mamba2_metadata")
+@dataclass(kw_only=True)
+class Mamba2Metadata(ForwardMetadata):
+    num_decodes: int
+    num_prefill_tokens: int
+    num_prefills: int
 
 
 @defined_in(f"{_MAMBA_OPS}.triton_ops.ssu_dispatch")

@@ -31,9 +31,17 @@ class Patch(NamedTuple):
 
 def table() -> list[Patch]:
     """A scheduler's patches. Their modules import SGLang's layers, which no other process needs."""
-    from ebbtide.engines.sglang import budget, ngram, retraction, startup, tracking, wide_slots
+    from ebbtide.engines.sglang import (
+        budget,
+        ngram,
+        prefill_graph,
+        retraction,
+        startup,
+        tracking,
+        wide_slots,
+    )
     from ebbtide.engines.sglang.attention import choice
-    from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_step
+    from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_mixer, mamba_prefill
     from ebbtide.engines.sglang.state_log import hooks
 
     attention, ops = "sglang.srt.layers.attention", "sglang.kernels.ops.mamba"
@@ -44,6 +52,7 @@ def table() -> list[Patch]:
     flash_backend = f"{attention}.flashattention_backend:FlashAttentionBackend"
     ngram_worker = "sglang.srt.speculative.ngram_worker:NGRAMWorker"
     runner, cache = "sglang.srt.model_executor.model_runner:ModelRunner", "sglang.srt.mem_cache"
+    precompile = f"{runner}.maybe_precompile_model_kernels_after_loading"
     radix_states = f"{cache}.unified_cache.components.mamba:MambaComponent"
     pool = f"{cache}.memory_pool:MambaPool"
     results = "sglang.srt.managers.scheduler_components.batch_result_processor"
@@ -55,9 +64,12 @@ def table() -> list[Patch]:
         Patch(f"{registry}:_create_linear_attention_backend", delta_choice.wrap_create_backend),
         Patch(f"{ssu}:TritonSSUBackend.__call__", mamba.wrap_update),
         Patch(f"{ssu}:FlashInferSSUBackend.__call__", mamba.wrap_update),
-        Patch(f"{mamba_backend}.forward", mamba_step.wrap_forward),
+        Patch(f"{mamba_backend}.forward", mamba_mixer.wrap_forward),
+        Patch(f"{mamba_backend}.init_forward_metadata", mamba_prefill.wrap_init_metadata),
+        Patch(precompile, mamba_prefill.wrap_precompile),
         Patch(f"{runner}.init_kv_cache_configurator", budget.wrap_init_configurator),
         Patch(f"{runner}._maybe_execute_deferred_mamba_cow_and_clear", hooks.wrap_prepare_slots),
+        Patch(f"{runner}.get_cuda_graph_layers", prefill_graph.wrap_graph_layers),
         Patch(commit, hooks.wrap_commit),
         Patch(f"{cache}.kv.state_storage:StateStorage.reset_request_rows", hooks.wrap_reset_rows),
         Patch(f"{radix_states}.prepare_for_caching_req", hooks.wrap_cache_request),

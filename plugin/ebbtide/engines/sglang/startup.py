@@ -24,15 +24,15 @@ from ebbtide.engines.common.table import (
 )
 from ebbtide.engines.sglang import api, budget, logger
 from ebbtide.engines.sglang.attention import choice
-from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_step
+from ebbtide.engines.sglang.layers import delta_choice, mamba, mamba_prefill, mamba_step
 from ebbtide.engines.sglang.layers.families import class_name
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
 from ebbtide.engines.sglang.state_log import deferral
 
 ENGINE = "SGLang"
 FUSED_DECODE_DETAIL = REPLACES.format("SGLang's fused decode, where that would run")
-# The attribute of a backend with Mamba-2 layers that says why it has no log, or else is None.
-MAMBA_LOG_REASON = "ebbtide_log_fallback_reason"
+# The attribute of a backend with Mamba-2 layers that says why its log and prefill aren't ours.
+MAMBA_REASONS = "ebbtide_mamba_fallback_reasons"
 
 
 def wrap_hybrid_backend(
@@ -43,7 +43,9 @@ def wrap_hybrid_backend(
     if (settings := current_settings()) and not runner.is_draft_worker:
         if mamba.mixers_of(runner):
             linear = getattr(backend, "linear_attn_backend", None)
-            setattr(backend, MAMBA_LOG_REASON, mamba_step.adopt(runner, linear, settings))
+            log = mamba_step.adopt(runner, linear, settings)
+            prefill = mamba_prefill.adopt(runner, linear, settings)
+            setattr(backend, MAMBA_REASONS, {"log": log, "prefill": prefill})
         table = parts(runner, backend, settings)
         budget.require_log(runner, table)
         report(table, settings)
@@ -57,7 +59,10 @@ def wrap_build_backends(
     backends, settings = stock(model_runner=model_runner), current_settings()
     backend = backends.attn_backend
     if settings and not model_runner.is_draft_worker and isinstance(backend, api.Mamba2AttnBackend):
-        setattr(backend, MAMBA_LOG_REASON, "the model has no attention layers")
+        if mamba.mixers_of(model_runner):
+            log = "the model has no attention layers"
+            prefill = mamba_prefill.adopt(model_runner, backend, settings)
+            setattr(backend, MAMBA_REASONS, {"log": log, "prefill": prefill})
         report(parts(model_runner, backend, settings), settings)
     return backends
 
@@ -90,7 +95,7 @@ def _parts_of(
         ]
     if isinstance(layer, api.MambaMixer2):
         reasons = mamba.fallback_reasons_of(layer, runner, settings, torch.device(runner.device))
-        reasons = reasons._replace(log=getattr(backend, MAMBA_LOG_REASON))
+        reasons = reasons._replace(**getattr(backend, MAMBA_REASONS))
         detail = mamba.step_detail(not reasons.log and not deferral.lasting_obstacle())
         return _recurrent_parts(MAMBA, reasons, {ALL_STEPS: detail}, settings)
     if class_name(layer) == mamba.MAMBA1_MIXER and isinstance(backend, api.Mamba2AttnBackend):

@@ -16,6 +16,7 @@ from ebbtide.engines.sglang import api
 from ebbtide.engines.sglang.api import get_attn_backend
 from ebbtide.engines.sglang.layers.delta_verify import EbbtideGDNKernel, EbbtideKDAKernel, gates
 from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, class_name, heads_of
+from ebbtide.engines.sglang.layers.prompts import route_prompts
 from ebbtide.engines.sglang.state_log.pool_log import NULL_SLOT, LastingLog, log_for, log_of
 from ebbtide.ops.delta import deferred_delta_step, fused_delta_step, prefill_delta_rule
 
@@ -102,7 +103,7 @@ class DeltaBackend:
         self._stock().init_forward_metadata(forward_batch)
         self._prompts = None
         if self._takes_prompts(forward_batch):
-            self._prompts = self._route_prompts(forward_batch)
+            self._prompts = route_prompts(self.forward_metadata, forward_batch)
 
     def forward_extend(
         self,
@@ -209,20 +210,6 @@ class DeltaBackend:
     def _takes_prompts(self, forward_batch: api.ForwardBatch) -> bool:
         mode = forward_batch.logical_forward_mode
         return self._serves_prefill and mode.is_extend_without_speculative()
-
-    def _route_prompts(self, forward_batch: api.ForwardBatch) -> dict[str, Any]:
-        batch = self.forward_metadata
-        each = {
-            "slots": batch.mamba_cache_indices.int(),
-            "has_initial_state": forward_batch.extend_prefix_lens > 0,
-        }
-        if batch.has_mamba_track_mask:  # the states that the radix cache will keep
-            offsets = forward_batch.mamba_track_aligned_lens() * forward_batch.mamba_track_mask
-            each["checkpoint_offsets"] = offsets.int()
-            each["checkpoint_slots"] = batch.mamba_track_indices.int()
-        requests = len(batch.query_start_loc) - 1
-        routing = {name: values[:requests] for name, values in each.items()}
-        return routing | {"cu_seqlens": batch.query_start_loc}
 
 
 class EbbtideGDNBackend(DeltaBackend, api.GDNAttnBackend):

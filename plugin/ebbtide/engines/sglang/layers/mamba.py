@@ -1,4 +1,4 @@
-"""The state update of Mamba-2 and Mamba-1, on `selective_state_update`."""
+"""SGLang's Mamba layers as we describe them, and their update on `selective_state_update`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from ebbtide.ops.ssu import selective_state_update
 
 LEAST_DECODES = 16
 DETAIL = f"decodes of a 16-bit state, or of under {LEAST_DECODES} requests, stay on SGLang's kernel"
-MAMBA1 = MAMBA._replace(label="Mamba-1")  # SGLang decodes it with Mamba-2's update
+# SGLang decodes it with Mamba-2's update.
+MAMBA1 = MAMBA._replace(label="Mamba-1", prefill_switch=None)
 # By name, since SGLang can import the module only with a GPU.
 MAMBA1_MIXER = "sglang.srt.layers.attention.mamba.mamba1.MambaMixer1"
 
@@ -35,12 +36,25 @@ def heads_of(mixer: api.MambaMixer2) -> Heads:
     return Heads(groups, heads, mixer.ssm_state_size, mixer.head_dim)
 
 
+def layer_arguments(mixer: api.MambaMixer2, cache: api.MambaPool.State) -> dict[str, Any]:
+    """The pools and the weights, as our step and our prefill both take them."""
+    return {
+        "state": cache.temporal,
+        "conv_state": cache.conv[0],
+        "conv_weight": mixer.conv1d.weight[:, 0],
+        "conv_bias": mixer.conv1d.bias,
+        "D": mixer.D,
+        "dt_bias": mixer.dt_bias,
+    }
+
+
 def describe(mixer: api.MambaMixer2, runner: api.ModelRunner) -> RecurrentLayer:
+    dtype = runner.model_config.dtype  # The runner has none until its model has loaded.
     return RecurrentLayer(
         family=MAMBA,
         heads=heads_of(mixer),
-        dtype=runner.dtype,
-        pool_dtypes=(runner.dtype,),  # SGLang's options for a pool's type are all ones we take
+        dtype=dtype,
+        pool_dtypes=(dtype,),  # SGLang's options for a pool's type are all ones we take
         conv_width=mixer.conv1d.weight.shape[2],
         conv_activation=mixer.activation,
     )
@@ -49,10 +63,17 @@ def describe(mixer: api.MambaMixer2, runner: api.ModelRunner) -> RecurrentLayer:
 def fallback_reasons_of(
     mixer: api.MambaMixer2, runner: api.ModelRunner, settings: Settings, device: torch.device
 ) -> FallbackReasons:
-    """The log runs the mixer's own maths, which a subclass may have changed."""
+    """The log and prefill run the mixer's own maths, which a subclass may have changed."""
     subclass = None if type(mixer) is api.MambaMixer2 else f"the layer is {type(mixer).__name__}"
-    from_engine = FallbackReasons(_step_obstacle(), log=subclass)
+    from_engine = FallbackReasons(_step_obstacle(), prefill=subclass, log=subclass)
     return rules.fallback_reasons(describe(mixer, runner), settings, from_engine, device, logger)
+
+
+def merged_reasons(
+    runner: api.ModelRunner, settings: Settings, device: torch.device | None = None
+) -> FallbackReasons:
+    device = device or torch.device(runner.device)
+    return rules.merge(fallback_reasons_of(x, runner, settings, device) for x in mixers_of(runner))
 
 
 def mamba1_fallback_reasons(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ebbtide import deferred_mamba_step, selective_state_update
 from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.common.rules import FallbackReasons, all_with_engine
+from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons, all_with_engine
 from ebbtide.engines.common.table import REPLACES
 from ebbtide.engines.vllm import api, versions
 from ebbtide.engines.vllm.api import (
@@ -64,7 +64,7 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         history_bytes = math.prod(self.get_state_shape()[0]) * self.get_state_dtype()[0].itemsize
         if history_bytes % STATE_ALIGNMENT:
             return FallbackReasons(f"its state isn't aligned to {STATE_ALIGNMENT} bytes")
-        return FallbackReasons()
+        return FallbackReasons(prefill=NO_KERNEL)
 
     def stepped_rows(self, batch: object, rows: int) -> npt.NDArray[np.bool_]:
         assert isinstance(batch, Mamba2AttentionMetadata)
