@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, DynamicCache, Qwen3_5MoeTextConfig
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, Qwen3_5MoeTextConfig
 
 import checkpoints
 from checkpoints import NEMOTRON, QWEN
@@ -118,6 +118,44 @@ def test_a_mixture_of_experts():
     with OurCalls() as calls:
         torch.testing.assert_close(model(ids).logits, expected, rtol=0, atol=1e-4)
     assert calls.count == 3
+
+
+MIXER = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
+ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 64}
+MAMBA_MODELS = {
+    "bamba": MIXER | ATTENTION | {"attn_layer_indices": [1]},
+    "falcon_h1": MIXER | ATTENTION | {"mamba_d_ssm": 128},
+    "granitemoehybrid": MIXER | ATTENTION | {"layer_types": ["mamba", "attention"]},
+    "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 16},
+    "zamba2": ATTENTION | {"n_mamba_heads": 8, "layers_block_type": ["mamba", "hybrid"]},
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model_type", MAMBA_MODELS)
+def test_other_mamba_models_run_prompts_and_steps_on_our_ops(model_type, device, fast_bf16):
+    """Each mixer is compared alone, since it adds little to an untrained model's logits."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "vocab_size": 32, "num_hidden_layers": 2}
+    config = AutoConfig.for_model(model_type, **sizes, **MAMBA_MODELS[model_type])
+    stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().to(device)
+    ours, ids = patch_transformers(copy.deepcopy(stock)), torch.randint(32, (2, 50), device=device)
+
+    def first_mixers_outputs(model):
+        mixers, outputs = [x for x in model.modules() if hasattr(x, "A_log")], []
+        mixers[0].D.zero_()
+        mixers[0].register_forward_hook(lambda layer, inputs, out: outputs.append(out.float()))
+        cache = DynamicCache(config=model.config)
+        names = ("cache", "cache_params", "past_key_values")
+        keyword = next(x for x in names if x in signature(model.forward).parameters)
+        with OurCalls() as calls:
+            for part in ids.split([40, 9, 1], 1):
+                model(part, use_cache=True, **{keyword: cache})
+        assert calls.count == (3 * len(mixers) if model is ours else 0)
+        return outputs
+
+    for own, theirs in zip(*map(first_mixers_outputs, (ours, stock)), strict=True):
+        assert (own - theirs).norm() < 0.02 * theirs.norm()
 
 
 def test_gradients_come_from_transformers(device):

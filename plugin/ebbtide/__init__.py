@@ -25,6 +25,7 @@ from ebbtide.ops.delta import (
 from ebbtide.ops.fla import chunk_gated_delta_rule, chunk_kda
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log
 from ebbtide.ops.mamba import deferred_mamba_step, prefill_mamba
+from ebbtide.ops.mamba_ssm import mamba_chunk_scan_combined
 from ebbtide.ops.ssu import selective_state_update
 from ebbtide.transformers import patch_transformers
 
@@ -39,6 +40,7 @@ __all__ = [
     "export_states",
     "flush_log",
     "fused_delta_step",
+    "mamba_chunk_scan_combined",
     "paged_attention",
     "patch_transformers",
     "prefill_delta_rule",

@@ -10,27 +10,33 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
+from inspect import signature
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ebbtide.ops.fla import Result, chunk_gated_delta_rule, needs_gradient
+from ebbtide.ops.drop_in import needs_gradient
+from ebbtide.ops.fla import Result, chunk_gated_delta_rule
+from ebbtide.ops.mamba import PREFILL_ROWS
+from ebbtide.ops.mamba_ssm import mamba_chunk_scan_combined
 from ebbtide.ops.ssu import selective_state_update
 
 Model = TypeVar("Model", bound=nn.Module)
 Kernel = Callable[..., Any]
 
 _MARK = "_ebbtide_patched"
+# A layer also hands its kernels every keyword that the model was called with.
+_SCAN_OPTIONS = signature(mamba_chunk_scan_combined).parameters
 _in_patched_layer = ContextVar("in_patched_layer", default=False)
 
 
 def patch_transformers(model: Model) -> Model:
-    """Puts the model's Qwen3.5, Qwen3-Next and Nemotron-H recurrences on our ops, and returns it.
+    """Puts the model's Qwen3.5, Qwen3-Next and Mamba-2 recurrences on our ops, and returns it.
 
-    transformers' own code still runs packed sequences, Nemotron-H's prompts, and whatever needs a
-    gradient or is under torch.compile. A model with no such layer, or with sizes that the ops lack,
-    raises an error and is left as it was.
+    transformers' own code still runs packed sequences, Mamba-2 prompts in float32 or with a head
+    size that isn't a multiple of 16, and whatever needs a gradient or is under torch.compile. A
+    model with no such layer, or with sizes that the ops lack, raises an error and is unchanged.
     """
     layers = [
         (layer, _FAMILIES[name])
@@ -95,13 +101,16 @@ def _patched_forward(kind: type, forward: Kernel, /, *args: Any, **kwargs: Any) 
 
 
 def _dispatcher(theirs: Kernel, ours: Kernel) -> Kernel:
+    """`ours` returns None for a call that it leaves to `theirs`."""
+
     @wraps(theirs)
     def call(*args: Any, **kwargs: Any) -> Any:
         patched = not torch.compiler.is_compiling() and _in_patched_layer.get()
         # Packed sequences stay with transformers, which refuses them if its conv has mixed them.
-        packed = kwargs.get("cu_seqlens") is not None
+        packed = any(kwargs.get(name) is not None for name in ("cu_seqlens", "seq_idx"))
         served = patched and not packed and not needs_gradient(*args, *kwargs.values())
-        return (ours if served else theirs)(*args, **kwargs)
+        result = ours(*args, **kwargs) if served else None
+        return theirs(*args, **kwargs) if result is None else result
 
     setattr(call, _MARK, True)
     return call
@@ -132,6 +141,13 @@ def _state_update(
     return out
 
 
+def _chunk_scan(x: Tensor, *inputs: Tensor, **options: Any) -> Tensor | tuple[Tensor, ...] | None:
+    if x.dtype not in (torch.bfloat16, torch.float16) or x.shape[3] % PREFILL_ROWS:
+        return None
+    known = {name: value for name, value in options.items() if name in _SCAN_OPTIONS}
+    return mamba_chunk_scan_combined(x, *inputs, **known)
+
+
 def _try_delta_sizes(layer: Any) -> None:
     k, v = (
         torch.zeros(1, 1, 1, size, dtype=torch.float32)
@@ -154,11 +170,18 @@ class _Family:
 
 _DELTA_NAMES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 _GDN = _Family(dict.fromkeys(_DELTA_NAMES, _delta_rule), _try_delta_sizes)
+_MAMBA = _Family(
+    {"mamba2_selective_state_update": _state_update, "mamba2_chunk_scan": _chunk_scan},
+    _try_mamba_sizes,
+)
 _FAMILIES = {
     "Qwen3_5GatedDeltaNet": _GDN,
     "Qwen3_5MoeGatedDeltaNet": _GDN,
     "Qwen3NextGatedDeltaNet": _GDN,
-    "NemotronHMamba2Mixer": _Family(
-        {"mamba2_selective_state_update": _state_update}, _try_mamba_sizes
-    ),
+    "BambaMixer": _MAMBA,
+    "FalconH1Mixer": _MAMBA,
+    "GraniteMoeHybridMambaLayer": _MAMBA,
+    "Mamba2Mixer": _MAMBA,
+    "NemotronHMamba2Mixer": _MAMBA,
+    "Zamba2MambaMixer": _MAMBA,
 }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ebbtide.ops.delta import prefill_delta_rule
+from ebbtide.ops.drop_in import refuse_gradient, require_packing, require_rank, require_same_tokens
 from ebbtide.reference.delta import log_decay_of
 
 Result = tuple[Tensor, Tensor | None]
@@ -48,7 +49,7 @@ def chunk_gated_delta_rule(
         The output, shaped as v, and the last states in float32 if `output_final_state`.
     """
     _refuse_unserved(cp_context, return_intermediate_states, kwargs)
-    _require_rank("g", g, 3)
+    require_rank("g", g, 3)
     gate = {}
     if kwargs.get("use_gate_in_kernel"):
         if kwargs.get("A_log") is None:
@@ -93,7 +94,7 @@ def chunk_kda(
     `use_gate_in_kernel`, `A_log` may be left out, and `lower_bound` selects the bounded gate.
     """
     _refuse_unserved(cp_context, return_intermediate_states, kwargs)
-    _require_rank("g", g, 4)
+    require_rank("g", g, 4)
     gate: dict[str, Any] = {}
     if use_gate_in_kernel:
         if safe_gate and lower_bound is None:
@@ -108,12 +109,6 @@ def chunk_kda(
         *(use_beta_sigmoid_in_kernel, allow_neg_eigval, cu_seqlens),
         v_first=state_v_first or kwargs.get("transpose_state_layout", False),
         **gate,
-    )
-
-
-def needs_gradient(*values: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in values
     )
 
 
@@ -134,25 +129,15 @@ def _run(
     v_first: bool,
     **gate: Any,
 ) -> Result:
-    if needs_gradient(q, k, v, g, beta, initial_state, *gate.values()):
-        raise RuntimeError("ebbtide: there is no backward pass; call this under torch.no_grad()")
+    refuse_gradient(q, k, v, g, beta, initial_state, *gate.values())
     if doubled_beta and not raw_beta:
         raise ValueError("ebbtide: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     for name, tensor in {"q": q, "k": k, "v": v}.items():
-        _require_rank(name, tensor, 4)
-    _require_rank("beta", beta, 3)
-    for name, tensor in {"k": k, "v": v, "g": g, "beta": beta}.items():
-        if tensor.shape[:2] != q.shape[:2]:
-            raise ValueError(
-                f"ebbtide: {name} must have q's batch and tokens, {list(q.shape[:2])}, "
-                f"got shape {list(tensor.shape)}"
-            )
+        require_rank(name, tensor, 4)
+    require_rank("beta", beta, 3)
+    require_same_tokens(q=q, k=k, v=v, g=g, beta=beta)
     if cu_seqlens is not None:
-        _require_rank("cu_seqlens", cu_seqlens, 1)
-        if cu_seqlens.is_floating_point() or not len(cu_seqlens):
-            raise ValueError("ebbtide: cu_seqlens must be integers, one more than the sequences")
-        if len(q) != 1:
-            raise ValueError(f"ebbtide: cu_seqlens needs a batch of 1, got {len(q)}")
+        require_packing(cu_seqlens, len(q))
     sequences = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
     state = _working_state(initial_state, (sequences, *v.shape[2:], q.shape[3]), v_first, v.device)
     shape = v.shape
@@ -192,15 +177,6 @@ def _working_state(
         )
     as_given.copy_(initial)
     return state
-
-
-def _require_rank(name: str, tensor: object, rank: int) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"ebbtide: {name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.ndim != rank:
-        raise ValueError(
-            f"ebbtide: {name} must have {rank} dimensions, got shape {list(tensor.shape)}"
-        )
 
 
 def _refuse_unserved(cp_context: object, intermediate_states: bool, kwargs: dict[str, Any]) -> None:
