@@ -141,7 +141,7 @@ def _state_update(
     return out
 
 
-def _chunk_scan(x: Tensor, *inputs: Tensor, **options: Any) -> Tensor | tuple[Tensor, ...] | None:
+def _chunk_scan(x: Tensor, *inputs: Any, **options: Any) -> Tensor | tuple[Tensor, ...] | None:
     if x.dtype not in (torch.bfloat16, torch.float16) or x.shape[3] % PREFILL_ROWS:
         return None
     known = {name: value for name, value in options.items() if name in _SCAN_OPTIONS}

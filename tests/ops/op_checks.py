@@ -10,6 +10,7 @@ from ebbtide import (
     deferred_mamba_step,
     fused_delta_step,
     prefill_delta_rule,
+    prefill_mamba,
     recurrent_delta_rule,
     selective_state_update,
 )
@@ -20,6 +21,7 @@ OPS = {"recurrent": recurrent_delta_rule, "step": fused_delta_step, "deferred": 
 DELTA_OPS = OPS | dict.fromkeys(("prefill", "layer_prefill"), prefill_delta_rule)
 SLOT_PER_TOKEN = ["recurrent", "step"]
 MAMBA_OPS = {"update": selective_state_update, "deferred": deferred_mamba_step}
+MAMBA_OPS["prefill"] = prefill_mamba
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 # A log entry is the product of two values that were each rounded to fp16.
 LOG_ROUNDING = torch.finfo(torch.float16).eps
