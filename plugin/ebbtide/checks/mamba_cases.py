@@ -54,7 +54,8 @@ class MambaCase(Case):
     def prefill(self, device: torch.device | str) -> Arguments:
         """Keyword arguments of `prefill_mamba`, with the conv."""
         draw = _Draw(self, device, slot_per_token=False)
-        return draw.common | draw.sequences | draw.conv()
+        sequences = {name: x for name, x in draw.sequences.items() if name != "num_accepted"}
+        return draw.common | sequences | draw.conv()
 
 
 class _Draw(Draw):
