@@ -1,17 +1,12 @@
 """The error of Mamba-2's prefill against float64, beside that of vLLM's conv and scan."""
 
-import json
-import os
-from pathlib import Path
-
 import pytest
 
 from ebbtide import prefill_mamba
 from ebbtide.bench.peers.mamba_prefill import vllm
 from ebbtide.bench.suites.mamba_prefill import Shape
 from ebbtide.checks.mamba_prefill_oracle import expected_in_chunks
-from ebbtide.checks.oracle import relative_error
-from ebbtide.checks.prefill_oracle import PEER_ERROR_RATIO
+from test_prefill_accuracy import check_beside_peer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 GATES = {
@@ -34,12 +29,7 @@ def test_error_is_no_worse_than_vllms(dtype, gates, tokens, request):
         GATES[gates](a)
         return a
 
-    exact, errors = expected_in_chunks(draw()), []
-    for run in (lambda a: prefill_mamba(**a), lambda a: vllm(a, 256)()):
-        results = run(a := draw()), a["state"][a["slots"]]
-        errors.append(list(map(relative_error, results, exact)))
-    if folder := os.environ.get("EBBTIDE_REPORTS"):
-        with Path(folder, "mamba_prefill_accuracy.jsonl").open("a") as file:
-            print(json.dumps({"test": request.node.name, "errors": errors}), file=file)
-    for own, peers in zip(*errors, strict=True):
-        assert own <= PEER_ERROR_RATIO * peers < 0.5
+    a, b, exact = draw(), draw(), expected_in_chunks(draw())
+    ours = prefill_mamba(**a), a["state"][a["slots"]]
+    theirs = vllm(b, 256)(), b["state"][b["slots"]]
+    check_beside_peer(ours, theirs, exact, "mamba_prefill_accuracy", request)

@@ -41,6 +41,16 @@ def fla(a):
     return out[0], state
 
 
+def check_beside_peer(ours, theirs, exact, report, request):
+    """The first three each hold the outputs and the last states."""
+    errors = [list(map(relative_error, results, exact)) for results in (ours, theirs)]
+    if folder := os.environ.get("EBBTIDE_REPORTS"):
+        with Path(folder, f"{report}.jsonl").open("a") as file:
+            print(json.dumps({"test": request.node.name, "errors": errors}), file=file)
+    for own, peers in zip(*errors, strict=True):
+        assert own <= oracle.PEER_ERROR_RATIO * peers < 0.5
+
+
 @pytest.mark.parametrize("tokens", [1000, 16_384, 131_072])
 @pytest.mark.parametrize("inputs", BIASES)
 @pytest.mark.parametrize("decay", ["head", "channel", "bounded"])
@@ -54,9 +64,4 @@ def test_error_is_no_worse_than_flas(decay, inputs, tokens, request):
         a["beta"].fill_(8)
     exact, theirs = oracle.expected_in_chunks(a), fla(a)
     ours = prefill_delta_rule(**a, algorithm="chunked"), a["state"][a["slots"]]
-    errors = [list(map(relative_error, results, exact)) for results in (ours, theirs)]
-    if folder := os.environ.get("EBBTIDE_REPORTS"):
-        with Path(folder, "prefill_accuracy.jsonl").open("a") as file:
-            print(json.dumps({"test": request.node.name, "errors": errors}), file=file)
-    for own, peers in zip(*errors, strict=True):
-        assert own <= oracle.PEER_ERROR_RATIO * peers < 0.5
+    check_beside_peer(ours, theirs, exact, "prefill_accuracy", request)

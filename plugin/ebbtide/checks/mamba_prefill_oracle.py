@@ -1,18 +1,10 @@
-"""What Mamba-2's prefill should give, in float64.
+"""What Mamba-2's prefill should give, in float64. Its limits are those of `prefill_oracle`."""
 
-It works in chunks, since the token-by-token reference is too slow for long prompts. Its limits are
-those of `prefill_oracle`.
-"""
-
-from itertools import pairwise
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ebbtide.checks.draw import Arguments
 from ebbtide.checks.oracle import with_defaults
-from ebbtide.checks.prefill_oracle import error_in_tolerances
+from ebbtide.checks.prefill_oracle import error_in_tolerances, scan_prompts
 from ebbtide.ops.mamba import prefill_mamba
 from ebbtide.reference.ssu import step_sizes
 
@@ -27,37 +19,14 @@ def error(arguments: Arguments) -> float:
 
 
 def expected_in_chunks(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    """The outputs and each sequence's last state. Every sequence has to have an initial state."""
+    """The outputs and each sequence's last state."""
     a = with_defaults(prefill_mamba, arguments)
-    states = a["state"][a["slots"]].double()
-    out = torch.empty_like(a["x"], dtype=torch.float64)
-    length = len(out) // len(states)
-    starts = range(0, len(out) + 1, length) if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
-    for state, slot, (start, end) in zip(states, a["slots"], pairwise(starts), strict=True):
-        history = None
-        if a["conv_state"] is not None:
-            history = a["conv_state"][slot, :, : a["conv_weight"].shape[1] - 1].T.double()
-        for first in range(start, end, CHUNK):
-            tokens = slice(first, min(first + CHUNK, end))
-            inputs = [a[name][tokens].double() for name in "xBC"]
-            if history is not None:
-                inputs = _convolved(inputs, history, a)
-            out[tokens] = _advance(state, inputs, a["dt"][tokens].double(), a)
-    return out, states
+    return scan_prompts(a, "xBC", a["x"], CHUNK, _advance)
 
 
-def _convolved(inputs: list[Tensor], history: Tensor, a: Arguments) -> list[Tensor]:
-    """Updates `history` in place."""
-    rows = torch.cat([history, torch.cat([x.flatten(1) for x in inputs], 1)])
-    history[:] = rows[-len(history) :]
-    sums = (rows.unfold(0, len(history) + 1, 1) * a["conv_weight"]).sum(2)
-    results = F.silu(sums if a["conv_bias"] is None else sums + a["conv_bias"])
-    parts = results.split([x[0].numel() for x in inputs], 1)
-    return [part.reshape(x.shape) for part, x in zip(parts, inputs, strict=True)]
-
-
-def _advance(state: Tensor, inputs: list[Tensor], dt: Tensor, a: Arguments) -> Tensor:
+def _advance(state: Tensor, inputs: list[Tensor], a: Arguments, tokens: slice) -> Tensor:
     """Updates `state` in place over a chunk, and gives its outputs."""
+    dt = a["dt"][tokens].double()
     x, B, C = (y.repeat_interleave(len(state) // y.shape[1], 1).transpose(0, 1) for y in inputs)
     sizes = step_sizes(dt, a["dt_bias"], a["dt_softplus"]).clamp(*a["dt_limit"]).T
     so_far = (sizes * a["A"][:, None]).clamp(min=-700).cumsum(1)

@@ -1,5 +1,6 @@
 """What prefill should give, in float64, and how far the chunked kernel may be from it."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -17,6 +18,9 @@ TOKENS_AT_ONCE = 256
 # 0.005, and a row that is the small difference of large terms can have several times that.
 TENSOR_ERROR, ROW_ERROR = 0.008, 0.04
 PEER_ERROR_RATIO = 1.2  # our error over flash-linear-attention's, at most
+
+# It takes a state, the conv's results, the arguments and their tokens, and gives the outputs.
+Advance = Callable[[Tensor, list[Tensor], Arguments, slice], Tensor]
 
 
 def error_in_tolerances(actual: Tensor, exact: Tensor) -> float:
@@ -39,45 +43,54 @@ def error(arguments: Arguments) -> float:
 
 
 def expected_in_chunks(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    """The outputs and each sequence's last state, in float64.
-
-    It works in chunks, since the token-by-token reference is too slow for long prompts. Every
-    sequence has to have tokens and an initial state.
-    """
+    """The outputs and each sequence's last state, in float64."""
     a = with_defaults(prefill_delta_rule, arguments)
-    states = a["state"][a["slots"]].double()
-    out = torch.empty_like(a["v"], dtype=torch.float64)
-    length = len(out) // len(states)
-    starts = range(0, len(out) + 1, length) if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
-    if a["conv_state"] is not None:
-        a |= _convolved(a, list(starts))
-    for state, (start, end) in zip(states, pairwise(starts), strict=True):
-        for first in range(start, end, TOKENS_AT_ONCE):
-            tokens = slice(first, min(first + TOKENS_AT_ONCE, end))
-            out[tokens] = _advance(state, a, tokens).reshape(out[tokens].shape)
+    out, states = scan_prompts(a, "qkv", a["v"], TOKENS_AT_ONCE, _advance)
     if a["z"] is not None:
         norm = a["z"], a["norm_weight"], a["norm_eps"], a["gate"] == "sigmoid", a["out_scale"]
         out = delta.gated_norm(out, *norm)
     return out, states
 
 
-def _convolved(a: Arguments, starts: list[int]) -> Arguments:
-    inputs, weight = [a[name].flatten(1) for name in "qkv"], a["conv_weight"].double()
-    prompts, width = torch.cat(inputs, 1).T.tensor_split(starts[1:-1], 1), weight.shape[1]
-    windows = (
-        torch.cat([history, x], 1).double().unfold(1, width, 1)
-        for history, x in zip(a["conv_state"][a["slots"], :, : width - 1], prompts, strict=True)
-    )
-    sums = torch.cat([(x * weight[:, None]).sum(2).T for x in windows])
+def scan_prompts(
+    a: Arguments, conv_inputs: str, like: Tensor, tokens_at_once: int, advance: Advance
+) -> tuple[Tensor, Tensor]:
+    """Runs any family's conv and recurrence, for outputs shaped as `like` and the last states.
+
+    It takes many tokens at once, since the token-by-token reference is too slow for long prompts.
+    Every sequence has to have an initial state.
+    """
+    states = a["state"][a["slots"]].double()
+    out = torch.empty_like(like, dtype=torch.float64)
+    length = len(out) // len(states)
+    starts = range(0, len(out) + 1, length) if a["cu_seqlens"] is None else a["cu_seqlens"].tolist()
+    for state, slot, (start, end) in zip(states, a["slots"], pairwise(starts), strict=True):
+        history = None
+        if a["conv_state"] is not None:
+            history = a["conv_state"][slot, :, : a["conv_weight"].shape[1] - 1].T.double()
+        for first in range(start, end, tokens_at_once):
+            tokens = slice(first, min(first + tokens_at_once, end))
+            inputs = [a[name][tokens].double() for name in conv_inputs]
+            if history is not None:
+                inputs = _convolved(inputs, history, a)
+            out[tokens] = advance(state, inputs, a, tokens).reshape(out[tokens].shape)
+    return out, states
+
+
+def _convolved(inputs: list[Tensor], history: Tensor, a: Arguments) -> list[Tensor]:
+    """Updates `history` in place."""
+    rows = torch.cat([history, torch.cat([x.flatten(1) for x in inputs], 1)])
+    history[:] = rows[-len(history) :]
+    sums = (rows.unfold(0, len(history) + 1, 1) * a["conv_weight"]).sum(2)
     results = F.silu(sums if a["conv_bias"] is None else sums + a["conv_bias"])
-    parts = results.split([x.shape[1] for x in inputs], 1)
-    return {name: part.reshape(a[name].shape) for name, part in zip("qkv", parts, strict=True)}
+    parts = results.split([x[0].numel() for x in inputs], 1)
+    return [part.reshape(x.shape) for part, x in zip(parts, inputs, strict=True)]
 
 
-def _advance(state: Tensor, a: Arguments, tokens: slice) -> Tensor:
+def _advance(state: Tensor, qkv: list[Tensor], a: Arguments, tokens: slice) -> Tensor:
     """Updates `state` in place over `tokens` by the chunked delta rule, and gives their outputs."""
-    inputs = (a[name][tokens].double() for name in ("q", "k", "v", "g", "beta"))
-    q, k, v, g, beta = delta.widen_and_ungroup(*inputs)
+    gates = (a[name][tokens].double() for name in ("g", "beta"))
+    q, k, v, g, beta = delta.widen_and_ungroup(*qkv, *gates)
     decay, beta = delta.gates(g, beta, a["A_log"], a["dt_bias"], a["lower_bound"], a["beta_scale"])
     scale = q.shape[-1] ** -0.5 if a["scale"] is None else a["scale"]
     q, k = delta.for_value_heads(q, k, v.shape[1], scale, a["l2_norm"])

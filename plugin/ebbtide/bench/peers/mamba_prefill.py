@@ -1,11 +1,11 @@
 """vLLM's conv and chunked scan for Mamba-2, from a pool of states and back into it."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from ebbtide.bench.peers.prefill import planned_conv
 from ebbtide.bench.suite import Call
 from ebbtide.checks.draw import Arguments
 
@@ -15,21 +15,16 @@ def vllm(a: Arguments, chunk_size: int) -> Call:
 
     As in vLLM, initial states are gathered only for a batch in which some sequence has one.
     """
-    from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
     from vllm.model_executor.layers.mamba.ops.ssd_combined import mamba_chunk_scan_combined_varlen
     from vllm.v1.attention.backends.mamba2_attn import compute_varlen_chunk_metadata
-    from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
     starts, slots, pool, resumes = a["cu_seqlens"], a["slots"], a["state"], a["has_initial_state"]
-    counts, rows, offsets = compute_causal_conv1d_metadata(starts.cpu(), device=starts.device)
     sizes = [a[name][0].numel() for name in "xBC"]
     projected = a["x"].as_strided((len(a["x"]), sum(sizes)), (a["x"].stride(0), 1))
     conv = partial(
-        causal_conv1d_fn,
-        *(projected.T, a["conv_weight"], a["conv_bias"], a["conv_state"], starts),
-        cache_indices=slots,
+        planned_conv(a),
+        *(projected.T, a["conv_weight"], a["conv_bias"], a["conv_state"]),
         has_initial_state=resumes,
-        metadata=SimpleNamespace(nums_dict=counts, batch_ptr=rows, token_chunk_offset_ptr=offsets),
     )
     chunks = ("cu_chunk_seqlens", "last_chunk_indices", "seq_idx")
     scan = partial(

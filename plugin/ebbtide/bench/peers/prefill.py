@@ -150,15 +150,20 @@ def _gdn_conv(a: Arguments, log_decay: float) -> Conv:
     return lambda: dict(zip(INPUTS, gdn_prefill_conv(x, **given), strict=True))
 
 
-def _kda_conv(x: Tensor, a: Arguments, given: Arguments, launches: int) -> Conv:
-    """GLM convolves q | k | v in one launch. Kimi-K3 takes three, which leave each one dense."""
+def planned_conv(a: Arguments) -> Callable[..., Tensor]:
+    """vLLM's Triton conv for these prompts. It takes the inputs, weight, bias and histories."""
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
     starts = a["cu_seqlens"]
     counts, rows, offsets = compute_causal_conv1d_metadata(starts.cpu(), device=starts.device)
     plan = SimpleNamespace(nums_dict=counts, batch_ptr=rows, token_chunk_offset_ptr=offsets)
-    run = partial(causal_conv1d_fn, metadata=plan, **_conv_routing(a))
+    return partial(causal_conv1d_fn, metadata=plan, **_conv_routing(a))
+
+
+def _kda_conv(x: Tensor, a: Arguments, given: Arguments, launches: int) -> Conv:
+    """GLM convolves q | k | v in one launch. Kimi-K3 takes three, which leave each one dense."""
+    run = planned_conv(a)
     weights, histories = given["weight"].chunk(launches), given["conv_states"].chunk(launches, 1)
     parts = list(zip(x.T.chunk(launches), weights, [None] * launches, histories, strict=True))
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ebbtide import prefill_mamba
 from ebbtide.bench import tables
@@ -62,10 +61,7 @@ class Shape:
 
 
 def trial(shape: Shape, device: str) -> Layers:
-    def expected(a: Arguments) -> dict[str, Tensor]:
-        out, last_states = expected_in_chunks(a)
-        return {"out": out, "state": a["state"].double().index_put((a["slots"],), last_states)}
-
+    expected = partial(prefill.expected_of, expected_in_chunks)
     check = Check(expected, lambda actual, exact, a: error_in_tolerances(actual, exact) <= 1)
     count = layer_count(shape.traffic, prefill.MAX_LAYERS)
     return Layers(partial(shape.draw, device), check, count)

@@ -1,5 +1,6 @@
 """`ebbtide bench prefill`: `prefill_delta_rule` beside FlashInfer and FlashKDA."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -92,17 +93,21 @@ PEERS = {
 }
 
 
-def trial(shape: Shape, device: str) -> Layers:
-    def expected(a: Arguments) -> dict[str, Tensor]:
-        out, last_states = oracle.expected_in_chunks(a)
-        return {"out": out, "state": a["state"].double().index_put((a["slots"],), last_states)}
+def expected_of(
+    in_chunks: Callable[[Arguments], tuple[Tensor, Tensor]], a: Arguments
+) -> dict[str, Tensor]:
+    """An oracle's outputs, and the pool with its last states."""
+    out, last_states = in_chunks(a)
+    return {"out": out, "state": a["state"].double().index_put((a["slots"],), last_states)}
 
+
+def trial(shape: Shape, device: str) -> Layers:
     def in_tolerance(actual: Tensor, exact: Tensor, a: Arguments) -> bool:
         if actual is a["out"] and "z" in a:  # The norm magnifies a row that nearly cancels.
             return error_in_used_slots(actual, exact) <= oracle.TENSOR_ERROR
         return oracle.error_in_tolerances(actual, exact) <= 1
 
-    check = Check(expected, in_tolerance)
+    check = Check(partial(expected_of, oracle.expected_in_chunks), in_tolerance)
     return Layers(partial(shape.draw, device), check, layer_count(shape.traffic, MAX_LAYERS))
 
 
