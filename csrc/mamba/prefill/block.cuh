@@ -32,6 +32,16 @@ struct Block {
     });
   }
 
+  // `sums` is summed apart from the state, since tensor cores truncate. Over thousands of chunks
+  // with little decay, that would shrink it.
+  __device__ void update(int square, float decay, const Square& sums) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& value = squares[square][i / 4][i % 4];
+      value = fmaf(value, decay, sums[i / 4][i % 4]);
+    }
+  }
+
   __device__ void apply(const BlockUpdate<Width>& update) {
     const float decay = update.decay;
 #pragma unroll

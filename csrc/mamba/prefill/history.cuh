@@ -1,5 +1,5 @@
-// The prefill's first kernel. It copies each sequence's conv history to the workspace, where many
-// CTAs can read it, and writes the new histories to the pool.
+// The prefill's first kernel. It copies the conv's taps, as fp32, and each sequence's history to
+// the workspace, where many CTAs read them. It writes the new histories to the pool.
 //
 // Grid: (blocks of channels, sequences). A thread takes one channel.
 #pragma once
@@ -23,11 +23,13 @@ __device__ inline View<1> channel_inputs(const Prefill& p, int first_token, int 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     history_kernel(const __grid_constant__ Prefill p, const __grid_constant__ Conv conv,
-                   T* const histories) {
+                   Taps* const taps, T* const histories) {
   ptx::wait_for_previous_kernel();
   const int channels = conv_channels(p.sizes), channel = blockIdx.x * kThreads + threadIdx.x;
   const Sequence sequence = load_sequence(p.routing, blockIdx.y);
-  if (channel >= channels || sequence.length == 0 || sequence.start_slot == kNoSlot) return;
+  if (channel >= channels) return;
+  if (blockIdx.y == 0) taps[channel] = Taps::of(conv, channel);
+  if (sequence.length == 0 || sequence.start_slot == kNoSlot) return;
   const Checkpoint ends[] = {own_checkpoint(p, sequence), {sequence.length, sequence.start_slot}};
   const View<1> inputs = channel_inputs(p, sequence.first_token, channel);
   const int unused = kMaxConvWidth - conv.width;

@@ -37,7 +37,7 @@ class Launcher {
       const dim3 grid(ceil_div(conv_channels(p.sizes), kThreads), p.routing.sequences);
       const Launch shape{.grid = grid, .threads = kThreads, .dependent = dependent_};
       const cudaError_t status =
-          launch(history_kernel<T>, shape, stream_, p, conv, workspace.histories);
+          launch(history_kernel<T>, shape, stream_, p, conv, workspace.taps, workspace.histories);
       if (status) return status;
     }
     const unsigned parts = ceil_div(p.sizes.group_heads, kPreparedHeads);

@@ -4,6 +4,7 @@
 // which has fp16's precision and bf16's range.
 #pragma once
 
+#include "common/arch.h"
 #include "common/mma.cuh"
 #include "common/packed.cuh"
 #include "common/ptx.cuh"
@@ -13,6 +14,10 @@ namespace ebbtide::mamba::prefill {
 // A lane's part of 16 x 16 sums, as two tiles of 8 columns. In lane 4 g + c, element 2 r + e of a
 // tile is at row g + 8 r and column 2 c + e.
 using Square = float[2][4];
+
+// Whether the scan's large products are a warpgroup's.
+template <typename T>
+constexpr bool kMultipliesTogether = kHasWarpgroupMma && std::is_same_v<T, __nv_bfloat16>;
 
 template <typename T>
 struct Operands;

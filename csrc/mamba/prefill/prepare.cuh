@@ -5,7 +5,6 @@
 #pragma once
 
 #include "common/vec4.cuh"
-#include "mamba/prefill/taps.cuh"
 #include "mamba/prefill/workspace.cuh"
 
 namespace ebbtide::mamba::prefill {
@@ -47,11 +46,10 @@ class Preparation {
       const int square = i * kWarps + threadIdx.x / kWarpSize;
       const int step = square / kHalves, half = square % kHalves;
       uint32_t w[4];
-      const uint32_t* row = shared_.words[0][16 * half + lane() % 16];
-      ptx::load_matrices_transposed(w, ptx::shared_address(row + 8 * step + lane() / 16 * 4));
-      target.b[step][half][lane()] = {w[0], w[1], w[2], w[3]};
+      ptx::load_matrices_transposed(w, square_at(0, half, step));
+      target.b[half][step].store(w);
       load_tokens(w, 1, half, step);
-      target.c[step][half][lane()] = {w[0], w[1], w[2], w[3]};
+      target.c[step][half].store(w);
     }
   }
 
@@ -63,13 +61,12 @@ class Preparation {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         load_tokens(b[half], 0, half, step);
-        load_tokens(c, 1, half, step);
+        ptx::load_matrices(c, square_at(1, half, step));
 #pragma unroll
         for (int earlier = 0; earlier <= half; ++earlier) {
-          const uint32_t left[] = {c[0], c[2], c[1], c[3]};
           Square& sums = products_[half + earlier];
-          Operands<T>::multiply(sums[0], left, {b[earlier][0], b[earlier][1]});
-          Operands<T>::multiply(sums[1], left, {b[earlier][2], b[earlier][3]});
+          Operands<T>::multiply(sums[0], c, {b[earlier][0], b[earlier][1]});
+          Operands<T>::multiply(sums[1], c, {b[earlier][2], b[earlier][3]});
         }
       }
     }
@@ -140,7 +137,13 @@ class Preparation {
  private:
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 
-  // 16 channels of half a chunk, as right operands for its two tiles of tokens.
+  // The lane's address for 16 channels of half a chunk, as a left operand.
+  __device__ uint32_t square_at(int which, int half, int step) const {
+    const uint32_t* row = shared_.words[which][16 * half + lane() % 16];
+    return ptx::shared_address(row + 8 * step + lane() / 16 * 4);
+  }
+
+  // The same values, as right operands for its two tiles of tokens.
   __device__ void load_tokens(uint32_t (&w)[4], int which, int half, int step) const {
     const uint32_t* row = shared_.words[which][16 * half + lane() / 16 * 8 + lane() % 8];
     ptx::load_matrices(w, ptx::shared_address(row + 8 * step + lane() / 8 % 2 * 4));
@@ -164,12 +167,9 @@ class Preparation {
       if (start + i < kHistory)
         ptx::load_words(rows[i].words, history + int64_t{start + i} * conv_channels(work_.p.sizes));
     }
-    TapLoader loaders[kLaneChannels];
     Taps taps[kLaneChannels];
 #pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) loaders[c].fetch(conv, own + c);
-#pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) taps[c] = loaders[c].taps(conv);
+    for (int c = 0; c < kLaneChannels; ++c) taps[c] = work_.workspace.taps[own + c];
 
     Floats x[kHistory + 16];
 #pragma unroll

@@ -19,6 +19,9 @@ class Scan {
       : work_(work), segment_(segment), share_(share), mover_(mover) {}
 
   __device__ void run() {
+    if (kMultipliesTogether<T> && threadIdx.x == 0) {
+      for (auto& stage : dynamic_shared<Shared>().stages) stage.group_landed.init();
+    }
 #pragma unroll 1
     for (int i = 0; i < Shared::kCount - 1; ++i) fetch(segment_.begin + i, i);
     Warp<T, Width, Blocks> warp(work_, share_);
@@ -76,7 +79,11 @@ class Scan {
       fetch(index + Shared::kCount - 1, (stage_ == 0 ? Shared::kCount : stage_) - 1);
       auto& stage = dynamic_shared<Shared>().stages[stage_];
       stage_ = stage_ == Shared::kCount - 1 ? 0 : stage_ + 1;
-      if (!has_blocks) continue;
+      if constexpr (kMultipliesTogether<T>) {
+        stage.group_landed.wait(unsigned(index - segment_.begin) / Shared::kCount);
+      } else if (!has_blocks) {
+        continue;
+      }
       if (work_.conv.weight) {
         warp.template advance<P, true>(stage, stage.rows[own]);
       } else {

@@ -21,6 +21,7 @@ struct Stage {
   GroupChunk<Width> group;
   HeadChunk<T> heads[kScanHeads];
   Rows<Blocks> rows[kWarps];
+  ptx::Mbarrier group_landed;  // for a warpgroup's products, which get the group in a bulk copy
 };
 
 template <typename T, int Width, int Blocks>
@@ -35,12 +36,14 @@ struct Share {
   int group;
   int first_block, end_block;
   int head_blocks;
+  int first_member;  // the first block's head, within the group
 
   __device__ Share(const Sizes& sizes, const Plan& plan, int number)
       : group(number / plan.parts),
         first_block(number % plan.parts * plan.cta_blocks),
         end_block(min(first_block + plan.cta_blocks, plan.group_blocks)),
-        head_blocks(sizes.dim / kBlockRows) {}
+        head_blocks(sizes.dim / kBlockRows),
+        first_member(first_block / head_blocks) {}
 
   // A warp may have blocks past the end. They repeat the last one, and their results are dropped.
   struct Place {
@@ -50,9 +53,12 @@ struct Share {
   };
 
   __device__ Place place(const Sizes& sizes, int offset) const {
-    const int block = min(first_block + offset, end_block - 1), member = block / head_blocks;
-    return {group * sizes.group_heads + member, (block - member * head_blocks) * kBlockRows,
-            member - first_block / head_blocks, first_block + offset < end_block};
+    const int block = min(first_block + offset, end_block - 1) - first_member * head_blocks;
+    int staged = 0;
+#pragma unroll
+    for (int head = 1; head < kScanHeads; ++head) staged += block >= head * head_blocks;
+    return {group * sizes.group_heads + first_member + staged,
+            (block - staged * head_blocks) * kBlockRows, staged, first_block + offset < end_block};
   }
 };
 
@@ -80,8 +86,13 @@ class Mover {
     const Sizes& sizes = work_.p.sizes;
     const int64_t groups = int64_t{first_chunk_ + index} * sizes.groups;
     const GroupChunk<Width>& group = work_.workspace.groups[groups + group_];
-    constexpr int kWords = (P == Pass::kOutputs ? sizeof(group) : sizeof(group.b)) / sizeof(uint4);
-    copy<kWords>(&stage.group, &group, kWords);
+    constexpr int kBytes = P == Pass::kOutputs ? sizeof(group) : sizeof(group.b);
+    if constexpr (!kMultipliesTogether<T>) {
+      copy<kBytes / sizeof(uint4)>(&stage.group, &group, kBytes / sizeof(uint4));
+    } else if (threadIdx.x == 0) {
+      stage.group_landed.expect_bytes(kBytes);
+      stage.group_landed.bulk_copy(&stage.group, &group, kBytes);
+    }
     copy<sizeof(stage.heads) / sizeof(uint4)>(
         stage.heads, work_.workspace.heads + groups * sizes.group_heads + first_head_, head_words_);
     fetch_rows(stage.rows[threadIdx.x / kWarpSize], chunk);

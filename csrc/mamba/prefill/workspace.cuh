@@ -1,5 +1,5 @@
-// What the prefill's kernels hand to each other. Operands are stored as the scan's fragments, so
-// that it copies them as they are and each lane reads 16 bytes at a time.
+// What the prefill's kernels hand to each other. Operands are stored as the scan's products take
+// them, so that it copies them as they are.
 //
 // Among each 16 channels of B and C, column 8 i + 2 c + e of a fragment is channel 4 c + 2 i + e.
 // So lane c of a quad holds four neighbouring channels of the state, which it can store together.
@@ -8,17 +8,36 @@
 #include "common/sequence.cuh"
 #include "mamba/prefill/geometry.h"
 #include "mamba/prefill/operands.cuh"
+#include "mamba/prefill/taps.cuh"
 
 namespace ebbtide::mamba::prefill {
 
 constexpr int kHalves = kChunkTokens / 16;  // A half of a chunk is one side of a product.
 constexpr int kCausalBlocks = 3;            // of halves: (0, 0), (1, 0) and (1, 1)
 
+// 16 x 16 values as the right operand of two products. Its four dense 8 x 8 matrices are in the
+// order of a lane's words, which also makes it 16 rows of a wgmma::Panel.
+struct alignas(128) RightSquare {
+  uint32_t words[4][kWarpSize];
+
+  __device__ void store(const uint32_t (&own)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i][threadIdx.x % kWarpSize] = own[i];
+  }
+
+  // From shared memory.
+  __device__ void load(uint2 (&tiles)[2]) const {
+    uint32_t own[4];
+    ptx::load_matrices(own, ptx::shared_address(words) + threadIdx.x % kWarpSize * sizeof(uint4));
+    tiles[0] = {own[0], own[1]}, tiles[1] = {own[2], own[3]};
+  }
+};
+
 // A chunk of a group's B and C, after the conv. Tokens and channels that it lacks are zeros.
 template <int Width>
 struct GroupChunk {
-  uint4 b[Width / 16][kHalves][kWarpSize];  // for two tiles of channels, summed over tokens
-  uint4 c[Width / 16][kHalves][kWarpSize];  // for two tiles of tokens, summed over channels
+  RightSquare b[kHalves][Width / 16];  // each for two tiles of channels, summed over tokens
+  RightSquare c[Width / 16][kHalves];  // each for two tiles of tokens, summed over channels
 };
 
 // A chunk of a head's gates.
@@ -46,6 +65,7 @@ struct alignas(16) BlockUpdate {
 
 template <typename T, int Width>
 struct Workspace {
+  Taps* taps;                   // [channel]
   T* histories;                 // [sequence, kHistory, channel]: the inputs before the first token
   GroupChunk<Width>* groups;    // [chunk, group]
   HeadChunk<T>* heads;          // [chunk, head]
@@ -60,6 +80,7 @@ struct Workspace {
       first = reinterpret_cast<Element*>(take(count * sizeof(Element)));
     };
     Workspace workspace;
+    array(workspace.taps, conv.weight ? conv_channels(p.sizes) : 0);
     array(workspace.histories, conv.weight ? sequences * kHistory * conv_channels(p.sizes) : 0);
     array(workspace.groups, chunks * groups);
     array(workspace.heads, chunks * groups * p.sizes.group_heads);
