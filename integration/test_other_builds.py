@@ -55,7 +55,7 @@ def test_the_portable_kernels_run_from_ptx(minor, tmp_path):
     code, checks = doctor(environment)
     assert checks["ebbtide"]["detail"].endswith(f"sm_8{minor}, compute_8{minor}")
     assert code == 0, checks
-    tests = ["test_random_layouts.py", "test_conv_scratch.py"]
+    tests = ["test_random_layouts.py", "test_conv_scratch.py", "test_mamba_prefill.py"]
     tests += [f"test_delta.py::test_{name}" for name in ("head_sizes", "head_ratios")]
     tests += [f"test_wide_heads.py::test_{name}" for name in ("wide_head_sizes", "olmos_layer")]
     if minor == 9:  # attention needs FP8

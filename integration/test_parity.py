@@ -37,6 +37,7 @@ FLASH_ATTENTION = "cutlass::device_kernel|flash_fwd"  # versions 3 and 4
 ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent|sigmoid_gating|gdn_decode"
 STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|scatter_states"
+STOCK_MAMBA_PREFILL_KERNELS = "causal_conv1d_fwd|_chunk_(scan|state|cumsum)_fwd|state_passing"
 CHUNK_KERNEL = "ebbtide::delta::chunk::"
 STRICT = "--worker-cls=no_flashinfer.StrictWorker"
 EAGER_ATTENTION = "--worker-cls=low_thresholds.EagerWorker"
@@ -105,6 +106,12 @@ def check_prefill(stock, ours):
     assert kernels(stock, STOCK_PREFILL_KERNELS)
     assert bool(kernels(ours, STOCK_PREFILL_KERNELS)) != on_hopper()
     assert bool(kernels(ours, CHUNK_KERNEL)) == on_hopper()
+
+
+def check_mamba_prefill(stock, ours):
+    assert kernels(stock, STOCK_MAMBA_PREFILL_KERNELS)
+    assert not kernels(ours, STOCK_MAMBA_PREFILL_KERNELS)
+    assert kernels(ours, "ebbtide::mamba::prefill::scan_kernel")
 
 
 def check_steps(stock, ours, scenario):
@@ -197,13 +204,22 @@ def test_vllm_with_mamba(scenario, parity, tmp_path):
 
     assert kernels(stock, "selective_scan_update")
     assert not kernels(ours, "selective_scan_update")
-    steps = kernels(ours, "ebbtide::mamba::")
+    check_mamba_prefill(stock, ours)
+    steps = kernels(ours, "ebbtide::mamba::(?!prefill::)")
     if "undeferred" in scenario:
         assert steps
         assert "ebbtide::mamba::deferred_kernel" not in steps
     else:
         assert steps == {"ebbtide::mamba::deferred_kernel"}
         assert not kernels(ours, "causal_conv1d_update")
+
+
+@pytest.mark.gpu
+def test_our_mamba_prefill_beside_vllms_decode(parity):
+    report = parity(NEMOTRON, *SMALL, *UNDEFERRED)
+    check_report(report, "undeferred")
+    check_mamba_prefill(report["stock"], report["ebbtide"])
+    assert kernels(report["ebbtide"], "selective_scan_update")
 
 
 @pytest.mark.gpu

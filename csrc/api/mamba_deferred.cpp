@@ -1,11 +1,8 @@
-// Checks the arguments of the deferred Mamba-2 step and registers it.
-#include "api/mamba_arguments.h"
-#include "api/state_log_arguments.h"
+// Registers the deferred Mamba-2 step.
+#include "api/mamba_step.h"
 
 namespace ebbtide::mamba {
 namespace {
-
-constexpr int64_t kAny = Shape::kAny;
 
 template <bool Launch>
 void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a, Tensor b,
@@ -17,50 +14,19 @@ void deferred_mamba_step(Tensor out, Tensor state, Tensor x, Tensor dt, Tensor a
                          Tensor scales, Tensor decays, Tensor cursors, OptionalTensor log_rows,
                          int64_t layer, OptionalTensor conv_scratch) {
   const RoutingTensors in{state, slots, cu_seqlens, num_accepted, null_slot};
-  Step p{};
-  const int64_t tokens = in("x", x).floating().shaped({kAny, kAny, kAny}).size(0);
-  const int64_t groups = in("B", b).shaped({tokens, kAny, kAny}).size(1);
-  p.sizes = sizes_of(in("state", state).floating(), groups);
-  const int64_t heads = state.size(1), dim = p.sizes.dim, dstate = p.sizes.dstate;
-  const log::Heads log_heads{p.sizes.groups, p.sizes.group_heads, p.sizes.dstate, p.sizes.dim};
-  log::require_head_sizes("state", log_heads, log::kBlockColumns);
-  p.dim = Divisor::of(dim);
-  p.state = in("state", state).view<2>();
-  p.rounding = rounding_of(rand_seed, philox_rounds, state);
-
-  const ScalarType type = x.scalar_type();
-  const Shape rows{tokens, heads, dim}, channels{tokens, groups, dstate};
-  p.x = in("x", x).shaped(rows).view<3>();
-  p.b = in("B", b).typed(type, "of x's dtype").shaped(channels).view<3>();
-  p.c = in("C", c).typed(type, "of x's dtype").shaped(channels).view<3>();
-  p.out = in("out", out).typed(type, "of x's dtype").shaped(rows).writable().view<3>();
-  require_own_memory(out, b, c);
-  p.dt = in("dt", dt).floating().shaped({tokens, heads}).view<2>();
-  p.a = in("A", a).floating().shaped({heads}).view<1>();
-  if (d) p.d = in("D", *d).floating().shaped({heads}).view<1>();
-  if (dt_bias) p.dt_bias = in("dt_bias", *dt_bias).floating().shaped({heads}).view<1>();
-  p.softplus = softplus;
-
-  p.routing = routing_of(in, "x", tokens, true);
-  const Argument history = in("conv_state", conv_state);
-  Conv conv = conv_of(in, p.routing, heads * dim + 2 * groups * dstate, history,
-                      in("conv_weight", conv_weight), conv_bias);
-  int64_t sequences = p.routing.sequences;
-  const log::Rows own_rows =
-      log::rows_of(cursors, optional_argument("log_rows", log_rows, state), sequences, state);
-  log::Log entries =
-      log::Tensors{keys, updates, scales, decays}.layer(layer, own_rows, log_heads, false, state);
-  limit_length(p.routing, entries.capacity, "log");
-  p.verifying = log::route_verify(in, p.routing, conv, history, conv_scratch, entries);
-  const Argument counts = in("arrivals", arrivals);
-  p.arrivals = counts.int32().shaped({kAny}).dense().data<unsigned>();
-  require(counts.size(0) >= sequences * groups, "arrivals needs ", sequences * groups,
-          " elements, one for each sequence and group, got ", counts.size(0));
-
-  if (!Launch || sequences == 0 || tokens == 0) return;
-  run_on_device_of(state, [&](const Device& device, cudaStream_t stream) {
-    return run_deferred(p, conv, entries, device, stream);
-  });
+  const Layer own{in("out", out), in("x", x), in("dt", dt), in("B", b), in("C", c), a, d,
+                  dt_bias,        softplus};
+  const StepCall step(own, in,
+                      {in("conv_state", conv_state), in("conv_weight", conv_weight), conv_bias},
+                      {rand_seed,
+                       philox_rounds,
+                       arrivals,
+                       {keys, updates, scales, decays},
+                       cursors,
+                       optional_argument("log_rows", log_rows, state),
+                       layer,
+                       conv_scratch});
+  if (Launch && step.has_work()) run_on_device_of(state, step);
 }
 
 }  // namespace

@@ -4,8 +4,6 @@
 namespace ebbtide::mamba {
 namespace {
 
-constexpr int64_t kAny = Shape::kAny;
-
 template <int Rank>
 View<Rank> with_unit_axis(View<Rank> view, int axis) {
   std::shift_right(view.stride + axis, view.stride + Rank, 1);
@@ -156,7 +154,7 @@ void selective_state_update(Tensor out, Tensor state, Tensor x, Tensor dt, Tenso
   p.c = layout.view(in("C", c).floating(), p.sizes.groups, dstate);
   if (z) p.z = layout.view(in("z", *z).floating(), heads, dim);
   p.out = layout.view(in("out", out).floating().writable(), heads, dim);
-  require_own_memory(out, b, c);
+  if (out.numel() > 0) require_own_memory(out.data_ptr(), b.data_ptr(), c.data_ptr());
   p.a = Argument("A", a, state).floating().shaped({heads, dim, dstate}).view<3>();
   if (d) p.d = Argument("D", *d, state).floating().shaped({heads, dim}).view<2>();
   if (dt_bias)

@@ -8,16 +8,8 @@ from op_checks import RecordOp, assert_same_bytes, snapshot
 
 from ebbtide import deferred_delta_step, fused_delta_step, prefill_delta_rule
 from ebbtide.checks.delta_cases import DeltaCase
-from ebbtide.ops.delta_batch import (
-    NO_PROMPTS,
-    NO_STEPS,
-    Packed,
-    Pools,
-    PromptRows,
-    StepRows,
-    Weights,
-    delta_batch,
-)
+from ebbtide.ops.batch import NO_PROMPTS, NO_STEPS, Pools, PromptRows, StepRows
+from ebbtide.ops.delta_batch import Packed, Weights, delta_batch
 
 PROMPTS = (70, 9)
 DECODE = DeltaCase((1, 1, 1, *PROMPTS))
@@ -37,25 +29,27 @@ TOKENS = ("q", "k", "v", "g", "beta", "z", "out")
 WRITTEN = ("out", "state", "conv_state", "log")
 
 
-class Batch:
-    """A case whose last two sequences are prompts. The first of those leaves a checkpoint."""
+def rows_of(case, a):
+    """A case's last two sequences are prompts. The first leaves a checkpoint, in a spare slot."""
+    count, starts = len(case.lengths) - len(PROMPTS), a["cu_seqlens"]
+    tokens = sum(case.lengths[:count])
+    steps = StepRows(tokens, a["slots"][:count])
+    if case.slot_columns:
+        steps = StepRows(tokens, steps.slots, starts[: count + 1], a["num_accepted"][:count])
+    slots = a["slots"].reshape(len(starts) - 1, -1)[count:, 0]
+    return steps, PromptRows(
+        *(sum(PROMPTS), slots[:2], starts[count:-1] - tokens),
+        has_initial_state=torch.tensor([True, False], device=starts.device),
+        checkpoint_offsets=starts.new_tensor([64, 0]),
+        checkpoint_slots=slots[2:].expand(2),
+    )
 
+
+class Batch:
     def __init__(self, case, deferred, device):
-        spare = replace(case, lengths=(*case.lengths, 0))  # its slot takes the checkpoint
+        spare = replace(case, lengths=(*case.lengths, 0))
         self.case, self.a = case, (spare.deferred if deferred else spare.step)(device)
-        a, count = self.a, len(case.lengths) - len(PROMPTS)
-        tokens, starts = sum(case.lengths[:count]), a["cu_seqlens"]
-        self.steps = StepRows(tokens, a["slots"][:count])
-        if case.slot_columns:
-            accepted = a["num_accepted"][:count]
-            self.steps = StepRows(tokens, a["slots"][:count], starts[: count + 1], accepted)
-        slots = a["slots"].reshape(len(starts) - 1, -1)[count:, 0]
-        self.prompts = PromptRows(
-            *(sum(PROMPTS), slots[:2], starts[count:-1] - tokens),
-            has_initial_state=torch.tensor([True, False], device=device),
-            checkpoint_offsets=starts.new_tensor([64, 0]),
-            checkpoint_slots=slots[2:].expand(2),
-        )
+        self.steps, self.prompts = rows_of(case, self.a)
 
     def written(self):
         return {name: x for name, x in self.a.items() if name in WRITTEN}

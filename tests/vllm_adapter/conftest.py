@@ -8,6 +8,7 @@ import torch
 from ebbtide.engines.common.rules import prefill_gpu_limit
 from ebbtide.engines.vllm import logger
 from ebbtide.engines.vllm.layers.families import LAYER_CLASSES, chosen
+from ebbtide.reference.mamba_batch import mamba_batch
 
 pytest.importorskip("vllm")
 
@@ -64,8 +65,19 @@ def mamba_kernels(triton_conv_update, monkeypatch):
 
 @pytest.fixture
 def any_prefill(monkeypatch):
-    """Gives the op the prompts that it runs token by token too, such as those in fp32."""
+    """Gives the ops prompts that their chunked kernels can't take, such as those in fp32."""
+    op = torch.ops.ebbtide._mamba_batch.default
+
+    def in_any_type(out, projected, *others):
+        if projected.dtype != torch.float32:
+            return op(out, projected, *others)
+        if projected.is_cpu:
+            torch.ops.ebbtide._check__mamba_batch(out.bfloat16(), projected.bfloat16(), *others)
+        with torch.no_grad():
+            mamba_batch(out, projected, *others)
+
     monkeypatch.setattr("ebbtide.engines.common.rules.prefill_limit", lambda layer: None)
+    monkeypatch.setattr(torch.ops.ebbtide._mamba_batch, "default", in_any_type)
 
 
 class PassesForGpu(torch.Tensor):
@@ -115,11 +127,11 @@ def calls(monkeypatch):
 
     op, tokens = delta_layer.delta_batch, {"steps": [], "prompts": []}
 
-    def count(out, inputs, pools, weights, steps, prompts, *log):
+    def count(out, inputs, pools, weights, steps, prompts, *log, **options):
         for name, rows in (("steps", steps), ("prompts", prompts)):
             if rows.slots is not None:
                 tokens[name].append(rows.tokens)
-        op(out, inputs, pools, weights, steps, prompts, *log)
+        op(out, inputs, pools, weights, steps, prompts, *log, **options)
 
     monkeypatch.setattr(delta_layer, "delta_batch", count)
     if not torch.cuda.is_available():
@@ -146,12 +158,12 @@ def graph_breaks(monkeypatch):
 @pytest.fixture
 def only_chunks(monkeypatch):
     """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
-    from ebbtide.engines.vllm.layers import delta_batch
+    from ebbtide.engines.vllm.layers import delta
 
     if reason := prefill_gpu_limit():
         pytest.skip(reason)
-    rows = functools.partial(delta_batch.PromptRows, algorithm="chunked")
-    monkeypatch.setattr(delta_batch, "PromptRows", rows)
+    op = functools.partial(delta.delta_batch, algorithm="chunked")
+    monkeypatch.setattr(delta, "delta_batch", op)
 
 
 @pytest.fixture

@@ -22,13 +22,14 @@ from toy_worker import use_numpy_kernels
 from vllm.distributed import parallel_state
 from vllm.v1.request import RequestStatus
 
-from ebbtide import StateLog, deferred_mamba_step
+from ebbtide import StateLog
 from ebbtide.engines.vllm.layers import delta as delta_layer
 from ebbtide.engines.vllm.layers import mamba as mamba_layer
 from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.state_log import copies, pages
 from ebbtide.engines.vllm.state_log.rows import LogRows
 from ebbtide.ops.delta_batch import delta_batch
+from ebbtide.ops.mamba_batch import mamba_batch
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("toy_cache")]
 STEPS, SCHEDULING = ["decode", "verify"], ["sync", "async"]
@@ -374,12 +375,14 @@ def test_a_mamba_graph_reads_the_addresses_that_it_was_captured_with(setup, monk
     engine, calls = Engine(small_config(setup)), []
     worker, length = engine.worker, engine.config.num_speculative_tokens + 1
 
-    def note_addresses(*args, **kwargs):
-        tensors = [kwargs[name] for name in ("slots", "num_accepted", "log_rows", "arrivals")]
-        calls.append([(x.data_ptr(), x.shape, x.stride()) for x in tensors if x is not None])
-        return deferred_mamba_step(*args, **kwargs)
+    def note_addresses(*args):
+        steps, (log_rows, arrivals) = args[4], args[-2:]
+        if steps.slots is not None:
+            tensors = steps.slots, steps.num_accepted, log_rows, arrivals
+            calls.append([(x.data_ptr(), x.shape, x.stride()) for x in tensors if x is not None])
+        mamba_batch(*args)
 
-    monkeypatch.setattr(mamba_layer, "deferred_mamba_step", note_addresses)
+    monkeypatch.setattr(mamba_layer, "mamba_batch", note_addresses)
     worker.run_dummy(3, in_graph=True)
     for _ in range(2):
         engine.add(worker.random_text(length + 1), 20)
@@ -398,13 +401,15 @@ def test_every_write_of_a_mamba_state_is_rounded_stochastically(monkeypatch):
         op = getattr(module, name)
 
         def noting(*args, **kwargs):
-            assert kwargs["philox_rounds"] == 5
-            seeds.setdefault(name, []).append(int(kwargs["rand_seed"]))
+            is_only_prefill = name == "mamba_batch" and args[4].slots is None
+            if not is_only_prefill:  # which rounds to nearest, as vLLM's does
+                assert kwargs["philox_rounds"] == 5
+                seeds.setdefault(name, []).append(int(kwargs["rand_seed"]))
             return op(*args, **kwargs)
 
         monkeypatch.setattr(module, name, noting)
 
-    note_seeds(mamba_layer, "deferred_mamba_step")
+    note_seeds(mamba_layer, "mamba_batch")
     note_seeds(pages, "flush_log")
     note_seeds(pages, "export_states")
     cross_a_boundary_and_return(engine, 11, 2, 3)

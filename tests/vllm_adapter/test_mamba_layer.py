@@ -4,16 +4,16 @@ import pytest
 import torch
 from engine_configs import NEMOTRON, make_config, make_mamba, mtp
 from releases import since_0_36
-from toy_engine import DECODE, DEVICE, ON_CPU, Row, ToyEngine
+from toy_engine import DECODE, DEVICE, ON_CPU, Row, ToyEngine, forking
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_mixer2, mamba_utils
 
-from ebbtide import commit_log
+from ebbtide import commit_log, selective_state_update
 from ebbtide.engines.vllm.layers import mamba as mamba_layer
 from ebbtide.engines.vllm.layers.served import LayerLog
 
-pytestmark = pytest.mark.usefixtures("single_rank", "mamba_kernels")
+pytestmark = pytest.mark.usefixtures("single_rank", "mamba_kernels", "any_prefill")
 SIZES = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 32, "chunk_size": 32}
 
 # Batches, as in DECODE.
@@ -38,13 +38,27 @@ def stepped(monkeypatch):
     return calls
 
 
-def build(drafts=0, groups=None):
+@pytest.fixture
+def launched(monkeypatch):
+    """The tokens of the steps and of the prompts, in each call of our op for a batch."""
+    calls, op = [], mamba_layer.mamba_batch
+
+    def count(out, projected, pools, weights, steps, prompts, *log):
+        calls.append((0 if steps.slots is None else steps.tokens, prompts.tokens))
+        op(out, projected, pools, weights, steps, prompts, *log)
+
+    monkeypatch.setattr(mamba_layer, "mamba_batch", count)
+    return calls
+
+
+def build(drafts=0, groups=None, prefill=True):
     """An engine around our layer, and transformers' layer with the same weights."""
     config = make_config(
         NEMOTRON,
         attention_backend="ebbtide",
         dtype="float32" if ON_CPU else "bfloat16",
         hf_overrides=SIZES,
+        additional_config={"ebbtide": {"mamba_prefill": prefill}},
         enable_prefix_caching=False,
         speculative_config=mtp(drafts) if drafts else None,
     )
@@ -70,19 +84,62 @@ def build(drafts=0, groups=None):
     return ToyEngine(config, layer), model
 
 
+def assert_matches(engine, model):
+    assert engine.worst_error(model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+
+
+@pytest.mark.parametrize("prefill", [True, False], ids=["our prefill", "vLLM's prefill"])
 @pytest.mark.parametrize("layout", ["SD", "DS"])
 @pytest.mark.parametrize(
-    ("drafts", "batches", "our_tokens"),
-    [(0, DECODE, [4, 2, 1, 8]), (3, VERIFY, [16, 7, 8, 25])],
+    ("drafts", "batches", "step_tokens", "prompt_tokens"),
+    [(0, DECODE, [4, 2, 1, 8], [24, 79, 1]), (3, VERIFY, [16, 7, 8, 25], [28, 70, 11])],
     ids=["decode", "verify"],
 )
-def test_outputs_match_transformers(layout, drafts, batches, our_tokens, stepped, monkeypatch):
+def test_outputs_match_transformers(
+    layout, drafts, batches, step_tokens, prompt_tokens, prefill, stepped, launched, monkeypatch
+):
     monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: layout)
-    engine, model = build(drafts)
+    engine, model = build(drafts, prefill=prefill)
     for rows, padding in batches:
         engine.run(rows, padding)
-    assert stepped == our_tokens
-    assert engine.worst_error(model) < (1e-4 if ON_CPU else 0.04)  # fp32; bf16 throughout
+    assert stepped == step_tokens
+    assert launched == [(0, tokens) for tokens in prompt_tokens if prefill]
+    assert_matches(engine, model)
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_requests_go_on_from_checkpoints(drafts):
+    engine, model = build(drafts)
+    for rows, padding in forking(drafts):
+        engine.run(sorted(rows, key=lambda row: row.tokens), padding)
+    assert_matches(engine, model)
+
+
+def test_our_prefill_serves_beside_vllms_decode(launched, triton_conv_update, monkeypatch):
+    engine, model = build()
+    engine.layer.follow_decision("a connector")
+    decoded = []
+
+    def update(state, x, dt, A, B, C, D, dt_bias, is_blackwell, **options):
+        decoded.append(len(x))
+        selective_state_update(state, x, dt, A, B, C, D, dt_bias=dt_bias, pad_slot_id=0, **options)
+
+    monkeypatch.setattr(mamba_mixer2, "selective_state_update", update)
+    monkeypatch.setattr(mamba_mixer2, "causal_conv1d_update", triton_conv_update)
+    for rows, padding in DECODE:
+        engine.run(rows, padding)
+    assert (decoded, launched) == ([4, 2, 1, 8], [(0, 24), (0, 79), (0, 1)])
+    assert_matches(engine, model)
+
+
+@pytest.mark.parametrize("has_one_slot", [False, True])
+@pytest.mark.parametrize("prefill", [True, False])
+def test_only_vllms_prefill_gets_its_schedules(prefill, has_one_slot):
+    first, _ = build(prefill=prefill)
+    first.layer.has_one_slot = has_one_slot
+    batch = ToyEngine(first.config, first.layer).metadata([Row(0, 20)])
+    schedules = batch.nums_dict, batch.cu_chunk_seqlen_p, batch.seq_idx_p
+    assert [schedule is None for schedule in schedules] == [prefill] * 3
 
 
 @since_0_36
@@ -90,7 +147,7 @@ def test_outputs_match_transformers(layout, drafts, batches, our_tokens, stepped
     "groups", [[("z",), ("x", "B", "C", "dt")], [("z", "x"), ("B", "C"), ("dt",)]], ids=len
 )
 @pytest.mark.parametrize("is_deferred", [False, True])
-def test_mixed_quantisation_projects_z_apart(groups, is_deferred, monkeypatch):
+def test_mixed_quantisation_projects_z_apart(groups, is_deferred, launched, monkeypatch):
     """vLLM gives each weight format its own projection, and then the layer's core gets no z."""
     monkeypatch.setattr(mamba_mixer2, "_in_proj_groups", lambda *_: groups)
     engine, model = build(groups=groups)
@@ -100,25 +157,24 @@ def test_mixed_quantisation_projects_z_apart(groups, is_deferred, monkeypatch):
         log = engine.layer.allocate_log(1, 2, 16, DEVICE)
         engine.layer.log = LayerLog(log, 0, rows, rows.new_zeros(2 * engine.layer.heads.key_heads))
     for _ in range(3):
-        engine.run([Row(0, 1), Row(1, 1)])
+        engine.run([Row(0, 1), Row(1, 1), Row(2, 5)])
         if is_deferred:
             commit_log(log, log_rows=rows, num_accepted=torch.ones_like(rows))
+    assert launched[1:] == [(2 if is_deferred else 0, 5)] * 3
     assert engine.worst_error(model) < (2e-3 if ON_CPU else 0.04)  # the log's fp16; all bf16
 
 
-def test_a_profile_run_warms_up_vllms_prefill(stepped):
-    engine, _ = build()
+@pytest.mark.parametrize("prefill", [True, False])
+def test_a_profile_run_compiles_vllms_scan_only_if_it_serves(prefill, stepped, launched):
+    engine, _ = build(prefill=prefill)
     warmed = []
     engine.layer._warmup_ssd_kernels = warmed.append
-    hidden = torch.randn(5, 128, device=DEVICE).to(engine.config.model_config.dtype)
-    with torch.no_grad(), set_forward_context(None, engine.config):
-        engine.layer(hidden)
-    assert (len(warmed), stepped) == (1, [])
+    engine.profile(5)
+    assert (len(warmed), stepped, launched) == (0 if prefill else 1, [], [])
 
 
 def test_the_forward_traces_as_one_graph_for_any_token_count():
     engine, graphs = build()[0], []
-    engine.layer._warmup_ssd_kernels = len
     torch.compiler.reset()
     forward = torch.compile(
         engine.layer,

@@ -8,6 +8,7 @@ import transformers
 from engine_configs import NEMOTRON, make_config, make_mamba, mtp, save_config
 from releases import since_0_36
 from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.config.mamba import MambaBackendEnum
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -20,7 +21,7 @@ from ebbtide.engines.vllm.layers.mamba import EbbtideMambaMixer2
 from ebbtide.engines.vllm.state_log import deferral
 from ebbtide.engines.vllm.state_log.plan import LogPlan
 
-MAMBA_STEPS = "Mamba-2 decode and verify"
+MAMBA_STEPS, MAMBA_PREFILL = "Mamba-2 decode and verify", "Mamba-2 prefill"
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 LOG = LogPlan(rows=8, capacity=16, nbytes=1024)
@@ -65,7 +66,7 @@ def test_each_family_of_models(architecture, start, tmp_path):
     assert kinds == [EbbtideMambaMixer2] * 2
     assert isinstance(report, int), report
     assert parts[MAMBA_STEPS].served_by == "ebbtide"
-    assert parts["Mamba-2 prefill"].served_by == "vLLM"
+    assert parts[MAMBA_PREFILL].served_by == "ebbtide"
 
 
 @pytest.mark.parametrize("speculation", [None, mtp()], ids=["decode", "mtp"])
@@ -73,7 +74,7 @@ def test_nemotron(speculation, start):
     kinds, report, parts = start(speculative_config=speculation)
     assert kinds == [EbbtideMambaMixer2] * 4
     assert isinstance(report, int), report
-    assert list(parts)[:3] == [MAMBA_STEPS, DEFERRAL_PART, "Mamba-2 prefill"]
+    assert list(parts)[:3] == [MAMBA_STEPS, DEFERRAL_PART, MAMBA_PREFILL]
 
 
 def test_the_part_can_be_switched_off(start):
@@ -108,6 +109,29 @@ def test_undeferred_decode_keeps_vllms_kernels(start):
     _, _, parts = start(**UNDEFERRED)
     assert parts[MAMBA_STEPS].served_by == "vLLM"
     assert parts[MAMBA_STEPS].fallback_reason.endswith("switched off by deferred_state")
+    assert parts[MAMBA_PREFILL].served_by == "ebbtide"
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"additional_config": {"ebbtide": {"mamba_prefill": False}}}, "by mamba_prefill"),
+        ({"hf_overrides": {"mamba_head_dim": 24}}, "head size 24"),
+        ({"hf_overrides": {"conv_kernel": 5}}, "conv width 5"),
+    ],
+)
+def test_prompts_can_stay_with_vllm(options, reason, start):
+    _, _, parts = start(speculative_config=mtp(), **options)
+    assert reason in parts[MAMBA_PREFILL].fallback_reason
+    assert parts[MAMBA_STEPS].served_by == "ebbtide"
+
+
+def test_a_named_prefill_kernel_is_kept():
+    config = make_config(NEMOTRON, attention_backend="ebbtide", dtype="bfloat16")
+    config.mamba_config.prefill_backend = MambaBackendEnum.FLASHINFER  # refused before Blackwell
+    sizes = {"num_heads": 4, "head_dim": 64, "intermediate_size": 256, "ssm_state_size": 128}
+    reasons = make_mamba(EbbtideMambaMixer2, config, **sizes).fallback_reasons
+    assert (reasons.step, reasons.prefill) == (None, "--mamba-prefill-backend is flashinfer")
 
 
 def test_undeferred_decode_is_served_to_round_stochastically(start):

@@ -9,7 +9,7 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from ebbtide.engines.common.layers import KDA
+from ebbtide.engines.common.layers import KDA, MAMBA
 from ebbtide.engines.vllm.layers.families import family_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -113,7 +113,14 @@ class ToyEngine:
             forks = [row.forks or (0, None) for row in rows if not row.accepts]
             offsets = [offset for offset, _ in forks]
             blocks = [1 + request * self.columns if offset else 0 for offset, request in forks]
-            batch.checkpoint = MambaPrefillCheckpointMetadata(ints(offsets), ints(blocks), offsets)
+            checkpoint = MambaPrefillCheckpointMetadata(ints(offsets), ints(blocks), offsets)
+            if family_of(self.layer) is MAMBA:  # whose checkpoints leave out the rows that decode
+                own = slice(-batch.num_prefills, None)
+                batch.checkpoint_meta = MambaPrefillCheckpointMetadata(
+                    checkpoint.checkpoint_offsets[own], checkpoint.state_indices[own]
+                )
+            else:
+                batch.checkpoint = checkpoint
         return batch
 
     def random_inputs(self, tokens):

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ebbtide.ops.batch import NO_LOG, Pools, PromptRows, StepRows
 from ebbtide.ops.library import register_reference
 from ebbtide.ops.log import StateLog
 from ebbtide.reference import delta_batch as reference
@@ -26,13 +27,6 @@ class Packed(NamedTuple):
     interleaved: bool = False  # Qwen3-Next's layout, in which a row is grouped by key head
 
 
-class Pools(NamedTuple):
-    state: Tensor
-    conv_state: Tensor
-    columns_first: bool  # the conv's pool is [pool_slots, columns, channels]
-    null_slot: int
-
-
 class Weights(NamedTuple):
     key_heads: int
     conv_weight: Tensor  # [channels, 1, width]
@@ -47,31 +41,6 @@ class Weights(NamedTuple):
     out_scale: Tensor | None
 
 
-class StepRows(NamedTuple):
-    """The decode and verify sequences, whose tokens come first. Without `slots` there are none."""
-
-    tokens: int = 0
-    slots: Tensor | None = None
-    cu_seqlens: Tensor | None = None
-    num_accepted: Tensor | None = None
-
-
-class PromptRows(NamedTuple):
-    """The prefill sequences. Their tokens follow the steps', and `cu_seqlens` counts from there."""
-
-    tokens: int = 0
-    slots: Tensor | None = None
-    cu_seqlens: Tensor | None = None
-    has_initial_state: Tensor | None = None
-    checkpoint_offsets: Tensor | None = None
-    checkpoint_slots: Tensor | None = None
-    algorithm: Literal["auto", "chunked", "recurrent"] = "auto"
-
-
-NO_STEPS, NO_PROMPTS = StepRows(), PromptRows()
-_NO_LOG = (None,) * len(StateLog._fields)
-
-
 def delta_batch(
     out: Tensor,
     inputs: Packed,
@@ -82,8 +51,18 @@ def delta_batch(
     log: StateLog | None = None,
     layer: int = 0,
     log_rows: Tensor | None = None,
+    algorithm: Literal["auto", "chunked", "recurrent"] = "auto",
 ) -> None:
     """Fills `out`, `[tokens, value_heads, V]`. `log_rows` may be longer than `steps.slots`."""
     torch.ops.ebbtide._delta_batch.default(
-        out, *inputs, *pools, *weights, *steps, *prompts, *(log or _NO_LOG), log_rows, layer
+        out,
+        *inputs,
+        *pools,
+        *weights,
+        *steps,
+        *prompts,
+        algorithm,
+        *(log or NO_LOG),
+        log_rows,
+        layer,
     )

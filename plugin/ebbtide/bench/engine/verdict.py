@@ -48,6 +48,7 @@ _IN_VLLM: dict[str, Targets] = {
         (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.4, 1.8),
         (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.15, 1.4),
         **_never_slower(Scenario.MTP),
+        (Scenario.MTP, Figure.PROMPTS, Contender.VLLM): (1.1, 1.2),
     },
 }
 _IN_SGLANG: dict[str, Targets] = {

@@ -30,7 +30,7 @@ NEEDS_HOPPER = "needs a Hopper GPU, and a build for 9.0a"
 class FallbackReasons(NamedTuple):
     """Why each part of a layer stays with the engine. A part that ebbtide serves has None."""
 
-    step: str | None = None  # decode, without which ebbtide serves no other part
+    step: str | None = None  # decode
     verify: str | None = None
     prefill: str | None = None
     log: str | None = None  # deferred state writes

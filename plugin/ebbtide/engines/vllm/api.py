@@ -76,6 +76,7 @@ BEHAVIOURS = (
     f"{_BACKENDS}.gdn_attn:GDNAttentionMetadataBuilder",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadata",
     f"{_BACKENDS}.mamba_attn:BaseMambaAttentionMetadataBuilder",
+    f"{_BACKENDS}.mamba2_attn:Mamba2AttentionMetadataBuilder.build",
     f"{_BACKENDS}.flash_attn:FlashAttentionMetadata",
     f"{_MAMBA}.checkpoint:MambaPrefillCheckpointMetadata",
     # How a batch's slots and starts are padded.
@@ -894,6 +895,7 @@ class MambaMixer2(MambaBase):
     ssm_state_size: int
     tp_size: int
     tped_dt_size: int
+    use_flashinfer_prefill: bool
     use_replayssm: bool
 
     def __init__(self, *args: object, **kwargs: object) -> None: ...
@@ -919,22 +921,29 @@ class Mamba2AttentionBackend(AttentionBackend):
 @defined_in(f"{_BACKENDS}.mamba2_attn")
 @dataclass
 class Mamba2AttentionMetadata:
+    checkpoint_meta: MambaPrefillCheckpointMetadata | None
+    has_initial_states_p: Tensor | None
     num_accepted_tokens: Tensor | None
     num_decode_tokens: int
     num_decodes: int
+    num_prefill_tokens: int
     num_prefills: int
     query_start_loc_d: Tensor | None
+    query_start_loc_p: Tensor | None
     state_indices_tensor_d: Tensor
+    state_indices_tensor_p: Tensor | None
 
 
 @defined_in(f"{_BACKENDS}.mamba2_attn")
 class Mamba2AttentionMetadataBuilder:
     mamba_aligned_state_indices: Tensor | None
+    needs_causal_conv1d_metadata: bool
     num_speculative_blocks: int
     state_indices_tensor_d: Tensor
     supports_update_block_table: bool
 
     def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def _build_chunk_metadata_tensors(self, *args: object) -> tuple[Tensor | None, ...]: ...
     def update_block_table(
         self, metadata: Mamba2AttentionMetadata, *args: object
     ) -> Mamba2AttentionMetadata: ...

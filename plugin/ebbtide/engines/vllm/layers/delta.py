@@ -14,7 +14,8 @@ from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.layers.delta_batch import Prefills, Steps, split_batch, stepped_rows
 from ebbtide.engines.vllm.layers.gdn_metadata import StepBackend
 from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, ServedLayer
-from ebbtide.ops.delta_batch import NO_PROMPTS, NO_STEPS, Packed, Pools, Weights, delta_batch
+from ebbtide.ops.batch import NO_PROMPTS, NO_STEPS
+from ebbtide.ops.delta_batch import Packed, Weights, delta_batch
 
 Rows = TypeVar("Rows", Steps, Prefills)
 Projections = Sequence[Tensor]  # each with a row for every token
@@ -104,11 +105,8 @@ class DeltaLayer(ServedLayer, api.MambaBase):
         steps: Steps | None,
         prefills: Prefills | None = None,
     ) -> None:
-        """Looks the weights and pools up each time, since vLLM may replace them between steps."""
-        conv_state, state = self.kv_cache[:2]
-        pools = Pools(state, conv_state, not api.is_conv_state_dim_first(), api.NULL_BLOCK_ID)
         log, layer, log_rows, _ = self.log or (None, 0, None, None)
         stepped = NO_STEPS if not steps else steps.logged_rows if log else steps.rows
         prompts = prefills.rows if prefills else NO_PROMPTS
         packed, weights = self._packed(inputs), self._weights(out)
-        delta_batch(out, packed, pools, weights, stepped, prompts, log, layer, log_rows)
+        delta_batch(out, packed, self._pools(), weights, stepped, prompts, log, layer, log_rows)

@@ -14,7 +14,7 @@ from ebbtide.engines.vllm.api import (
     MambaPrefillCheckpointMetadata,
     compute_causal_conv1d_metadata,
 )
-from ebbtide.ops.delta_batch import PromptRows, StepRows
+from ebbtide.ops.batch import PromptRows, StepRows
 
 SPLIT = "ebbtide_split"  # the attribute of metadata that has been split
 # A run of tokens, or their indices where the two kinds of row are interleaved.

@@ -1,4 +1,4 @@
-"""The Mamba-2 layer, with decode and verify on our kernels and prefill on vLLM's."""
+"""The Mamba-2 layer. Its projections and its gated norm stay vLLM's."""
 
 import math
 
@@ -7,10 +7,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from ebbtide import deferred_mamba_step, selective_state_update
+from ebbtide import selective_state_update
 from ebbtide.engines.common.layers import MAMBA, RecurrentLayer
 from ebbtide.engines.common.projections import Heads
-from ebbtide.engines.common.rules import NO_KERNEL, FallbackReasons, all_with_engine
+from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.common.table import REPLACES
 from ebbtide.engines.vllm import api, versions
 from ebbtide.engines.vllm.api import (
@@ -22,11 +22,13 @@ from ebbtide.engines.vllm.api import (
     get_current_vllm_config,
     is_conv_state_dim_first,
 )
-from ebbtide.engines.vllm.layers.mamba_batch import Steps, split_batch
-from ebbtide.engines.vllm.layers.mamba_metadata import DeferredBackend
-from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, LayerLog, Rounding, ServedLayer
+from ebbtide.engines.vllm.layers.mamba_batch import only_prompts, only_steps, split_batch
+from ebbtide.engines.vllm.layers.mamba_metadata import backend_for
+from ebbtide.engines.vllm.layers.served import REPLAYSSM_LAYOUT, Rounding, ServedLayer
 from ebbtide.engines.vllm.state_log.plan import LogPlan
+from ebbtide.ops.batch import NO_PROMPTS, PromptRows, StepRows
 from ebbtide.ops.mamba import STATE_SIZES
+from ebbtide.ops.mamba_batch import Weights, mamba_batch
 
 DEFAULT_PHILOX_ROUNDS = 10
 STATE_ALIGNMENT = 16  # bytes
@@ -64,7 +66,9 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
         history_bytes = math.prod(self.get_state_shape()[0]) * self.get_state_dtype()[0].itemsize
         if history_bytes % STATE_ALIGNMENT:
             return FallbackReasons(f"its state isn't aligned to {STATE_ALIGNMENT} bytes")
-        return FallbackReasons(prefill=NO_KERNEL)
+        if self.use_flashinfer_prefill:
+            return FallbackReasons(prefill="--mamba-prefill-backend is flashinfer")
+        return FallbackReasons()
 
     def stepped_rows(self, batch: object, rows: int) -> npt.NDArray[np.bool_]:
         assert isinstance(batch, Mamba2AttentionMetadata)
@@ -73,9 +77,8 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
     def follow_decision(self, decision: LogPlan | str) -> None:
         super().follow_decision(decision)
         if not self.is_deferred and self._needs_deferral and not self.fallback_reasons.step:
-            self.fallback_reasons = all_with_engine(
-                f"only deferred writes would be faster, and they are off: {decision}"
-            )
+            reason = f"only deferred writes would be faster, and they are off: {decision}"
+            self.fallback_reasons = self.fallback_reasons._replace(step=reason, verify=reason)
 
     def step_detail(self) -> str:
         notes = ["stochastic rounding"] if self.mamba_config.enable_stochastic_rounding else []
@@ -95,58 +98,52 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
 
     def get_attn_backend(self) -> type[AttentionBackend]:
         """vLLM's runner calls this again after the cache is planned, when deferral is decided."""
-        return DeferredBackend if self.has_one_slot else super().get_attn_backend()
+        prefills = not self.fallback_reasons.prefill
+        return backend_for(self.has_one_slot, prefills) or super().get_attn_backend()
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
-        batch = self._batch()
-        if (
-            self.fallback_reasons.step
-            or not isinstance(batch, Mamba2AttentionMetadata)
-            or not batch.num_decodes
-        ):
+        batch, reasons = self._batch(), self.fallback_reasons
+        if reasons.prefill and (reasons.step or batch is None):
             super().conv_ssm_forward(projected_states, output)
-            return
-
-        steps, prefills = split_batch(batch)
-        projected = projected_states[: steps.tokens]
-        out = output[: steps.tokens].view(steps.tokens, -1, self.head_dim)
-        if self.log:
-            self._deferred_step(projected, out, steps, self.log)
+        elif batch is None:  # a profile run, in which vLLM's layer would compile its scan
+            output.zero_()
         else:
-            self._step(projected, out, steps)
-        if prefills:
-            with self._with_metadata(prefills):
-                super().conv_ssm_forward(projected_states[steps.tokens :], output[steps.tokens :])
+            assert isinstance(batch, Mamba2AttentionMetadata)
+            self._serve(projected_states, output, batch)
 
-    def _deferred_step(self, projected: Tensor, out: Tensor, rows: Steps, own: LayerLog) -> None:
-        _, channels, dt = self.heads.mamba(projected)
-        x, B, C = self.heads.xbc(channels)
-        deferred_mamba_step(
-            *(x, dt, self.A, B, C, self.kv_cache[1]),
-            log=own.log,
-            layer=own.layer,
-            log_rows=own.rows[: rows.slots.shape[0]],
-            conv_state=self._conv_state(),
-            conv_weight=self.conv_weights,
-            conv_bias=self.conv1d.bias,
-            D=self.D,
-            dt_bias=self.dt_bias,
-            slots=rows.live_slots,
-            cu_seqlens=rows.cu_seqlens,
-            num_accepted=rows.num_accepted,
-            null_slot=NULL_BLOCK_ID,
-            arrivals=own.arrivals,
-            out=out,
-            **self.rounding(),
-        )
+    def _serve(self, projected: Tensor, out: Tensor, batch: Mamba2AttentionMetadata) -> None:
+        steps, prompts = split_batch(batch)
+        if prompts.tokens and self.fallback_reasons.prefill:
+            with self._with_metadata(only_prompts(batch)):
+                super().conv_ssm_forward(projected[steps.tokens :], out[steps.tokens :])
+            prompts = NO_PROMPTS
+        if steps.tokens and not self.log:
+            if self.fallback_reasons.step:
+                with self._with_metadata(only_steps(batch)):
+                    super().conv_ssm_forward(projected, out)
+            else:
+                self._step(projected, out, steps, batch.state_indices_tensor_d)
+            steps = steps._replace(slots=None)
+        if steps.slots is not None or prompts.tokens:
+            self._launch(projected, out, steps, prompts)
 
-    def _step(self, projected: Tensor, out: Tensor, rows: Steps) -> None:
+    def _launch(self, projected: Tensor, out: Tensor, steps: StepRows, prompts: PromptRows) -> None:
+        conv = self.conv_weights, self.conv1d.bias
+        weights = Weights(self.heads.key_heads, *conv, self.A, self.D, self.dt_bias)
+        arguments = out, projected, self._pools(), weights, steps, prompts
+        if self.log and steps.tokens:
+            mamba_batch(*arguments, *self.log, **self.rounding())
+        else:
+            mamba_batch(*arguments)
+
+    def _step(self, projected: Tensor, out: Tensor, rows: StepRows, slots: Tensor) -> None:
         """The step without a log. Like vLLM's, it writes a state after each token of a verify."""
-        _, channels, dt = self.heads.mamba(projected)
-        columns, dim = rows.slots.shape[1], self.head_dim
+        _, channels, dt = self.heads.mamba(projected[: rows.tokens])
+        slots = slots[: rows.tokens] if rows.cu_seqlens is None else slots
+        columns, dim = slots.shape[1], self.head_dim
         channels = causal_conv1d_update(
             *(channels, self._conv_state(), self.conv_weights, self.conv1d.bias, self.activation),
-            conv_state_indices=rows.slots,
+            conv_state_indices=slots,
             num_accepted_tokens=rows.num_accepted,
             query_start_loc=rows.cu_seqlens,
             max_query_len=columns,
@@ -158,13 +155,13 @@ class EbbtideMambaMixer2(MambaMixer2, ServedLayer):
             D=self.D.unsqueeze(1).expand(-1, dim),
             dt_bias=self.dt_bias.unsqueeze(1).expand(-1, dim),
             dt_softplus=True,
-            state_batch_indices=rows.slots,
-            dst_state_batch_indices=rows.slots,
+            state_batch_indices=slots,
+            dst_state_batch_indices=slots,
             pad_slot_id=NULL_BLOCK_ID,
             cu_seqlens=rows.cu_seqlens,
             num_accepted_tokens=rows.num_accepted,
             cache_steps=0 if rows.cu_seqlens is None else columns,
-            out=out,
+            out=out[: rows.tokens].view_as(x),
             **self.rounding(),
         )
 

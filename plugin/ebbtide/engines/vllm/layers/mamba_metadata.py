@@ -1,4 +1,4 @@
-"""vLLM's Mamba-2 metadata, for requests that have no state block for each draft."""
+"""vLLM's Mamba-2 metadata, without what only vLLM's own kernels need."""
 
 from dataclasses import replace
 
@@ -9,7 +9,18 @@ from ebbtide.engines.vllm.api import (
 )
 
 
+class PrefillMetadataBuilder(Mamba2AttentionMetadataBuilder):
+    """Leaves out the schedules of vLLM's conv and scan, which loops on the host would make."""
+
+    needs_causal_conv1d_metadata = False
+
+    def _build_chunk_metadata_tensors(self, *args: object) -> tuple[None, ...]:
+        return None, None, None, None
+
+
 class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
+    """For requests that have no state block for each draft."""
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.num_speculative_blocks = 0
@@ -29,7 +40,30 @@ class DeferredMetadataBuilder(Mamba2AttentionMetadataBuilder):
         return super().update_block_table(batch, *args)
 
 
+class DeferredPrefillMetadataBuilder(DeferredMetadataBuilder, PrefillMetadataBuilder):
+    pass
+
+
+class PrefillBackend(Mamba2AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[PrefillMetadataBuilder]:
+        return PrefillMetadataBuilder
+
+
 class DeferredBackend(Mamba2AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[DeferredMetadataBuilder]:
         return DeferredMetadataBuilder
+
+
+class DeferredPrefillBackend(Mamba2AttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type[DeferredPrefillMetadataBuilder]:
+        return DeferredPrefillMetadataBuilder
+
+
+def backend_for(has_one_slot: bool, serves_prefill: bool) -> type[Mamba2AttentionBackend] | None:
+    """None where vLLM's own will do. vLLM shares metadata by the class of its builder."""
+    if has_one_slot:
+        return DeferredPrefillBackend if serves_prefill else DeferredBackend
+    return PrefillBackend if serves_prefill else None

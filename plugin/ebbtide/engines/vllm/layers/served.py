@@ -17,6 +17,7 @@ from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.vllm import api, logger
 from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.engines.vllm.state_log.plan import LogPlan
+from ebbtide.ops.batch import Pools
 from ebbtide.ops.log import StateLog
 
 REPLAYSSM_LAYOUT = "--use-replayssm has its own state layout"
@@ -96,6 +97,11 @@ class ServedLayer(ABC):
             channel_decay=self.description.family.has_channel_gate,
             device=device,
         )
+
+    def _pools(self) -> Pools:
+        """They are looked up each time, as weights are, since vLLM may replace them."""
+        conv_state, state = self.kv_cache[:2]
+        return Pools(state, conv_state, not api.is_conv_state_dim_first(), api.NULL_BLOCK_ID)
 
     def _batch(self) -> object:
         """The layer's metadata, or None in a profile run."""
