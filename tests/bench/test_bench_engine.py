@@ -106,15 +106,20 @@ def test_each_must(name, missing, meeting, target, engines):
 
 
 @pytest.mark.parametrize(
-    ("vllm", "replayssm", "missed"),
-    [(0.701, 0.576, []), (0.699, 0.576, ["vLLM"]), (0.701, 0.574, ["ReplaySSM"])],
+    ("vllm", "replayssm", "prompts", "missed"),
+    [
+        (0.701, 0.576, 0.331, []),
+        (0.699, 0.576, 0.331, ["mtp tokens_per_second vLLM"]),
+        (0.701, 0.574, 0.331, ["mtp tokens_per_second ReplaySSM"]),
+        (0.701, 0.576, 0.329, [f"mtp {Figure.PROMPTS} vLLM"]),
+    ],
 )
-def test_nemotron_has_its_own_musts(vllm, replayssm, missed, engines):
-    engines |= {"mtp vLLM": a_run(vllm), "mtp ReplaySSM": a_run(replayssm)}
+def test_nemotron_has_its_own_musts(vllm, replayssm, prompts, missed, engines):
+    engines |= {"mtp vLLM": a_run(vllm, prompts=prompts), "mtp ReplaySSM": a_run(replayssm)}
     engines |= {"plain ebbtide": ours(seconds=2), "mtp ebbtide": ours(fit=100)}  # have no target
     result = invoke("--shape=nemotron-3-nano-4b", "--json")
     assert result.exit_code == len(missed)
-    assert list(not_ok(json.loads(result.stdout))) == [f"mtp tokens_per_second {p}" for p in missed]
+    assert list(not_ok(json.loads(result.stdout))) == missed
 
 
 @pytest.mark.parametrize(("shape", "tuned"), [("nemotron-3-nano-4b", 2), ("qwen3.5-9b", 0)])

@@ -158,7 +158,7 @@ class TestPreviews:
             ("server", {STEPS: 3, DEFERRAL_PART: 3, PREFILL: 3, "attention": 2}),
             ("own backend", {STEPS: 3, DEFERRAL_PART: 3, PREFILL: 3}),
             ("pooling", {STEPS: 3, PREFILL: 3}),
-            ("pooling mamba", {}),
+            ("pooling mamba", {"Mamba-2 prefill": 4}),
             ("kimi", {"KDA decode and verify": 3, DEFERRAL_PART: 3, "KDA prefill": 3}),
             ("settings", {STEPS: 3, DEFERRAL_PART: 3}),
             ("experts", {STEPS: 3, DEFERRAL_PART: 3, PREFILL: 3}),
