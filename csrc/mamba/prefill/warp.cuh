@@ -68,20 +68,19 @@ class Warp {
     update_states(stage, writes);
   }
 
+  // The conv comes before the products, whose operands would leave it too few registers.
   template <Pass P, bool Convolves>
   __device__ void advance_together(const Stage<T, Width, Blocks>& stage, Rows<Blocks>& rows,
                                    int block) {
     using Products = Warpgroup<T, Width>;
     Squares x, y;
     Left writes[kHalves];
-    const auto convolve = [&] {
-      load_inputs<Convolves>(x, rows, block);
-      scale_inputs(writes, x, stage, block);
-    };
+    load_inputs<Convolves>(x, rows, block);
+    const auto scale = [&] { scale_inputs(writes, x, stage, block); };
     if constexpr (P == Pass::kOutputs) {
-      Products::read(y, blocks[block], stage.group, convolve);
+      Products::read(y, blocks[block], stage.group, scale);
     } else {
-      convolve();
+      scale();
     }
     Products::update(blocks[block], decay(stage, block), writes, stage.group, [&] {
       if constexpr (P == Pass::kOutputs) finish_outputs(rows, y, x, stage, block);

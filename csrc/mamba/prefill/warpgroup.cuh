@@ -13,7 +13,7 @@ template <typename T, int Width>
 struct Warpgroup {
   using Left = typename Operands<T>::Left;
 
-  // y = S C'. It calls meanwhile() while the tensor cores work, as update() does.
+  // y = S C'. As in update(), meanwhile() may run while the tensor cores work.
   template <typename Meanwhile>
   __device__ static void read(Square (&y)[kHalves], const Block<Width>& block,
                               const GroupChunk<Width>& group, Meanwhile meanwhile) {
