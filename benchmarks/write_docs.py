@@ -33,6 +33,8 @@ COMMANDS = {  # by the name of the report
     "attention": "ebbtide bench attention",
     "prompt_engine": "ebbtide bench engine --scenario prompt",
     "prefill": "ebbtide bench prefill",
+    "mamba_prefill": "ebbtide bench mamba-prefill --quick",
+    "mamba_prefill_sm80": "ebbtide bench mamba-prefill --quick  # built for 8.0+PTX",
     "sglang_engine": "ebbtide bench engine --engine sglang",
     "sglang_mamba_engine": "ebbtide bench engine --engine sglang --shape nemotron-3-nano-4b",
     "sglang": "ebbtide bench sglang",
@@ -68,7 +70,7 @@ def is_main_layer(row: Row) -> bool:
 
 def kernel_tables(name: str, rows: list[Row]) -> dict[str, Table]:
     """The template's placeholders that one suite's report fills."""
-    tabulate = suite.load("step" if name == "bench" else name).tables
+    tabulate = suite.load("step" if name == "bench" else name.removesuffix("_sm80")).tables
 
     def split(first: str, others: str, is_first: Callable[[Row], object]) -> dict[str, Table]:
         parts = {first: filter(is_first, rows), others: filterfalse(is_first, rows)}
