@@ -116,3 +116,13 @@ def assert_correct(op, arguments, share=oracle.ARITHMETIC_ERROR, measure=None):
         view.copy_(original.as_strided(view.shape, view.stride(), view.storage_offset()))
     assert_same_bytes(arguments, before)
     restore(arguments, after)
+
+
+def assert_passes_torchs_checks(function, arguments):
+    """Checks the schema and the fake implementation of the op that `function` calls."""
+    with RecordOp() as recorded:
+        function(**arguments)
+    op, args, _ = recorded.call
+    finite = [x.nan_to_num() if torch.is_tensor(x) else x for x in args]
+    checks = "test_schema", "test_faketensor"
+    assert set(torch.library.opcheck(op, finite, test_utils=checks).values()) == {"SUCCESS"}

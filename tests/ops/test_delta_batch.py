@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_checks import RecordOp, assert_same_bytes, snapshot
+from op_checks import assert_passes_torchs_checks, assert_same_bytes, snapshot
 
 from ebbtide import deferred_delta_step, fused_delta_step, prefill_delta_rule
 from ebbtide.checks.delta_cases import DeltaCase
@@ -139,13 +139,7 @@ def test_counts_stop_at_the_last_token(device):
 
 
 def test_it_passes_torchs_checks(device):
-    arguments = Batch(VERIFY, True, device).arguments()
-    with RecordOp() as recorded:
-        delta_batch(**arguments)
-    op, args, _ = recorded.call
-    finite = [x.nan_to_num() if torch.is_tensor(x) else x for x in args]
-    checks = "test_schema", "test_faketensor"
-    assert set(torch.library.opcheck(op, finite, test_utils=checks).values()) == {"SUCCESS"}
+    assert_passes_torchs_checks(delta_batch, Batch(VERIFY, True, device).arguments())
 
 
 BAD = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_checks import RecordOp, assert_same_bytes, snapshot
+from op_checks import assert_passes_torchs_checks, assert_same_bytes, snapshot
 from test_delta_batch import PROMPTS, rows_of
 
 from ebbtide import deferred_mamba_step, prefill_mamba
@@ -83,13 +83,7 @@ def test_other_tokens_are_left_alone(absent, device):
 
 
 def test_it_passes_torchs_checks(device):
-    arguments = Batch(VERIFY, device).arguments()
-    with RecordOp() as recorded:
-        mamba_batch(**arguments)
-    op, args, _ = recorded.call
-    finite = [x.nan_to_num() if torch.is_tensor(x) else x for x in args]
-    checks = "test_schema", "test_faketensor"
-    assert set(torch.library.opcheck(op, finite, test_utils=checks).values()) == {"SUCCESS"}
+    assert_passes_torchs_checks(mamba_batch, Batch(VERIFY, device).arguments())
 
 
 BAD = {
