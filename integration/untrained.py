@@ -10,7 +10,11 @@ from checkpoints import KIMI, NEMOTRON
 
 SIZES = {"vocab_size": 1024, "hidden_size": 128, "bos_token_id": 0, "eos_token_id": 0}
 HYBRID = SIZES | {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 256}
-HYBRID |= {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_n_groups": 1, "mamba_chunk_size": 128}
+# With fewer heads, a Mamba-2 projection's width is no multiple of 8. Inductor then sometimes pads
+# it, which the next piece of vLLM's graph refuses.
+MAMBA_HEADS = 8
+HYBRID |= {"mamba_n_heads": MAMBA_HEADS, "mamba_expand": 4}
+HYBRID |= {"mamba_d_head": 64, "mamba_n_groups": 1, "mamba_chunk_size": 128}
 TRANSFORMER = SIZES | {"num_hidden_layers": 2, "intermediate_size": 256, "head_dim": 64}
 TRANSFORMER |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -41,13 +45,14 @@ def with_tokenizer(folder):
 
 def mamba2(folder):
     """This model has no attention layer."""
-    heads = {"num_heads": 4, "head_dim": 64, "state_size": 128, "n_groups": 1, "chunk_size": 128}
+    heads = {"num_heads": MAMBA_HEADS, "expand": 4, "head_dim": 64, "state_size": 128}
+    heads |= {"n_groups": 1, "chunk_size": 128}
     return _write(folder, transformers.Mamba2Config(num_hidden_layers=2, **heads, **SIZES))
 
 
 def falcon_h1(folder):
     """Each layer has attention beside its mixer, whose state size is the largest."""
-    mixer = {"mamba_d_ssm": 256, "mamba_d_state": 256, "head_dim": 128, "lm_head_multiplier": 2.0}
+    mixer = {"mamba_d_ssm": 512, "mamba_d_state": 256, "head_dim": 128, "lm_head_multiplier": 2.0}
     return _write(folder, transformers.FalconH1Config(num_hidden_layers=2, **mixer, **HYBRID))
 
 
