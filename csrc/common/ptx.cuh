@@ -29,6 +29,12 @@ __device__ inline void wait_for_previous_kernel() {
   EBBTIDE_SM90_ASM("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" :: : "memory");
 }
 
+// In place of that wait, where the previous kernel is ours and has itself waited. What came before
+// that kernel may then be read, since this drops L1's old copies. The wait must still come later.
+__device__ inline void start_beside_previous_kernel() {
+  EBBTIDE_SM90_ASM("fence.acquire.gpu;" :: : "memory");
+}
+
 // Global memory
 
 // atomicMax() without the warp aggregation that nvcc adds to it, which takes registers.

@@ -7,7 +7,8 @@ from ebbtide.checks.mamba_cases import MambaCase
 
 PROMPTS = (1100, 17, 2, 5)  # The first is cut, and the last becomes padding.
 for fields, empty in [
-    ({}, 0),
+    ({}, 0),  # with helpers, on Hopper
+    ({"dstate": 256}, 0),
     ({}, 140),  # two blocks to a warp
     ({"dstate": 256, "dtype": torch.float16, "state_dtype": torch.bfloat16}, 0),
     ({"dstate": 24, "dim": 16, "conv_width": 2}, 0),

@@ -39,8 +39,13 @@ void check_chunks(int first_token, prefill::Chunks chunks) {
   assert(end == chunks.length);
 }
 
+constexpr Device kH100{
+    .compute = 90, .multiprocessors = 132, .max_cluster = 8, .warpgroup_mma = true};
+
 void check_prefill(const Sizes& sizes, int sequences, int tokens) {
-  const prefill::Plan plan = prefill::plan_for(sizes, sequences, tokens, true, true, 132);
+  const prefill::Plan plan = prefill::plan_for(sizes, sequences, tokens, true, true, kH100);
+  const int ctas = sizes.groups * plan.parts * std::max(sequences, plan.cuts + 1);
+  assert(!plan.has_helpers || (plan.warp_blocks == 1 && ctas <= kH100.multiprocessors));
   assert(plan.width >= sizes.dstate && plan.cta_blocks <= prefill::kWarps * plan.warp_blocks);
   assert(plan.parts == ceil_div(plan.group_blocks, plan.cta_blocks));
   const int head_blocks = sizes.dim / prefill::kBlockRows;
@@ -50,9 +55,18 @@ void check_prefill(const Sizes& sizes, int sequences, int tokens) {
   assert(plan.cuts * plan.span < tokens);
 }
 
-constexpr Device kH100{90, 132, 8};
 constexpr Sizes kNemotron{8, 12, 80, 128};
 
+constexpr prefill::Plan prefill_plan(const Sizes& sizes, int sequences, int tokens) {
+  return prefill::plan_for(sizes, sequences, tokens, false, true, kH100);
+}
+
+static_assert(prefill_plan(kNemotron, 1, 16000).has_helpers);
+static_assert(prefill_plan(kNemotron, 1, 16000).cuts == 0);
+static_assert(prefill_plan({8, 8, 64, 128}, 1, 16000).cuts == 7);
+static_assert(prefill_plan({8, 8, 64, 128}, 1, 3000).has_helpers);
+static_assert(!prefill_plan({8, 8, 64, 128}, 3, 172).has_helpers);
+static_assert(prefill_plan({8, 8, 64, 128}, 3, 172).warp_blocks == 1);
 static_assert(direct_plan(kNemotron, 1).warps == 5);
 static_assert(deferred_plan({1, kNemotron, true}, specialised_shape(128), 4, kH100).heads == 1);
 static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 4, kH100).heads == 4);

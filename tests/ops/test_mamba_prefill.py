@@ -21,7 +21,8 @@ from ebbtide.checks.mamba_cases import MambaCase
 GPU = "cuda"
 HALVES = [torch.bfloat16, torch.float16]
 NO_CONV = dict.fromkeys(("conv_state", "conv_weight", "conv_bias"))
-# With this many empty sequences, the launch plan gives each warp two blocks.
+# With this many empty sequences, the launch plan gives each warp two blocks. With few, Hopper's CTAs
+# get helpers.
 CROWD = (0,) * 140
 # Groups, heads to a group, dim and dstate: the released models' ratios, and the limits.
 SHAPES = [(2, 12, 80, 128), (2, 8, 64, 128), (1, 48, 64, 128), (1, 3, 128, 256), (1, 17, 64, 256)]
@@ -67,6 +68,12 @@ def test_shapes(groups, group, dim, dstate, dtype, padding):
     sizes = {"groups": groups, "group": group, "dim": dim, "dstate": dstate}
     a = draw(GPU, (131, 0, 1, 32, 17, *padding), **sizes, dtype=dtype)
     assert mamba_prefill_oracle.error(a) <= (1 if dtype == torch.bfloat16 else 1 / 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_smoke
+def test_a_batch_too_large_for_helpers_and_too_small_for_two_blocks():
+    assert mamba_prefill_oracle.error(draw(GPU, (131, 1, 40), groups=8, group=8, dim=64)) <= 1
 
 
 @pytest.mark.parametrize(("dtype", "state_dtype"), list(itertools.product(HALVES, FLOATS)))
@@ -220,6 +227,7 @@ def test_the_oracle_in_chunks_agrees_with_the_reference():
         ((512, 1537, 1100), (5, 513, 1100), {"dtype": torch.float16}),
         ((500, 1200, 3, 1400), (0, 7, 1, 1399), {"dstate": 256, "state_dtype": torch.bfloat16}),
         ((31, 2500, *CROWD), (0, 1000), {}),
+        ((511, 40_000), (0, 20_001), {}),  # an empty first segment, and others of several runs
     ],
 )
 def test_long_prompts_that_are_cut(lengths, offsets, fields):
@@ -236,6 +244,18 @@ def test_long_prompts_that_are_cut(lengths, offsets, fields):
     pairs = [(a["out"], exact_out), *zip(a["state"][a["slots"]], exact_states, strict=True)]
     pairs += [(a["state"][a["checkpoint_slots"][n]], exact) for n, exact in checkpoints.items()]
     assert all(prefill_oracle.error_in_tolerances(*pair) <= 1 for pair in pairs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "change",
+    [lambda a: {"out": a["x"]} | NO_CONV, lambda a: {"x": a["x"].mT.contiguous().mT}],
+    ids=["in place", "transposed"],
+)
+def test_a_cut_prompts_x_and_out(change):
+    """With a conv, the second pass reads x from `out`."""
+    a = draw(GPU, (1200, 9), groups=1)
+    check(a | change(a))
 
 
 @pytest.mark.gpu

@@ -14,14 +14,11 @@ struct Block {
 
   // `first` is the address of the block's first row in a pool.
   __device__ void load(const char* first, DType dtype, int dstate) {
-    in_pool(first, dtype, dstate, [&]<typename State>(const char* address, Square& square, int r) {
-      Vec4<State> words;
-      Floats values;
-      ptx::load_words(words.words, address);
-      words.widen(values);
-#pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i) square[i / 2][2 * r + i % 2] = values[i];
-    });
+    read(first, dtype, dstate, [](float& own, float stored) { own = stored; });
+  }
+
+  __device__ void add(const char* first, DType dtype, int dstate, float scale) {
+    read(first, dtype, dstate, [&](float& own, float stored) { own = fmaf(stored, scale, own); });
   }
 
   __device__ void store(char* first, DType dtype, int dstate) {
@@ -42,8 +39,9 @@ struct Block {
     }
   }
 
-  __device__ void apply(const BlockUpdate<Width>& update) {
-    const float decay = update.decay;
+  __device__ void apply(const BlockUpdate<Width>& update) { apply(update, update.decay); }
+
+  __device__ void apply(const BlockUpdate<Width>& update, float decay) {
 #pragma unroll
     for (int i = 0; i < 2 * kSquares; ++i) {
       const float4 sums = update.sums[i][lane()];
@@ -63,7 +61,17 @@ struct Block {
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  template <typename Take>
+  __device__ void read(const char* first, DType dtype, int dstate, Take take) {
+    in_pool(first, dtype, dstate, [&]<typename State>(const char* address, Square& square, int r) {
+      Vec4<State> words;
+      Floats values;
+      ptx::load_words(words.words, address);
+      words.widen(values);
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) take(square[i / 2][2 * r + i % 2], values[i]);
+    });
+  }
 
   // Calls visit<State>(address, square, r) for each four channels that the lane has of a row.
   template <typename Byte, typename Visit>
@@ -73,6 +81,7 @@ struct Block {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         Byte* row = first + ((lane() / 4 + 8 * r) * dstate + channel) * sizeof(State);
+        asm volatile("" : "+l"(row));  // keeps the compiler from making an address for each square
 #pragma unroll
         for (int i = 0; i < kSquares; ++i) {
           if (16 * i + channel < dstate)
@@ -85,5 +94,30 @@ struct Block {
     as.template operator()<__nv_bfloat16>();
   }
 };
+
+// S = S decay_of(block) + writes B, by one warp. Each of B's squares is loaded once for all blocks.
+template <int Width, int Blocks, typename DecayOf, typename Left>
+__device__ inline void update_blocks(Block<Width> (&blocks)[Blocks], DecayOf decay_of,
+                                     const Left (&writes)[Blocks][kHalves],
+                                     const GroupWrites<Width>& group) {
+  float decays[Blocks];
+#pragma unroll
+  for (int block = 0; block < Blocks; ++block) decays[block] = decay_of(block);
+#pragma unroll
+  for (int step = 0; step < Width / 16; ++step) {
+    Square sums[Blocks] = {};
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      uint2 b[2];
+      group.b[half][step].load(b);
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i)
+        writes[i / 2][half].multiply(sums[i / 2][i % 2], b[i % 2]);
+    }
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block)
+      blocks[block].update(step, decays[block], sums[block]);
+  }
+}
 
 }  // namespace ebbtide::mamba::prefill

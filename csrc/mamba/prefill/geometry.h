@@ -19,7 +19,8 @@ constexpr int kScanHeads = 3;       // the most that a CTA of the scan has block
 constexpr int kPreparedHeads = 16;  // the most that a CTA prepares
 constexpr int kWidestPaired = 128;  // A warp has the registers for two blocks of this width.
 constexpr int kMaxSegments = 16;
-constexpr int kLeastSpan = 512;  // tokens
+constexpr int kLeastSpan = 512;    // tokens
+constexpr int kShortBatch = 4096;  // tokens
 
 struct Chunk {
   int start;  // in its sequence
@@ -51,10 +52,19 @@ struct Plan {
   int spare_chunks;  // the chunks that a sequence may have beyond its tokens' share
   int group_blocks;
   int warp_blocks;
-  int cta_blocks;
+  int cta_blocks, most_cta_blocks;
   int parts;  // CTAs of the scan to a group
   // A long sequence is cut into segments at the batch's tokens span, 2 span ... cuts * span.
   int span, cuts;
+  bool has_helpers;  // Each CTA of the scan has an SM to itself, and more warps. See helpers.cuh.
+
+  constexpr Plan with_warp_blocks(int count) const {
+    Plan plan = *this;
+    plan.warp_blocks = count;
+    plan.cta_blocks = std::min(kWarps * count, most_cta_blocks);
+    plan.parts = ceil_div(group_blocks, plan.cta_blocks);
+    return plan;
+  }
 
   // Chunks are numbered without a prefix sum, so some numbers between sequences go unused.
   EBBTIDE_HOST_DEVICE constexpr int first_chunk(int sequence, int first_token) const {
@@ -64,27 +74,34 @@ struct Plan {
   EBBTIDE_HOST_DEVICE constexpr bool is_cut(int length) const { return length - span > span; }
 };
 
-// Two blocks to a warp halve the reads of B and C, if there is work enough to fill the GPU so.
 constexpr Plan plan_for(const Sizes& sizes, int sequences, int tokens, bool has_checkpoints,
-                        bool is_bf16, int multiprocessors) {
+                        bool is_bf16, const Device& device) {
   Plan plan{};
-  const int head_blocks = sizes.dim / kBlockRows;
+  const int head_blocks = sizes.dim / kBlockRows, multiprocessors = device.multiprocessors;
   plan.width = sizes.dstate <= 64 ? 64 : sizes.dstate <= 128 ? 128 : 256;
   plan.spare_chunks = has_checkpoints ? 2 : 1;
   plan.group_blocks = sizes.group_heads * head_blocks;
-  const int most_blocks = (kScanHeads - 1) * head_blocks + 1;
-  const auto shape = [&](int warp_blocks) {
-    plan.warp_blocks = warp_blocks;
-    plan.cta_blocks = std::min(kWarps * warp_blocks, most_blocks);
-    plan.parts = ceil_div(plan.group_blocks, plan.cta_blocks);
+  plan.most_cta_blocks = (kScanHeads - 1) * head_blocks + 1;
+  // Cuts for this many CTAs to an SM, and gives about how many will have work.
+  const auto shape = [&](int warp_blocks, int to_an_sm) {
+    plan = plan.with_warp_blocks(warp_blocks);
     const int64_t ctas = int64_t{sizes.groups} * plan.parts;
-    const int segments = std::clamp<int64_t>(2 * multiprocessors / ctas, 1, kMaxSegments);
+    const int segments = std::clamp<int64_t>(to_an_sm * multiprocessors / ctas, 1, kMaxSegments);
     plan.span = std::max(ceil_div(tokens, segments * kChunkTokens) * kChunkTokens, kLeastSpan);
     plan.cuts = plan.is_cut(tokens) ? (tokens - 1) / plan.span : 0;
     return ctas * std::max(sequences, plan.cuts + 1);
   };
-  const bool may_pair = is_bf16 && plan.width <= kWidestPaired && most_blocks >= 2 * kWarps;
-  if (!may_pair || shape(2) <= multiprocessors) shape(1);
+  const bool is_narrow_bf16 = is_bf16 && plan.width <= kWidestPaired;
+  const bool may_help = is_narrow_bf16 && device.warpgroup_mma;
+  // One pass with helpers beats two, if it fills two thirds of the SMs or the batch is short.
+  if (const int64_t ctas = shape(1, 1); may_help && plan.cuts == 0 && ctas <= multiprocessors) {
+    plan.has_helpers = 3 * ctas >= 2 * multiprocessors || tokens <= kShortBatch;
+    if (plan.has_helpers) return plan;
+  }
+  // Two blocks to a warp halve the reads of B and C, if there is work enough to fill the GPU so.
+  if (is_narrow_bf16 && plan.most_cta_blocks >= 2 * kWarps && shape(2, 2) > multiprocessors)
+    return plan;
+  plan.has_helpers = shape(1, 2) <= multiprocessors && may_help;
   return plan;
 }
 

@@ -23,12 +23,16 @@ __device__ inline View<1> channel_inputs(const Prefill& p, int first_token, int 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     history_kernel(const __grid_constant__ Prefill p, const __grid_constant__ Conv conv,
-                   Taps* const taps, T* const histories) {
+                   float* const taps, T* const histories) {
   ptx::wait_for_previous_kernel();
   const int channels = conv_channels(p.sizes), channel = blockIdx.x * kThreads + threadIdx.x;
   const Sequence sequence = load_sequence(p.routing, blockIdx.y);
   if (channel >= channels) return;
-  if (blockIdx.y == 0) taps[channel] = Taps::of(conv, channel);
+  if (blockIdx.y == 0) {
+    const Taps own = Taps::of(conv, channel);
+#pragma unroll
+    for (int i = 0; i < Taps::kCount; ++i) taps[i * channels + channel] = own.values[i];
+  }
   if (sequence.length == 0 || sequence.start_slot == kNoSlot) return;
   const Checkpoint ends[] = {own_checkpoint(p, sequence), {sequence.length, sequence.start_slot}};
   const View<1> inputs = channel_inputs(p, sequence.first_token, channel);

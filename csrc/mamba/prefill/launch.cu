@@ -6,6 +6,7 @@
 #include "mamba/prefill/history.cuh"
 #include "mamba/prefill/prepare.cuh"
 #include "mamba/prefill/scan.cuh"
+#include "mamba/prefill/updates.cuh"
 
 namespace ebbtide::mamba {
 namespace prefill {
@@ -42,37 +43,51 @@ class Launcher {
     }
     const unsigned parts = ceil_div(p.sizes.group_heads, kPreparedHeads);
     const int64_t chunks = plan.first_chunk(p.routing.sequences, p.routing.tokens);
-    if (const cudaError_t status = in_ctas(prepare_kernel<T, Width>, chunks * parts, 0, parts))
+    if (const cudaError_t status = in_ctas(prepare_kernel<T, Width>, work_, chunks * parts,
+                                           {.threads = kThreads, .dependent = dependent_}, parts))
       return status;
-    if constexpr (std::is_same_v<T, __nv_bfloat16> && Width <= kWidestPaired) {
+    if (const cudaError_t status = plan.cuts > 0 ? find_updates() : cudaSuccess) return status;
+    if constexpr (kIsNarrowBf16<T, Width>) {
       if (plan.warp_blocks == 2) return scan<2>();
     }
     return scan<1>();
   }
 
  private:
+  template <int Blocks, Pass P>
+  static constexpr size_t kRingBytes = sizeof(typename Ring<T, Width, Blocks, P>::Stages);
+
+  // Launched as dependents, this kernel's CTAs and the plain scan's would crowd on a few SMs.
+  cudaError_t find_updates() const {
+    Work<T, Width> work = work_;
+    work.plan = work.plan.with_warp_blocks(1);
+    return in_ctas(updates_kernel<T, Width>, work, int64_t{2} * work.plan.cuts * work.plan.parts,
+                   {.threads = kThreads, .shared_bytes = kRingBytes<1, Pass::kUpdates>});
+  }
+
   template <int Blocks>
   cudaError_t scan() const {
-    constexpr size_t kBytes = sizeof(Stages<T, Width, Blocks>);
-    const int64_t parts = work_.plan.parts, cuts = work_.plan.cuts;
-    if (cuts > 0) {
-      const auto kernel = scan_kernel<T, Width, Blocks, Pass::kUpdates>;
-      if (const cudaError_t status = in_ctas(kernel, 2 * cuts * parts, kBytes)) return status;
+    const int64_t ctas = int64_t{work_.plan.cuts + work_.p.routing.sequences} * work_.plan.parts;
+    if constexpr (kIsNarrowBf16<T, Width> && Blocks == 1) {
+      constexpr size_t kBytes = sizeof(typename Helpers<T, Width>::Shared);
+      if (work_.plan.has_helpers)
+        return in_ctas(
+            scan_kernel<T, Width, 1, true>, work_, ctas,
+            {.threads = kHelpedThreads, .shared_bytes = kBytes, .dependent = dependent_});
     }
-    const int64_t segments = cuts + work_.p.routing.sequences;
-    return in_ctas(scan_kernel<T, Width, Blocks, Pass::kOutputs>, segments * parts, kBytes);
+    constexpr size_t kBytes = kRingBytes<Blocks, Pass::kOutputs>;
+    static_assert(kBytes <= kPortableSharedBytes);
+    return in_ctas(scan_kernel<T, Width, Blocks, false>, work_, ctas,
+                   {.threads = kThreads, .shared_bytes = kBytes});
   }
 
   template <typename Kernel, typename... Others>
-  cudaError_t in_ctas(Kernel kernel, int64_t each_group, size_t shared_bytes,
+  cudaError_t in_ctas(Kernel kernel, const Work<T, Width>& work, int64_t each_group, Launch shape,
                       Others... others) const {
     const int64_t ctas = each_group * work_.p.sizes.groups;
     if (ctas > INT_MAX) return cudaErrorInvalidConfiguration;
-    const Launch shape{.grid = dim3(ctas),
-                       .threads = kThreads,
-                       .shared_bytes = shared_bytes,
-                       .dependent = dependent_};
-    return launch(kernel, shape, stream_, work_, others...);
+    shape.grid = dim3(ctas);
+    return launch(kernel, shape, stream_, work, others...);
   }
 
   Work<T, Width> work_;
@@ -86,9 +101,8 @@ class Launcher {
 cudaError_t run_prefill(const Prefill& p, const Conv& conv, const Allocate& allocate,
                         const Device& device, cudaStream_t stream) {
   const bool is_bf16 = p.x.dtype == DType::kBFloat16;
-  const prefill::Plan plan =
-      prefill::plan_for(p.sizes, p.routing.sequences, p.routing.tokens,
-                        bool(p.prompts.checkpoint_offsets), is_bf16, device.multiprocessors);
+  const prefill::Plan plan = prefill::plan_for(p.sizes, p.routing.sequences, p.routing.tokens,
+                                               bool(p.prompts.checkpoint_offsets), is_bf16, device);
   const auto run = [&]<int Width>() {
     if (is_bf16)
       return prefill::Launcher<__nv_bfloat16, Width>(p, conv, plan, allocate, device, stream).run();

@@ -9,6 +9,13 @@
 
 namespace ebbtide::mamba::prefill {
 
+// A launch that leaves SMs to spare loads its inputs while the history kernel runs. It waits before
+// it reads the workspace, or ends.
+template <typename T, int Width>
+__device__ inline bool starts_early(const Work<T, Width>& work) {
+  return work.plan.has_helpers && work.conv.weight;
+}
+
 template <typename T, int Width>
 class Preparation {
  public:
@@ -21,19 +28,19 @@ class Preparation {
                          Chunk chunk, int group)
       : work_(work), shared_(shared), sequence_(sequence), chunk_(chunk), group_(group) {}
 
-  // A thread takes four channels of half a chunk at a time.
+  // A thread takes four channels of a run of tokens at a time.
   __device__ void stage_inputs() {
     constexpr int kQuads = Width / kLaneChannels;
 #pragma unroll 1
-    for (int item = threadIdx.x; item < kHalves * 2 * kQuads; item += kThreads) {
-      const int quad = item % kQuads, which = item / kQuads % 2, half = item / (2 * kQuads);
-      const int channel = quad * kLaneChannels;
-      const int tokens = channel < work_.p.sizes.dstate ? chunk_.tokens - 16 * half : 0;
-      Vec4<T> results[16];
-      if (tokens > 0) convolve(results, which, channel, chunk_.start + 16 * half, tokens);
+    for (int item = threadIdx.x; item < kChunkTokens / kRun * 2 * kQuads; item += kThreads) {
+      const int quad = item % kQuads, which = item / kQuads % 2;
+      const int channel = quad * kLaneChannels, start = item / (2 * kQuads) * kRun;
+      const int tokens = channel < work_.p.sizes.dstate ? chunk_.tokens - start : 0;
+      Vec4<T> results[kRun];
+      if (tokens > 0) convolve(results, which, channel, chunk_.start + start, tokens);
 #pragma unroll
-      for (int t = 0; t < 16; ++t) {
-        uint32_t* first = shared_.words[which][16 * half + t] + quad / 4 * 8 + quad % 4;
+      for (int t = 0; t < kRun; ++t) {
+        uint32_t* first = shared_.words[which][start + t] + quad / 4 * 8 + quad % 4;
         first[0] = t < tokens ? results[t].words[0] : 0;
         first[4] = t < tokens ? results[t].words[1] : 0;
       }
@@ -135,7 +142,7 @@ class Preparation {
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  static constexpr int kRun = 8;  // tokens
 
   // The lane's address for 16 channels of half a chunk, as a left operand.
   __device__ uint32_t square_at(int which, int half, int step) const {
@@ -149,7 +156,7 @@ class Preparation {
     ptx::load_matrices(w, ptx::shared_address(row + 8 * step + lane() / 8 % 2 * 4));
   }
 
-  __device__ void convolve(Vec4<T> (&results)[16], int which, int channel, int start,
+  __device__ void convolve(Vec4<T> (&results)[kRun], int which, int channel, int start,
                            int tokens) const {
     const auto& [groups, group_heads, dim, dstate] = work_.p.sizes;
     const Conv& conv = work_.conv;
@@ -157,9 +164,10 @@ class Preparation {
     const char* first = input.at(sequence_.first_token + start, group_, channel);
     if (!conv.weight) return load_rows(results, first, input.stride[0], input.stride[2], 0, tokens);
 
-    Vec4<T> rows[kHistory + 16];
+    Vec4<T> rows[kHistory + kRun];
     load_rows(rows, first - kHistory * input.stride[0], input.stride[0], input.stride[2],
               kHistory - start, kHistory + tokens);
+    if (starts_early(work_)) ptx::wait_for_previous_kernel();
     const int own = groups * group_heads * dim + (which * groups + group_) * dstate + channel;
     const T* history = work_.history(sequence_.index, own);
 #pragma unroll
@@ -169,11 +177,15 @@ class Preparation {
     }
     Taps taps[kLaneChannels];
 #pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) taps[c] = work_.workspace.taps[own + c];
+    for (int i = 0; i < Taps::kCount; ++i) {
+      const float4 values = *reinterpret_cast<const float4*>(work_.tap(i, own));
+      taps[0].values[i] = values.x, taps[1].values[i] = values.y;
+      taps[2].values[i] = values.z, taps[3].values[i] = values.w;
+    }
 
-    Floats x[kHistory + 16];
+    Floats x[kHistory + kRun];
 #pragma unroll
-    for (int i = 0; i < kHistory + 16; ++i) {
+    for (int i = 0; i < kHistory + kRun; ++i) {
       rows[i].widen(x[i]);
       if (i < kHistory) continue;
       Floats values;
@@ -194,10 +206,10 @@ class Preparation {
 
 // `parts` CTAs share a group's heads.
 template <typename T, int Width>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 6)
     prepare_kernel(const __grid_constant__ Work<T, Width> work, const unsigned parts) {
   __shared__ typename Preparation<T, Width>::Shared shared;
-  ptx::wait_for_previous_kernel();
+  starts_early(work) ? ptx::start_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   const Prefill& p = work.p;
   const unsigned groups = p.sizes.groups, group_heads = p.sizes.group_heads;
   const int part = blockIdx.x % parts, group = blockIdx.x / parts % groups;
@@ -207,7 +219,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   });
   const Chunks chunks{sequence.length, own_checkpoint(p, sequence).offset};
   const int index = number - work.plan.first_chunk(sequence.index, sequence.first_token);
-  if (sequence.start_slot == kNoSlot || index < 0 || index >= chunks.count()) return;
+  if (sequence.start_slot == kNoSlot || index < 0 || index >= chunks.count())
+    return ptx::wait_for_previous_kernel();
 
   Preparation<T, Width> preparation(work, shared, sequence, chunks[index], group);
   const int stride = parts * kWarps, end = (group + 1) * group_heads;

@@ -3,147 +3,96 @@
 // Grid: for each segment, the CTAs that share its groups' blocks.
 #pragma once
 
-#include "common/launch.cuh"
+#include "mamba/prefill/helpers.cuh"
+#include "mamba/prefill/states.cuh"
 #include "mamba/prefill/warp.cuh"
 
 namespace ebbtide::mamba::prefill {
 
-template <typename T, int Width, int Blocks, Pass P>
-class Scan {
- public:
-  using Shared = Stages<T, Width, Blocks>;
-  static_assert(sizeof(Shared) <= kPortableSharedBytes);
-
-  __device__ Scan(const Work<T, Width>& work, const Segment& segment, const Share& share,
-                  const Mover<T, Width, Blocks>& mover)
-      : work_(work), segment_(segment), share_(share), mover_(mover) {}
-
-  __device__ void run() {
-    if (kMultipliesTogether<T> && threadIdx.x == 0) {
-      for (auto& stage : dynamic_shared<Shared>().stages) stage.group_landed.init();
-    }
-#pragma unroll 1
-    for (int i = 0; i < Shared::kCount - 1; ++i) fetch(segment_.begin + i, i);
-    Warp<T, Width, Blocks> warp(work_, share_);
-    const Prefill& p = work_.p;
-    const bool is_first = segment_.index == 0;
-    if (is_first && has_initial_state(p.prompts, segment_.sequence)) {
-      each_block(warp, [&](Block<Width>& block, int offset) {
-        block.load(in_pool(segment_.sequence.start_slot, offset), p.state.dtype, p.sizes.dstate);
-      });
-    }
-
-    if constexpr (P == Pass::kUpdates) {
-      advance(warp, segment_.begin, segment_.end);
-      each_block(warp, [&](Block<Width>& block, int offset) {
-        block.store(update_of(segment_.index, offset), decays_[offset % Blocks]);
-      });
-    } else {
-      apply_updates(warp, 0, segment_.index);
-      // The first segment stores the last state, since it alone reads the slot.
-      const int checkpoint = segment_.chunks.before_checkpoint();
-      const bool has_checkpoint = segment_.begin < checkpoint && checkpoint <= segment_.end;
-      int chunk = segment_.begin;
-#pragma unroll 1
-      for (int is_last = !has_checkpoint; is_last < 2; ++is_last) {
-        const int end = is_last ? segment_.end : checkpoint;
-        advance(warp, chunk, end);
-        chunk = end;
-        if (is_last && !is_first) return;
-        if (is_last) apply_updates(warp, 1, segment_.cuts + 1);
-        const int slot = is_last ? segment_.sequence.start_slot : segment_.checkpoint.slot;
-        each_block(warp, [&](Block<Width>& block, int offset) {
-          block.store(in_pool(slot, offset), p.state.dtype, p.sizes.dstate);
-        });
-      }
-    }
-  }
-
- private:
-  // Every call commits a group of copies, even an empty one, so that advance() can count them.
-  __device__ void fetch(int index, int stage) const {
-    if (index < segment_.end)
-      mover_.template fetch<P>(dynamic_shared<Shared>().stages[stage], index,
-                               segment_.chunks[index]);
-    ptx::commit_copies();
-  }
-
-  __device__ void advance(Warp<T, Width, Blocks>& warp, int begin, int end) {
-    const int own = warp_index();
-    const bool has_blocks = share_.first_block + own * Blocks < share_.end_block;
-#pragma unroll 1
-    for (int index = begin; index < end; ++index) {
-      // After the barrier this chunk has landed, and every warp has left the last one's stage.
-      ptx::wait_for_copy_groups<Shared::kCount - 2>();
-      __syncthreads();
-      fetch(index + Shared::kCount - 1, (stage_ == 0 ? Shared::kCount : stage_) - 1);
-      auto& stage = dynamic_shared<Shared>().stages[stage_];
-      stage_ = stage_ == Shared::kCount - 1 ? 0 : stage_ + 1;
-      if constexpr (kMultipliesTogether<T>) {
-        stage.group_landed.wait(unsigned(index - segment_.begin) / Shared::kCount);
-      } else if (!has_blocks) {
-        continue;
-      }
-      if (work_.conv.weight) {
-        warp.template advance<P, true>(stage, stage.rows[own]);
-      } else {
-        warp.template advance<P, false>(stage, stage.rows[own]);
-      }
-      if constexpr (P == Pass::kOutputs) {
-        mover_.store_outputs(stage.rows[own], segment_.chunks[index]);
-      } else {
-#pragma unroll
-        for (int block = 0; block < Blocks; ++block) decays_[block] *= warp.decay(stage, block);
-      }
-    }
-  }
-
-  __device__ void apply_updates(Warp<T, Width, Blocks>& warp, int begin, int end) const {
+// Takes a warp's blocks through a segment. advance(warp, turn) does the maths for one chunk.
+template <typename T, int Width, int Blocks, typename Advance>
+__device__ inline void scan_segment(const Work<T, Width>& work, const Segment& segment,
+                                    const Share& share, Advance advance) {
+  Warp<T, Width, Blocks> warp(work, share);
+  const States<T, Width, Blocks> states(work, segment, share);
+  const auto apply_updates = [&](int begin, int end) {
 #pragma unroll 1
     for (int index = begin; index < end; ++index)
-      each_block(warp,
-                 [&](Block<Width>& block, int offset) { block.apply(update_of(index, offset)); });
+      states.each_block([&](int i) { warp.blocks[i].apply(states.update_of(index, i)); });
+  };
+  states.each_block([&](int i) { states.load_initial(warp.blocks[i], i); });
+  apply_updates(0, segment.index);
+
+  const int checkpoint = segment.chunks.before_checkpoint() - segment.begin;
+  const bool has_checkpoint = 0 < checkpoint && checkpoint <= segment.turns();
+  int turn = 0;
+#pragma unroll 1
+  for (int is_last = !has_checkpoint; is_last < 2; ++is_last) {
+#pragma unroll 1
+    for (const int end = is_last ? segment.turns() : checkpoint; turn < end; ++turn)
+      advance(warp, turn);
+    // The first segment stores the last state, since it alone reads the slot.
+    if (is_last && segment.index > 0) return;
+    if (is_last) apply_updates(1, segment.cuts + 1);
+    const int slot = is_last ? segment.sequence.start_slot : segment.checkpoint.slot;
+    states.each_block([&](int i) { states.store(warp.blocks[i], i, slot); });
   }
+}
 
-  // Calls visit(block, its offset in the CTA's share).
-  template <typename Visit>
-  __device__ void each_block(Warp<T, Width, Blocks>& warp, Visit visit) const {
-#pragma unroll
-    for (int block = 0; block < Blocks; ++block) {
-      const int offset = threadIdx.x / kWarpSize * Blocks + block;
-      if (share_.first_block + offset < share_.end_block) visit(warp.blocks[block], offset);
-    }
+template <typename T, int Width, int Blocks>
+__device__ inline void scan_alone(const Work<T, Width>& work, const Segment& segment,
+                                  const Share& share, const Mover<T, Width, Blocks>& mover) {
+  const Ring<T, Width, Blocks, Pass::kOutputs> ring(segment, mover);
+  ring.start();
+  const Inputs<T, Blocks> inputs(work, share);
+  const bool has_blocks = share.first_block + own_warp() * Blocks < share.end_block;
+  scan_segment<T, Width, Blocks>(work, segment, share, [&](auto& warp, int turn) {
+    auto& stage = ring.enter(turn, true);
+    const auto run = [&]<bool Convolves>() {
+      warp.advance(stage, [&](Squares& x, int block) {
+        inputs.template load<Convolves>(x, stage.rows, block);
+      });
+    };
+    if (kMultipliesTogether<T> || has_blocks)
+      mover.convolves() ? run.template operator()<true>() : run.template operator()<false>();
+  });
+  if (segment.turns() > 0) ring.store_last_rows();
+}
+
+template <typename T, int Width>
+__device__ inline void scan_with_helpers(const Work<T, Width>& work, const Segment& segment,
+                                         const Share& share, const Mover<T, Width, 1>& mover) {
+  using Help = Helpers<T, Width>;
+  const int turns = segment.turns();
+  if (const auto role = Role(warp_index() / kWarps); role != Role::kScan) {
+    wgmma::lower_registers_to<kHelperRegisters>();
+    if (turns == 0) return;
+    if (role == Role::kMove) return Help::move(segment, mover);
+    return Help::convolve({work, share}, turns, mover.convolves());
   }
+  wgmma::raise_registers_to<kHelpedRegisters>();
+  scan_segment<T, Width, 1>(work, segment, share,
+                            [&](auto& warp, int turn) { Help::advance(warp, turn, turns); });
+}
 
-  __device__ char* in_pool(int slot, int offset) const {
-    const auto place = share_.place(work_.p.sizes, offset);
-    return work_.p.state.at(slot, place.head, place.row);
-  }
-
-  __device__ BlockUpdate<Width>& update_of(int index, int offset) const {
-    const int64_t group = int64_t{segment_.number_of(index)} * work_.p.sizes.groups + share_.group;
-    return work_.workspace.updates[group * work_.plan.group_blocks + share_.first_block + offset];
-  }
-
-  const Work<T, Width>& work_;
-  const Segment& segment_;
-  const Share& share_;
-  const Mover<T, Width, Blocks>& mover_;
-  int stage_ = 0;
-  float decays_[2] = {1, 1};  // each block's, over the segment so far
-};
-
-template <typename T, int Width, int Blocks, Pass P>
-__global__ void __launch_bounds__(kThreads, 2)
+template <typename T, int Width, int Blocks, bool HasHelpers>
+__global__ void __launch_bounds__(HasHelpers ? kHelpedThreads : kThreads, HasHelpers ? 1 : 2)
     scan_kernel(const __grid_constant__ Work<T, Width> work) {
-  ptx::wait_for_previous_kernel();
+  // Until the second wait it reads only the batch's routing.
+  HasHelpers ? ptx::start_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   const unsigned shares = work.p.sizes.groups * work.plan.parts;
-  const Segment segment = Segment::of<P>(work.p, work.plan, blockIdx.x / shares);
-  if (segment.index < 0 || segment.sequence.length == 0) return;
+  const Segment segment = Segment::of<Pass::kOutputs>(work.p, work.plan, blockIdx.x / shares);
   const Share share(work.p.sizes, work.plan, blockIdx.x % shares);
-  const Mover<T, Width, Blocks> mover(work, segment, share);
-  if (segment.sequence.start_slot == kNoSlot) return mover.zero_outputs(segment.sequence.length);
-  Scan<T, Width, Blocks, P>(work, segment, share, mover).run();
+  const Mover<T, Width, Blocks> mover(work, segment, share, segment.cuts > 0);
+  if (HasHelpers) ptx::wait_for_previous_kernel();
+  if (segment.index < 0 || segment.sequence.length == 0) return;
+  if (segment.sequence.start_slot == kNoSlot) {
+    if (!HasHelpers || threadIdx.x < kThreads) mover.zero_outputs(segment.sequence.length);
+  } else if constexpr (!HasHelpers) {
+    scan_alone(work, segment, share, mover);
+  } else if constexpr (kMultipliesTogether<T>) {
+    scan_with_helpers(work, segment, share, mover);
+  }
 }
 
 }  // namespace ebbtide::mamba::prefill

@@ -47,6 +47,8 @@ struct Segment {
     return own;
   }
 
+  __device__ int turns() const { return end - begin; }
+
   // The first pass's number for one of the sequence's segments.
   __device__ int number_of(int segment) const {
     return segment == 0 ? 2 * first_cut + 1 : 2 * (first_cut + segment - 1);

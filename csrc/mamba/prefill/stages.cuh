@@ -6,29 +6,28 @@
 
 namespace ebbtide::mamba::prefill {
 
-// A warp's rows of x for a chunk, from kHistory tokens before it. Its outputs then replace them,
+// A CTA's rows of x for a chunk, from kHistory tokens before it. Its outputs then replace them,
 // from row 0. The padding spreads rows over the banks.
 template <int Blocks>
 struct Rows {
   static constexpr int kCount = kHistory + kChunkTokens;
-  static constexpr int kPieces = 2 * Blocks;  // of 16 bytes
+  static constexpr int kPieces = 2 * Blocks * kWarps;  // of 16 bytes
 
   uint4 pieces[kCount][kPieces + 1];
+
+  // The piece for one side of one of the warp's blocks.
+  __device__ uint4& own(int row, int block, int side) {
+    return pieces[row][2 * (threadIdx.x % kThreads / kWarpSize * Blocks + block) + side];
+  }
 };
 
-template <typename T, int Width, int Blocks>
+// The first pass needs only the start of a group's chunk, and of a head's.
+template <typename T, int Width, int Blocks, Pass P = Pass::kOutputs>
 struct Stage {
-  GroupChunk<Width> group;
-  HeadChunk<T> heads[kScanHeads];
-  Rows<Blocks> rows[kWarps];
+  std::conditional_t<P == Pass::kOutputs, GroupChunk<Width>, GroupWrites<Width>> group;
+  std::conditional_t<P == Pass::kOutputs, HeadChunk<T>, Gates> heads[kScanHeads];
+  Rows<Blocks> rows;
   ptx::Mbarrier group_landed;  // for a warpgroup's products, which get the group in a bulk copy
-};
-
-template <typename T, int Width, int Blocks>
-struct Stages {
-  static constexpr int kCount = 3 * sizeof(Stage<T, Width, Blocks>) <= kPortableSharedBytes ? 3 : 2;
-
-  Stage<T, Width, Blocks> stages[kCount];
 };
 
 // The blocks of a CTA, numbered within their group.
@@ -62,43 +61,57 @@ struct Share {
   }
 };
 
-// One thread's part in moving chunks. It takes the same 8 channels in every row of its warp.
+// One thread's part in moving chunks. It takes the same 8 channels in each of its rows, and stores
+// only pieces that it also fetches. Neighbouring threads cover whole lines of memory.
 template <typename T, int Width, int Blocks>
 class Mover {
  public:
-  __device__ Mover(const Work<T, Width>& work, const Segment& segment, const Share& share)
-      : work_(work), sequence_(segment.sequence.index) {
+  // The first pass leaves the conv's results in `out`, for a scan that `follows_updates`.
+  __device__ Mover(const Work<T, Width>& work, const Segment& segment, const Share& share,
+                   bool follows_updates)
+      : work_(work),
+        sequence_(segment.sequence.index),
+        reads_out_(follows_updates && work.conv.weight) {
     const Prefill& p = work.p;
     const int first_token = segment.sequence.first_token;
-    const auto own = share.place(p.sizes, threadIdx.x / kWarpSize * Blocks + piece() / 2);
+    const auto own = share.place(p.sizes, piece() / 2);
     const int row = own.row + piece() % 2 * 8;
     exists_ = own.exists, channel_ = own.head * p.sizes.dim + row;
-    x_ = p.x.at(first_token, own.head, row), out_ = p.out.at(first_token, own.head, row);
+    out_ = p.out.at(first_token, own.head, row);
+    x_ = reads_out_ ? out_ : p.x.at(first_token, own.head, row);
     first_chunk_ = work.plan.first_chunk(sequence_, first_token);
     group_ = share.group, first_head_ = share.place(p.sizes, 0).head;
-    const int heads = share.place(p.sizes, kWarps * Blocks).staged_head + 1;
-    head_words_ = heads * (sizeof(HeadChunk<T>) / sizeof(uint4));
+    heads_ = share.place(p.sizes, kWarps * Blocks).staged_head + 1;
   }
+
+  // Whether the rows that it fetches have yet to pass through the conv.
+  __device__ bool convolves() const { return work_.conv.weight && !reads_out_; }
 
   // Starts the copies of a chunk.
   template <Pass P>
-  __device__ void fetch(Stage<T, Width, Blocks>& stage, int index, Chunk chunk) const {
+  __device__ void fetch(Stage<T, Width, Blocks, P>& stage, int index, Chunk chunk) const {
     const Sizes& sizes = work_.p.sizes;
     const int64_t groups = int64_t{first_chunk_ + index} * sizes.groups;
     const GroupChunk<Width>& group = work_.workspace.groups[groups + group_];
-    constexpr int kBytes = P == Pass::kOutputs ? sizeof(group) : sizeof(group.b);
+    constexpr int kBytes = sizeof(stage.group);
     if constexpr (!kMultipliesTogether<T>) {
       copy<kBytes / sizeof(uint4)>(&stage.group, &group, kBytes / sizeof(uint4));
     } else if (threadIdx.x == 0) {
       stage.group_landed.expect_bytes(kBytes);
       stage.group_landed.bulk_copy(&stage.group, &group, kBytes);
     }
-    copy<sizeof(stage.heads) / sizeof(uint4)>(
-        stage.heads, work_.workspace.heads + groups * sizes.group_heads + first_head_, head_words_);
-    fetch_rows(stage.rows[threadIdx.x / kWarpSize], chunk);
+    const HeadChunk<T>* heads = work_.workspace.heads + groups * sizes.group_heads + first_head_;
+    if constexpr (P == Pass::kOutputs) {
+      copy<kScanHeads * kHeadWords>(stage.heads, heads, heads_ * kHeadWords);
+    } else {
+      const int head = threadIdx.x / (kChunkTokens / 2), pair = threadIdx.x % (kChunkTokens / 2);
+      if (head < heads_)
+        ptx::copy_async(&stage.heads[head].factors[pair], &heads[head].factors[pair]);
+    }
+    fetch_rows(stage.rows, chunk);
   }
 
-  __device__ void store_outputs(const Rows<Blocks>& rows, Chunk chunk) const {
+  __device__ void store_rows(const Rows<Blocks>& rows, Chunk chunk) const {
     const int64_t stride = work_.p.out.stride[0];
     char* address = out_ + (chunk.start + first_row()) * stride;
 #pragma unroll
@@ -116,10 +129,11 @@ class Mover {
   }
 
  private:
-  static constexpr int kRowsAtOnce = kWarpSize / Rows<Blocks>::kPieces;
+  static constexpr int kHeadWords = sizeof(HeadChunk<T>) / sizeof(uint4);
+  static constexpr int kRowsAtOnce = kThreads / Rows<Blocks>::kPieces;
 
   __device__ static int piece() { return threadIdx.x % Rows<Blocks>::kPieces; }
-  __device__ static int first_row() { return threadIdx.x % kWarpSize / Rows<Blocks>::kPieces; }
+  __device__ static int first_row() { return threadIdx.x / Rows<Blocks>::kPieces; }
 
   template <int MostWords>
   __device__ static void copy(void* shared, const void* global, int words) {
@@ -136,14 +150,15 @@ class Mover {
   __device__ void fetch_rows(Rows<Blocks>& rows, Chunk chunk) const {
     const View<3>& x = work_.p.x;
     const int first = chunk.start - kHistory + first_row(), end = chunk.start + chunk.tokens;
-    if (first < 0 && work_.conv.weight) {
+    if (first < 0 && convolves()) {
       const int64_t row = int64_t{first + kHistory} * conv_channels(work_.p.sizes);
       ptx::copy_async(&rows.pieces[first_row()][piece()], work_.history(sequence_, channel_) + row);
     }
-    const char* address = x_ + first * x.stride[0];
-    if (work_.p.has_aligned_x) {
+    const int64_t stride = reads_out_ ? work_.p.out.stride[0] : x.stride[0];
+    const char* address = x_ + first * stride;
+    if (work_.p.has_aligned_x || reads_out_) {
 #pragma unroll
-      for (int i = 0; i < rows.kCount; i += kRowsAtOnce, address += kRowsAtOnce * x.stride[0]) {
+      for (int i = 0; i < rows.kCount; i += kRowsAtOnce, address += kRowsAtOnce * stride) {
         if ((i > 0 || first >= 0) && (i < kChunkTokens || first_row() < kHistory))
           ptx::copy_async(&rows.pieces[first_row() + i][piece()], address, first + i < end);
       }
@@ -153,8 +168,8 @@ class Mover {
     for (int i = first < 0 ? kRowsAtOnce : 0; first_row() + i < rows.kCount; i += kRowsAtOnce) {
       Vec4<T> halves[2];
       if (first + i < end) {
-        halves[0].gather(address + i * x.stride[0], x.stride[2]);
-        halves[1].gather(address + i * x.stride[0] + kLaneChannels * x.stride[2], x.stride[2]);
+        halves[0].gather(address + i * stride, x.stride[2]);
+        halves[1].gather(address + i * stride + kLaneChannels * x.stride[2], x.stride[2]);
       }
       rows.pieces[first_row() + i][piece()] = {halves[0].words[0], halves[0].words[1],
                                                halves[1].words[0], halves[1].words[1]};
@@ -165,7 +180,8 @@ class Mover {
   const char* x_;  // at the sequence's first token, as is out_
   char* out_;
   const int sequence_;
-  int channel_, first_chunk_, group_, first_head_, head_words_;
+  const bool reads_out_;
+  int channel_, first_chunk_, group_, first_head_, heads_;
   bool exists_;
 };
 

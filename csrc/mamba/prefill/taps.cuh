@@ -7,8 +7,10 @@
 namespace ebbtide::mamba::prefill {
 
 // A narrower conv has zeros for its first taps.
-struct alignas(16) Taps {
-  float weights[kMaxConvWidth], bias;
+struct Taps {
+  static constexpr int kCount = kMaxConvWidth + 1;
+
+  float values[kCount];  // the weights, and then the bias
 
   __device__ static Taps of(const Conv& conv, int channel) {
     const int unused = kMaxConvWidth - conv.width;
@@ -20,15 +22,15 @@ struct alignas(16) Taps {
     if (conv.bias) bias.fetch(conv.bias.at(channel), conv.bias.dtype);
     Taps taps;
 #pragma unroll
-    for (int i = 0; i < kMaxConvWidth; ++i) taps.weights[i] = weights[i].value(conv.weight.dtype);
-    taps.bias = bias.value(conv.bias.dtype);
+    for (int i = 0; i < kMaxConvWidth; ++i) taps.values[i] = weights[i].value(conv.weight.dtype);
+    taps.values[kMaxConvWidth] = bias.value(conv.bias.dtype);
     return taps;
   }
 
   // Takes the token's input and the three before it, oldest first.
   __device__ float operator()(float x0, float x1, float x2, float x3) const {
-    const float sum = fmaf(weights[3], x3,
-                           fmaf(weights[2], x2, fmaf(weights[1], x1, fmaf(weights[0], x0, bias))));
+    const auto& [w0, w1, w2, w3, bias] = values;
+    const float sum = fmaf(w3, x3, fmaf(w2, x2, fmaf(w1, x1, fmaf(w0, x0, bias))));
     return silu<fast_sigmoid>(sum);
   }
 };

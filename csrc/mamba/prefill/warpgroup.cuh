@@ -29,11 +29,11 @@ struct Warpgroup {
     }
   }
 
-  // S = S decay + writes B.
-  template <typename Meanwhile>
+  // S = S decay + writes B, for `AtOnce` squares at a time.
+  template <int AtOnce, typename Meanwhile>
   __device__ static void update(Block<Width>& block, float decay, Left (&writes)[kHalves],
                                 const GroupChunk<Width>& group, Meanwhile meanwhile) {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = std::min(AtOnce, Width / 16);
 #pragma unroll
     for (int first = 0; first < Width / 16; first += kAtOnce) {
       Square sums[kAtOnce];
@@ -43,6 +43,22 @@ struct Warpgroup {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) block.update(first + i, decay, sums[i]);
     }
+  }
+
+  // Starts S += writes B. The tensor cores' truncation builds up, unlike in update().
+  __device__ static void start_adding(Block<Width>& block, Left (&writes)[kHalves],
+                                      const GroupWrites<Width>& group) {
+    constexpr int kAtOnce = std::min(Width, kWidestPaired) / 16;
+#pragma unroll
+    for (int first = 0; first < Width / 16; first += kAtOnce) {
+      auto& sums = reinterpret_cast<Square(&)[kAtOnce]>(block.squares[first]);
+      multiply(sums, writes, group.b, first, true);
+    }
+  }
+
+  template <int Count>
+  __device__ static void wait_for(Square (&sums)[Count]) {
+    wgmma::wait_for(flat(sums));
   }
 
  private:
@@ -64,11 +80,6 @@ struct Warpgroup {
       wgmma::mma_16bit<T, 16 * Count>(flat(sums), lefts[i].words, panel, adds || i > 0);
     }
     wgmma::commit();
-  }
-
-  template <int Count>
-  __device__ static void wait_for(Square (&sums)[Count]) {
-    wgmma::wait_for(flat(sums));
   }
 };
 

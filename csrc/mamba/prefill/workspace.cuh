@@ -15,6 +15,15 @@ namespace ebbtide::mamba::prefill {
 constexpr int kHalves = kChunkTokens / 16;  // A half of a chunk is one side of a product.
 constexpr int kCausalBlocks = 3;            // of halves: (0, 0), (1, 0) and (1, 1)
 
+// Whether a warp's block leaves it many registers.
+template <typename T, int Width>
+constexpr bool kIsNarrowBf16 = std::is_same_v<T, __nv_bfloat16> && Width <= kWidestPaired;
+
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
+// In its warpgroup.
+__device__ inline int own_warp() { return warp_index() & (kWarps - 1); }
+
 // 16 x 16 values as the right operand of two products. Its four dense 8 x 8 matrices are in the
 // order of a lane's words, which also makes it 16 rows of a wgmma::Panel.
 struct alignas(128) RightSquare {
@@ -22,38 +31,51 @@ struct alignas(128) RightSquare {
 
   __device__ void store(const uint32_t (&own)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words[i][threadIdx.x % kWarpSize] = own[i];
+    for (int i = 0; i < 4; ++i) words[i][lane()] = own[i];
   }
 
   // From shared memory.
   __device__ void load(uint2 (&tiles)[2]) const {
     uint32_t own[4];
-    ptx::load_matrices(own, ptx::shared_address(words) + threadIdx.x % kWarpSize * sizeof(uint4));
+    ptx::load_matrices(own, ptx::shared_address(words) + lane() * sizeof(uint4));
     tiles[0] = {own[0], own[1]}, tiles[1] = {own[2], own[3]};
   }
 };
 
-// A chunk of a group's B and C, after the conv. Tokens and channels that it lacks are zeros.
+// A chunk of a group's B, after the conv. Tokens and channels that it lacks are zeros.
 template <int Width>
-struct GroupChunk {
+struct GroupWrites {
   RightSquare b[kHalves][Width / 16];  // each for two tiles of channels, summed over tokens
+};
+
+// The same, with C.
+template <int Width>
+struct GroupChunk : GroupWrites<Width> {
   RightSquare c[Width / 16][kHalves];  // each for two tiles of tokens, summed over channels
 };
 
 // A chunk of a head's gates.
-template <typename T>
-struct HeadChunk {
+struct Gates {
   // Two neighbouring tokens' factors.
   struct alignas(16) Factors {
     float read[2];   // the decay from the chunk's start to the token
     float write[2];  // the token's step size, times the decay from it to the chunk's end
   };
 
-  // The weight of token s's x in token t's output: C[t] B[s], s's step size, and the decay between.
-  typename Operands<T>::Weights weights[kCausalBlocks][kWarpSize];
   Factors factors[kChunkTokens / 2];
 
   __device__ float decay() const { return factors[kChunkTokens / 2 - 1].read[1]; }
+
+  // For the lane's two columns of a tile.
+  __device__ Factors factors_of(int half, int tile) const {
+    return factors[8 * half + 4 * tile + lane() % 4];
+  }
+};
+
+template <typename T>
+struct HeadChunk : Gates {
+  // The weight of token s's x in token t's output: C[t] B[s], s's step size, and the decay between.
+  typename Operands<T>::Weights weights[kCausalBlocks][kWarpSize];
 };
 
 // What a segment does to a block: it scales the block by `decay`, and adds `sums`.
@@ -65,7 +87,7 @@ struct alignas(16) BlockUpdate {
 
 template <typename T, int Width>
 struct Workspace {
-  Taps* taps;                   // [channel]
+  float* taps;                  // [Taps::kCount, channel]
   T* histories;                 // [sequence, kHistory, channel]: the inputs before the first token
   GroupChunk<Width>* groups;    // [chunk, group]
   HeadChunk<T>* heads;          // [chunk, head]
@@ -80,7 +102,7 @@ struct Workspace {
       first = reinterpret_cast<Element*>(take(count * sizeof(Element)));
     };
     Workspace workspace;
-    array(workspace.taps, conv.weight ? conv_channels(p.sizes) : 0);
+    array(workspace.taps, conv.weight ? Taps::kCount * conv_channels(p.sizes) : 0);
     array(workspace.histories, conv.weight ? sequences * kHistory * conv_channels(p.sizes) : 0);
     array(workspace.groups, chunks * groups);
     array(workspace.heads, chunks * groups * p.sizes.group_heads);
@@ -95,6 +117,10 @@ struct Work {
   Conv conv;  // without a weight, there is none
   Plan plan;
   Workspace<T, Width> workspace;
+
+  __device__ const float* tap(int index, int channel) const {
+    return workspace.taps + index * conv_channels(p.sizes) + channel;
+  }
 
   __device__ const T* history(int sequence, int channel) const {
     return workspace.histories + int64_t{sequence} * kHistory * conv_channels(p.sizes) + channel;
