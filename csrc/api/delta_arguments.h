@@ -144,13 +144,8 @@ inline View<4> output_of(const CommonArguments& in, const Params& p, const HeadL
   return heads.columns(in.out.typed(in.q.type(), "of q's dtype").writable(), p.value_dim);
 }
 
-struct ConvArguments {
-  Argument state, weight;
-  const OptionalTensor& bias;
-};
-
 inline Conv conv_of(const CommonArguments& in, const Params& p, const ConvArguments& conv) {
-  return conv_of(in.routing(), p.routing, conv_channels(p), conv.state, conv.weight, conv.bias);
+  return conv_of(in.routing(), p.routing, conv_channels(p), conv);
 }
 
 struct NormArguments {

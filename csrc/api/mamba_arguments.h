@@ -37,11 +37,6 @@ struct Layer {
   bool softplus;
 };
 
-struct ConvArguments {
-  Argument state, weight;
-  const OptionalTensor& bias;
-};
-
 inline Sizes sizes_of(const Layer& layer, const RoutingTensors& in) {
   const int64_t tokens = layer.x.shaped({kAny, kAny, kAny}).size(0);
   return sizes_of(in("state", in.state).floating(), layer.b.shaped({tokens, kAny, kAny}).size(1));

@@ -43,7 +43,7 @@ class PrefillCall {
     p_.prompts = prompts_of(in, p_.routing.sequences, own.has_initial_state, own.checkpoint_offsets,
                             own.checkpoint_slots);
     if (!conv) return;
-    conv_ = conv_of(in, p_.routing, conv_channels(p_.sizes), conv->state, conv->weight, conv->bias);
+    conv_ = conv_of(in, p_.routing, conv_channels(p_.sizes), *conv);
     // A CTA's conv reads the last inputs of the segment before its own.
     require(p_.routing.tokens == 0 || p_.out.data != p_.x.data, "with a conv, out can't be x");
   }

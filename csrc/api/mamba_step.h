@@ -33,7 +33,7 @@ class StepCall {
     p_.rounding = rounding_of(own.rand_seed, own.philox_rounds, in.state);
     if (layer.d) p_.d = in("D", *layer.d).floating().shaped({heads}).view<1>();
 
-    conv_ = conv_of(in, p_.routing, conv_channels(p_.sizes), conv.state, conv.weight, conv.bias);
+    conv_ = conv_of(in, p_.routing, conv_channels(p_.sizes), conv);
     int64_t sequences = p_.routing.sequences;
     const log::Rows rows = log::rows_of(own.cursors, own.log_rows, sequences, in.state);
     log_ = own.entries.layer(own.layer, rows, log_heads, false, in.state);

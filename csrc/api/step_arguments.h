@@ -93,8 +93,14 @@ inline Prompts prompts_of(const RoutingTensors& in, int64_t sequences,
   return prompts;
 }
 
+struct ConvArguments {
+  Argument state, weight;
+  const OptionalTensor& bias;
+};
+
 inline Conv conv_of(const RoutingTensors& in, const Routing& routing, int64_t channels,
-                    const Argument& state, const Argument& weight, const OptionalTensor& bias) {
+                    const ConvArguments& given) {
+  const auto& [state, weight, bias] = given;
   Conv conv{};
   conv.weight = weight.floating().shaped({channels, Shape::kAny}).view<2>();
   require(weight.size(1) >= 2 && weight.size(1) <= kMaxConvWidth, "conv_weight must have 2 to ",

@@ -21,11 +21,12 @@ class Family(NamedTuple):
     step_switch: str  # the setting for decode and verify
     prefill_switch: str | None  # None if ebbtide has no prefill for the family
     has_channel_gate: bool = False  # a decay for each key channel, and not one for the head
+    prefill_kernels: Kernels | None = None  # where the prefill has a self-check of its own
 
 
 GDN = Family("GDN", "delta", "gdn_decode", "gdn_prefill")
 KDA = Family("KDA", "delta", "kda_decode", "kda_prefill", has_channel_gate=True)
-MAMBA = Family("Mamba-2", "mamba", "mamba_decode", "mamba_prefill")
+MAMBA = Family("Mamba-2", "mamba", "mamba_decode", "mamba_prefill", prefill_kernels="mamba prefill")
 
 
 class RecurrentLayer(NamedTuple):

@@ -59,8 +59,8 @@ def fallback_reasons(
     prefill: str | None = NO_KERNEL
     if switch := family.prefill_switch:
         prefill = settings.fallback_reason(switch) or from_engine.prefill or prefill_limit(layer)
-    if family == MAMBA:  # whose prefill runs on every GPU
-        prefill = prefill or self_check.fallback_reason(device, "mamba prefill", logger)
+    if not prefill and family.prefill_kernels:
+        prefill = self_check.fallback_reason(device, family.prefill_kernels, logger)
     log = from_engine.verify or from_engine.log or _log_limit(layer)
     return FallbackReasons(None, from_engine.verify, prefill, log)
 
@@ -94,7 +94,7 @@ def _mamba_prefill_limit(layer: RecurrentLayer) -> str | None:
         return f"head size {layer.heads.value_dim} isn't a multiple of {mamba.PREFILL_ROWS}"
     if layer.dtype not in (torch.bfloat16, torch.float16):
         return "needs --dtype bfloat16 or float16"
-    return _fused_conv_limit(layer._replace(drafts=0))
+    return _fused_conv_limit(layer)
 
 
 def _delta_prefill_limit(layer: RecurrentLayer) -> str | None:
@@ -126,7 +126,7 @@ def _step_limit(layer: RecurrentLayer) -> str | None:
         return state_size_limit(key_dim)
     if key_dim not in KEY_DIMS or value_dim not in VALUE_DIMS:
         return f"head sizes {key_dim} and {value_dim} are not among {KEY_DIMS} and {VALUE_DIMS}"
-    return _fused_conv_limit(layer)
+    return _fused_conv_limit(layer) or _drafts_limit(layer)
 
 
 def _log_limit(layer: RecurrentLayer) -> str | None:
@@ -138,7 +138,7 @@ def _log_limit(layer: RecurrentLayer) -> str | None:
         return f"the log has no layout for head size {layer.heads.value_dim}"
     if layer.heads.key_dim not in mamba.STATE_SIZES:
         return f"the log has no layout for state size {layer.heads.key_dim}"
-    return _fused_conv_limit(layer)
+    return _fused_conv_limit(layer) or _drafts_limit(layer)
 
 
 def _fused_conv_limit(layer: RecurrentLayer) -> str | None:
@@ -146,6 +146,10 @@ def _fused_conv_limit(layer: RecurrentLayer) -> str | None:
         return f"conv width {layer.conv_width} is not among {CONV_WIDTHS}"
     if layer.conv_activation not in ("silu", "swish"):
         return f"the conv's activation is {layer.conv_activation}, not SiLU"
+    return None
+
+
+def _drafts_limit(layer: RecurrentLayer) -> str | None:
     if layer.drafts >= MAX_STEP_TOKENS:
         return f"{layer.drafts} draft tokens are more than {MAX_STEP_TOKENS - 1}"
     return None

@@ -44,8 +44,7 @@ def wrap_hybrid_backend(
         if mamba.mixers_of(runner):
             linear = getattr(backend, "linear_attn_backend", None)
             log = mamba_step.adopt(runner, linear, settings)
-            prefill = mamba_prefill.adopt(runner, linear, settings)
-            setattr(backend, MAMBA_REASONS, {"log": log, "prefill": prefill})
+            _record_mamba(backend, log, mamba_prefill.adopt(runner, linear, settings))
         table = parts(runner, backend, settings)
         budget.require_log(runner, table)
         report(table, settings)
@@ -61,10 +60,13 @@ def wrap_build_backends(
     if settings and not model_runner.is_draft_worker and isinstance(backend, api.Mamba2AttnBackend):
         if mamba.mixers_of(model_runner):
             log = "the model has no attention layers"
-            prefill = mamba_prefill.adopt(model_runner, backend, settings)
-            setattr(backend, MAMBA_REASONS, {"log": log, "prefill": prefill})
+            _record_mamba(backend, log, mamba_prefill.adopt(model_runner, backend, settings))
         report(parts(model_runner, backend, settings), settings)
     return backends
+
+
+def _record_mamba(backend: object, log: str | None, prefill: str | None) -> None:
+    setattr(backend, MAMBA_REASONS, {"log": log, "prefill": prefill})
 
 
 def report(table: Counter[Part], settings: Settings) -> None:
