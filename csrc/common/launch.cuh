@@ -14,7 +14,7 @@ struct Launch {
   int threads;
   int cluster = 1;
   size_t shared_bytes = 0;  // dynamic
-  // Programmatic dependent launch. The kernel must begin with ptx::wait_for_previous_kernel().
+  // Programmatic dependent launch. The kernel must call ptx::wait_for_previous_kernel().
   bool dependent = false;
 };
 

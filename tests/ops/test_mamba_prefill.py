@@ -21,8 +21,8 @@ from ebbtide.checks.mamba_cases import MambaCase
 GPU = "cuda"
 HALVES = [torch.bfloat16, torch.float16]
 NO_CONV = dict.fromkeys(("conv_state", "conv_weight", "conv_bias"))
-# With this many empty sequences, the launch plan gives each warp two blocks. With few, Hopper's CTAs
-# get helpers.
+# With this many empty sequences, the launch plan gives each warp two blocks. With few, Hopper's
+# CTAs get helpers.
 CROWD = (0,) * 140
 # Groups, heads to a group, dim and dstate: the released models' ratios, and the limits.
 SHAPES = [(2, 12, 80, 128), (2, 8, 64, 128), (1, 48, 64, 128), (1, 3, 128, 256), (1, 17, 64, 256)]

@@ -78,7 +78,7 @@ __device__ inline void scan_with_helpers(const Work<T, Width>& work, const Segme
 template <typename T, int Width, int Blocks, bool HasHelpers>
 __global__ void __launch_bounds__(HasHelpers ? kHelpedThreads : kThreads, HasHelpers ? 1 : 2)
     scan_kernel(const __grid_constant__ Work<T, Width> work) {
-  // Until the second wait it reads only the batch's routing.
+  // With helpers it waits later, and until then reads only the batch's routing.
   HasHelpers ? ptx::start_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   const unsigned shares = work.p.sizes.groups * work.plan.parts;
   const Segment segment = Segment::of<Pass::kOutputs>(work.p, work.plan, blockIdx.x / shares);
