@@ -29,6 +29,7 @@ _BAILING = "vllm.model_executor.models.bailing_moe_v3"
 _FLA_KDA = "vllm.third_party.flash_linear_attention.ops.kda"
 _GLM_DECODE = "vllm.models.glm5next.nvidia.specialized_decode.runtime.decode"
 _BACKENDS = "vllm.v1.attention.backends"
+_MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 _GPU = "vllm.v1.worker.gpu"
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 
@@ -36,7 +37,8 @@ _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 # its members, which shows new fields too.
 BEHAVIOURS = (
     # Where a state lives, and when its page is copied, cached or freed.
-    "vllm.v1.core.single_type_kv_cache_manager:MambaManager",
+    *(f"{_MANAGERS}:{kind}Manager" for kind in ("Mamba", "FullAttention", "SingleTypeKVCache")),
+    "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator",
     "vllm.v1.worker.mamba_utils:_copy_mamba_state_block",
     "vllm.v1.worker.mamba_utils:postprocess_mamba_fused_kernel",
     "vllm.v1.worker.mamba_utils:precopy_mamba_align_fused_kernel",
@@ -281,6 +283,7 @@ class Executor:
 class Scheduler:
     dynamic_sd_lookup: list[int] | None
     has_mamba_layers: bool
+    kv_cache_manager: KVCacheManager
     num_spec_tokens: int
     requests: dict[str, Request]
     running: list[Request]
@@ -289,6 +292,7 @@ class Scheduler:
     vllm_config: VllmConfig
     waiting: RequestQueue
 
+    def __init__(self) -> None: ...
     def add_request(self, request: Request) -> None: ...
     def schedule(self) -> object: ...
     def should_schedule(self) -> bool: ...
@@ -315,6 +319,7 @@ class Request:
     max_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
+    num_prompt_tokens: int
     num_tokens: int
     resumable: bool
     status: RequestStatus
@@ -353,8 +358,43 @@ class ManagerConfig:
     def replace_params(self, *, num_speculative_blocks: int) -> ManagerConfig: ...
 
 
-@defined_in("vllm.v1.core.single_type_kv_cache_manager")
-class FullAttentionManager: ...
+@defined_in("vllm.v1.core.kv_cache_manager")
+class KVCacheManager:
+    block_pool: BlockPool
+    coordinator: KVCacheCoordinator
+    empty_kv_cache_blocks: KVCacheBlocks
+
+    def allocate_slots(
+        self, request: Request, num_new_tokens: int, *args: object, num_lookahead_tokens: int
+    ) -> KVCacheBlocks | None: ...
+    def cache_blocks(self, request: Request, num_computed_tokens: int) -> None: ...
+
+
+@defined_in("vllm.v1.core.kv_cache_manager")
+class KVCacheBlocks: ...
+
+
+@defined_in("vllm.v1.core.block_pool")
+class BlockPool:
+    num_hash_lookahead_tokens: int
+
+
+@defined_in("vllm.v1.core.kv_cache_coordinator")
+class KVCacheCoordinator:
+    single_type_managers: Sequence[SingleTypeKVCacheManager]
+
+
+@defined_in(_MANAGERS)
+class SingleTypeKVCacheManager:
+    block_size: int
+
+
+@defined_in(_MANAGERS)
+class FullAttentionManager(SingleTypeKVCacheManager): ...
+
+
+@defined_in(_MANAGERS)
+class MambaManager(SingleTypeKVCacheManager): ...
 
 
 @defined_in("vllm.v1.core.kv_cache_planning")

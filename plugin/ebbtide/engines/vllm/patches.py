@@ -61,6 +61,7 @@ def table(release: versions.Release) -> list[Patch]:
             "vllm.v1.engine.core_client:AsyncMPClient.get_supported_tasks_async",
             metrics.wrap_supported_tasks,
         ),
+        Patch(f"{scheduler}.__init__", _wrap_new_scheduler),
         Patch(f"{scheduler}.add_request", short_prompts.wrap_add_request),
         Patch(f"{scheduler}.add_request", connectors.wrap_add_request),
         Patch(f"{scheduler}.schedule", short_prompts.wrap_schedule),
@@ -178,6 +179,16 @@ def _wrap_initialize_caches(
         engine.model_executor.collective_rpc(startup.allow_a_stage_without_states)
     with deferral.planning(engine):
         return stock(engine, config)
+
+
+def _wrap_new_scheduler(
+    stock: Callable[..., None], scheduler: api.Scheduler, *args: object, **kwargs: object
+) -> None:
+    stock(scheduler, *args, **kwargs)
+    if scheduler.has_mamba_layers and selection.is_selected(scheduler.vllm_config):
+        from ebbtide.engines.vllm.cache_manager import SkippingCacheManager
+
+        SkippingCacheManager.adopt(scheduler.kv_cache_manager)
 
 
 def _offer_backend_name() -> None:
