@@ -14,7 +14,6 @@ from ebbtide.bench.suites.attention import NEMOTRON_3, QWEN_27B
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 OURS = {"ebbtide": 100}
-PUBLISHED_QUICK = {"mamba_prefill"}  # as the performance page says
 
 
 def row_of(module, shape, times, ceiling=3e12):
@@ -36,11 +35,9 @@ def test_the_quick_shapes_are_among_the_distinct_shapes(name):
 @pytest.mark.parametrize("name", [name for name in TINY if results_of(name).exists()])
 def test_the_shapes_and_keys_are_those_of_the_published_results(name):
     published, loaded = json.loads(results_of(name).read_text()), suite.load(name)
-    options = ["--quick"] if name in PUBLISHED_QUICK else []
-    shapes = loaded.quick_shapes if options else loaded.shapes
-    report = json.loads(invoke_with_times(name, OURS, "--json", *options).stdout)
+    report = json.loads(invoke_with_times(name, OURS, "--json").stdout)
     assert report.keys() == published.keys()
-    for shape, new, old in zip(shapes, report["rows"], published["rows"], strict=True):
+    for shape, new, old in zip(loaded.shapes, report["rows"], published["rows"], strict=True):
         assert asdict(shape).items() <= old.items()
         assert new["work"] == old["work"]
         assert new.keys() >= old.keys() - {"layer_microseconds"}  # That one needs a peer.
