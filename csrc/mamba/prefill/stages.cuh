@@ -6,6 +6,12 @@
 
 namespace ebbtide::mamba::prefill {
 
+// Where one of the warp's blocks is among its CTA's.
+template <int Blocks>
+__device__ inline unsigned block_offset(int block) {
+  return threadIdx.x % kThreads / kWarpSize * Blocks + block;
+}
+
 // A CTA's rows of x for a chunk, from kHistory tokens before it. Its outputs then replace them,
 // from row 0. The padding spreads rows over the banks.
 template <int Blocks>
@@ -17,7 +23,7 @@ struct Rows {
 
   // The piece for one side of one of the warp's blocks.
   __device__ uint4& own(int row, int block, int side) {
-    return pieces[row][2 * (threadIdx.x % kThreads / kWarpSize * Blocks + block) + side];
+    return pieces[row][2 * block_offset<Blocks>(block) + side];
   }
 };
 

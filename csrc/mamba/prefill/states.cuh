@@ -42,10 +42,7 @@ class States {
   }
 
  private:
-  // In the CTA's share.
-  __device__ static int offset(int block) {
-    return threadIdx.x % kThreads / kWarpSize * Blocks + block;
-  }
+  __device__ static int offset(int block) { return block_offset<Blocks>(block); }
 
   __device__ bool resumes() const {
     return segment_.index == 0 && has_initial_state(work_.p.prompts, segment_.sequence);
