@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ebbtide.bench import suite
 from ebbtide.bench.engine import tables as engine_tables
-from ebbtide.bench.engine.records import CAPACITY_TOKENS, DRAFTS, PROMPTS, Scenario
+from ebbtide.bench.engine.records import CAPACITY_TOKENS, CONNECTORS, DRAFTS, PROMPTS
 from ebbtide.bench.tables import Table
 
 HERE = Path(__file__).parent
@@ -21,6 +21,7 @@ Row = dict[str, Any]
 
 COMMANDS = {  # by the name of the report
     "engine": "ebbtide bench engine",
+    "offloading_engine": "ebbtide bench engine --scenario offloading",
     "decode_server_engine": "ebbtide bench engine --scenario decode-server",
     "deferred": "ebbtide bench deferred",
     "kda": "ebbtide bench kda",
@@ -107,11 +108,11 @@ def page(reports: dict[str, Row]) -> str:
     for name, report in reports.items():
         if "rows" in report:
             tables |= kernel_tables(name, report["rows"])
-        elif name == "decode_server_engine":  # Its MTP baseline would repeat the main table's rows.
-            runs = {Scenario.DECODE_SERVER: report["runs"][Scenario.DECODE_SERVER]}
-            tables[f"{name}_table"] = engine_tables.figures(report | {"runs": runs})
         else:
-            tables[f"{name}_table"] = engine_tables.figures(report)
+            # A connector's MTP baseline would repeat the main table's rows.
+            runs = {x: each for x, each in report["runs"].items() if x in CONNECTORS}
+            shown = report | {"runs": runs or report["runs"]}
+            tables[f"{name}_table"] = engine_tables.figures(shown)
     texts = {name: markdown(table) for name, table in tables.items()}
     template = (HERE / "templates/performance.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
