@@ -35,27 +35,44 @@ struct Inputs {
   }
 };
 
-cudaError_t run(Params p, const Tensor& q, const Device& device, cudaStream_t stream) {
+// What the caller says of the longest sequence. It only chooses the kernels.
+struct Longest {
+  int tokens, keys;
+};
+
+cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device,
+                cudaStream_t stream) {
   require(arch_for(device.compute).float8,
           "paged_attention needs a GPU, and a build, of compute capability 8.9 or newer");
-  const int decode_tokens = max_decode_tokens(p.group.value);
-  const bool prefill = p.max_query_len > decode_tokens && device.warpgroup_mma &&
-                       p.page_size.value % kPageMultiple == 0;
+  const int group = p.group.value, decode_tokens = max_decode_tokens(group);
+  const bool prefills = longest.tokens > decode_tokens && device.warpgroup_mma &&
+                        p.page_size.value % kPageMultiple == 0;
   // If all sequences have the greatest length, the prefill kernel takes them all and saves
   // launches.
-  const bool uniform = p.split_keys && int64_t{p.sequences} * p.max_query_len == p.tokens;
-  p.max_decode_tokens = !prefill ? kUnbounded : uniform ? 0 : decode_tokens;
-  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
+  const bool uniform = p.split_keys && int64_t{p.sequences} * longest.tokens == p.tokens;
+  p.max_decode_tokens = !prefills ? kUnbounded : uniform ? 0 : decode_tokens;
+  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, decode_ctas(device)));
   p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
-  const Workspace scratch(p, device, prefill, q);
+  const int decode_rows =
+      p.max_decode_tokens == 0
+          ? 0
+          : decode_capacity(lesser(longest.tokens, p.max_decode_tokens) * group,
+                            device.warpgroup_mma);
+  const int unplanned = p.split_keys
+                            ? unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads,
+                                             longest.keys, device.multiprocessors)
+                            : 0;
+  Workspace scratch(p, device, decode_rows, prefills && !unplanned, q);
+  scratch.queue.unplanned_rows = unplanned;
   const auto combine = [&](const Partials& partials) {
     return p.split_keys ? run_combine(p, partials, device, stream) : cudaSuccess;
   };
 
-  if (p.max_decode_tokens > 0) {
+  if (decode_rows) {
     if (const cudaError_t status = run_decode(p, scratch.decode, device, stream)) return status;
-    if (const cudaError_t status = combine(scratch.decode); status || !prefill) return status;
+    if (const cudaError_t status = combine(scratch.decode); status || !prefills) return status;
   }
+  if (unplanned) return run_prefill(p, scratch.prefill, scratch.queue, device, stream);
   for (const auto kernel : {run_prefill_plan, run_prefill}) {
     if (const auto status = kernel(p, scratch.prefill, scratch.queue, device, stream))
       return status;
@@ -73,7 +90,7 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
                      int64_t max_query_len, double scale, OptionalTensor q_scale,
                      OptionalTensor k_scale, OptionalTensor v_scale, bool causal,
                      std::optional<int64_t> window, std::optional<double> softcap,
-                     OptionalTensor sinks, bool split_keys) {
+                     OptionalTensor sinks, bool split_keys, std::optional<int64_t> max_seq_len) {
   const Inputs in{q};
   Params p{};
   in("q", q).shaped({kAny, kAny, kAny});
@@ -117,7 +134,9 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
   p.sequences = sequences;
   p.max_keys = std::min<int64_t>(block_table.size(1) * page_size, kUnbounded);
   require(max_query_len >= 0, "max_query_len can't be negative, got ", max_query_len);
-  p.max_query_len = std::min(max_query_len, cu_seqlens ? tokens : 1);
+  require(max_seq_len.value_or(0) >= 0, "max_seq_len can't be negative, got ", max_seq_len.value_or(0));
+  const Longest longest{static_cast<int>(std::min(max_query_len, cu_seqlens ? tokens : 1)),
+                        static_cast<int>(std::min<int64_t>(max_seq_len.value_or(p.max_keys), p.max_keys))};
 
   require(std::isfinite(scale), "scale must be finite, got ", scale);
   p.scale = scale;
@@ -137,7 +156,7 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
 
   if (!Launch || sequences == 0 || tokens == 0) return;
   run_on_device_of(
-      q, [&](const Device& device, cudaStream_t stream) { return run(p, q, device, stream); });
+      q, [&](const Device& device, cudaStream_t stream) { return run(p, longest, q, device, stream); });
 }
 
 }  // namespace
@@ -148,7 +167,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
       "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k_cache, Tensor v_cache, "
       "Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens, int max_query_len, float scale, "
       "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, bool causal, int? window, "
-      "float? softcap, Tensor? sinks, bool split_keys)");
+      "float? softcap, Tensor? sinks, bool split_keys, int? max_seq_len=None)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

@@ -12,23 +12,23 @@ namespace ebbtide::attention {
 
 class Workspace {
  public:
-  Workspace(const Params& p, const Device& device, bool prefills, const Tensor& anchor) {
-    const int ctas = p.split_keys ? device.multiprocessors : 0;
-    const int64_t slots = partial_slots(ctas);
-    decode.rows =
-        decode_tile(p.head_size, p.group.value, lesser(p.max_query_len, p.max_decode_tokens)).rows;
-    const int64_t rows = prefills ? prefill_rows(p.head_size) : decode.rows;
-    queue.max_units = p.tokens * p.group.value / prefill_rows(p.head_size) + p.sequences;
+  // A kernel that has no rows isn't launched, or needs no scratch.
+  Workspace(const Params& p, const Device& device, int decode_rows, bool plans,
+            const Tensor& anchor) {
+    decode = {.slots = p.split_keys ? partial_slots(decode_ctas(device)) : 0, .rows = decode_rows};
+    prefill = {.slots = p.split_keys ? partial_slots(device.multiprocessors) : 0,
+               .rows = plans ? prefill_rows(p.head_size) : 0};
+    queue = {.max_units = p.tokens * p.group.value / prefill_rows(p.head_size) + p.sequences};
+    const int64_t rows = std::max(decode.slots * decode.rows, prefill.slots * prefill.rows);
 
-    const int64_t values = reserve<float>(slots * rows * p.head_size);
-    const int64_t stats = reserve<float2>(slots * rows), works = reserve<Work>(slots);
-    const int64_t counts = reserve<Queue::Counts>(1);
-    const int64_t entries = reserve<Work>(prefills ? queue.max_units + slots : 0);
+    const int64_t values = reserve<float>(rows * p.head_size), stats = reserve<float2>(rows);
+    const int64_t works = reserve<Work>(decode.slots), counts = reserve<Queue::Counts>(1);
+    const int64_t entries = reserve<Work>(plans ? queue.max_units + prefill.slots : 0);
     memory_ = torch::stable::new_empty(anchor, {bytes_}, ScalarType::Byte);
-    place(decode.values, values), place(decode.stats, stats), place(decode.works, works);
+    for (Partials* each : {&decode, &prefill}) {
+      place(each->values, values), place(each->stats, stats), place(each->works, works);
+    }
     place(queue.counts, counts), place(queue.entries, entries);
-    prefill = decode;
-    prefill.rows = prefill_rows(p.head_size);
   }
 
   Partials decode, prefill;  // These share one buffer, since the kernels run one after the other.

@@ -74,30 +74,29 @@ struct Part {
 
 // Decode
 
-constexpr int kDecodeWarps = 8;
-constexpr int kDecodeTileBytes = 32 << 10;  // K and V together
+constexpr int kDecodeCtasPerSm = 2;
 
-EBBTIDE_HOST_DEVICE constexpr int decode_keys(int head_size) {
-  return kDecodeTileBytes / 2 / head_size;
+constexpr int decode_ctas(const Device& device) { return kDecodeCtasPerSm * device.multiprocessors; }
+
+EBBTIDE_HOST_DEVICE constexpr int decode_keys(int head_size) { return head_size > 128 ? 64 : 128; }
+
+// The most query rows in a unit. Past 64, fp16 products can't keep up with memory.
+EBBTIDE_HOST_DEVICE constexpr int max_decode_rows(bool warpgroup_mma) {
+  return warpgroup_mma ? 64 : 32;
 }
 
-// The query rows that one decode warp holds. Their fp32 accumulators grow with the head size, so at
-// 256 only eight rows fit in registers.
-EBBTIDE_HOST_DEVICE constexpr int warp_rows(int head_size) { return head_size > 128 ? 8 : 16; }
+// There is a kernel for units of 8, 16, 32, 48 and 64 rows.
+constexpr int next_decode_capacity(int rows) {
+  return rows < 16 ? rows + 8 : lesser(rows + 16, max_decode_rows(true));
+}
 
-struct DecodeTile {
-  int rows;       // whole head groups, unless one group is larger than any tile
-  int row_warps;  // warps that divide the rows; the others take the same rows with other keys
-};
-
-EBBTIDE_HOST_DEVICE constexpr DecodeTile decode_tile(int head_size, int group, int tokens) {
-  const int most = kDecodeWarps * warp_rows(head_size);
-  if (group > most) return {most, kDecodeWarps};
-  int rows = group * greater(tokens, 1);
-  if (rows > most) rows = most / group * group;
-  int row_warps = 1;
-  while (row_warps * warp_rows(head_size) < rows) row_warps *= 2;
-  return {rows, row_warps};
+// The rows of the smallest kernel in which `rows` are one unit, or else of the largest.
+constexpr int decode_capacity(int rows, bool warpgroup_mma) {
+  int capacity = next_decode_capacity(0);
+  while (capacity < lesser(rows, max_decode_rows(warpgroup_mma))) {
+    capacity = next_decode_capacity(capacity);
+  }
+  return capacity;
 }
 
 // Decode is scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the costs are
@@ -148,9 +147,8 @@ EBBTIDE_HOST_DEVICE constexpr int prefill_rows(int head_size) {
   return prefill_consumers(head_size) * kConsumerRows;
 }
 
-// The most new tokens that the decode kernel takes where the prefill kernel is available. Past 32
-// query rows, mma.sync can't keep up with memory.
-constexpr int max_decode_tokens(int group) { return lesser(16, 32 / group); }
+// The most new tokens that the decode kernel takes where the prefill kernel is available.
+constexpr int max_decode_tokens(int group) { return lesser(16, max_decode_rows(true) / group); }
 
 // The cost of storing and combining a partial result, in key tiles.
 constexpr int kCheapestSplit = 4;
@@ -159,6 +157,18 @@ constexpr int kCheapestSplit = 4;
 EBBTIDE_HOST_DEVICE constexpr int prefill_part_tiles(int tiles, int share) {
   const int part = greater(share, kCheapestSplit);
   return tiles > part + kCheapestSplit ? part : tiles;
+}
+
+// A batch needs no plan if each unit can have a CTA, and none has enough keys to split. Returns the
+// fewest rows for a unit with which that holds, or 0.
+constexpr int unplanned_rows(int head_size, int rows, int sequences, int kv_heads, int most_keys,
+                             int ctas) {
+  if (most_keys > 2 * kCheapestSplit * kPrefillKeys) return 0;
+  for (int each = kConsumerRows; each <= prefill_rows(head_size); each += kConsumerRows) {
+    const int64_t units = (rows + int64_t{sequences} * (each - 1)) / each;
+    if (units * kv_heads <= ctas) return each;
+  }
+  return 0;
 }
 
 // Either kernel splits its units into at most this many parts in all.

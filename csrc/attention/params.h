@@ -20,7 +20,6 @@ struct Params {
   FastDivmod cta_group,
       // Decode: the CTAs that read neighbouring KV heads together, and the KV heads of each.
       heads_per_cta;
-  int max_query_len;      // sizes the decode tiles
   int max_decode_tokens;  // longer sequences are left to the prefill kernel
   Window window;
   float scale, softcap;
@@ -52,7 +51,7 @@ struct Partials {
   Work* works;    // one for each slot, in any order; an unused one has part.is_whole()
   float2* stats;  // [slot][row]: the reference and the sum
   float* values;  // [slot][row][head size]
-  int rows;
+  int slots, rows;
 
   template <int D>
   EBBTIDE_HOST_DEVICE float4& columns(int slot, int row, int first) const {
@@ -70,6 +69,7 @@ struct Queue {
   Work* entries;  // for KV head 0
   // `entries` has room for this many units, and for the extra parts of those that are split.
   int max_units;
+  int unplanned_rows;  // If this isn't 0 there is no queue, and a CTA finds its one unit itself.
 };
 
 }  // namespace ebbtide::attention

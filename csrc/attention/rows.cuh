@@ -80,11 +80,18 @@ struct Row {
   }
 };
 
+__device__ inline uint32_t pack_output(const Params& p, float first, float second) {
+  const float values[2] = {first, second};
+  return p.out.dtype == DType::kFloat16 ? pack<__half>(values) : pack<__nv_bfloat16>(values);
+}
+
+__device__ inline void store_output(const Params& p, char* address, float2 values) {
+  ptx::store_words(address, {pack_output(p, values.x, values.y)});
+}
+
 __device__ inline void store_output(const Params& p, char* address, float4 values) {
-  const float v[4] = {values.x, values.y, values.z, values.w};
-  *reinterpret_cast<uint2*>(address) =
-      p.out.dtype == DType::kFloat16 ? uint2{pack<__half>(v), pack<__half>(v + 2)}
-                                     : uint2{pack<__nv_bfloat16>(v), pack<__nv_bfloat16>(v + 2)};
+  ptx::store_words(address,
+                   {pack_output(p, values.x, values.y), pack_output(p, values.z, values.w)});
 }
 
 __device__ inline float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }

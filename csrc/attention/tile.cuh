@@ -4,12 +4,25 @@
 #include <cstdint>
 
 #include "attention/geometry.h"
+#include "common/packed.cuh"
 #include "common/swizzled_tile.cuh"
 
 namespace ebbtide::attention {
 
 template <int Height, int Width>
 using Tile = SwizzledTile<Height, Width>;
+
+// An MMA's A operand in fp16, from a lane's four e4m3 bytes of its upper and its lower row.
+struct Widened {
+  uint32_t words[4];
+
+  Widened() = default;
+
+  __device__ Widened(uint32_t upper, uint32_t lower) {
+    const uint2 a = widen_e4m3(upper), b = widen_e4m3(lower);
+    words[0] = a.x, words[1] = b.x, words[2] = a.y, words[3] = b.y;
+  }
+};
 
 // A transposing ldmatrix moves bytes in pairs, so each word that it loads has two rows of two
 // columns. This gives the even or the odd column of two such words.

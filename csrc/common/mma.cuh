@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/ptx.cuh"
+
 namespace ebbtide::ptx {
 
 // Loads four 8 x 8 matrices of 16-bit elements. Lane i addresses row i % 8 of matrix i / 8.
@@ -40,8 +42,21 @@ __device__ inline void store_matrices_transposed(uint32_t address, const uint32_
       : "memory");
 }
 
+// Stores the transposes of two such matrices densely, one after the other, on any target.
+__device__ inline void store_two_transposed(void* shared, uint2 words) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(
+                   shared_address(shared) + threadIdx.x % 16 * 16),
+               "r"(words.x), "r"(words.y)
+               : "memory");
+#else
+  uint32_t* own = static_cast<uint32_t*>(shared) + threadIdx.x % 32;
+  own[0] = transposed(words.x), own[32] = transposed(words.y);
+#endif
+}
+
 // sums[16 x 8] += a[16 x 16] b[16 x 8], of fp16.
-__device__ inline void mma_f16(float (&sums)[4], const uint32_t (&a)[4], uint2 b) {
+__device__ inline void mma_f16(float* sums, const uint32_t (&a)[4], uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -108,8 +108,11 @@ __device__ inline float decay_from_log(float x) {
   return fabsf(x) < 1.f / 32 ? fmaf(x, series, 1.f) : expf(x);
 }
 
-// The warp's index in its CTA. The shuffle tells the compiler that it is the same in every lane.
-__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+// Tells the compiler that a value is the same in every lane, so that it needs no vector register.
+__device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The warp's index in its CTA.
+__device__ inline int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // Sum over each aligned group of `Lanes` lanes, returned to all of them.
 template <int Lanes = kWarpSize>

@@ -285,6 +285,18 @@ __device__ inline void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// The same, returning whether `vote` is true in any of the threads.
+__device__ inline bool any_at_barrier(int id, int threads, bool vote) {
+  int any;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\n"
+      "selp.b32 %0, 1, 0, p;\n}"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(int{vote})
+      : "memory");
+  return any;
+}
+
 // A barrier of the whole CTA that its warps may reach at different instructions, which they may not
 // with __syncthreads().
 __device__ inline void sync_branches() { asm volatile("barrier.sync 0;" ::: "memory"); }

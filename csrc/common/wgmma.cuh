@@ -59,16 +59,27 @@ __device__ inline void fence_operand(float (&values)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
+__device__ inline void fence_operand(uint32_t (&fragment)[4]) {
+#pragma unroll
+  for (uint32_t& word : fragment) asm volatile("" : "+r"(word)::"memory");
+}
+
 template <int Count>
 __device__ inline void fence_operand(uint32_t (&fragments)[Count][4]) {
 #pragma unroll
-  for (int i = 0; i < 4 * Count; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+  for (auto& fragment : fragments) fence_operand(fragment);
 }
 
-// Waits for all but the last `Pending` committed groups. `sums` is the accumulator that they write.
+// Waits for all but the last `Pending` committed groups.
+template <int Pending>
+__device__ inline void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// The same, where `sums` is the accumulator that they write.
 template <int Pending = 0, int Count>
 __device__ inline void wait_for(float (&sums)[Count]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  wait<Pending>();
   fence_operand(sums);
 }
 
@@ -91,9 +102,8 @@ __device__ inline void lower_registers_to() {
 #define EBBTIDE_SUMS_32(i) EBBTIDE_SUMS_16(i), EBBTIDE_SUMS_16(i + 16)
 #define EBBTIDE_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define EBBTIDE_FIRST_16 EBBTIDE_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define EBBTIDE_FIRST_32 \
-  EBBTIDE_FIRST_16       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define EBBTIDE_FIRST_24 EBBTIDE_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define EBBTIDE_FIRST_32 EBBTIDE_FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define EBBTIDE_FIRST_64                                                                    \
   EBBTIDE_FIRST_32                                                                          \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
@@ -149,12 +159,18 @@ __device__ inline void mma_e4m3(float (&d)[32], const uint32_t (&a)[4], Matrix<R
 // d[64 x N] = a[64 x 16] b[N x 16]^T, of fp16 or bf16, plus d if `add`.
 template <typename T, int N, typename B>
 __device__ inline void mma_16bit(float* d, const uint32_t (&a)[4], B b, int add) {
-  if constexpr (N == 16) {
+  if constexpr (N == 8) {
+    EBBTIDE_MULTIPLY_16("m64n8k16", "%0, %1, %2, %3", "{%4, %5, %6, %7}, %8", "%9", "%10",
+                        EBBTIDE_SUMS_4(0));
+  } else if constexpr (N == 16) {
     EBBTIDE_MULTIPLY_16("m64n16k16", EBBTIDE_FIRST_8, "{%8, %9, %10, %11}, %12", "%13", "%14",
                         EBBTIDE_SUMS_4(0), EBBTIDE_SUMS_4(4));
   } else if constexpr (N == 32) {
     EBBTIDE_MULTIPLY_16("m64n32k16", EBBTIDE_FIRST_16, "{%16, %17, %18, %19}, %20", "%21", "%22",
                         EBBTIDE_SUMS_16(0));
+  } else if constexpr (N == 48) {
+    EBBTIDE_MULTIPLY_16("m64n48k16", EBBTIDE_FIRST_24, "{%24, %25, %26, %27}, %28", "%29", "%30",
+                        EBBTIDE_SUMS_16(0), EBBTIDE_SUMS_4(16), EBBTIDE_SUMS_4(20));
   } else if constexpr (N == 64) {
     EBBTIDE_MULTIPLY_16("m64n64k16", EBBTIDE_FIRST_32, "{%32, %33, %34, %35}, %36", "%37", "%38",
                         EBBTIDE_SUMS_32(0));
@@ -183,6 +199,7 @@ __device__ inline void mma_bf16(float (&d)[32], Matrix<128> a, Matrix<128> b, in
 #undef EBBTIDE_SUMS_32
 #undef EBBTIDE_FIRST_8
 #undef EBBTIDE_FIRST_16
+#undef EBBTIDE_FIRST_24
 #undef EBBTIDE_FIRST_32
 #undef EBBTIDE_FIRST_64
 

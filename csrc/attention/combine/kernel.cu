@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 cudaError_t run_combine(const Params& p, const Partials& partials, const Device& device,
                         cudaStream_t stream) {
   return with_head_size(p.head_size, [&]<int D>() {
-    const Launch shape{.grid = dim3(partial_slots(device.multiprocessors)),
+    const Launch shape{.grid = dim3(partials.slots),
                        .threads = partials.rows * D / 8 > kMinThreads ? kMaxThreads : kMinThreads,
                        .dependent = arch_for(device.compute).dependent_launch};
     return launch(combine_kernel<D>, shape, stream, p, partials);

@@ -1,147 +1,94 @@
 // Decode and verify: a persistent kernel that streams its share of the keys through shared memory.
-// One warp loads and eight compute attention. Those eight synchronise only at the end of a unit.
-#include "attention/decode/loader.cuh"
-#include "attention/decode/warp.cuh"
+// Two CTAs share an SM, so that one's softmax overlaps the other's products.
+#include "attention/decode/consumer.cuh"
+#include "attention/decode/stager.cuh"
 #include "attention/kernels.h"
-#include "attention/sums.cuh"
+#include "attention/loader.cuh"
 #include "common/launch.cuh"
 
 namespace ebbtide::attention {
 namespace {
 
-constexpr int kAttendingThreads = kDecodeWarps * kWarpSize;
+// A kernel for few rows leaves a third of the SM to the next kernel, which can then start early.
+template <int D, int N>
+constexpr int kCtasThatFit = kHasWarpgroupMma && N <= 16 ? 3 : kDecodeCtasPerSm;
+// Registers per thread after setmaxnreg. At launch, both warpgroups have the mean.
+template <int D, int N>
+constexpr int kProducerRegisters = N == 64 && D > 64 ? 40 : 48;
+template <int D, int N>
+constexpr int kConsumerRegisters = (kCtasThatFit<D, N> == 3 ? 160 : 256) - kProducerRegisters<D, N>;
 
-__device__ void synchronise_attending_warps() { ptx::named_barrier(1, kAttendingThreads); }
-
-// Merges the results of the warps that share rows, and writes the output or a partial result.
-template <int D>
-__device__ void write_exchanged(const Params& p, const Partials& partials, const DecodeWork& work,
-                                DecodeShared<D>& shared, Exchange<D>& exchange, int half,
-                                int first_column) {
-  constexpr int kVecs = Exchange<D>::kColumns / 4;
-  const int key_warps = work.key_warps(), vec = threadIdx.x % kVecs;
-#pragma unroll 1
-  for (int i = threadIdx.x / kVecs;; i += kAttendingThreads / kVecs) {
-    const int own = i % 8, row = i / 8 * warp_rows(D) + 8 * half + own;
-    if (row >= work.rows.count) return;
-    Sums parts[kDecodeWarps];
-#pragma unroll
-    for (int k = 0; k < kDecodeWarps; ++k) {
-      const int warp = i / 8 * key_warps + k;
-      if (k < key_warps) parts[k] = {shared.stats[warp][own], exchange.vec(warp, own, vec)};
-    }
-    const Sums total = Sums::of(parts);
-    const int column = first_column + 4 * vec, slot = work.part.slot();
-    if (work.part.is_whole()) {
-      total.write_output(p, work, row, column);
-    } else {
-      if (column == 0) partials.stats[slot * partials.rows + row] = total.stats;
-      partials.columns<D>(slot, row, column) = total.values;
-    }
-  }
+template <typename Copies, int D, int N>
+__device__ void load_share(const Params& p, const Partials& partials, const CacheMaps& maps,
+                           DecodeSchedule<D, N>& schedule, DecodeShared<D, N>& shared) {
+  // A CTA needs two records for the combine kernel. Only the first and last work of its share can
+  // be parts of a split unit, and only the last can be a unit's first part.
+  Work* const records = partials.works + 2 * blockIdx.x;
+  if (threadIdx.x == 0 && p.split_keys) records[0].part = records[1].part = {};
+  load_tiles<Copies>(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
+  ptx::wait_for_copies();
 }
 
-template <int D>
-__device__ void finish(const Params& p, const Partials& partials, const DecodeWork& work,
-                       const DecodeWarp<D>& mine, DecodeShared<D>& shared, Exchange<D>& exchange) {
-  constexpr int kColumns = Exchange<D>::kColumns, kRounds = D / kColumns;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (int round = 0; round < mine.kHalves * kRounds; ++round) {
-    const int half = round / kRounds, first_column = round % kRounds * kColumns;
-    if (8 * half >= work.rows.count) break;
-    synchronise_attending_warps();
-#pragma unroll
-    for (int own = 0; own < 2; ++own) {
-      const int row = lane % 4 * 2 + own;
-      if (lane < 4) shared.stats[warp][row] = mine.stats(half, own);
-#pragma unroll
-      for (int step = 0; step < kColumns / 16; ++step) {
-        reinterpret_cast<float2*>(&exchange.vec(warp, row, 4 * step + lane / 8))[lane / 4 % 2] =
-            mine.columns(half, own, first_column / 16 + step);
-      }
+template <int D, int N>
+__device__ void stage_queries(const Params& p, const Partials& partials,
+                              DecodeShared<D, N>& shared) {
+  shared.works.for_each([&](const Work& work, uint32_t n) {
+    shared.query_ring.wait_until_free(n);
+    QueryStager<D, N>(p, shared.queries[n % shared.kQueryStages]).stage(work);
+    shared.query_ring.full_barrier(n).arrive();
+    if (threadIdx.x == kWarpSize && !work.part.is_whole()) {
+      partials.works[2 * blockIdx.x + (work.part.index == 0)] = work;
     }
-    synchronise_attending_warps();
-    write_exchanged(p, partials, work, shared, exchange, half, first_column);
-  }
-  ptx::Mbarrier::fence_after_reads();
+  });
 }
 
-template <int D>
-__device__ void attend_to_share(const Params& p, const Partials& partials,
-                                DecodeShared<D>& shared) {
-  RingPosition ring;
-  using KeyTile = DecodeKeys<D>;
-  const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
-  const auto full_stage = [&]() -> Stage<D>& {
-    shared.full[ring.stage].wait(ring.phase);
-    return shared.stages[ring.stage];
-  };
-  const auto free_stage = [&] { shared.empty[ring.stage].arrive(), ring.advance(); };
-
-  for (Stage<D>* stage = &full_stage(); shared.works[ring.stage].tiles; stage = &full_stage()) {
-    const DecodeWork work = shared.works[ring.stage];
-    const int first_row = (warp >> work.key_warp_bits) * warp_rows(D);
-    DecodeWarp<D> mine(p, work, first_row, *stage);
-    ptx::Mbarrier::fence_after_reads();
-    const Range unmasked =
-        p.softcap > 0 ? Range{} : keys_seen(p, work.rows, work.rows.count - 1, 0);
-    int key = work.first_key + (warp & (work.key_warps() - 1)) * kChunkKeys;
-    if (first_row >= work.rows.count) key = work.keys.end;
-
-    for (int tile = 0; tile < work.tiles; ++tile) {
-      free_stage();
-      stage = &full_stage();
-      const int first_key = work.first_key + tile * KeyTile::kHeight;
-      const int end = min(first_key + KeyTile::kHeight, work.keys.end);
-      const uint32_t k = ptx::shared_address(stage->tiles.k.bytes) +
-                         KeyTile::offset(lane % kChunkKeys, lane / kChunkKeys);
-#pragma unroll 1
-      for (; key < end; key += work.key_warps() * kChunkKeys) {
-        const uint32_t chunk = KeyTile::moved(k, key - first_key, 0);
-        if (unmasked.begin <= key && key + kChunkKeys <= unmasked.end) {
-          mine.template attend<false>(p, chunk, key, work.keys);
-        } else {
-          mine.template attend<true>(p, chunk, key, work.keys);
-        }
-      }
-    }
-    finish(p, partials, work, mine, shared, stage->exchange);
-    free_stage();
-  }
-}
-
-// Prefetches the lengths, scales and tensor maps while the previous kernel is still running.
-__device__ void prefetch_metadata(const Params& p, const CacheMaps& maps) {
-  const View<1>* views[] = {&p.seq_lens, &p.cu_seqlens, &p.q_scale, &p.k_scale, &p.v_scale};
-#pragma unroll
-  for (const View<1>* view : views) {
-    if (*view) ptx::prefetch_l2(view->data);
-  }
-  if (maps.box_keys) ptx::prefetch_tensor_map(&maps.k), ptx::prefetch_tensor_map(&maps.v);
-}
-
-template <int D>
-__global__ void __launch_bounds__(kDecodeThreads, 1)
+template <int D, int N>
+__global__ void __launch_bounds__(kDecodeThreads, kCtasThatFit<D, N>)
     decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                   const __grid_constant__ CacheMaps maps) {
-  if constexpr (arch_for(kCompiledCompute).float8) {
-    auto& shared = aligned_dynamic_shared<DecodeShared<D>>();
-    if (threadIdx.x < kStages) {
-      shared.full[threadIdx.x].init(kWarpSize + 1);
-      shared.empty[threadIdx.x].init(kAttendingThreads);
-    }
-    if (threadIdx.x == kAttendingThreads) prefetch_metadata(p, maps);
+  if constexpr (arch_for(kCompiledCompute).float8 && N <= max_decode_rows(kHasWarpgroupMma)) {
+    using Boxes = BoxCopies<typename DecodeShared<D, N>::KeyTile>;
+    using RowsOfKeys = RowCopies<typename DecodeShared<D, N>::KeyTile>;
+    auto& shared = aligned_dynamic_shared<DecodeShared<D, N>>();
+    const bool has_boxes = arch_for(kCompiledCompute).bulk_copies && maps.box_keys;
+    if (threadIdx.x == 0) shared.init(has_boxes ? Boxes::kArrivals : RowsOfKeys::kArrivals);
+    if (threadIdx.x == kWarpSize) prefetch_metadata(p, maps);
     ptx::wait_for_previous_kernel();
-    DecodeSchedule<D> schedule(p, shared.schedule);
-    if (warp_index() < kDecodeWarps) {
-      attend_to_share(p, partials, shared);
-    } else if (arch_for(kCompiledCompute).bulk_copies && maps.box_keys) {
-      load_share<D, BoxCopies<D>>(p, partials, maps, schedule, shared);
+    DecodeSchedule<D, N> schedule(p, shared.schedule);
+    if (const int warp = warp_index(); warp <= kStagingWarps) {
+      if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<D, N>>();
+      if (warp > 0) {
+        stage_queries(p, partials, shared);
+      } else if (has_boxes) {
+        load_share<Boxes>(p, partials, maps, schedule, shared);
+      } else {
+        load_share<RowsOfKeys>(p, partials, maps, schedule, shared);
+      }
     } else {
-      load_share<D, RowCopies<D>>(p, partials, maps, schedule, shared);
+      if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<D, N>>();
+      DecodeConsumer<D, N> consumer(p, shared);
+      shared.works.for_each(
+          [&](const Work& work, uint32_t n) { consumer.attend(partials, work, n); });
     }
   }
+}
+
+template <int D, int N>
+cudaError_t launch_decode(const Params& p, const Partials& partials, const CacheMaps& maps,
+                          const Device& device, cudaStream_t stream) {
+  constexpr int kBytes = sizeof(DecodeShared<D, N>);
+  static_assert(kDecodeCtasPerSm * (kBytes + kReservedSharedBytes) <= kHopperSmSharedBytes);
+  static_assert(N > max_decode_rows(false) || kBytes <= kPortableSharedBytes);
+  if constexpr (next_decode_capacity(N) > N) {
+    if (partials.rows > N) {
+      return launch_decode<D, next_decode_capacity(N)>(p, partials, maps, device, stream);
+    }
+  }
+  const Launch shape{.grid = dim3(decode_ctas(device)),
+                     .threads = kDecodeThreads,
+                     .shared_bytes = kBytes,
+                     .dependent = arch_for(device.compute).dependent_launch};
+  return launch(decode_kernel<D, N>, shape, stream, p, partials, maps);
 }
 
 }  // namespace
@@ -153,12 +100,7 @@ cudaError_t run_decode(const Params& p, const Partials& partials, const Device& 
     if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size))) return status;
   }
   return with_head_size(p.head_size, [&]<int D>() {
-    static_assert(sizeof(DecodeShared<D>) <= kPortableSharedBytes);
-    const Launch shape{.grid = dim3(device.multiprocessors),
-                       .threads = kDecodeThreads,
-                       .shared_bytes = sizeof(DecodeShared<D>),
-                       .dependent = arch_for(device.compute).dependent_launch};
-    return launch(decode_kernel<D>, shape, stream, p, partials, maps);
+    return launch_decode<D, next_decode_capacity(0)>(p, partials, maps, device, stream);
   });
 }
 

@@ -7,19 +7,13 @@
 #include <cub/block/block_scan.cuh>
 
 #include "attention/rows.cuh"
+#include "common/wgmma.cuh"
 
 namespace ebbtide::attention {
 
-constexpr int kDecodeThreads = (kDecodeWarps + 1) * kWarpSize;  // the last warp loads
+constexpr int kDecodeThreads = 2 * wgmma::kThreads;
 
-struct DecodeWork : Work {
-  int key_warp_bits;
-
-  // The number of warps that hold the same rows and divide the keys among them.
-  __device__ int key_warps() const { return 1 << key_warp_bits; }
-};
-
-template <int D>
+template <int D, int N>
 class DecodeSchedule {
   struct Totals {
     int64_t cost, units;
@@ -38,15 +32,13 @@ class DecodeSchedule {
 
   // A sequence's units for one CTA of a group. They all cover the same keys.
   struct Units : Sequence {
-    DecodeTile tile;
     Range seen;
     int count, tiles;
 
     __device__ Units(const Params& p, int index) : Sequence(p, index) {
-      tile = decode_tile(D, p.group.value, min(tokens, p.max_query_len));
       seen = p.window.seen(keys - tokens, keys - 1, keys);
       const int rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
-      count = p.heads_per_cta.value * (rows <= tile.rows ? rows > 0 : ceil_div(rows, tile.rows));
+      count = p.heads_per_cta.value * ceil_div(rows, N);
       tiles = seen.tiles(decode_keys(D));
     }
 
@@ -92,7 +84,7 @@ class DecodeSchedule {
   }
 
   // Returns the CTA's next work, which has no tiles once its share is done.
-  __device__ DecodeWork next(const Params& p) {
+  __device__ Work next(const Params& p) {
     while (at_.position < end_) {
       const Units units(p, at_.sequence);
       if (at_.unit == units.count) {
@@ -108,10 +100,9 @@ class DecodeSchedule {
       const int member = p.cta_group.remainder(blockIdx.x);
       const int kv_head = p.heads_per_cta.remainder(unit) * p.cta_group.value + member;
       mine.part.first_slot += member * partial_slots(p.cta_group.quotient(gridDim.x));
-      Work work{units.rows(p, kv_head, p.heads_per_cta.quotient(unit), units.tile.rows), units.seen,
+      return {units.rows(p, kv_head, p.heads_per_cta.quotient(unit), N), units.seen,
                 (units.seen.first_tile(decode_keys(D)) + mine.tiles.begin) * decode_keys(D),
                 mine.tiles.end - mine.tiles.begin, mine.part};
-      return {work, __ffs(kDecodeWarps) - __ffs(units.tile.row_warps)};
     }
     return {};
   }

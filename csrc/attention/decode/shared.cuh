@@ -1,57 +1,59 @@
-// The decode kernel's shared memory: a ring of stages that the loading warp fills and the others
-// read. Each work item takes one stage for its queries, and then one for each tile of keys.
+// The decode kernel's shared memory.
 #pragma once
 
 #include "attention/decode/schedule.cuh"
-#include "attention/tile.cuh"
+#include "attention/rings.cuh"
 
 namespace ebbtide::attention {
 
-constexpr int kStages = 3;  // a deeper ring only lengthens the memory system's queues
+// In the producer warpgroup, one warp loads and three stage the queries.
+constexpr int kStagingWarps = wgmma::kThreads / kWarpSize - 1;
 
-template <int D>
-using DecodeKeys = Tile<decode_keys(D), D>;
+// Sixteen fp16 columns of `N` rows, as a wgmma::Panel.
+template <int N>
+struct alignas(128) Panel {
+  uint4 chunks[N / 8][2][8];
 
-// The buffer through which warps merge their results: eight rows of each, by up to 128 columns.
-template <int D>
-struct Exchange {
-  static constexpr int kColumns = lesser(D, 128);
-  float4 values[kDecodeWarps][8][kColumns / 4];
-
-  // The index is swizzled so that rows start in different banks.
-  __device__ float4& vec(int warp, int row, int index) {
-    return values[warp][row][index ^ (row & 6)];
-  }
+  __device__ uint4& chunk(int row, int half) { return chunks[row / 8][half][row % 8]; }
 };
 
-template <int D>
-union Stage {
-  struct {
-    DecodeKeys<D> k, v;
-  } tiles;
-  char queries[kDecodeWarps * warp_rows(D)][2 * D];
-  Exchange<D> exchange;  // reuses the last tile's stage once that has been read
-
-  // Rows are rotated so that they start in different banks.
-  __device__ char* query(int row, int byte) { return &queries[row][(byte + 32 * row) % (2 * D)]; }
+template <int D, int N>
+struct Queries {
+  // A panel's columns are in the order in which a lane widens a key's: 0 1 4 5 ... 2 3 6 7 ...
+  Panel<N> panels[D / 16];
+  Range seen[N];
+  float to_logit[N];
 };
 
-template <int D>
+// What the thread that keeps a row's statistics tells the rest of the warpgroup.
+template <int N>
+struct alignas(16) RowNotes {
+  float warp_tops[4][N];  // each warp's largest logit in the tile
+  float reference[N];
+  float factor[N];  // for the row's sums: after a rescale, and at the end
+  char* target[N];
+};
+
+template <int D, int N>
 struct DecodeShared {
-  ptx::Mbarrier full[kStages], empty[kStages];
-  // A work item is stored at the index of its queries' stage. One with no tiles ends the kernel.
-  DecodeWork works[kStages];
-  float2 stats[kDecodeWarps][8];  // the softmax statistics of the rows in the exchange
-  DecodeSchedule<D>::Shared schedule;
-  Stage<D> stages[kStages];
-  static_assert(sizeof(Stage<D>) == kDecodeTileBytes);
-};
+  using KeyTile = Tile<decode_keys(D), D>;
+  // Two CTAs' rings keep an SM's share of memory busy. Deeper ones only lengthen its queues.
+  static constexpr int kStages = (32 << 10) / sizeof(KeyTile);
+  static constexpr int kQueryStages = N * D <= 4096 ? 2 : 1;
 
-struct RingPosition {
-  int stage = 0, phase = 0;
+  KeyTile k[kStages], v[kStages];
+  Queries<D, N> queries[kQueryStages];
+  Panel<N> probabilities[KeyTile::kHeight / 16];
+  RowNotes<N> notes;
+  Pipeline<kStages> k_ring, v_ring;
+  Pipeline<kQueryStages> query_ring;
+  WorkRing<4> works;
+  DecodeSchedule<D, N>::Shared schedule;
 
-  __device__ void advance() {
-    if (++stage == kStages) stage = 0, ++phase;
+  __device__ void init(int copy_arrivals) {
+    k_ring.init(copy_arrivals, wgmma::kThreads), v_ring.init(copy_arrivals, wgmma::kThreads);
+    query_ring.init(kStagingWarps * kWarpSize, wgmma::kThreads);
+    works.ring.init(1, kDecodeThreads - kWarpSize);
   }
 };
 

@@ -31,18 +31,27 @@ class Consumer {
     stage_queries(work, softmax);
     const Range unmasked = unmasked_tiles(work);
     const int tiles = work.tiles;
+    n_ = uniform(n_);
 
     Scores scores;
     take_turn();
-    start_scores(scores, 0);
-    pass_turn();
-    finish_scores<true>(work, 0, scores, softmax);
-    for (int tile = 1; tile < tiles;) {
-      if (!unmasked.holds(tile)) step<true>(work, tile++, scores, softmax);
-      for (; unmasked.holds(tile); ++tile) step<false>(work, tile, scores, softmax);
+    multiply_keys(scores, 0);
+    const Range kept{work.keys.begin - work.first_key, work.keys.end - work.first_key};
+    bool is_exact = softmax.may_cancel(largest_in_sample(keys(), kept));
+    for (int tile = 0; tile < tiles;) {
+      is_exact = weigh_any_tile(work, tile, !unmasked.holds(tile), is_exact, scores, softmax);
+      const int plain_end = is_exact ? 0 : unmasked.end;
+      do {
+        const bool is_last = ++tile == tiles;
+        shared_.transposed_ring.wait_until_full(n_ - 1);
+        take_turn();
+        add_values(softmax, scores, [&] {
+          if (is_last) pass_turn();
+        });
+        if (is_last) break;
+        multiply_keys(scores, opaque_zero());
+      } while (unmasked.begin <= tile && tile < plain_end && weigh_plain_tile(scores, softmax));
     }
-    take_turn_with_values();
-    add_values(softmax, scores, [&] { pass_turn(); });
     softmax.store(p_, partials, work, row());
   }
 
@@ -106,31 +115,19 @@ class Consumer {
             min((common.end - work.first_key) / kPrefillKeys, work.tiles)};
   }
 
-  // One turn: P V for the previous tile, and Q K' for this one.
-  template <bool Masked>
-  __device__ void step(const Work& work, int tile, Scores& scores, Softmax& softmax) {
-    take_turn_with_values();
-    add_values(softmax, scores, [] {});
-    start_scores(scores, opaque_zero());
-    pass_turn();
-    finish_scores<Masked>(work, tile, scores, softmax);
-  }
-
-  __device__ void take_turn_with_values() {
-    shared_.transposed_ring.wait_until_full(n_ - 1);
-    take_turn();
-  }
-
   // Always 0, but the compiler can't prove it at head sizes from 128. Q K' and P V must share their
   // accumulator registers or they spill, and they share them only if the compiler can't tell that a
   // WGMMA ignores the old values.
   __device__ int opaque_zero() const { return D >= 128 && p_.sequences < 0; }
 
-  __device__ void start_scores(Scores& scores, int add) {
+  __device__ const Shared::KeyTile& keys() const { return shared_.k[n_ % Shared::kStages]; }
+
+  // Ends the turn with Q K'.
+  __device__ void multiply_keys(Scores& scores, int add) {
     using QueryTile = Shared::QueryTile;
     using KeyTile = Shared::KeyTile;
     const auto q = KeyMatrix::at(ptx::shared_address(&shared_.q[index_]));
-    const auto k = KeyMatrix::at(ptx::shared_address(&shared_.k[n_ % Shared::kStages]));
+    const auto k = KeyMatrix::at(ptx::shared_address(&keys()));
     shared_.k_ring.wait_until_full(n_);
     wgmma::fence();
     wgmma::mma_e4m3(scores, q, k, add);
@@ -139,17 +136,36 @@ class Consumer {
       wgmma::mma_e4m3(scores, q + QueryTile::offset(0, chunk), k + KeyTile::offset(0, chunk), 1);
     }
     wgmma::commit();
+    pass_turn();
+    wgmma::wait_for(scores);
   }
 
-  template <bool Masked>
-  __device__ void finish_scores(const Work& work, int tile, Scores& scores, Softmax& softmax) {
-    wgmma::wait_for(scores);
+  // Turns the scores of an unmasked tile into probabilities, unless it has a large logit.
+  __device__ bool weigh_plain_tile(Scores& scores, Softmax& softmax) {
+    const float2 scale{softmax.to_logit[0], softmax.to_logit[1]};
+    const float2 references = softmax.tile_references(scores, scale);
+    if (softmax.has_large_logit(references)) return false;
     free_stage(shared_.k_ring, n_++);
-    if constexpr (Masked) {
-      softmax.update_masked(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
-    } else {
-      softmax.update(scores);
+    softmax.exponentiate(scores, {scale.x, scale.y}, {references.x, references.y});
+    return true;
+  }
+
+  // The same for any tile. From the first with a large logit on, the warp computes the scores
+  // again, exactly. Returns whether it did.
+  __device__ bool weigh_any_tile(const Work& work, int tile, bool is_edge, bool is_exact,
+                                 Scores& scores, Softmax& softmax) {
+    float2 scale, references;
+    while (true) {
+      if (is_exact) multiply_exactly(scores, shared_.q[index_], keys());
+      scale = {softmax.to_logit[0], softmax.to_logit[1]};
+      if (is_edge) scale = softmax.mask(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
+      references = softmax.tile_references(scores, scale);
+      if (is_exact || !softmax.has_large_logit(references)) break;
+      is_exact = true;
     }
+    free_stage(shared_.k_ring, n_++);
+    softmax.exponentiate(scores, {scale.x, scale.y}, {references.x, references.y});
+    return is_exact;
   }
 
   // Starts P V for the rows of the transposed V from 2 * `first` on.

@@ -20,16 +20,19 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
   if constexpr (kHasWarpgroupMma) {
     auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
     if (threadIdx.x == 0) shared.init();
+    if (threadIdx.x == kWarpSize) prefetch_metadata(p, maps);
     __syncthreads();
     ptx::wait_for_previous_kernel();
     const int warp = warp_index();
     if (warp <= kTransposerWarps) {
       wgmma::lower_registers_to<kProducerRegisters<D>>();
-      warp == 0 ? load_tiles(p, partials, queue, maps, shared) : transpose_tiles(shared);
+      if (warp > 0) return transpose_tiles(p, partials, shared);
+      load_tiles<BoxCopies<typename PrefillShared<D>::KeyTile>>(
+          p, maps, shared, [&](uint32_t n) { return take_work(p, partials, queue, n == 0); });
     } else {
       wgmma::raise_registers_to<kConsumerRegisters<D>>();
       Consumer<D> consumer(p, shared);
-      shared.for_each_work([&](const Work& work) { consumer.attend(partials, work); });
+      shared.works.for_each([&](const Work& work, uint32_t) { consumer.attend(partials, work); });
       consumer.finish();
     }
   }

@@ -4,7 +4,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "attention/kernels.h"
-#include "attention/rows.cuh"
+#include "attention/prefill/units.cuh"
 #include "common/launch.cuh"
 
 namespace ebbtide::attention {
@@ -12,12 +12,6 @@ namespace {
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
 constexpr int kBuckets = kThreads;
-
-template <int D>
-__device__ int row_tiles(const Params& p, const Sequence& sequence) {
-  const int rows = sequence.tokens > p.max_decode_tokens ? sequence.tokens * p.group.value : 0;
-  return ceil_div(rows, prefill_rows(D));
-}
 
 // Calls visit(work) once for each unit of KV head 0. Runs of 32 units go to the warps round-robin,
 // starting at a warp that depends on the sequence, so that both one long sequence and many short
@@ -31,15 +25,12 @@ __device__ void for_each_unit(const Params& p, Visit visit) {
   for (int base = 0; base < p.sequences; base += kWarpSize) {
     const int index = base + lane;
     const bool ours =
-        index < p.sequences && first_tile(index) < row_tiles<D>(p, Sequence(p, index));
+        index < p.sequences && first_tile(index) < row_tiles(p, Sequence(p, index), prefill_rows(D));
     for (unsigned left = __ballot_sync(kAllLanes, ours); left; left &= left - 1) {
       const Sequence sequence(p, base + __ffs(left) - 1);
-      for (int tile = first_tile(sequence.index) + lane; tile < row_tiles<D>(p, sequence);
+      for (int tile = first_tile(sequence.index) + lane; tile < row_tiles(p, sequence, prefill_rows(D));
            tile += kThreads) {
-        const Rows rows = sequence.rows(p, 0, tile, prefill_rows(D));
-        const Range keys = keys_seen(p, rows, 0, rows.count - 1);
-        visit(Work{rows, keys, keys.first_tile(kPrefillKeys) * kPrefillKeys,
-                   keys.tiles(kPrefillKeys)});
+        visit(whole_unit(p, sequence.rows(p, 0, tile, prefill_rows(D))));
       }
     }
   }

@@ -2,15 +2,34 @@
 // and the warps that transpose V.
 #pragma once
 
+#include "attention/loader.cuh"
 #include "attention/prefill/shared.cuh"
-#include "attention/rows.cuh"
-#include "attention/tma_box.cuh"
+#include "attention/prefill/units.cuh"
 #include "common/mma.cuh"
 
 namespace ebbtide::attention {
 
+// The CTA's unit in a batch that has no plan.
+__device__ inline Work find_work(const Params& p, int unit_rows) {
+  int unit = blockIdx.x / p.kv_heads;
+  for (int base = 0; base < p.sequences; base += kWarpSize) {
+    const int index = base + threadIdx.x;
+    const int own = index < p.sequences ? row_tiles(p, Sequence(p, index), unit_rows) : 0;
+    for (unsigned left = __ballot_sync(kAllLanes, own); left; left &= left - 1) {
+      const int lane = __ffs(left) - 1, tiles = __shfl_sync(kAllLanes, own, lane);
+      if (unit < tiles) {
+        const Sequence sequence(p, base + lane);
+        return whole_unit(p, sequence.rows(p, blockIdx.x % p.kv_heads, tiles - 1 - unit, unit_rows));
+      }
+      unit -= tiles;
+    }
+  }
+  return {};
+}
+
 __device__ inline Work take_work(const Params& p, const Partials& partials, const Queue& queue,
                                  bool first) {
+  if (queue.unplanned_rows) return first ? find_work(p, queue.unplanned_rows) : Work{};
   int item = blockIdx.x;
   if (!first && threadIdx.x == 0) item = atomicAdd(&queue.counts->taken, 1);
   item = __shfl_sync(kAllLanes, item, 0);
@@ -18,45 +37,18 @@ __device__ inline Work take_work(const Params& p, const Partials& partials, cons
   Work work = queue.entries[item / p.kv_heads];
   work.rows.kv_head = item % p.kv_heads;
   work.part.first_slot += work.rows.kv_head * work.part.count;
-  read_scales(p, work);
-  if (threadIdx.x == 0 && !work.part.is_whole()) partials.works[work.part.slot()] = work;
   return work;
 }
 
-// The loading warp's loop. Each lane loads one TMA box of each tile.
+// While the previous work ends, brings a work's queries to L2 and records a part for the combine.
 template <int D>
-__device__ void load_tiles(const Params& p, const Partials& partials, const Queue& queue,
-                           const CacheMaps& maps, PrefillShared<D>& shared) {
-  using KeyTile = PrefillShared<D>::KeyTile;
-  const int lane = threadIdx.x;
-  TmaBox<KeyTile> box(maps, lane);
-  uint32_t n = 0;
-  for (uint32_t taken = 0;; ++taken) {
-    const Work work = take_work(p, partials, queue, taken == 0);
-    shared.work_ring.wait_until_free(taken);
-    if (lane == 0) {
-      shared.work[taken % shared.kWorkStages] = work;
-      shared.work_ring.full_barrier(taken).arrive();
-    }
-    if (work.tiles == 0) return;
-    for (int query = lane; query < work.rows.count; query += kWarpSize) {
-      const Row source(p, work.rows, query);
-      const int bytes = p.q.dtype == DType::kFloat8 ? D : 2 * D;
-      for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
-    }
-
-    for (int tile = 0; tile < work.tiles; ++tile, ++n) {
-      box.look_up(p, maps, work, tile);
-      const auto copy = [&](auto& ring, KeyTile* tiles, const CUtensorMap& map) {
-        ring.wait_until_free(n);
-        if (lane == 0) ring.full_barrier(n).expect_bytes(sizeof(KeyTile));
-        __syncwarp();
-        box.copy(p, tiles[n % shared.kStages], map, ring.full_barrier(n));
-      };
-      copy(shared.k_ring, shared.k, maps.k);
-      copy(shared.v_ring, shared.v, maps.v);
-    }
+__device__ void announce(const Params& p, const Partials& partials, const Work& work) {
+  for (int row = threadIdx.x - kWarpSize; row < work.rows.count; row += kTransposerWarps * kWarpSize) {
+    const Row source(p, work.rows, row);
+    const int bytes = p.q.dtype == DType::kFloat8 ? D : 2 * D;
+    for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
   }
+  if (threadIdx.x == kWarpSize && !work.part.is_whole()) partials.works[work.part.slot()] = work;
 }
 
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns
@@ -93,9 +85,10 @@ __device__ void transpose(uint32_t source, uint32_t target, Range kept) {
 }
 
 template <int D>
-__device__ void transpose_tiles(PrefillShared<D>& shared) {
+__device__ void transpose_tiles(const Params& p, const Partials& partials, PrefillShared<D>& shared) {
   uint32_t n = 0;
-  shared.for_each_work([&](const Work& work) {
+  shared.works.for_each([&](const Work& work, uint32_t) {
+    announce<D>(p, partials, work);
     for (int tile = 0; tile < work.tiles; ++tile, ++n) {
       const int first = work.first_key + tile * kPrefillKeys;
       const Range kept{work.keys.begin - first, work.keys.end - first};

@@ -5,13 +5,9 @@
 // to true fp32 sums. Those are rescaled only when a weight would grow too large.
 #pragma once
 
-#include "attention/rows.cuh"
-#include "common/wgmma.cuh"
+#include "attention/prefill/exact_scores.cuh"
 
 namespace ebbtide::attention {
-
-// A thread's share of 64 rows by 128 keys. Element i is in half i / 2 % 2.
-using Scores = float[kPrefillKeys / 2];
 
 // The maximum of a row's scores, which is the only reduction over them. Compute capability 10.3 can
 // do it as it loads an unmasked accumulator.
@@ -44,13 +40,17 @@ class PrefillSoftmax {
   float to_logit[2];
   uint32_t probabilities[kPrefillKeys / 32][4];  // P in e4m3, as WGMMA's A operand
 
-  // Takes an unmasked tile's raw scores, for which are_raw_scores_ordered() must hold. The previous
-  // tile's P V must have been added.
-  __device__ void update(Scores& scores) { exponentiate(scores, to_logit); }
+  // Whether keys of this size, the lane's largest, could give large products with the warp's rows.
+  __device__ bool may_cancel(float largest) const {
+    largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
+    const float bound = largest * 448 * fmaxf(fabsf(to_logit[0]), fabsf(to_logit[1]));
+    return __any_sync(kAllLanes, bound > kLargeProduct);
+  }
 
-  // The same for a tile that needs a mask or a softcap. `row` is the thread's first row.
-  __device__ void update_masked(const Params& p, const Work& work, int row, int first_key,
-                                Scores& scores) {
+  // Applies the mask and the softcap, and returns the positive factors that make logits of the
+  // scores. `row` is the thread's first.
+  __device__ float2 mask(const Params& p, const Work& work, int row, int first_key,
+                         Scores& scores) const {
     float scale[2] = {to_logit[0], to_logit[1]};
     if (!are_raw_scores_ordered(p, work)) {
 #pragma unroll
@@ -70,7 +70,45 @@ class PrefillSoftmax {
         if (!(kept & 1u << i)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
       }
     }
-    exponentiate(scores, scale);
+    return {scale[0], scale[1]};
+  }
+
+  __device__ static float2 tile_references(const Scores& scores, float2 scale) {
+    return {fmaxf(fmaf(row_maximum(scores, 0), scale.x, -kTop), kNoLogit),
+            fmaxf(fmaf(row_maximum(scores, 1), scale.y, -kTop), kNoLogit)};
+  }
+
+  __device__ static bool has_large_logit(float2 references) {
+    const auto is_large = [](float own) { return (fabsf(own + kTop) > kLargeLogit) & (own > kNoLogit); };
+    return __any_sync(kAllLanes, is_large(references.x) | is_large(references.y));
+  }
+
+  // Makes the probabilities, given the tile's `own` references. The previous tile's P V must have
+  // been added.
+  __device__ void exponentiate(Scores& scores, const float (&scale)[2], const float (&own)[2]) {
+    float sums[2][2];
+#pragma unroll
+    for (int i = 0; i < kPrefillKeys / 2; ++i) {
+      const int half = i / 2 % 2;
+      scores[i] = ptx::exp2(fmaf(scores[i], scale[half], -own[half]));
+      sums[half][i % 2] = i < 4 ? scores[i] : sums[half][i % 2] + scores[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kPrefillKeys / 8; ++i) {
+      const float* pairs = scores + i / 2 * 8 + i % 2 * 2;
+      probabilities[i / 4][i % 4] = narrow_to_e4m3({pairs[0], pairs[1], pairs[4], pairs[5]});
+    }
+    float total[2] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+    // Without these, the scores would stay in registers across the branch.
+    wgmma::fence_operand(total), wgmma::fence_operand(probabilities);
+    if (__any_sync(kAllLanes, fmaxf(own[0] - reference_[0], own[1] - reference_[1]) > kMaxWeight)) {
+      rescale(0, own[0]), rescale(1, own[1]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      weight_[half] = ptx::exp2(own[half] - reference_[half]);
+      sum_[half] = fmaf(total[half], weight_[half], sum_[half]);
+    }
   }
 
   // Adds P V to the output. `product` covers the rows of the transposed V from 2 * `first` on.
@@ -116,35 +154,6 @@ class PrefillSoftmax {
   }
 
  private:
-  __device__ void exponentiate(Scores& scores, const float (&scale)[2]) {
-    float own[2], sums[2][2];  // the tile's references
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      own[half] = fmaxf(fmaf(row_maximum(scores, half), scale[half], -kTop), kNoLogit);
-    }
-#pragma unroll
-    for (int i = 0; i < kPrefillKeys / 2; ++i) {
-      const int half = i / 2 % 2;
-      scores[i] = ptx::exp2(fmaf(scores[i], scale[half], -own[half]));
-      sums[half][i % 2] = i < 4 ? scores[i] : sums[half][i % 2] + scores[i];
-    }
-#pragma unroll
-    for (int i = 0; i < kPrefillKeys / 8; ++i) {
-      const float* pairs = scores + i / 2 * 8 + i % 2 * 2;
-      probabilities[i / 4][i % 4] = narrow_to_e4m3({pairs[0], pairs[1], pairs[4], pairs[5]});
-    }
-    float total[2] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
-    wgmma::fence_operand(total);  // otherwise the scores stay in registers across the branch
-    if (__any_sync(kAllLanes, fmaxf(own[0] - reference_[0], own[1] - reference_[1]) > kMaxWeight)) {
-      rescale(0, own[0]), rescale(1, own[1]);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      weight_[half] = ptx::exp2(own[half] - reference_[half]);
-      sum_[half] = fmaf(total[half], weight_[half], sum_[half]);
-    }
-  }
-
   __device__ void rescale(int half, float own) {
     const float raised = fmaxf(reference_[half], own),
                 shrink = ptx::exp2(reference_[half] - raised);

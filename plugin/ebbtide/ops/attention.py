@@ -7,7 +7,7 @@ from ebbtide.ops.library import register_reference
 from ebbtide.reference import attention
 
 HEAD_SIZES = (64, 128, 256)
-MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 32
+MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 64
 PREFILL_PAGE_MULTIPLE = 16
 
 register_reference("paged_attention", attention.paged_attention)
@@ -30,6 +30,7 @@ def paged_attention(
     *,
     cu_seqlens: Tensor | None = None,
     max_query_len: int | None = None,
+    max_seq_len: int | None = None,
     scale: float | None = None,
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
@@ -55,6 +56,8 @@ def paged_attention(
             one token.
         max_query_len: The most new tokens of any sequence. It only chooses the kernel, so a wrong
             value is safe.
+        max_seq_len: The most keys of any sequence, by default all that the table could hold. It
+            lets a short prefill skip its plan, and a wrong value is safe.
         scale: Multiplies the logits. By default, `head_size ** -0.5`.
         q_scale, k_scale, v_scale: fp32, one value or `[kv_heads]`. Each multiplies its tensor.
         window: A query sees only keys that are fewer than this many positions away.
@@ -76,6 +79,6 @@ def paged_attention(
         max_query_len = q.shape[:1].numel()
     torch.ops.ebbtide.paged_attention.default(
         *(out, lse, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens, max_query_len, scale),
-        *(q_scale, k_scale, v_scale, causal, window, softcap, sinks, split_keys),
+        *(q_scale, k_scale, v_scale, causal, window, softcap, sinks, split_keys, max_seq_len),
     )
     return out

@@ -27,6 +27,7 @@ def paged_attention(
     softcap: float | None,
     sinks: Tensor | None,
     split_keys: bool,
+    max_seq_len: int | None = None,
 ) -> None:
     dtype = torch.promote_types(out.dtype, torch.float32)
     heads, kv_heads = q.shape[1], k_cache.shape[2]

@@ -1,0 +1,101 @@
+// The warps that bring a work's queries into shared memory as fp16, ahead of the consumer.
+//
+// A warp takes eight rows at a time, and a lane every fourth panel of one of them. It copies its
+// columns to where they will end up, and converts them there.
+#pragma once
+
+#include "attention/decode/shared.cuh"
+#include "attention/queries.cuh"
+
+namespace ebbtide::attention {
+
+template <int D, int N>
+class QueryStager {
+ public:
+  __device__ QueryStager(const Params& p, Queries<D, N>& queries) : p_(p), queries_(queries) {}
+
+  __device__ void stage(const Work& work) {
+    const int first = (warp_index() - 1) * 8 + threadIdx.x % 8;
+#pragma unroll 1
+    for (int row = first; row < N; row += 8 * kStagingWarps) copy(work.rows, row);
+    ptx::wait_for_copies();
+#pragma unroll 1
+    for (int row = first; row < N; row += 8 * kStagingWarps) {
+      const Gain gain = p_.q.dtype == DType::kBFloat16 ? Gain::for_largest(largest(row)) : Gain{};
+      convert(row, gain.factor());
+      if (first_panel() > 0) continue;
+      queries_.to_logit[row] = work.logit_scale * gain.inverse();
+      queries_.seen[row] = keys_seen(p_, work.rows, row, row);
+    }
+    wgmma::fence_shared_stores();
+  }
+
+ private:
+  static constexpr int kOwnPanels = D / 64;
+
+  __device__ static int first_panel() { return threadIdx.x % kWarpSize / 8; }
+  __device__ Panel<N>& own_panel(int i) const { return queries_.panels[first_panel() + 4 * i]; }
+
+  // Rows past the end become zeros.
+  __device__ void copy(const Rows& rows, int row) {
+    const bool wanted = row < rows.count, is_wide = p_.q.dtype != DType::kFloat8;
+    const Row query(p_, rows, wanted ? row : 0);
+#pragma unroll
+    for (int i = 0; i < kOwnPanels; ++i) {
+      const char* source =
+          p_.q.at(query.token, query.head) + (first_panel() + 4 * i) * (is_wide ? 32 : 16);
+      ptx::copy_async(&own_panel(i).chunk(row, 0), source, wanted);
+      if (is_wide) ptx::copy_async(&own_panel(i).chunk(row, 1), source + 16, wanted);
+    }
+  }
+
+  // The largest magnitude in a row of bf16.
+  __device__ float largest(int row) const {
+    uint32_t pair = 0;
+#pragma unroll 4
+    for (int i = 0; i < 2 * kOwnPanels; ++i) {
+      const uint4 words = own_panel(i / 2).chunk(row, i % 2);
+      for (const uint32_t word : {words.x, words.y, words.z, words.w}) {
+        pair = larger_magnitudes<__nv_bfloat16>(pair, word);
+      }
+    }
+    float top = larger_half<__nv_bfloat16>(pair);
+    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 8));
+    return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 16));
+  }
+
+  __device__ void convert(int row, float gain) {
+#pragma unroll 1
+    for (int i = 0; i < kOwnPanels; ++i) {
+      uint4 &low = own_panel(i).chunk(row, 0), &high = own_panel(i).chunk(row, 1);
+      const uint4 first = low;
+      uint2 fours[4];
+      if (p_.q.dtype == DType::kFloat8) {
+        fours[0] = widen_e4m3(first.x), fours[1] = widen_e4m3(first.y);
+        fours[2] = widen_e4m3(first.z), fours[3] = widen_e4m3(first.w);
+      } else {
+        const uint4 second = high;
+        fours[0] = {first.x, first.y}, fours[1] = {first.z, first.w};
+        fours[2] = {second.x, second.y}, fours[3] = {second.z, second.w};
+      }
+      if (p_.q.dtype == DType::kBFloat16) {
+#pragma unroll
+        for (uint2& four : fours) four = {as_fp16(four.x, gain), as_fp16(four.y, gain)};
+      }
+      low = {fours[0].x, fours[1].x, fours[2].x, fours[3].x};
+      high = {fours[0].y, fours[1].y, fours[2].y, fours[3].y};
+    }
+  }
+
+  __device__ static uint32_t as_fp16(uint32_t bf16_pair, float gain) {
+    float values[2];
+    unpack<__nv_bfloat16>(bf16_pair, values);
+    values[0] *= gain, values[1] *= gain;
+    return pack<__half>(values);
+  }
+
+  const Params& p_;
+  Queries<D, N>& queries_;
+};
+
+}  // namespace ebbtide::attention
