@@ -51,7 +51,8 @@ cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device
   // launches.
   const bool uniform = p.split_keys && int64_t{p.sequences} * longest.tokens == p.tokens;
   p.max_decode_tokens = !prefills ? kUnbounded : uniform ? 0 : decode_tokens;
-  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, decode_ctas(device)));
+  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
+  p.cta_groups = FastDivmod::of(p.cta_group.quotient(device.multiprocessors));
   p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
   const int decode_rows =
       p.max_decode_tokens == 0

@@ -15,15 +15,14 @@ class Workspace {
   // A kernel that has no rows isn't launched, or needs no scratch.
   Workspace(const Params& p, const Device& device, int decode_rows, bool plans,
             const Tensor& anchor) {
-    decode = {.slots = p.split_keys ? partial_slots(decode_ctas(device)) : 0, .rows = decode_rows};
-    prefill = {.slots = p.split_keys ? partial_slots(device.multiprocessors) : 0,
-               .rows = plans ? prefill_rows(p.head_size) : 0};
+    const int64_t slots = p.split_keys ? partial_slots(device.multiprocessors) : 0;
+    decode.rows = decode_rows, prefill.rows = plans ? prefill_rows(p.head_size) : 0;
     queue = {.max_units = p.tokens * p.group.value / prefill_rows(p.head_size) + p.sequences};
-    const int64_t rows = std::max(decode.slots * decode.rows, prefill.slots * prefill.rows);
+    const int64_t rows = slots * std::max(decode.rows, prefill.rows);
 
     const int64_t values = reserve<float>(rows * p.head_size), stats = reserve<float2>(rows);
-    const int64_t works = reserve<Work>(decode.slots), counts = reserve<Queue::Counts>(1);
-    const int64_t entries = reserve<Work>(plans ? queue.max_units + prefill.slots : 0);
+    const int64_t works = reserve<Work>(slots), counts = reserve<Queue::Counts>(1);
+    const int64_t entries = reserve<Work>(plans ? queue.max_units + slots : 0);
     memory_ = torch::stable::new_empty(anchor, {bytes_}, ScalarType::Byte);
     for (Partials* each : {&decode, &prefill}) {
       place(each->values, values), place(each->stats, stats), place(each->works, works);

@@ -44,7 +44,7 @@ struct Range {
     return begin <= index && index < end;
   }
 
-  EBBTIDE_HOST_DEVICE constexpr int first_tile(int size) const { return begin / size; }
+  EBBTIDE_HOST_DEVICE constexpr int first_tile(uint32_t size) const { return begin / size; }
 
   // The number of aligned tiles that cover the range. It is at least one, so that rows that see no
   // key still get their output.
@@ -73,10 +73,6 @@ struct Part {
 };
 
 // Decode
-
-constexpr int kDecodeCtasPerSm = 2;
-
-constexpr int decode_ctas(const Device& device) { return kDecodeCtasPerSm * device.multiprocessors; }
 
 EBBTIDE_HOST_DEVICE constexpr int decode_keys(int head_size) { return head_size > 128 ? 64 : 128; }
 
@@ -109,27 +105,31 @@ struct Portion {
 };
 
 struct Shares {
-  int64_t size;
+  uint64_t size;
 
   // Units of equal cost stay unsplit if that idles few CTAs, since the rest still saturate memory.
-  EBBTIDE_HOST_DEVICE static constexpr Shares of(int64_t total, int64_t units, int ctas) {
-    const int64_t size = (total + ctas - 1) / ctas;
-    if (8 * units >= 7 * ctas && total % units == 0) {
-      const int64_t whole = (units + ctas - 1) / ctas * (total / units);
-      if (whole <= size + size / 16) return {whole};
-    }
-    return {size > 0 ? size : 1};
+  EBBTIDE_HOST_DEVICE static constexpr Shares of(uint64_t total, uint32_t units, uint32_t costliest,
+                                                 FastDivmod ctas) {
+    const uint64_t padded = total + ctas.value - 1;
+    if (padded >> 31) return {padded / ctas.value};
+    const uint32_t size = greater(ctas.quotient(padded), 1);
+    const uint64_t whole = uint64_t{costliest} * ctas.quotient(units + ctas.value - 1);
+    const bool are_equal = uint64_t{costliest} * units == total;
+    return {are_equal && 8 * units >= 7 * ctas.value && whole <= size + size / 16 ? whole : size};
   }
 
   // What `cta` takes of the unit whose key tiles start at cost `start`. Without `split`, the whole
   // unit goes to the CTA that holds its first tile.
-  EBBTIDE_HOST_DEVICE constexpr Portion portion(int cta, int64_t start, int tiles,
+  EBBTIDE_HOST_DEVICE constexpr Portion portion(uint32_t cta, uint64_t start, int tiles,
                                                 bool split) const {
-    const int first = start / size, last = split ? (start + tiles - 1) / size : first;
-    if (cta < first || cta > last) return {};
-    const int begin = cta == first ? 0 : cta * size - start;
-    const int end = cta == last ? tiles : (cta + 1) * size - start;
-    return {{begin, end}, {cta - first, last - first + 1, 2 * first}};
+    // The share's bounds in the unit's tiles, and the parts on each side of it.
+    const int64_t begin = cta * size - start, end = begin + size;
+    if (end <= 0 || begin >= (split ? tiles : 1)) return {};
+    if (!split || (begin <= 0 && end >= tiles)) return {{0, tiles}, {0, 1}};
+    const Range own{begin > 0 ? static_cast<int>(begin) : 0, end < tiles ? static_cast<int>(end) : tiles};
+    const uint32_t each = size < kUnbounded ? size : kUnbounded;
+    const int before = (own.begin + each - 1) / each, after = (tiles - own.end + each - 1) / each;
+    return {own, {before, before + 1 + after, 2 * (static_cast<int>(cta) - before)}};
   }
 };
 
@@ -158,6 +158,25 @@ EBBTIDE_HOST_DEVICE constexpr int prefill_part_tiles(int tiles, int share) {
   const int part = greater(share, kCheapestSplit);
   return tiles > part + kCheapestSplit ? part : tiles;
 }
+
+// Which units are split, and the share to which their parts are cut.
+struct PrefillSplit {
+  int units, share;  // the first `units` for each KV head
+
+  // Units of about equal cost fill whole waves of CTAs, so only those of the last wave are split,
+  // and only if it is far from full. Other units are split if they exceed a CTA's fair share.
+  EBBTIDE_HOST_DEVICE static constexpr PrefillSplit of(int64_t tiles, int units, int heaviest,
+                                                       int kv_heads, int ctas) {
+    const auto share_of = [&](int64_t total) {
+      const int64_t share = (total * kv_heads + ctas - 1) / ctas;
+      return share < kUnbounded ? static_cast<int>(share) : kUnbounded;
+    };
+    if (4 * int64_t{heaviest} * units > 5 * tiles) return {units, share_of(tiles)};
+    const int last_wave = ceil_div(int64_t{units} * kv_heads % ctas, kv_heads);
+    if (8 * int64_t{last_wave} * kv_heads > 7 * ctas) return {0, kUnbounded};
+    return {last_wave, share_of(int64_t{last_wave} * heaviest)};
+  }
+};
 
 // A batch needs no plan if each unit can have a CTA, and none has enough keys to split. Returns the
 // fewest rows for a unit with which that holds, or 0.

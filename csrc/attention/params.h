@@ -17,9 +17,9 @@ struct Params {
   View<1> sinks;                      // by head
   int sequences, tokens, kv_heads, head_size, pages, max_keys;
   FastDivmod group, page_size;
-  FastDivmod cta_group,
-      // Decode: the CTAs that read neighbouring KV heads together, and the KV heads of each.
-      heads_per_cta;
+  // Decode: the CTAs that read neighbouring KV heads together, the number of such groups, and the
+  // KV heads of each CTA.
+  FastDivmod cta_group, cta_groups, heads_per_cta;
   int max_decode_tokens;  // longer sequences are left to the prefill kernel
   Window window;
   float scale, softcap;
@@ -51,7 +51,7 @@ struct Partials {
   Work* works;    // one for each slot, in any order; an unused one has part.is_whole()
   float2* stats;  // [slot][row]: the reference and the sum
   float* values;  // [slot][row][head size]
-  int slots, rows;
+  int rows;
 
   template <int D>
   EBBTIDE_HOST_DEVICE float4& columns(int slot, int row, int first) const {

@@ -13,10 +13,10 @@ template <int Stages>
 struct Pipeline {
   ptx::Mbarrier full[Stages], empty[Stages];
 
+  // All of one warp calls this.
   __device__ void init(int writers, int readers) {
-    for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(writers), empty[stage].init(readers);
-    }
+    const int stage = threadIdx.x % kWarpSize;
+    if (stage < Stages) full[stage].init(writers), empty[stage].init(readers);
   }
 
   __device__ ptx::Mbarrier& full_barrier(uint32_t n) { return full[n % Stages]; }

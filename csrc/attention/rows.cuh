@@ -13,11 +13,12 @@ constexpr float kNoLogit = -1e30f;  // a finite softmax reference below every lo
 struct Sequence {
   int index, first_token, tokens, keys;
 
-  __device__ Sequence(const Params& p, int index) : index(index), first_token(index), tokens(1) {
-    keys = min(max(load_index(p.seq_lens.at(index)), 0), p.max_keys);
-    if (!p.cu_seqlens) return;
-    first_token = min(max(load_index(p.cu_seqlens.at(index)), 0), p.tokens);
-    tokens = min(max(load_index(p.cu_seqlens.at(index + 1)), first_token), p.tokens) - first_token;
+  __device__ Sequence(const Params& p, int index) : index(index) {
+    const int length = load_index(p.seq_lens.at(index));
+    const int first = p.cu_seqlens ? load_index(p.cu_seqlens.at(index)) : index;
+    const int end = p.cu_seqlens ? load_index(p.cu_seqlens.at(index + 1)) : index + 1;
+    keys = min(max(length, 0), p.max_keys), first_token = min(max(first, 0), p.tokens);
+    tokens = min(max(end, first_token), p.tokens) - first_token;
   }
 
   __device__ Rows rows(const Params& p, int kv_head, int tile, int tile_rows) const {
@@ -103,6 +104,16 @@ __device__ inline float4 plus(float4 a, float4 b) {
 __device__ inline float quad_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+template <typename T>
+__device__ inline T warp_inclusive_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
 }
 
 }  // namespace ebbtide::attention

@@ -35,6 +35,13 @@ __device__ inline void start_beside_previous_kernel() {
   EBBTIDE_SM90_ASM("fence.acquire.gpu;" :: : "memory");
 }
 
+// threadIdx.x, read anew. What is computed from it isn't hoisted out of a loop to fill registers.
+__device__ inline uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Global memory
 
 // atomicMax() without the warp aggregation that nvcc adds to it, which takes registers.

@@ -7,25 +7,26 @@
 namespace ebbtide::attention {
 namespace {
 
-constexpr int kMinThreads = 256, kMaxThreads = 512;
+// With up to kFewColumns in a unit's rows, the CTAs are small enough to wait beside a decode CTA.
+constexpr int kMinThreads = 128, kMaxThreads = 512, kFewColumns = 2048;
 constexpr int kLoadsInFlight = 5;
 
 template <int D>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     combine_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials) {
+  ptx::launch_dependents();  // This kernel is too short to hide the next one's launch.
   ptx::wait_for_previous_kernel();
   const Work work = partials.works[blockIdx.x];
   const Part& part = work.part;
   if (part.is_whole()) return;
 
   // A warp takes `width` float4s of columns at a time, and `ways` lanes divide the parts of each.
-  int ways = 1, width = kWarpSize;
-  while (ways * kLoadsInFlight < part.count && width > 1) ways *= 2, width /= 2;
-  const int lane = threadIdx.x % kWarpSize, vecs = work.rows.count * D / 4;
-  const int share = ceil_div(vecs, part.count), end = min((part.index + 1) * share, vecs);
-  for (int first = part.index * share + warp_index() * width; first < end;
-       first += blockDim.x / kWarpSize * width) {
-    const int vec = first + (lane & (width - 1)), row = vec / (D / 4), column = vec * 4 % D;
+  const int way_bits = min(32 - __clz((part.count - 1) / kLoadsInFlight), 5);
+  const int ways = 1 << way_bits, width = kWarpSize >> way_bits;
+  const int lane = threadIdx.x % kWarpSize, end = work.rows.count * D / 4;
+  for (int first = (warp_index() * part.count + part.index) * width; first < end;
+       first += blockDim.x / kWarpSize * part.count * width) {
+    const uint32_t vec = first + (lane & (width - 1)), row = vec / (D / 4), column = vec * 4 % D;
     Sums total;
     for (int next = lane * ways / kWarpSize; next < part.count && vec < end;) {
       Sums parts[kLoadsInFlight + 1] = {total};
@@ -50,8 +51,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 cudaError_t run_combine(const Params& p, const Partials& partials, const Device& device,
                         cudaStream_t stream) {
   return with_head_size(p.head_size, [&]<int D>() {
-    const Launch shape{.grid = dim3(partials.slots),
-                       .threads = partials.rows * D / 8 > kMinThreads ? kMaxThreads : kMinThreads,
+    const Launch shape{.grid = dim3(partial_slots(device.multiprocessors)),
+                       .threads = partials.rows * D <= kFewColumns ? kMinThreads : kMaxThreads,
                        .dependent = arch_for(device.compute).dependent_launch};
     return launch(combine_kernel<D>, shape, stream, p, partials);
   });

@@ -1,4 +1,7 @@
-// The consumer warpgroup, which computes attention for up to N query rows.
+// A consumer warpgroup, which computes attention for up to N query rows.
+//
+// Two consumers take every other tile, so that one's softmax overlaps the other's products. The one
+// with a work's last tile adds the other's results to its own, and stores them.
 //
 // Keys lie along the MMA's side of 64 and rows along its other side, so the work grows with the
 // rows. The probabilities keep 11 bits, and pass between the warps through shared memory.
@@ -14,43 +17,72 @@ class DecodeConsumer {
   using Shared = DecodeShared<D, N>;
   using KeyTile = Shared::KeyTile;
   using Softmax = DecodeSoftmax<D, N>;
-  static constexpr int kBatch = (N == 64 && D > 64) || (N == 16 && D == 256) ? 1 : 2;
+  static constexpr int kConsumers = Shared::kConsumers;
+  static constexpr int kBatch = N == 64 && D > 64 ? 1 : 2;  // as many loads as registers allow
 
  public:
-  __device__ DecodeConsumer(const Params& p, Shared& shared) : p_(p), shared_(shared) {}
+  __device__ DecodeConsumer(const Params& p, Shared& shared)
+      : p_(p), shared_(shared), index_(warp_index() / 4 - 1) {}
 
-  // `index` counts the CTA's work items.
-  __device__ void attend(const Partials& partials, const Work& work, uint32_t index) {
-    const Queries<D, N>& queries = shared_.queries[index % Shared::kQueryStages];
+  // `ordinal` counts the CTA's work items.
+  __device__ void attend(const Partials& partials, const Work& work, uint32_t ordinal) {
+    const Queries<D, N>& queries = shared_.queries[ordinal % Shared::kQueryStages];
     const Range common = p_.softcap > 0 ? Range{} : keys_seen(p_, work.rows, work.rows.count - 1, 0);
-    const int first = work.first_key, end = first + work.tiles * KeyTile::kHeight;
-    Softmax softmax(shared_.notes);
-    n_ = uniform(n_);
-    shared_.query_ring.wait_until_full(index);
-    for (int key = first; key < end; key += KeyTile::kHeight, ++n_) {
+    const uint32_t begin = uniform(done_), end = done_ = uniform(begin + work.tiles);
+    const uint32_t first = begin + (begin + index_) % kConsumers;
+    Softmax softmax(shared_.notes[index_]);
+    shared_.query_ring.wait_until_full(ordinal);
+    if (first == end) return shared_.query_ring.free(ordinal);
+    for (n_ = first; n_ < end; n_ += kConsumers) {
+      const int key = work.first_key + (n_ - begin) * KeyTile::kHeight;
       const bool is_edge = key < common.begin || key + KeyTile::kHeight > common.end;
       typename Softmax::Scores scores;
       multiply_keys(scores, queries);
       softmax.to_logits(scores, queries);
       if (is_edge) softmax.mask(p_, scores, queries, key);
-      if (key + KeyTile::kHeight == end) shared_.query_ring.free(index);
-      softmax.update(scores, key == first, shared_.probabilities);
-      shared_.v_ring.wait_until_full(n_);
+      if (n_ + kConsumers >= end) shared_.query_ring.free(ordinal);
+      softmax.update(scores, n_ == first, probabilities());
+      wait_for_tile(shared_.v_ring);
       if (is_edge) clear_values({work.keys.begin - key, work.keys.end - key});
       wgmma::fence_shared_stores();
       synchronise_consumer();
-      softmax.add_to_sums(shared_.probabilities);
+      softmax.add_to_sums(probabilities());
       multiply_values(softmax.out);
     }
-    softmax.store(p_, partials, work);
+    finish(partials, work, softmax, n_ - kConsumers == end - 1);
   }
 
  private:
+  __device__ Softmax::Probabilities& probabilities() const { return shared_.probabilities[index_]; }
+
+  // An mbarrier tells only neighbouring phases apart. If a stage's previous tile was the other
+  // consumer's, only its having been freed shows that it has landed.
+  __device__ void wait_for_tile(Pipeline<Shared::kStages>& ring) const {
+    if constexpr (Shared::kStages % kConsumers) ring.wait_until_free(n_);
+    ring.wait_until_full(n_);
+  }
+
+  __device__ void finish(const Partials& partials, const Work& work, Softmax& softmax,
+                         bool has_last_tile) {
+    if constexpr (kConsumers == 1) {
+      softmax.store(p_, partials, work, nullptr);
+    } else if (has_last_tile) {
+      const bool is_handed = work.tiles > 1;
+      if (is_handed) shared_.handover_ring.wait_until_full(handovers_);
+      softmax.store(p_, partials, work, is_handed ? &shared_.handover : nullptr);
+      if (is_handed) shared_.handover_ring.free(handovers_++);
+    } else {
+      shared_.handover_ring.wait_until_free(handovers_);
+      softmax.hand_over(shared_.handover);
+      shared_.handover_ring.full_barrier(handovers_++).arrive();
+    }
+  }
+
   __device__ void multiply_keys(Softmax::Scores& scores, const Queries<D, N>& queries) {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t own = ptx::shared_address(&shared_.k[n_ % Shared::kStages]) +
                          KeyTile::offset(16 * consumer_warp() + lane % 16, lane / 16);
-    shared_.k_ring.wait_until_full(n_);
+    wait_for_tile(shared_.k_ring);
     multiply_tile<kBatch, N>(
         scores, queries.panels, false,
         [&](auto& words, int block, int panel) {
@@ -65,7 +97,7 @@ class DecodeConsumer {
     const uint32_t own = ptx::shared_address(&shared_.v[n_ % Shared::kStages]) +
                          KeyTile::offset(threadIdx.x % kWarpSize, consumer_warp());
     multiply_tile<kBatch, N>(
-        out, shared_.probabilities, true,
+        out, probabilities(), true,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices_transposed(words, KeyTile::moved(own, 16 * panel, 4 * block));
         },
@@ -89,7 +121,9 @@ class DecodeConsumer {
 
   const Params& p_;
   Shared& shared_;
-  uint32_t n_ = 0;  // tiles that are done
+  const int index_;
+  uint32_t n_, done_ = 0;  // the CTA's tiles before this one, and in all its work so far
+  uint32_t handovers_ = 0;
 };
 
 }  // namespace ebbtide::attention

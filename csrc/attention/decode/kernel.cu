@@ -1,6 +1,6 @@
 // Decode and verify: a persistent kernel that streams its share of the keys through shared memory.
-// Two CTAs share an SM, so that one's softmax overlaps the other's products.
 #include "attention/decode/consumer.cuh"
+#include "attention/decode/schedule.cuh"
 #include "attention/decode/stager.cuh"
 #include "attention/kernels.h"
 #include "attention/loader.cuh"
@@ -9,14 +9,13 @@
 namespace ebbtide::attention {
 namespace {
 
-// A kernel for few rows leaves a third of the SM to the next kernel, which can then start early.
-template <int D, int N>
-constexpr int kCtasThatFit = kHasWarpgroupMma && N <= 16 ? 3 : kDecodeCtasPerSm;
-// Registers per thread after setmaxnreg. At launch, both warpgroups have the mean.
-template <int D, int N>
-constexpr int kProducerRegisters = N == 64 && D > 64 ? 40 : 48;
-template <int D, int N>
-constexpr int kConsumerRegisters = (kCtasThatFit<D, N> == 3 ? 160 : 256) - kProducerRegisters<D, N>;
+// A kernel for few rows leaves registers for the combine kernel, which can then wait beside it.
+template <int N>
+constexpr int kThreadsThatFit = kHasWarpgroupMma ? (N <= 16 ? 512 : 384) : 256;
+// Registers per thread after setmaxnreg, in the kernels that need more than an even share.
+template <int N>
+constexpr bool kMovesRegisters = N > 32;
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 
 template <typename Copies, int D, int N>
 __device__ void load_share(const Params& p, const Partials& partials, const CacheMaps& maps,
@@ -43,7 +42,7 @@ __device__ void stage_queries(const Params& p, const Partials& partials,
 }
 
 template <int D, int N>
-__global__ void __launch_bounds__(kDecodeThreads, kCtasThatFit<D, N>)
+__global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
     decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                   const __grid_constant__ CacheMaps maps) {
   if constexpr (arch_for(kCompiledCompute).float8 && N <= max_decode_rows(kHasWarpgroupMma)) {
@@ -51,21 +50,20 @@ __global__ void __launch_bounds__(kDecodeThreads, kCtasThatFit<D, N>)
     using RowsOfKeys = RowCopies<typename DecodeShared<D, N>::KeyTile>;
     auto& shared = aligned_dynamic_shared<DecodeShared<D, N>>();
     const bool has_boxes = arch_for(kCompiledCompute).bulk_copies && maps.box_keys;
-    if (threadIdx.x == 0) shared.init(has_boxes ? Boxes::kArrivals : RowsOfKeys::kArrivals);
-    if (threadIdx.x == kWarpSize) prefetch_metadata(p, maps);
-    ptx::wait_for_previous_kernel();
-    DecodeSchedule<D, N> schedule(p, shared.schedule);
-    if (const int warp = warp_index(); warp <= kStagingWarps) {
-      if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<D, N>>();
-      if (warp > 0) {
-        stage_queries(p, partials, shared);
-      } else if (has_boxes) {
-        load_share<Boxes>(p, partials, maps, schedule, shared);
-      } else {
-        load_share<RowsOfKeys>(p, partials, maps, schedule, shared);
-      }
+    const int warp = warp_index();
+    if (warp == 1) shared.init(has_boxes ? Boxes::kArrivals : RowsOfKeys::kArrivals);
+    if (threadIdx.x == 2 * kWarpSize) prefetch_metadata(p, maps);
+    __syncthreads();
+    if (warp <= kStagingWarps) {
+      if constexpr (kMovesRegisters<N>) wgmma::lower_registers_to<kProducerRegisters>();
+      ptx::wait_for_previous_kernel();
+      if (warp > 0) return stage_queries(p, partials, shared);
+      DecodeSchedule<D, N> schedule(p);
+      has_boxes ? load_share<Boxes>(p, partials, maps, schedule, shared)
+                : load_share<RowsOfKeys>(p, partials, maps, schedule, shared);
     } else {
-      if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<D, N>>();
+      if constexpr (kMovesRegisters<N>) wgmma::raise_registers_to<kConsumerRegisters>();
+      ptx::wait_for_previous_kernel();
       DecodeConsumer<D, N> consumer(p, shared);
       shared.works.for_each(
           [&](const Work& work, uint32_t n) { consumer.attend(partials, work, n); });
@@ -76,17 +74,18 @@ __global__ void __launch_bounds__(kDecodeThreads, kCtasThatFit<D, N>)
 template <int D, int N>
 cudaError_t launch_decode(const Params& p, const Partials& partials, const CacheMaps& maps,
                           const Device& device, cudaStream_t stream) {
-  constexpr int kBytes = sizeof(DecodeShared<D, N>);
-  static_assert(kDecodeCtasPerSm * (kBytes + kReservedSharedBytes) <= kHopperSmSharedBytes);
-  static_assert(N > max_decode_rows(false) || kBytes <= kPortableSharedBytes);
+  using Hopper = DecodeShared<D, N, true>;
+  using Portable = DecodeShared<D, N, false>;
+  static_assert(sizeof(Hopper) + kReservedSharedBytes <= kHopperSmSharedBytes);
+  static_assert(N > max_decode_rows(false) || sizeof(Portable) <= kPortableSharedBytes);
   if constexpr (next_decode_capacity(N) > N) {
     if (partials.rows > N) {
       return launch_decode<D, next_decode_capacity(N)>(p, partials, maps, device, stream);
     }
   }
-  const Launch shape{.grid = dim3(decode_ctas(device)),
-                     .threads = kDecodeThreads,
-                     .shared_bytes = kBytes,
+  const Launch shape{.grid = dim3(device.multiprocessors),
+                     .threads = device.warpgroup_mma ? Hopper::kThreads : Portable::kThreads,
+                     .shared_bytes = device.warpgroup_mma ? sizeof(Hopper) : sizeof(Portable),
                      .dependent = arch_for(device.compute).dependent_launch};
   return launch(decode_kernel<D, N>, shape, stream, p, partials, maps);
 }

@@ -4,32 +4,13 @@
 // lie side by side in memory, and so are read at about the same time.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
 #include "attention/rows.cuh"
-#include "common/wgmma.cuh"
 
 namespace ebbtide::attention {
 
-constexpr int kDecodeThreads = 2 * wgmma::kThreads;
-
+// All of the loading warp uses this. No key can be requested before its first work is found.
 template <int D, int N>
 class DecodeSchedule {
-  struct Totals {
-    int64_t cost, units;
-
-    __device__ Totals operator+(const Totals& other) const {
-      return {cost + other.cost, units + other.units};
-    }
-  };
-
-  using Scan = cub::BlockScan<Totals, kDecodeThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-  struct Cursor {
-    int64_t position;  // the total cost of all earlier units
-    int sequence, unit;
-  };
-
   // A sequence's units for one CTA of a group. They all cover the same keys.
   struct Units : Sequence {
     Range seen;
@@ -37,81 +18,73 @@ class DecodeSchedule {
 
     __device__ Units(const Params& p, int index) : Sequence(p, index) {
       seen = p.window.seen(keys - tokens, keys - 1, keys);
-      const int rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
-      count = p.heads_per_cta.value * ceil_div(rows, N);
+      const uint32_t rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
+      count = p.heads_per_cta.value * ((rows + N - 1) / N);
       tiles = seen.tiles(decode_keys(D));
     }
 
-    __device__ int64_t each() const { return kUnitCost + tiles; }
-    __device__ int64_t cost() const { return count * each(); }
+    __device__ uint32_t each() const { return kUnitCost + tiles; }
+    __device__ uint64_t cost() const { return uint64_t{each()} * static_cast<uint32_t>(count); }
   };
 
  public:
-  struct Shared {
-    typename Scan::TempStorage scan;
-    Cursor start;
-  };
-
-  // Every thread of the CTA must call this, since it synchronises them.
-  __device__ DecodeSchedule(const Params& p, Shared& shared)
-      : cta_group_(p.cta_group.quotient(blockIdx.x)) {
-    const int each = ceil_div(p.sequences, kDecodeThreads);
-    const int first = min(static_cast<int>(threadIdx.x) * each, p.sequences);
-    const int last = min(first + each, p.sequences);
-    Totals own{}, earlier, all;
-    for (int index = first; index < last; ++index) {
-      const Units units(p, index);
-      own = own + Totals{units.cost(), units.count};
+  // Each lane totals a run of sequences, and the search starts in the run where the share does.
+  __device__ explicit DecodeSchedule(const Params& p) {
+    const int lane = threadIdx.x, run = ceil_div(p.sequences, kWarpSize);
+    uint64_t own = 0;
+    uint32_t units = 0, costliest = 0;
+#pragma unroll 4
+    for (int index = lane * run, i = 0; i < run; ++i, ++index) {
+      Units each(p, min(index, p.sequences - 1));
+      if (index >= p.sequences) each.count = 0;
+      own += each.cost(), units += each.count;
+      costliest = max(costliest, each.count ? each.each() : 0);
     }
-    Scan(shared.scan)
-        .ExclusiveScan(own, earlier, Totals{}, [](Totals a, Totals b) { return a + b; }, all);
-
-    const int64_t total = all.cost;
-    int64_t start = earlier.cost;
-    shares_ = Shares::of(total, all.units, p.cta_group.quotient(gridDim.x));
-    const int64_t begin = shares_.size * cta_group_;
-    end_ = min(begin + shares_.size, total);
-    for (int index = first; start <= begin && index < last; ++index) {
-      const Units units(p, index);
-      if (begin < start + units.cost()) {
-        const int before = (begin - start) / units.each();
-        shared.start = {start + before * units.each(), index, before};
-      }
-      start += units.cost();
-    }
-    __syncthreads();
-    at_ = begin < total ? shared.start : Cursor{total};
+    const uint64_t through = warp_inclusive_sum(own);
+    const uint64_t total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
+    shares_ = Shares::of(total, __reduce_add_sync(kAllLanes, units),
+                         __reduce_max_sync(kAllLanes, costliest), p.cta_groups);
+    end_ = min(begin(p) + shares_.size, total);
+    const int first = __popc(__ballot_sync(kAllLanes, through <= begin(p)));
+    position_ = first < kWarpSize ? __shfl_sync(kAllLanes, through - own, first) : total;
+    sequence_ = first * run;
   }
 
   // Returns the CTA's next work, which has no tiles once its share is done.
   __device__ Work next(const Params& p) {
-    while (at_.position < end_) {
-      const Units units(p, at_.sequence);
-      if (at_.unit == units.count) {
-        at_.sequence += 1, at_.unit = 0;
+    while (position_ < end_) {
+      const Units units(p, sequence_);
+      if (position_ + units.cost() <= begin(p) || units.count == 0) {
+        position_ += units.cost(), ++sequence_;
         continue;
       }
-      const int unit = at_.unit;
-      Portion mine =
-          shares_.portion(cta_group_, at_.position + kUnitCost, units.tiles, p.split_keys);
-      at_.unit += 1, at_.position += units.each();
+      if (position_ + units.each() <= begin(p)) {
+        unit_ = (begin(p) - position_) / units.each();
+        position_ += uint64_t{units.each()} * unit_;
+      }
+      const int unit = unit_;
+      Portion mine = shares_.portion(cta_group(p), position_ + kUnitCost, units.tiles, p.split_keys);
+      position_ += units.each();
+      if (++unit_ == units.count) unit_ = 0, ++sequence_;
       if (mine.part.count == 0) continue;
 
       const int member = p.cta_group.remainder(blockIdx.x);
       const int kv_head = p.heads_per_cta.remainder(unit) * p.cta_group.value + member;
-      mine.part.first_slot += member * partial_slots(p.cta_group.quotient(gridDim.x));
+      mine.part.first_slot += member * partial_slots(p.cta_groups.value);
       return {units.rows(p, kv_head, p.heads_per_cta.quotient(unit), N), units.seen,
-                (units.seen.first_tile(decode_keys(D)) + mine.tiles.begin) * decode_keys(D),
-                mine.tiles.end - mine.tiles.begin, mine.part};
+              (units.seen.first_tile(decode_keys(D)) + mine.tiles.begin) * decode_keys(D),
+              mine.tiles.end - mine.tiles.begin, mine.part};
     }
     return {};
   }
 
  private:
-  const int cta_group_;
+  __device__ static uint32_t cta_group(const Params& p) { return p.cta_group.quotient(blockIdx.x); }
+  __device__ uint64_t begin(const Params& p) const { return shares_.size * cta_group(p); }
+
   Shares shares_;
-  int64_t end_;
-  Cursor at_;
+  uint64_t end_, position_;  // as the total cost of all earlier units
+  int sequence_, unit_ = 0;
 };
 
 }  // namespace ebbtide::attention

@@ -1,8 +1,9 @@
 // The decode kernel's shared memory.
 #pragma once
 
-#include "attention/decode/schedule.cuh"
 #include "attention/rings.cuh"
+#include "attention/rows.cuh"
+#include "common/wgmma.cuh"
 
 namespace ebbtide::attention {
 
@@ -25,35 +26,49 @@ struct Queries {
   float to_logit[N];
 };
 
-// What the thread that keeps a row's statistics tells the rest of the warpgroup.
+// What the thread that keeps a row's statistics tells the rest of its warpgroup.
 template <int N>
 struct alignas(16) RowNotes {
   float warp_tops[4][N];  // each warp's largest logit in the tile
   float reference[N];
-  float factor[N];  // for the row's sums: after a rescale, and at the end
+  float factor[N];         // for the row's sums: after a rescale, and at the end
+  float handed_factor[N];  // at the end, for the other consumer's sums
   char* target[N];
 };
 
+// One consumer's results for a work, as it hands them to the other.
 template <int D, int N>
+struct Handover {
+  float4 sums[D / 64][N / 8][wgmma::kThreads];
+  float2 stats[N];
+};
+
+// Targets without WGMMA may have less than half of Hopper's shared memory.
+template <int D, int N, bool HasWgmma = kHasWarpgroupMma>
 struct DecodeShared {
   using KeyTile = Tile<decode_keys(D), D>;
-  // Two CTAs' rings keep an SM's share of memory busy. Deeper ones only lengthen its queues.
-  static constexpr int kStages = (32 << 10) / sizeof(KeyTile);
-  static constexpr int kQueryStages = N * D <= 4096 ? 2 : 1;
+  static constexpr int kConsumers = HasWgmma ? 2 : 1;
+  static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
+  static constexpr int kRingBytes = !HasWgmma ? 32 << 10 : N * D >= 64 * 128 && N > 32 ? 48 << 10 : 64 << 10;
+  static constexpr int kStages = kRingBytes / sizeof(KeyTile);
+  static constexpr int kQueryStages = HasWgmma && N * D < 64 * 256 ? 2 : 1;
 
   KeyTile k[kStages], v[kStages];
   Queries<D, N> queries[kQueryStages];
-  Panel<N> probabilities[KeyTile::kHeight / 16];
-  RowNotes<N> notes;
+  Panel<N> probabilities[kConsumers][KeyTile::kHeight / 16];
+  RowNotes<N> notes[kConsumers];
+  std::conditional_t<HasWgmma, Handover<D, N>, char> handover;
   Pipeline<kStages> k_ring, v_ring;
   Pipeline<kQueryStages> query_ring;
+  Pipeline<1> handover_ring;
   WorkRing<4> works;
-  DecodeSchedule<D, N>::Shared schedule;
 
+  // All of one warp calls this.
   __device__ void init(int copy_arrivals) {
     k_ring.init(copy_arrivals, wgmma::kThreads), v_ring.init(copy_arrivals, wgmma::kThreads);
-    query_ring.init(kStagingWarps * kWarpSize, wgmma::kThreads);
-    works.ring.init(1, kDecodeThreads - kWarpSize);
+    query_ring.init(kStagingWarps * kWarpSize, kConsumers * wgmma::kThreads);
+    handover_ring.init(wgmma::kThreads, wgmma::kThreads);
+    works.ring.init(1, kThreads - kWarpSize);
   }
 };
 

@@ -9,10 +9,11 @@
 
 namespace ebbtide::attention {
 
-constexpr int kConsumerBarrier = 1;
+// A consumer's index is one less than that of its warpgroup, which is also its named barrier's.
+__device__ inline int consumer_barrier() { return threadIdx.x / wgmma::kThreads; }
 
 __device__ inline void synchronise_consumer() {
-  ptx::named_barrier(kConsumerBarrier, wgmma::kThreads);
+  ptx::named_barrier(consumer_barrier(), wgmma::kThreads);
 }
 
 __device__ inline int consumer_warp() { return threadIdx.x / kWarpSize % 4; }
@@ -60,7 +61,7 @@ class DecodeSoftmax {
 
   // Writes a tile's probabilities, after a barrier that shows the previous ones to have been read.
   __device__ void update(const Scores& logits, bool is_first, Probabilities& probabilities) {
-    if (is_first || ptx::any_at_barrier(kConsumerBarrier, wgmma::kThreads, outgrows(logits))) {
+    if (is_first || ptx::any_at_barrier(consumer_barrier(), wgmma::kThreads, outgrows(logits))) {
       raise_references(logits);
       if (!is_first) scale_rows(out, notes_.factor);
     }
@@ -93,29 +94,34 @@ class DecodeSoftmax {
     }
   }
 
-  __device__ void store(const Params& p, const Partials& partials, const Work& work) {
-    const int row = kept_row(), rows = work.rows.count;
-    const bool is_whole = work.part.is_whole();
-    const float sum = lane() % 2 ? sums_[2] : sums_[0];
-    if (row < rows && is_whole) {
-      const Row target(p, work.rows, row);
-      notes_.factor[row] = target.normaliser(p, work, reference_, sum, true);
-      notes_.target[row] = target.output(p, 0);
-    } else if (row < rows) {
-      partials.stats[work.part.slot() * partials.rows + row] = {reference_, sum};
+  __device__ void hand_over(Handover<D, N>& handover) const {
+    if (kept_row() < N) handover.stats[kept_row()] = stats();
+#pragma unroll
+    for (int i = 0; i < kColumnBlocks * N / 8; ++i) {
+      const float* four = out[i / (N / 8)] + i % (N / 8) * 4;
+      own_sums(handover, i) = {four[0], four[1], four[2], four[3]};
     }
-    const int column = 16 * consumer_warp() + lane() / 4 * 2;
-    if (!is_whole) {
-      float* first = &partials.columns<D>(work.part.slot(), row_of(0), 0).x + column;
-      return for_each_pair(rows, [&](int own, int block, float2 values) {
-        *reinterpret_cast<float2*>(first + (row_of(own) - row_of(0)) * D + 64 * block) = values;
-      });
-    }
+  }
+
+  // Writes the output or a partial result, with the other consumer's sums if there are any.
+  __device__ void store(const Params& p, const Partials& partials, const Work& work,
+                        Handover<D, N>* handed) {
+    const int rows = work.rows.count;
+    if (kept_row() < rows) note_result(p, partials, work, handed);
     synchronise_consumer();
     scale_rows(out, notes_.factor);
-    for_each_pair(rows, [&](int own, int block, float2 values) {
-      store_output(p, notes_.target[row_of(own)] + 2 * (column + 64 * block), values);
-    });
+    if (handed) add_handed(*handed);
+    const int column = 16 * consumer_warp() + lane() / 4 * 2;
+    if (work.part.is_whole()) {
+      for_each_pair(rows, [&](char* row, int block, float2 values) {
+        store_output(p, row + 2 * (column + 64 * block), values);
+      });
+    } else {
+      for_each_pair(rows, [&](char* row, int block, float2 values) {
+        ptx::store_words(row + 4 * (column + 64 * block),
+                         {__float_as_uint(values.x), __float_as_uint(values.y)});
+      });
+    }
   }
 
  private:
@@ -187,15 +193,53 @@ class DecodeSoftmax {
     synchronise_consumer();
   }
 
+  __device__ float2 stats() const { return {reference_, lane() % 2 ? sums_[2] : sums_[0]}; }
+
+  __device__ static float4& own_sums(Handover<D, N>& handover, int i) {
+    return handover.sums[i / (N / 8)][i % (N / 8)][threadIdx.x % wgmma::kThreads];
+  }
+
+  // A keeper works out where its row goes, and with which factors.
+  __device__ void note_result(const Params& p, const Partials& partials, const Work& work,
+                              const Handover<D, N>* handed) {
+    const int row = kept_row();
+    const float2 own = stats(), other = handed ? handed->stats[row] : float2{kNoLogit, 0};
+    const float reference = fmaxf(own.x, other.x);
+    const float2 weights{ptx::exp2(own.x - reference), ptx::exp2(other.x - reference)};
+    const float sum = own.y * weights.x + other.y * weights.y;
+    float factor = 1;
+    if (work.part.is_whole()) {
+      const Row target(p, work.rows, row);
+      factor = target.normaliser(p, work, reference, sum, true);
+      notes_.target[row] = target.output(p, 0);
+    } else {
+      partials.stats[work.part.slot() * partials.rows + row] = {reference, sum};
+      notes_.target[row] = reinterpret_cast<char*>(&partials.columns<D>(work.part.slot(), row, 0));
+    }
+    notes_.factor[row] = factor * weights.x, notes_.handed_factor[row] = factor * weights.y;
+  }
+
+  __device__ void add_handed(Handover<D, N>& handed) {
+#pragma unroll
+    for (int i = 0; i < kColumnBlocks * N / 8; ++i) {
+      const float2 factor = pair(notes_.handed_factor, i % (N / 8));
+      const float4 other = own_sums(handed, i);
+      float* four = out[i / (N / 8)] + i % (N / 8) * 4;
+      four[0] += other.x * factor.x, four[1] += other.y * factor.y;
+      four[2] += other.z * factor.x, four[3] += other.w * factor.y;
+    }
+  }
+
   // Visits the thread's two neighbouring columns in each block, for its rows before `rows`.
   template <typename Visit>
   __device__ void for_each_pair(int rows, Visit visit) const {
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       if (row_of(own) >= rows) return;
+      char* const target = notes_.target[row_of(own)];
 #pragma unroll
       for (int block = 0; block < kColumnBlocks; ++block) {
-        visit(own, block, float2{out[block][at(own, 0)], out[block][at(own, 1)]});
+        visit(target, block, float2{out[block][at(own, 0)], out[block][at(own, 1)]});
       }
     }
   }

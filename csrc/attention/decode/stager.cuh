@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/decode/shared.cuh"
-#include "attention/queries.cuh"
+#include "attention/gain.cuh"
 
 namespace ebbtide::attention {
 
@@ -22,7 +22,7 @@ class QueryStager {
 #pragma unroll 1
     for (int row = first; row < N; row += 8 * kStagingWarps) {
       const Gain gain = p_.q.dtype == DType::kBFloat16 ? Gain::for_largest(largest(row)) : Gain{};
-      convert(row, gain.factor());
+      convert(row, gain);
       if (first_panel() > 0) continue;
       queries_.to_logit[row] = work.logit_scale * gain.inverse();
       queries_.seen[row] = keys_seen(p_, work.rows, row, row);
@@ -52,7 +52,7 @@ class QueryStager {
   // The largest magnitude in a row of bf16.
   __device__ float largest(int row) const {
     uint32_t pair = 0;
-#pragma unroll 4
+#pragma unroll
     for (int i = 0; i < 2 * kOwnPanels; ++i) {
       const uint4 words = own_panel(i / 2).chunk(row, i % 2);
       for (const uint32_t word : {words.x, words.y, words.z, words.w}) {
@@ -64,8 +64,8 @@ class QueryStager {
     return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 16));
   }
 
-  __device__ void convert(int row, float gain) {
-#pragma unroll 1
+  __device__ void convert(int row, Gain gain) {
+#pragma unroll
     for (int i = 0; i < kOwnPanels; ++i) {
       uint4 &low = own_panel(i).chunk(row, 0), &high = own_panel(i).chunk(row, 1);
       const uint4 first = low;
@@ -87,10 +87,9 @@ class QueryStager {
     }
   }
 
-  __device__ static uint32_t as_fp16(uint32_t bf16_pair, float gain) {
+  __device__ static uint32_t as_fp16(uint32_t bf16_pair, Gain gain) {
     float values[2];
-    unpack<__nv_bfloat16>(bf16_pair, values);
-    values[0] *= gain, values[1] *= gain;
+    gain.apply<__nv_bfloat16>(bf16_pair, values);
     return pack<__half>(values);
   }
 

@@ -4,9 +4,9 @@
 // starts the previous tile's P V and the next tile's Q K', while the others work on their softmax.
 #pragma once
 
+#include "attention/prefill/queries.cuh"
 #include "attention/prefill/shared.cuh"
 #include "attention/prefill/softmax.cuh"
-#include "attention/queries.cuh"
 
 namespace ebbtide::attention {
 
@@ -34,16 +34,20 @@ class Consumer {
     n_ = uniform(n_);
 
     Scores scores;
+    shared_.k_ring.wait_until_full(n_);
     take_turn();
     multiply_keys(scores, 0);
     const Range kept{work.keys.begin - work.first_key, work.keys.end - work.first_key};
-    bool is_exact = softmax.may_cancel(largest_in_sample(keys(), kept));
+    // Once the warp's scores are exact, this is 0 and no tile is plain.
+    int plain_end = uniform(softmax.may_cancel(largest_in_sample(keys(), kept)) ? 0 : max(unmasked.end, 1));
     for (int tile = 0; tile < tiles;) {
-      is_exact = weigh_any_tile(work, tile, !unmasked.holds(tile), is_exact, scores, softmax);
-      const int plain_end = is_exact ? 0 : unmasked.end;
+      const bool is_edge = !unmasked.holds(tile);
+      const bool is_exact = weigh_any_tile(work, tile, is_edge, plain_end == 0, scores, softmax);
+      plain_end = uniform(is_exact ? 0 : plain_end);
       do {
         const bool is_last = ++tile == tiles;
         shared_.transposed_ring.wait_until_full(n_ - 1);
+        if (!is_last) shared_.k_ring.wait_until_full(n_);
         take_turn();
         add_values(softmax, scores, [&] {
           if (is_last) pass_turn();
@@ -62,7 +66,8 @@ class Consumer {
 
  private:
   __device__ int row() const {
-    return index_ * kConsumerRows + threadIdx.x / kWarpSize % 4 * 16 + threadIdx.x % kWarpSize / 4;
+    const uint32_t thread = ptx::fresh_thread_index() - wgmma::kThreads;
+    return thread / kWarpSize * 16 + thread % kWarpSize / 4;
   }
 
   __device__ void take_turn() { ptx::named_barrier(kTurnBarriers + index_, 2 * wgmma::kThreads); }
@@ -88,20 +93,17 @@ class Consumer {
   // Overwriting the query tile is safe: every warp's WGMMAs on the previous queries ended before it
   // took the turn that followed them.
   __device__ void stage_queries(const Work& work, Softmax& softmax) {
-    using QueryTile = Shared::QueryTile;
-    char* bytes = shared_.q[index_].bytes + threadIdx.x % 4 * 4;
-    const int own = row() % kConsumerRows;
-    const auto reader = [&](int query) {
-      const Row source(p_, work.rows, query);
-      return [address = p_.q.at(source.token, source.head)](auto& words, int byte) {
-        ptx::load_words(words, address + byte);
-      };
+    const QueryShare<D> share(p_, work.rows, row());
+    const auto narrow = [&]<typename T>() {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int own = row() % kConsumerRows + 8 * half;
+        const Gain gain = share.template narrow<T>(half, shared_.q[index_], own);
+        softmax.to_logit[half] = work.logit_scale * gain.inverse();
+      }
     };
-    read_queries<D>(
-        p_, work, row(), softmax.to_logit, reader, [&](int half, int step, float4 values) {
-          *reinterpret_cast<uint32_t*>(bytes + QueryTile::offset(own + 8 * half, step)) =
-              narrow_to_e4m3(values);
-        });
+    p_.q.dtype == DType::kBFloat16 ? narrow.template operator()<__nv_bfloat16>()
+                                   : narrow.template operator()<__half>();
     wgmma::fence_shared_stores();
     ptx::named_barrier(kQueryBarriers + index_, wgmma::kThreads);
   }
@@ -128,7 +130,6 @@ class Consumer {
     using KeyTile = Shared::KeyTile;
     const auto q = KeyMatrix::at(ptx::shared_address(&shared_.q[index_]));
     const auto k = KeyMatrix::at(ptx::shared_address(&keys()));
-    shared_.k_ring.wait_until_full(n_);
     wgmma::fence();
     wgmma::mma_e4m3(scores, q, k, add);
 #pragma unroll
@@ -144,9 +145,9 @@ class Consumer {
   __device__ bool weigh_plain_tile(Scores& scores, Softmax& softmax) {
     const float2 scale{softmax.to_logit[0], softmax.to_logit[1]};
     const float2 references = softmax.tile_references(scores, scale);
-    if (softmax.has_large_logit(references)) return false;
+    if (__any_sync(kAllLanes, softmax.is_large(references))) return false;
     free_stage(shared_.k_ring, n_++);
-    softmax.exponentiate(scores, {scale.x, scale.y}, {references.x, references.y});
+    softmax.exponentiate(scores, scale, references, references);
     return true;
   }
 
@@ -160,11 +161,11 @@ class Consumer {
       scale = {softmax.to_logit[0], softmax.to_logit[1]};
       if (is_edge) scale = softmax.mask(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
       references = softmax.tile_references(scores, scale);
-      if (is_exact || !softmax.has_large_logit(references)) break;
+      if (is_exact || !__any_sync(kAllLanes, softmax.is_large(references))) break;
       is_exact = true;
     }
     free_stage(shared_.k_ring, n_++);
-    softmax.exponentiate(scores, {scale.x, scale.y}, {references.x, references.y});
+    softmax.exponentiate(scores, scale, references, is_exact ? softmax.follow(references) : references);
     return is_exact;
   }
 

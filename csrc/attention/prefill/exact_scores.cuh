@@ -4,8 +4,9 @@
 // sums: one by a tile's largest logit, and one by the operands, for products that cancel.
 #pragma once
 
+#include "attention/gain.cuh"
 #include "attention/prefill/shared.cuh"
-#include "attention/queries.cuh"
+#include "attention/rows.cuh"
 #include "common/mma.cuh"
 
 namespace ebbtide::attention {
@@ -38,7 +39,8 @@ __device__ float largest_in_sample(const KeyTile& tile, Range kept) {
 
 template <typename QueryTile, typename KeyTile>
 __device__ void multiply_exactly(Scores& scores, const QueryTile& queries, const KeyTile& keys) {
-  const int lane = threadIdx.x % kWarpSize, first_row = threadIdx.x / kWarpSize % 4 * 16;
+  const uint32_t thread = ptx::fresh_thread_index();
+  const uint32_t lane = thread % kWarpSize, first_row = thread / kWarpSize % 4 * 16;
 #pragma unroll
   for (float& score : scores) score = 0;
 #pragma unroll 1

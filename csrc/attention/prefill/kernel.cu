@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
                    const __grid_constant__ Queue queue, const __grid_constant__ CacheMaps maps) {
   if constexpr (kHasWarpgroupMma) {
     auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
-    if (threadIdx.x == 0) shared.init();
+    if (threadIdx.x < kWarpSize) shared.init();
     if (threadIdx.x == kWarpSize) prefetch_metadata(p, maps);
     __syncthreads();
     ptx::wait_for_previous_kernel();

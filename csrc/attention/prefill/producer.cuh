@@ -60,7 +60,7 @@ __device__ void transpose(uint32_t source, uint32_t target, Range kept) {
   using KeyTile = PrefillShared<D>::KeyTile;
   using TransposedTile = PrefillShared<D>::TransposedTile;
   constexpr int kRuns = kPrefillKeys / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = ptx::fresh_thread_index() % kWarpSize;
   source += KeyTile::offset(lane, 0), target += TransposedTile::offset(lane % 16, lane / 16);
 #pragma unroll 1
   for (int chunk = warp_index() - 1; chunk < D / 16; chunk += kTransposerWarps) {

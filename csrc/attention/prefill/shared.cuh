@@ -24,6 +24,7 @@ struct PrefillShared {
   Pipeline<kStages> k_ring, v_ring, transposed_ring;
   WorkRing<2> works;
 
+  // All of one warp calls this.
   __device__ void init() {
     constexpr int kTransposers = kTransposerWarps * kWarpSize;
     constexpr int kConsumerWarps = kConsumers * wgmma::kThreads / kWarpSize;

@@ -2,7 +2,7 @@
 //
 // Each tile's probabilities are scaled by that tile's own maximum, so e4m3 loses none to a large
 // logit elsewhere. Its product with V starts from zero and is then added, times the tile's weight,
-// to true fp32 sums. Those are rescaled only when a weight would grow too large.
+// to true fp32 sums. Their reference is 0 until a logit is large, since fp32 holds all other weights.
 #pragma once
 
 #include "attention/prefill/exact_scores.cuh"
@@ -27,7 +27,7 @@ __device__ inline bool are_raw_scores_ordered(const Params& p, const Work& work)
 
 // A mask with a bit for each of the thread's scores in a row, set for the tile's keys before `key`.
 __device__ inline uint32_t held_before(int key) {
-  const int own = min(max(key - static_cast<int>(threadIdx.x % 4) * 2, 0), kPrefillKeys);
+  const int own = min(max(key - static_cast<int>(ptx::fresh_thread_index() % 4) * 2, 0), kPrefillKeys);
   return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
 }
 
@@ -78,19 +78,28 @@ class PrefillSoftmax {
             fmaxf(fmaf(row_maximum(scores, 1), scale.y, -kTop), kNoLogit)};
   }
 
-  __device__ static bool has_large_logit(float2 references) {
-    const auto is_large = [](float own) { return (fabsf(own + kTop) > kLargeLogit) & (own > kNoLogit); };
-    return __any_sync(kAllLanes, is_large(references.x) | is_large(references.y));
+  __device__ static bool is_large(float2 own) {
+    const auto one = [](float each) { return (fabsf(each + kTop) > kLargeLogit) & (each > kNoLogit); };
+    return one(own.x) | one(own.y);
   }
 
-  // Makes the probabilities, given the tile's `own` references. The previous tile's P V must have
-  // been added.
-  __device__ void exponentiate(Scores& scores, const float (&scale)[2], const float (&own)[2]) {
+  // Moves the rows' references if a tile's `own` are far above them, and returns the differences.
+  __device__ float2 follow(float2 own) {
+    forget_unused_references();
+    if (__any_sync(kAllLanes, fmaxf(own.x - reference_[0], own.y - reference_[1]) > kMaxWeight)) {
+      rescale(0, own.x), rescale(1, own.y);
+    }
+    return {own.x - reference_[0], own.y - reference_[1]};
+  }
+
+  // Makes the probabilities, given the tile's `own` references and the logarithms of its weights.
+  // The previous tile's P V must have been added.
+  __device__ void exponentiate(Scores& scores, float2 scale, float2 own, float2 weights) {
     float sums[2][2];
 #pragma unroll
     for (int i = 0; i < kPrefillKeys / 2; ++i) {
       const int half = i / 2 % 2;
-      scores[i] = ptx::exp2(fmaf(scores[i], scale[half], -own[half]));
+      scores[i] = ptx::exp2(fmaf(scores[i], half ? scale.y : scale.x, half ? -own.y : -own.x));
       sums[half][i % 2] = i < 4 ? scores[i] : sums[half][i % 2] + scores[i];
     }
 #pragma unroll
@@ -98,16 +107,10 @@ class PrefillSoftmax {
       const float* pairs = scores + i / 2 * 8 + i % 2 * 2;
       probabilities[i / 4][i % 4] = narrow_to_e4m3({pairs[0], pairs[1], pairs[4], pairs[5]});
     }
-    float total[2] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
-    // Without these, the scores would stay in registers across the branch.
-    wgmma::fence_operand(total), wgmma::fence_operand(probabilities);
-    if (__any_sync(kAllLanes, fmaxf(own[0] - reference_[0], own[1] - reference_[1]) > kMaxWeight)) {
-      rescale(0, own[0]), rescale(1, own[1]);
-    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      weight_[half] = ptx::exp2(own[half] - reference_[half]);
-      sum_[half] = fmaf(total[half], weight_[half], sum_[half]);
+      weight_[half] = ptx::exp2(half ? weights.y : weights.x);
+      sum_[half] = fmaf(sums[half][0] + sums[half][1], weight_[half], sum_[half]);
     }
   }
 
@@ -124,8 +127,9 @@ class PrefillSoftmax {
   __device__ void fence_operand() { wgmma::fence_operand(out_); }
 
   __device__ void store(const Params& p, const Partials& partials, const Work& work,
-                        int first_row) const {
+                        int first_row) {
     const int lane = threadIdx.x % 4;
+    forget_unused_references();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half;
@@ -154,6 +158,14 @@ class PrefillSoftmax {
   }
 
  private:
+  // A row that has seen no key must not outweigh logits far below 0.
+  __device__ void forget_unused_references() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (quad_max(sum_[half]) == 0) reference_[half] = kNoLogit;
+    }
+  }
+
   __device__ void rescale(int half, float own) {
     const float raised = fmaxf(reference_[half], own),
                 shrink = ptx::exp2(reference_[half] - raised);
@@ -164,7 +176,7 @@ class PrefillSoftmax {
   }
 
   float out_[D / 2] = {};
-  float reference_[2] = {kNoLogit, kNoLogit}, sum_[2] = {}, weight_[2];
+  float reference_[2] = {}, sum_[2] = {}, weight_[2];
 };
 
 }  // namespace ebbtide::attention

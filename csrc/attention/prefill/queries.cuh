@@ -1,0 +1,71 @@
+// Brings a consumer's query rows of any dtype into shared memory as e4m3.
+#pragma once
+
+#include "attention/gain.cuh"
+#include "attention/rows.cuh"
+
+namespace ebbtide::attention {
+
+// A thread's share of two rows, as fp16 or bf16: eight columns of every 32.
+template <int D>
+class QueryShare {
+ public:
+  // The rows are `row` and the eighth after it. One past the end reads as zeros.
+  __device__ QueryShare(const Params& p, const Rows& rows, int row) {
+    const bool is_narrow = p.q.dtype == DType::kFloat8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row + 8 * half >= rows.count) continue;
+      const Row query(p, rows, row + 8 * half);
+      const char* own = p.q.at(query.token, query.head) + threadIdx.x % 4 * (is_narrow ? 8 : 16);
+      if (is_narrow) {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          ptx::load_words(reinterpret_cast<uint32_t (&)[2]>(words_[half][step]), own + 32 * step);
+        }
+      } else {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) ptx::load_words(words_[half][step], own + 64 * step);
+      }
+    }
+    if (is_narrow) widen();
+  }
+
+  // Writes a row to `tile` with the gain that fills e4m3's range, and returns that gain.
+  template <typename T, typename QueryTile>
+  __device__ Gain narrow(int half, QueryTile& tile, int row) const {
+    uint32_t tops[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      tops[i % 2] = larger_magnitudes<T>(tops[i % 2], words_[half][i / 4][i % 4]);
+    }
+    const Gain gain =
+        Gain::for_largest(quad_max(larger_half<T>(larger_magnitudes<T>(tops[0], tops[1]))));
+    const uint32_t own = QueryTile::offset(row, threadIdx.x % 4 / 2) + threadIdx.x % 2 * 8;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      float v[8];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) gain.apply<T>(words_[half][step][i], v + 2 * i);
+      *reinterpret_cast<uint2*>(tile.bytes + QueryTile::moved(own, 0, 2 * step)) = {
+          narrow_to_e4m3({v[0], v[1], v[2], v[3]}), narrow_to_e4m3({v[4], v[5], v[6], v[7]})};
+    }
+    return gain;
+  }
+
+ private:
+  static constexpr int kSteps = D / 32;
+
+  __device__ void widen() {
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      uint32_t (&w)[4] = words_[i / kSteps][i % kSteps];
+      const uint2 low = widen_e4m3(w[0]), high = widen_e4m3(w[1]);
+      w[0] = low.x, w[1] = low.y, w[2] = high.x, w[3] = high.y;
+    }
+  }
+
+  uint32_t words_[2][kSteps][4] = {};
+};
+
+}  // namespace ebbtide::attention
