@@ -54,6 +54,7 @@ cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device
   p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
   p.cta_groups = FastDivmod::of(p.cta_group.quotient(device.multiprocessors));
   p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
+  p.deals_units = longest.keys <= kShortDecodeKeys;
   const int decode_rows =
       p.max_decode_tokens == 0
           ? 0
@@ -71,7 +72,8 @@ cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device
 
   if (decode_rows) {
     if (const cudaError_t status = run_decode(p, scratch.decode, device, stream)) return status;
-    if (const cudaError_t status = combine(scratch.decode); status || !prefills) return status;
+    const cudaError_t status = p.deals_units ? cudaSuccess : combine(scratch.decode);
+    if (status || !prefills) return status;
   }
   if (unplanned) return run_prefill(p, scratch.prefill, scratch.queue, device, stream);
   for (const auto kernel : {run_prefill_plan, run_prefill}) {

@@ -95,7 +95,10 @@ constexpr int decode_capacity(int rows, bool warpgroup_mma) {
   return capacity;
 }
 
-// Decode is scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the costs are
+// Up to this many keys, weighing the units and combining their parts cost more than they save.
+constexpr int kShortDecodeKeys = 512;
+
+// Other decodes are scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the costs are
 // laid end to end, and every CTA takes an equal share of the total.
 constexpr int kUnitCost = 1;
 

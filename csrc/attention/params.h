@@ -24,6 +24,7 @@ struct Params {
   Window window;
   float scale, softcap;
   bool split_keys;
+  bool deals_units;  // Decode's sequences are too short to be worth weighing or splitting.
 };
 
 // A tile of one sequence's query rows.

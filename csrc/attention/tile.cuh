@@ -30,11 +30,4 @@ __device__ inline uint32_t column_of_pairs(uint32_t first, uint32_t second, bool
   return __byte_perm(first, second, odd ? 0x7531 : 0x6420);
 }
 
-// A mask for such a word that keeps each of the lane's two rows if it is in `kept`. The matrix
-// starts at row `first`.
-__device__ inline uint32_t mask_of_pair(Range kept, int first) {
-  const int row = first + threadIdx.x % 4 * 2;
-  return (kept.holds(row) ? 0xffffu : 0) | (kept.holds(row + 1) ? 0xffff0000u : 0);
-}
-
 }  // namespace ebbtide::attention

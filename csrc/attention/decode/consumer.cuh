@@ -18,7 +18,10 @@ class DecodeConsumer {
   using KeyTile = Shared::KeyTile;
   using Softmax = DecodeSoftmax<D, N>;
   static constexpr int kConsumers = Shared::kConsumers;
-  static constexpr int kBatch = N == 64 && D > 64 ? 1 : 2;  // as many loads as registers allow
+  // The products load and widen as far ahead as registers allow.
+  static constexpr bool kIsTight = N * D == 64 * 256;
+  static constexpr int kKeysAhead = kIsTight ? 3 : 8, kKeyBatch = N * D >= 64 * 128 && N == 64 ? 1 : 2;
+  static constexpr int kValuesAhead = kIsTight ? 4 : 8, kValueBatch = kIsTight ? 1 : 2;
 
  public:
   __device__ DecodeConsumer(const Params& p, Shared& shared)
@@ -38,15 +41,14 @@ class DecodeConsumer {
       const bool is_edge = key < common.begin || key + KeyTile::kHeight > common.end;
       typename Softmax::Scores scores;
       multiply_keys(scores, queries);
-      softmax.to_logits(scores, queries);
       if (is_edge) softmax.mask(p_, scores, queries, key);
+      softmax.settle_references(scores, queries, n_ == first);
       if (n_ + kConsumers >= end) shared_.query_ring.free(ordinal);
-      softmax.update(scores, n_ == first, probabilities());
+      softmax.exponentiate(scores, probabilities());
       wait_for_tile(shared_.v_ring);
       if (is_edge) clear_values({work.keys.begin - key, work.keys.end - key});
       wgmma::fence_shared_stores();
       synchronise_consumer();
-      softmax.add_to_sums(probabilities());
       multiply_values(softmax.out);
     }
     finish(partials, work, softmax, n_ - kConsumers == end - 1);
@@ -83,7 +85,7 @@ class DecodeConsumer {
     const uint32_t own = ptx::shared_address(&shared_.k[n_ % Shared::kStages]) +
                          KeyTile::offset(16 * consumer_warp() + lane % 16, lane / 16);
     wait_for_tile(shared_.k_ring);
-    multiply_tile<kBatch, N>(
+    multiply_tile<kKeysAhead, kKeyBatch, N>(
         scores, queries.panels, false,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices(words, KeyTile::moved(own, 64 * block, panel));
@@ -96,7 +98,7 @@ class DecodeConsumer {
   __device__ void multiply_values(Softmax::Outputs& out) {
     const uint32_t own = ptx::shared_address(&shared_.v[n_ % Shared::kStages]) +
                          KeyTile::offset(threadIdx.x % kWarpSize, consumer_warp());
-    multiply_tile<kBatch, N>(
+    multiply_tile<kValuesAhead, kValueBatch, N>(
         out, probabilities(), true,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices_transposed(words, KeyTile::moved(own, 16 * panel, 4 * block));

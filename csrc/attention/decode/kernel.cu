@@ -14,8 +14,11 @@ template <int N>
 constexpr int kThreadsThatFit = kHasWarpgroupMma ? (N <= 16 ? 512 : 384) : 256;
 // Registers per thread after setmaxnreg, in the kernels that need more than an even share.
 template <int N>
-constexpr bool kMovesRegisters = N > 32;
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr bool kMovesRegisters = kHasWarpgroupMma && N >= 16;
+template <int N>
+constexpr int kProducerRegisters = N == 16 ? 64 : 56;
+template <int N>
+constexpr int kConsumerRegisters = N == 16 ? 160 : 224;
 
 template <typename Copies, int D, int N>
 __device__ void load_share(const Params& p, const Partials& partials, const CacheMaps& maps,
@@ -23,7 +26,7 @@ __device__ void load_share(const Params& p, const Partials& partials, const Cach
   // A CTA needs two records for the combine kernel. Only the first and last work of its share can
   // be parts of a split unit, and only the last can be a unit's first part.
   Work* const records = partials.works + 2 * blockIdx.x;
-  if (threadIdx.x == 0 && p.split_keys) records[0].part = records[1].part = {};
+  if (threadIdx.x == 0 && p.split_keys && !p.deals_units) records[0].part = records[1].part = {};
   load_tiles<Copies>(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
   ptx::wait_for_copies();
 }
@@ -55,14 +58,14 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
     if (threadIdx.x == 2 * kWarpSize) prefetch_metadata(p, maps);
     __syncthreads();
     if (warp <= kStagingWarps) {
-      if constexpr (kMovesRegisters<N>) wgmma::lower_registers_to<kProducerRegisters>();
+      if constexpr (kMovesRegisters<N>) wgmma::lower_registers_to<kProducerRegisters<N>>();
       ptx::wait_for_previous_kernel();
       if (warp > 0) return stage_queries(p, partials, shared);
       DecodeSchedule<D, N> schedule(p);
       has_boxes ? load_share<Boxes>(p, partials, maps, schedule, shared)
                 : load_share<RowsOfKeys>(p, partials, maps, schedule, shared);
     } else {
-      if constexpr (kMovesRegisters<N>) wgmma::raise_registers_to<kConsumerRegisters>();
+      if constexpr (kMovesRegisters<N>) wgmma::raise_registers_to<kConsumerRegisters<N>>();
       ptx::wait_for_previous_kernel();
       DecodeConsumer<D, N> consumer(p, shared);
       shared.works.for_each(

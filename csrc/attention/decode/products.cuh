@@ -31,28 +31,33 @@ __device__ inline void multiply_panel(BlockSums<N>& sums, const Widened& a, cons
 }
 
 // `load(words, block, panel)` gets a lane's bytes for two panels, and `widen` makes an operand of
-// one panel's two words. `loaded()` is called once the tile has been read. Loads come in batches,
-// each of which is widened while the one before it is multiplied.
-template <int Batch, int N, int Blocks, int Panels, typename Load, typename Widen, typename Loaded>
+// one panel's two words. `loaded()` is called once the tile has been read. The loads run up to
+// `Ahead` in front, and each `Batch` of them is widened while the one before it is multiplied.
+template <int Ahead, int Batch, int N, int Blocks, int Panels, typename Load, typename Widen,
+          typename Loaded>
 __device__ inline void multiply_tile(BlockSums<N> (&sums)[Blocks], const Panel<N> (&panels)[Panels],
                                      bool add, Load load, Widen widen, Loaded loaded) {
   constexpr int kLoads = Blocks * Panels / 2;
-  uint32_t words[Batch][4];
-  const auto load_batch = [&](int first) {
+  uint32_t words[kLoads][4];
+  const auto load_range = [&](int first, int end) {
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) load(words[i], (first + i) % Blocks, (first + i) / Blocks * 2);
+    for (int i = first; i < end && i < kLoads; ++i) {
+      load(words[i], i % Blocks, i / Blocks * 2);
+      if (i == kLoads - 1) loaded();
+    }
   };
-  load_batch(0);
+  load_range(0, Ahead);
 #pragma unroll
   for (int first = 0; first < kLoads; first += Batch) {
     if constexpr (kHasWarpgroupMma) wgmma::wait<1>();
     Widened operands[Batch][2];
 #pragma unroll
     for (int i = 0; i < 2 * Batch; ++i) {
-      operands[i / 2][i % 2] = widen(words[i / 2][i % 2 * 2], words[i / 2][i % 2 * 2 + 1]);
+      const uint32_t* two = words[first + i / 2] + i % 2 * 2;
+      operands[i / 2][i % 2] = widen(two[0], two[1]);
       wgmma::fence_operand(operands[i / 2][i % 2].words);
     }
-    first + Batch < kLoads ? load_batch(first + Batch) : loaded();
+    load_range(first + Ahead, first + Ahead + Batch);
     if constexpr (kHasWarpgroupMma) wgmma::fence();
 #pragma unroll
     for (int i = 0; i < 2 * Batch; ++i) {

@@ -25,11 +25,22 @@ class DecodeSchedule {
 
     __device__ uint32_t each() const { return kUnitCost + tiles; }
     __device__ uint64_t cost() const { return uint64_t{each()} * static_cast<uint32_t>(count); }
+
+    // `own_head` counts the CTA's KV heads.
+    __device__ Work work(const Params& p, int own_head, int row_tile, Portion portion) const {
+      return {rows(p, own_head * p.cta_group.value + member(p), row_tile, N), seen,
+              (seen.first_tile(decode_keys(D)) + portion.tiles.begin) * decode_keys(D),
+              portion.tiles.end - portion.tiles.begin, portion.part};
+    }
   };
 
  public:
   // Each lane totals a run of sequences, and the search starts in the run where the share does.
   __device__ explicit DecodeSchedule(const Params& p) {
+    if (p.deals_units) {
+      unit_ = 0, sequence_ = cta_group(p);
+      return;
+    }
     const int lane = threadIdx.x, run = ceil_div(p.sequences, kWarpSize);
     uint64_t own = 0;
     uint32_t units = 0, costliest = 0;
@@ -52,6 +63,7 @@ class DecodeSchedule {
 
   // Returns the CTA's next work, which has no tiles once its share is done.
   __device__ Work next(const Params& p) {
+    if (p.deals_units) return next_dealt(p);
     while (position_ < end_) {
       const Units units(p, sequence_);
       if (position_ + units.cost() <= begin(p) || units.count == 0) {
@@ -68,17 +80,28 @@ class DecodeSchedule {
       if (++unit_ == units.count) unit_ = 0, ++sequence_;
       if (mine.part.count == 0) continue;
 
-      const int member = p.cta_group.remainder(blockIdx.x);
-      const int kv_head = p.heads_per_cta.remainder(unit) * p.cta_group.value + member;
-      mine.part.first_slot += member * partial_slots(p.cta_groups.value);
-      return {units.rows(p, kv_head, p.heads_per_cta.quotient(unit), N), units.seen,
-              (units.seen.first_tile(decode_keys(D)) + mine.tiles.begin) * decode_keys(D),
-              mine.tiles.end - mine.tiles.begin, mine.part};
+      mine.part.first_slot += member(p) * partial_slots(p.cta_groups.value);
+      return units.work(p, p.heads_per_cta.remainder(unit), p.heads_per_cta.quotient(unit), mine);
     }
     return {};
   }
 
  private:
+  // Short sequences are dealt to the groups in turn, whole, and each once for each of a CTA's KV
+  // heads. `sequence_` then counts those pairs, and `unit_` the pair's tiles of rows.
+  __device__ Work next_dealt(const Params& p) {
+    for (; sequence_ < p.sequences * p.heads_per_cta.value; sequence_ += p.cta_groups.value) {
+      const Units units(p, p.heads_per_cta.quotient(sequence_));
+      if (units.count == 0) continue;
+      const Work work =
+          units.work(p, p.heads_per_cta.remainder(sequence_), unit_, {{0, units.tiles}, {0, 1}});
+      if (++unit_ * p.heads_per_cta.value == units.count) unit_ = 0, sequence_ += p.cta_groups.value;
+      return work;
+    }
+    return {};
+  }
+
+  __device__ static int member(const Params& p) { return p.cta_group.remainder(blockIdx.x); }
   __device__ static uint32_t cta_group(const Params& p) { return p.cta_group.quotient(blockIdx.x); }
   __device__ uint64_t begin(const Params& p) const { return shares_.size * cta_group(p); }
 

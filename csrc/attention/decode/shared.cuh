@@ -23,16 +23,20 @@ struct Queries {
   // A panel's columns are in the order in which a lane widens a key's: 0 1 4 5 ... 2 3 6 7 ...
   Panel<N> panels[D / 16];
   Range seen[N];
-  float to_logit[N];
+  float to_logit[N];  // positive, since the panels take the scale's sign
 };
 
-// What the thread that keeps a row's statistics tells the rest of its warpgroup.
+// A value for each row from each warp of a consumer.
+template <int N>
+using WarpValues = float[4][N];
+
+// What passes between a consumer's warps and the threads that keep its rows' references.
 template <int N>
 struct alignas(16) RowNotes {
-  float warp_tops[4][N];  // each warp's largest logit in the tile
-  float reference[N];
-  float factor[N];         // for the row's sums: after a rescale, and at the end
-  float handed_factor[N];  // at the end, for the other consumer's sums
+  WarpValues<N> tops, totals;  // a tile's largest score, and the sum of all probabilities
+  float2 terms[N];             // a probability is exp2(score * x - y)
+  float factor[N];             // for the row's sums: after a rescale, and at the end
+  float handed_factor[N];      // at the end, for the other consumer's sums
   char* target[N];
 };
 
@@ -40,7 +44,8 @@ struct alignas(16) RowNotes {
 template <int D, int N>
 struct Handover {
   float4 sums[D / 64][N / 8][wgmma::kThreads];
-  float2 stats[N];
+  WarpValues<N> totals;
+  float reference[N];
 };
 
 // Targets without WGMMA may have less than half of Hopper's shared memory.
@@ -49,9 +54,12 @@ struct DecodeShared {
   using KeyTile = Tile<decode_keys(D), D>;
   static constexpr int kConsumers = HasWgmma ? 2 : 1;
   static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
-  static constexpr int kRingBytes = !HasWgmma ? 32 << 10 : N * D >= 64 * 128 && N > 32 ? 48 << 10 : 64 << 10;
+  static constexpr int kRingBytes = !HasWgmma ? 32 << 10 : N * D == 64 * 256 ? 48 << 10 : 64 << 10;
   static constexpr int kStages = kRingBytes / sizeof(KeyTile);
-  static constexpr int kQueryStages = HasWgmma && N * D < 64 * 256 ? 2 : 1;
+  static constexpr int kQueryStages = HasWgmma && N <= 32 ? 2 : 1;
+  // vLLM keeps a value beside its key, and DRAM serves short rows faster if both are read at once.
+  // With many query rows, that would hold a stage for too long.
+  static constexpr bool kLoadsInPairs = D <= 128 && N <= 32;
 
   KeyTile k[kStages], v[kStages];
   Queries<D, N> queries[kQueryStages];

@@ -2,7 +2,7 @@
 //
 // Every warp has some keys of every row, so a row's reference is in shared memory. It is raised
 // only when a probability would outgrow fp16, and so most tiles need no reduction but a vote. One
-// thread, the row's keeper, holds its sum and moves its reference.
+// thread, the row's keeper, moves it.
 #pragma once
 
 #include "attention/decode/products.cuh"
@@ -34,18 +34,18 @@ class DecodeSoftmax {
 
   __device__ explicit DecodeSoftmax(RowNotes<N>& notes) : notes_(notes) {}
 
-  __device__ static void to_logits(Scores& scores, const Queries<D, N>& queries) {
-    scale_rows(scores, queries.to_logit);
-  }
-
   // Applies the softcap and the mask.
-  __device__ static void mask(const Params& p, Scores& logits, const Queries<D, N>& queries,
+  __device__ static void mask(const Params& p, Scores& scores, const Queries<D, N>& queries,
                               int first_key) {
     if (p.softcap > 0) {
 #pragma unroll
-      for (int i = 0; i < kKeyBlocks * N / 2; ++i) {
-        float& logit = logits[i / (N / 2)][i % (N / 2)];
-        logit = soft_capped(p, logit);
+      for (int own = 0; own < kOwnRows; ++own) {
+        const float scale = queries.to_logit[row_of(own)], inverse = ptx::reciprocal(scale);
+#pragma unroll
+        for (int i = 0; i < 2 * kKeyBlocks; ++i) {
+          float& score = scores[i / 2][at(own, i % 2)];
+          score = soft_capped(p, score * scale) * inverse;
+        }
       }
     }
     const int key = first_key + 16 * consumer_warp() + lane() / 4;
@@ -54,26 +54,41 @@ class DecodeSoftmax {
       const Range seen = queries.seen[row_of(own)];
 #pragma unroll
       for (int i = 0; i < 2 * kKeyBlocks; ++i) {
-        if (!seen.holds(key + i / 2 * 64 + i % 2 * 8)) logits[i / 2][at(own, i % 2)] = -INFINITY;
+        if (!seen.holds(key + i / 2 * 64 + i % 2 * 8)) scores[i / 2][at(own, i % 2)] = -INFINITY;
       }
     }
   }
 
-  // Writes a tile's probabilities, after a barrier that shows the previous ones to have been read.
-  __device__ void update(const Scores& logits, bool is_first, Probabilities& probabilities) {
-    if (is_first || ptx::any_at_barrier(consumer_barrier(), wgmma::kThreads, outgrows(logits))) {
-      raise_references(logits);
-      if (!is_first) scale_rows(out, notes_.factor);
+  // Raises the references that a tile's scores need raised. It has a barrier, which also shows that
+  // the previous tile's probabilities have been read.
+  __device__ void settle_references(const Scores& scores, const Queries<D, N>& queries,
+                                    bool is_first) {
+    if (!is_first && !ptx::any_at_barrier(consumer_barrier(), wgmma::kThreads, outgrows(scores))) {
+      return;
     }
+    share(notes_.tops, [&](int own) { return own_top(scores, own); }, [](float a, float b) { return fmaxf(a, b); });
+    synchronise_consumer();
+    if (const int row = kept_row(); row < N) raise(row, queries.to_logit[row]);
+    synchronise_consumer();
+    if (is_first) return;
+    scale_rows(out, notes_.factor);
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) totals_[own] *= notes_.factor[row_of(own)];
+  }
+
+  __device__ void exponentiate(const Scores& scores, Probabilities& probabilities) {
+    // The compiler won't move a load of the terms past a store, so they are loaded ahead.
+    float4 terms[N / 8 + 2] = {own_terms(0), own_terms(min(1, N / 8 - 1))};
 #pragma unroll
     for (int j = 0; j < N / 8; ++j) {
-      const float2 reference = pair(notes_.reference, j);
+      if (j + 2 < N / 8) terms[j + 2] = own_terms(j + 2);
 #pragma unroll
       for (int block = 0; block < kKeyBlocks; ++block) {
         float weights[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          weights[i] = ptx::exp2(logits[block][4 * j + i] - (i % 2 ? reference.y : reference.x));
+          weights[i] = ptx::exp2(exponent(scores[block][4 * j + i], terms[j], i % 2));
+          totals_[2 * j + i % 2] += weights[i];
         }
         ptx::store_two_transposed(probabilities[4 * block + consumer_warp()].chunks[j],
                                   {pack<__half>(weights), pack<__half>(weights + 2)});
@@ -81,21 +96,9 @@ class DecodeSoftmax {
     }
   }
 
-  // Each warp sums 16 rows, by their product with ones.
-  __device__ void add_to_sums(Probabilities& probabilities) {
-    constexpr uint32_t kOnes = 0x3c003c00;
-    if (16 * consumer_warp() >= N) return;
-    const int row = min(16 * consumer_warp() + lane() % 16, N - 1);
-#pragma unroll
-    for (Panel<N>& panel : probabilities) {
-      uint32_t words[4];
-      ptx::load_matrices(words, ptx::shared_address(&panel.chunk(row, lane() / 16)));
-      ptx::mma_f16(sums_, words, {kOnes, kOnes});
-    }
-  }
-
   __device__ void hand_over(Handover<D, N>& handover) const {
-    if (kept_row() < N) handover.stats[kept_row()] = stats();
+    share_totals(handover.totals);
+    if (kept_row() < N) handover.reference[kept_row()] = reference_;
 #pragma unroll
     for (int i = 0; i < kColumnBlocks * N / 8; ++i) {
       const float* four = out[i / (N / 8)] + i % (N / 8) * 4;
@@ -107,6 +110,8 @@ class DecodeSoftmax {
   __device__ void store(const Params& p, const Partials& partials, const Work& work,
                         Handover<D, N>* handed) {
     const int rows = work.rows.count;
+    share_totals(notes_.totals);
+    synchronise_consumer();
     if (kept_row() < rows) note_result(p, partials, work, handed);
     synchronise_consumer();
     scale_rows(out, notes_.factor);
@@ -132,10 +137,8 @@ class DecodeSoftmax {
   // The index in a BlockSums of one of the thread's rows, for its upper or lower key or column.
   __device__ static constexpr int at(int own, int lower) { return own / 2 * 4 + own % 2 + 2 * lower; }
 
-  // The row that the thread keeps, or one past all rows.
-  __device__ static int kept_row() {
-    return lane() % 4 < 2 ? 16 * consumer_warp() + lane() / 4 + lane() % 2 * 8 : N;
-  }
+  // The row that the thread keeps, if it is below N.
+  __device__ static int kept_row() { return threadIdx.x % wgmma::kThreads; }
 
   // The entries of the thread's two rows among the jth eight.
   __device__ static float2 pair(const float (&by_row)[N], int j) {
@@ -152,48 +155,65 @@ class DecodeSoftmax {
     }
   }
 
-  __device__ static float own_top(const Scores& logits, int own) {
-    float top = logits[0][at(own, 0)];
+  __device__ static float own_top(const Scores& scores, int own) {
+    float top = scores[0][at(own, 0)];
 #pragma unroll
-    for (int i = 1; i < 2 * kKeyBlocks; ++i) top = fmaxf(top, logits[i / 2][at(own, i % 2)]);
+    for (int i = 1; i < 2 * kKeyBlocks; ++i) top = fmaxf(top, scores[i / 2][at(own, i % 2)]);
     return top;
   }
 
-  __device__ bool outgrows(const Scores& logits) const {
-    float excess = 0;
-#pragma unroll
-    for (int j = 0; j < N / 8; ++j) {
-      const float2 reference = pair(notes_.reference, j);
-      excess = fmaxf(excess, fmaxf(own_top(logits, 2 * j) - reference.x,
-                                   own_top(logits, 2 * j + 1) - reference.y));
-    }
-    return excess > kCeiling;
+  // The terms of the thread's two rows among the jth eight.
+  __device__ float4 own_terms(int j) const {
+    return *reinterpret_cast<const float4*>(&notes_.terms[row_of(2 * j)]);
   }
 
-  // Only rows that need it are raised, so that no row's rounding depends on another.
-  __device__ void raise_references(const Scores& logits) {
+  __device__ static float exponent(float score, float4 terms, bool is_second) {
+    return is_second ? fmaf(score, terms.z, -terms.w) : fmaf(score, terms.x, -terms.y);
+  }
+
+  __device__ bool outgrows(const Scores& scores) const {
+    float largest[2] = {};
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
-      float top = own_top(logits, own);
-#pragma unroll
-      for (int mask = 4; mask < kWarpSize; mask *= 2) {
-        top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, mask));
-      }
-      if (lane() < 4) notes_.warp_tops[consumer_warp()][row_of(own)] = top;
+      const float top = exponent(own_top(scores, own), own_terms(own / 2), own % 2);
+      largest[own % 2] = fmaxf(largest[own % 2], top);
     }
-    synchronise_consumer();
-    if (const int row = kept_row(); row < N) {
-      const auto& tops = notes_.warp_tops;
-      const float top = fmaxf(fmaxf(tops[0][row], tops[1][row]), fmaxf(tops[2][row], tops[3][row]));
-      const float raised = top - reference_ > kCeiling ? top - kTop : reference_;
-      const float shrink = ptx::exp2(reference_ - raised);
-      notes_.reference[row] = reference_ = raised, notes_.factor[row] = shrink;
-      sums_[0] *= shrink, sums_[2] *= shrink;
-    }
-    synchronise_consumer();
+    return fmaxf(largest[0], largest[1]) > kCeiling;
   }
 
-  __device__ float2 stats() const { return {reference_, lane() % 2 ? sums_[2] : sums_[0]}; }
+  // Reduces `value(own)` over the lanes that have each row, and writes the warp's results.
+  template <typename Value, typename Reduce>
+  __device__ static void share(WarpValues<N>& results, Value value, Reduce reduce) {
+#pragma unroll
+    for (int j = 0; j < N / 8; ++j) {
+      // The first exchange leaves each lane one of its two rows.
+      const bool is_second = lane() & 4;
+      const float first = value(2 * j), second = value(2 * j + 1);
+      float all = reduce(is_second ? second : first,
+                         __shfl_xor_sync(kAllLanes, is_second ? first : second, 4));
+      all = reduce(all, __shfl_xor_sync(kAllLanes, all, 8));
+      all = reduce(all, __shfl_xor_sync(kAllLanes, all, 16));
+      if (lane() < 8) results[consumer_warp()][row_of(2 * j) + is_second] = all;
+    }
+  }
+
+  __device__ void share_totals(WarpValues<N>& totals) const {
+    share(totals, [&](int own) { return totals_[own]; }, [](float a, float b) { return a + b; });
+  }
+
+  __device__ static float total_of(const WarpValues<N>& totals, int row) {
+    return (totals[0][row] + totals[1][row]) + (totals[2][row] + totals[3][row]);
+  }
+
+  // Only a row that needs it is raised, so that no row's rounding depends on another.
+  __device__ void raise(int row, float to_logit) {
+    const WarpValues<N>& tops = notes_.tops;
+    const float top = fmaxf(fmaxf(tops[0][row], tops[1][row]), fmaxf(tops[2][row], tops[3][row]));
+    const bool needs_it = fmaf(top, to_logit, -reference_) > kCeiling;
+    const float raised = needs_it ? __fmaf_ru(top, to_logit, -kTop) : reference_;
+    notes_.factor[row] = ptx::exp2(reference_ - raised);
+    notes_.terms[row] = {to_logit, reference_ = raised};
+  }
 
   __device__ static float4& own_sums(Handover<D, N>& handover, int i) {
     return handover.sums[i / (N / 8)][i % (N / 8)][threadIdx.x % wgmma::kThreads];
@@ -203,7 +223,8 @@ class DecodeSoftmax {
   __device__ void note_result(const Params& p, const Partials& partials, const Work& work,
                               const Handover<D, N>* handed) {
     const int row = kept_row();
-    const float2 own = stats(), other = handed ? handed->stats[row] : float2{kNoLogit, 0};
+    const float2 own{reference_, total_of(notes_.totals, row)};
+    const float2 other = handed ? float2{handed->reference[row], total_of(handed->totals, row)} : float2{kNoLogit, 0};
     const float reference = fmaxf(own.x, other.x);
     const float2 weights{ptx::exp2(own.x - reference), ptx::exp2(other.x - reference)};
     const float sum = own.y * weights.x + other.y * weights.y;
@@ -245,8 +266,8 @@ class DecodeSoftmax {
   }
 
   RowNotes<N>& notes_;
-  // These are right only in a keeper, and only for its row: sums_[0] or sums_[2] by the lane.
-  float reference_ = kNoLogit, sums_[4] = {};
+  float reference_ = kNoLogit;   // of the row that the thread keeps
+  float totals_[kOwnRows] = {};  // the sums of the thread's own probabilities
 };
 
 }  // namespace ebbtide::attention

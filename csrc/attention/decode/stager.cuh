@@ -22,9 +22,9 @@ class QueryStager {
 #pragma unroll 1
     for (int row = first; row < N; row += 8 * kStagingWarps) {
       const Gain gain = p_.q.dtype == DType::kBFloat16 ? Gain::for_largest(largest(row)) : Gain{};
-      convert(row, gain);
+      convert(row, gain, work.logit_scale < 0 ? 0x80008000u : 0);
       if (first_panel() > 0) continue;
-      queries_.to_logit[row] = work.logit_scale * gain.inverse();
+      queries_.to_logit[row] = fmaxf(fabsf(work.logit_scale) * gain.inverse(), 0x1p-126f);
       queries_.seen[row] = keys_seen(p_, work.rows, row, row);
     }
     wgmma::fence_shared_stores();
@@ -64,7 +64,7 @@ class QueryStager {
     return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 16));
   }
 
-  __device__ void convert(int row, Gain gain) {
+  __device__ void convert(int row, Gain gain, uint32_t signs) {
 #pragma unroll
     for (int i = 0; i < kOwnPanels; ++i) {
       uint4 &low = own_panel(i).chunk(row, 0), &high = own_panel(i).chunk(row, 1);
@@ -82,6 +82,8 @@ class QueryStager {
 #pragma unroll
         for (uint2& four : fours) four = {as_fp16(four.x, gain), as_fp16(four.y, gain)};
       }
+#pragma unroll
+      for (uint2& four : fours) four = {four.x ^ signs, four.y ^ signs};
       low = {fours[0].x, fours[1].x, fours[2].x, fours[3].x};
       high = {fours[0].y, fours[1].y, fours[2].y, fours[3].y};
     }

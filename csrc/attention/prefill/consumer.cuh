@@ -36,7 +36,8 @@ class Consumer {
     Scores scores;
     shared_.k_ring.wait_until_full(n_);
     take_turn();
-    multiply_keys(scores, 0);
+    start_scores(scores, 0);
+    wgmma::wait_for(scores);
     const Range kept{work.keys.begin - work.first_key, work.keys.end - work.first_key};
     // Once the warp's scores are exact, this is 0 and no tile is plain.
     int plain_end = uniform(softmax.may_cancel(largest_in_sample(keys(), kept)) ? 0 : max(unmasked.end, 1));
@@ -49,11 +50,11 @@ class Consumer {
         shared_.transposed_ring.wait_until_full(n_ - 1);
         if (!is_last) shared_.k_ring.wait_until_full(n_);
         take_turn();
-        add_values(softmax, scores, [&] {
-          if (is_last) pass_turn();
-        });
-        if (is_last) break;
-        multiply_keys(scores, opaque_zero());
+        if (is_last) {
+          add_values(softmax, scores, [&] { pass_turn(); });
+          break;
+        }
+        multiply_both(softmax, scores);
       } while (unmasked.begin <= tile && tile < plain_end && weigh_plain_tile(scores, softmax));
     }
     softmax.store(p_, partials, work, row());
@@ -125,7 +126,7 @@ class Consumer {
   __device__ const Shared::KeyTile& keys() const { return shared_.k[n_ % Shared::kStages]; }
 
   // Ends the turn with Q K'.
-  __device__ void multiply_keys(Scores& scores, int add) {
+  __device__ void start_scores(Scores& scores, int add) {
     using QueryTile = Shared::QueryTile;
     using KeyTile = Shared::KeyTile;
     const auto q = KeyMatrix::at(ptx::shared_address(&shared_.q[index_]));
@@ -138,6 +139,23 @@ class Consumer {
     }
     wgmma::commit();
     pass_turn();
+  }
+
+  // One turn: P V for the previous tile, and Q K' for this one. Where both fit in registers, the
+  // first is added to the output while the second runs.
+  __device__ void multiply_both(Softmax& softmax, Scores& scores) {
+    if constexpr (D == 64 || (D == 128 && kConsumers == 2)) {
+      float product[D / 2];
+      start_values(product, softmax, 0, 0);
+      start_scores(scores, 0);
+      wgmma::wait_for<1>(product);
+      free_stage(shared_.transposed_ring, n_ - 1);
+      softmax.add(product, 0);
+      softmax.fence_operand();
+    } else {
+      add_values(softmax, scores, [] {});
+      start_scores(scores, opaque_zero());
+    }
     wgmma::wait_for(scores);
   }
 

@@ -42,8 +42,8 @@ __device__ inline Work take_work(const Params& p, const Partials& partials, cons
 
 // While the previous work ends, brings a work's queries to L2 and records a part for the combine.
 template <int D>
-__device__ void announce(const Params& p, const Partials& partials, const Work& work) {
-  for (int row = threadIdx.x - kWarpSize; row < work.rows.count; row += kTransposerWarps * kWarpSize) {
+__device__ void announce(const Params& p, const Partials& partials, const Work& work, bool is_first) {
+  for (int row = threadIdx.x - kWarpSize; row < work.rows.count && !is_first; row += kTransposerWarps * kWarpSize) {
     const Row source(p, work.rows, row);
     const int bytes = p.q.dtype == DType::kFloat8 ? D : 2 * D;
     for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
@@ -51,12 +51,25 @@ __device__ void announce(const Params& p, const Partials& partials, const Work& 
   if (threadIdx.x == kWarpSize && !work.part.is_whole()) partials.works[work.part.slot()] = work;
 }
 
+// Values of keys outside `kept` become zeros, since an unused slot may hold NaN. Each warp clears
+// the columns that it will transpose.
+template <int D>
+__device__ void clear_values(typename PrefillShared<D>::KeyTile& tile, Range kept) {
+#pragma unroll 1
+  for (int key = threadIdx.x % kWarpSize; key < kPrefillKeys; key += kWarpSize) {
+#pragma unroll 1
+    for (int chunk = warp_index() - 1; chunk < D / 16; chunk += kTransposerWarps) {
+      if (!kept.holds(key)) *reinterpret_cast<uint4*>(tile.bytes + tile.offset(key, chunk)) = {};
+    }
+  }
+  __syncwarp();
+}
+
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns
 // first, and each 16 keys in the order 0 1 8 9 2 3 10 11 and so on, in which the consumers hold
-// their probabilities. Values of keys outside `kept` become zeros, since an unused slot may hold
-// NaN.
-template <int D, bool Masked>
-__device__ void transpose(uint32_t source, uint32_t target, Range kept) {
+// their probabilities.
+template <int D>
+__device__ void transpose(uint32_t source, uint32_t target) {
   using KeyTile = PrefillShared<D>::KeyTile;
   using TransposedTile = PrefillShared<D>::TransposedTile;
   constexpr int kRuns = kPrefillKeys / kWarpSize;
@@ -69,17 +82,15 @@ __device__ void transpose(uint32_t source, uint32_t target, Range kept) {
     for (int run = 0; run < kRuns; ++run) {
       ptx::load_matrices_transposed(words[run], KeyTile::moved(source, run * kWarpSize, chunk));
     }
+    const uint32_t rows = TransposedTile::moved(target, 16 * chunk, 0);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       uint32_t columns[4];
 #pragma unroll
-      for (int i = 0; i < 4 && Masked; ++i)
-        words[run][i] &= mask_of_pair(kept, run * kWarpSize + 8 * i);
-#pragma unroll
       for (int i = 0; i < 4; ++i) {
         columns[i] = column_of_pairs(words[run][i / 2 * 2], words[run][i / 2 * 2 + 1], i % 2);
       }
-      ptx::store_matrices(TransposedTile::moved(target, 16 * chunk, 2 * run), columns);
+      ptx::store_matrices(TransposedTile::moved(rows, 0, 2 * run), columns);
     }
   }
 }
@@ -87,20 +98,18 @@ __device__ void transpose(uint32_t source, uint32_t target, Range kept) {
 template <int D>
 __device__ void transpose_tiles(const Params& p, const Partials& partials, PrefillShared<D>& shared) {
   uint32_t n = 0;
-  shared.works.for_each([&](const Work& work, uint32_t) {
-    announce<D>(p, partials, work);
-    for (int tile = 0; tile < work.tiles; ++tile, ++n) {
+  shared.works.for_each([&](const Work& work, uint32_t ordinal) {
+    announce<D>(p, partials, work, ordinal == 0);
+    n = uniform(n);
+    for (int tile = 0, tiles = uniform(work.tiles); tile < tiles; ++tile, ++n) {
       const int first = work.first_key + tile * kPrefillKeys;
       const Range kept{work.keys.begin - first, work.keys.end - first};
-      const uint32_t source = ptx::shared_address(&shared.v[n % shared.kStages]);
-      const uint32_t target = ptx::shared_address(&shared.transposed[n % shared.kStages]);
+      auto& values = shared.v[n % shared.kStages];
       shared.v_ring.wait_until_full(n);
+      if (kept.begin > 0 || kept.end < kPrefillKeys) clear_values<D>(values, kept);
       shared.transposed_ring.wait_until_free(n);
-      if (kept.begin <= 0 && kept.end >= kPrefillKeys) {
-        transpose<D, false>(source, target, kept);
-      } else {
-        transpose<D, true>(source, target, kept);
-      }
+      transpose<D>(ptx::shared_address(&values),
+                   ptx::shared_address(&shared.transposed[n % shared.kStages]));
       wgmma::fence_shared_stores();
       shared.transposed_ring.full_barrier(n).arrive();
       shared.v_ring.free(n);

@@ -14,6 +14,7 @@ struct PrefillShared {
   static constexpr int kConsumers = prefill_consumers(D);
   static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
   static constexpr int kStages = D == 256 ? 2 : 4;
+  static constexpr bool kLoadsInPairs = false;
   using QueryTile = Tile<kConsumerRows, D>;
   using KeyTile = Tile<kPrefillKeys, D>;
   using TransposedTile = Tile<D, kPrefillKeys>;
