@@ -54,12 +54,11 @@ cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device
   p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
   p.cta_groups = FastDivmod::of(p.cta_group.quotient(device.multiprocessors));
   p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
-  p.deals_units = longest.keys <= kShortDecodeKeys;
-  const int decode_rows =
-      p.max_decode_tokens == 0
-          ? 0
-          : decode_capacity(lesser(longest.tokens, p.max_decode_tokens) * group,
-                            device.warpgroup_mma);
+  p.deals_units = longest.keys <= kShortDecodeTiles * decode_keys(p.head_size);
+  const int decode_rows = p.max_decode_tokens == 0
+                              ? 0
+                              : decode_capacity(lesser(longest.tokens, p.max_decode_tokens) * group,
+                                                device.warpgroup_mma);
   const int unplanned = p.split_keys
                             ? unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads,
                                              longest.keys, device.multiprocessors)
@@ -137,9 +136,11 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
   p.sequences = sequences;
   p.max_keys = std::min<int64_t>(block_table.size(1) * page_size, kUnbounded);
   require(max_query_len >= 0, "max_query_len can't be negative, got ", max_query_len);
-  require(max_seq_len.value_or(0) >= 0, "max_seq_len can't be negative, got ", max_seq_len.value_or(0));
-  const Longest longest{static_cast<int>(std::min(max_query_len, cu_seqlens ? tokens : 1)),
-                        static_cast<int>(std::min<int64_t>(max_seq_len.value_or(p.max_keys), p.max_keys))};
+  require(max_seq_len.value_or(0) >= 0, "max_seq_len can't be negative, got ",
+          max_seq_len.value_or(0));
+  const Longest longest{
+      static_cast<int>(std::min(max_query_len, cu_seqlens ? tokens : 1)),
+      static_cast<int>(std::min<int64_t>(max_seq_len.value_or(p.max_keys), p.max_keys))};
 
   require(std::isfinite(scale), "scale must be finite, got ", scale);
   p.scale = scale;
@@ -158,8 +159,9 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
   p.split_keys = split_keys;
 
   if (!Launch || sequences == 0 || tokens == 0) return;
-  run_on_device_of(
-      q, [&](const Device& device, cudaStream_t stream) { return run(p, longest, q, device, stream); });
+  run_on_device_of(q, [&](const Device& device, cudaStream_t stream) {
+    return run(p, longest, q, device, stream);
+  });
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ struct Gain {
   __device__ void apply(uint32_t word, float* values) const {
     if constexpr (std::is_same_v<T, __nv_bfloat16>) {
       uint32_t factors = (127 + exponent) * 0x00800080u;
-      const Pair<T> scaled = __hmul2(reinterpret_cast<Pair<T>&>(word), reinterpret_cast<Pair<T>&>(factors));
+      const Pair<T> scaled =
+          __hmul2(reinterpret_cast<Pair<T>&>(word), reinterpret_cast<Pair<T>&>(factors));
       unpack<T>(reinterpret_cast<const uint32_t&>(scaled), values);
     } else {
       const float factor = __int_as_float((127 + exponent) << 23);
@@ -37,7 +38,8 @@ struct Gain {
 // The larger magnitude in each half of two words of fp16 or bf16. A NaN counts for nothing.
 template <typename T>
 __device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
-  const Pair<T> larger = __hmax2(__habs2(reinterpret_cast<Pair<T>&>(a)), __habs2(reinterpret_cast<Pair<T>&>(b)));
+  const Pair<T> larger =
+      __hmax2(__habs2(reinterpret_cast<Pair<T>&>(a)), __habs2(reinterpret_cast<Pair<T>&>(b)));
   return reinterpret_cast<const uint32_t&>(larger);
 }
 

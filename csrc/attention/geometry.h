@@ -95,11 +95,11 @@ constexpr int decode_capacity(int rows, bool warpgroup_mma) {
   return capacity;
 }
 
-// Up to this many keys, weighing the units and combining their parts cost more than they save.
-constexpr int kShortDecodeKeys = 512;
+// Up to this many tiles, weighing the units and combining their parts cost more than they save.
+constexpr int kShortDecodeTiles = 4;
 
-// Other decodes are scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the costs are
-// laid end to end, and every CTA takes an equal share of the total.
+// Other decodes are scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the
+// costs are laid end to end, and every CTA takes an equal share of the total.
 constexpr int kUnitCost = 1;
 
 struct Portion {
@@ -129,7 +129,8 @@ struct Shares {
     const int64_t begin = cta * size - start, end = begin + size;
     if (end <= 0 || begin >= (split ? tiles : 1)) return {};
     if (!split || (begin <= 0 && end >= tiles)) return {{0, tiles}, {0, 1}};
-    const Range own{begin > 0 ? static_cast<int>(begin) : 0, end < tiles ? static_cast<int>(end) : tiles};
+    const Range own{begin > 0 ? static_cast<int>(begin) : 0,
+                    end < tiles ? static_cast<int>(end) : tiles};
     const uint32_t each = size < kUnbounded ? size : kUnbounded;
     const int before = (own.begin + each - 1) / each, after = (tiles - own.end + each - 1) / each;
     return {own, {before, before + 1 + after, 2 * (static_cast<int>(cta) - before)}};

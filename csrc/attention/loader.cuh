@@ -111,15 +111,4 @@ __device__ void load_tiles(const Params& p, const CacheMaps& maps, Shared& share
   }
 }
 
-// Prefetches the lengths, scales and tensor maps while the previous kernel is still running.
-__device__ inline void prefetch_metadata(const Params& p, const CacheMaps& maps) {
-  const View<1>* views[] = {&p.seq_lens, &p.cu_seqlens, &p.q_scale, &p.k_scale, &p.v_scale};
-#pragma unroll
-  for (const View<1>* view : views) {
-    if (*view) ptx::prefetch_l2(view->data);
-  }
-  if (p.block_table) ptx::prefetch_l2(p.block_table.data);
-  if (maps.box_keys) ptx::prefetch_tensor_map(&maps.k), ptx::prefetch_tensor_map(&maps.v);
-}
-
 }  // namespace ebbtide::attention

@@ -22,6 +22,7 @@ struct Pipeline {
   __device__ ptx::Mbarrier& full_barrier(uint32_t n) { return full[n % Stages]; }
   __device__ void wait_until_full(uint32_t n) { full_barrier(n).wait(n / Stages); }
   __device__ void free(uint32_t n) { empty[n % Stages].arrive(); }
+  __device__ void free_if(bool wanted, uint32_t n) { empty[n % Stages].arrive_if(wanted); }
   // The phase before an mbarrier's first counts as complete, so a new buffer is free at once.
   __device__ void wait_until_free(uint32_t n) { empty[n % Stages].wait(n / Stages - 1); }
 };

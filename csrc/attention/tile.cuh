@@ -12,11 +12,24 @@ namespace ebbtide::attention {
 template <int Height, int Width>
 using Tile = SwizzledTile<Height, Width>;
 
+// Values of keys outside `kept` become zeros, since an unused slot may hold NaN. A warp clears only
+// the columns that it will read: every `warps`th chunk, from the `warp`th.
+template <typename KeyTile>
+__device__ void clear_values(KeyTile& tile, Range kept, int warp, int warps) {
+#pragma unroll 1
+  for (int key = threadIdx.x % kWarpSize; key < KeyTile::kHeight; key += kWarpSize) {
+    if (kept.holds(key)) continue;
+#pragma unroll 1
+    for (int chunk = warp; chunk < KeyTile::kBlocks * KeyTile::kBlockChunks; chunk += warps) {
+      *reinterpret_cast<uint4*>(tile.bytes + KeyTile::offset(key, chunk)) = {};
+    }
+  }
+  __syncwarp();
+}
+
 // An MMA's A operand in fp16, from a lane's four e4m3 bytes of its upper and its lower row.
 struct Widened {
   uint32_t words[4];
-
-  Widened() = default;
 
   __device__ Widened(uint32_t upper, uint32_t lower) {
     const uint2 a = widen_e4m3(upper), b = widen_e4m3(lower);

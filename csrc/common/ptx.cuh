@@ -201,6 +201,14 @@ struct Mbarrier {
         "mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
   }
 
+  // A predicated arrival. Given a branch, the compiler could sink it to the end of what follows.
+  __device__ void arrive_if(bool wanted) {
+    EBBTIDE_SM90_ASM(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::
+            "r"(shared_address(&barrier)),
+        "r"(int{wanted}) : "memory");
+  }
+
   // Arrives once the thread's calls of copy_async() have landed. It publishes no other store.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))

@@ -110,4 +110,8 @@ for head_size, page_size in [(64, 16), (128, 64), (256, 16), (128, 1)] if has_fl
     assert paged_attention(**arguments).isfinite().all()
     arguments["block_table"][:, 1], arguments["seq_lens"][2] = 10**6, 10**6
     paged_attention(**arguments, window=100, softcap=5.0, split_keys=False)
+    # Each size of decode kernel, with and without a plan, and a prefill's exact path without one.
+    for tokens, keys in ((1, 200), (2, 900), (4, 900), (6, 200), (8, 900), (40, 300)):
+        short = replace(case, sequences=((tokens, keys),) * 3, group=8).draw("cuda")
+        assert paged_attention(**short, scale=4.0).isfinite().all()
 torch.cuda.synchronize()

@@ -9,6 +9,7 @@
 
 #include "attention/decode/products.cuh"
 #include "attention/decode/softmax.cuh"
+#include "attention/decode/stager.cuh"
 
 namespace ebbtide::attention {
 
@@ -18,10 +19,9 @@ class DecodeConsumer {
   using KeyTile = Shared::KeyTile;
   using Softmax = DecodeSoftmax<D, N>;
   static constexpr int kConsumers = Shared::kConsumers;
-  // The products load and widen as far ahead as registers allow.
+  // The products load as far ahead as registers allow.
   static constexpr bool kIsTight = N * D == 64 * 256;
-  static constexpr int kKeysAhead = kIsTight ? 3 : 8, kKeyBatch = N * D >= 64 * 128 && N == 64 ? 1 : 2;
-  static constexpr int kValuesAhead = kIsTight ? 4 : 8, kValueBatch = kIsTight ? 1 : 2;
+  static constexpr int kKeysAhead = kIsTight ? 3 : 4, kValuesAhead = kIsTight ? 4 : 8;
 
  public:
   __device__ DecodeConsumer(const Params& p, Shared& shared)
@@ -29,32 +29,47 @@ class DecodeConsumer {
 
   // `ordinal` counts the CTA's work items.
   __device__ void attend(const Partials& partials, const Work& work, uint32_t ordinal) {
+    if (ordinal == 0) stage_first_queries(work);
     const Queries<D, N>& queries = shared_.queries[ordinal % Shared::kQueryStages];
-    const Range common = p_.softcap > 0 ? Range{} : keys_seen(p_, work.rows, work.rows.count - 1, 0);
+    const Range common =
+        p_.softcap > 0 ? Range{} : keys_seen(p_, work.rows, work.rows.count - 1, 0);
     const uint32_t begin = uniform(done_), end = done_ = uniform(begin + work.tiles);
     const uint32_t first = begin + (begin + index_) % kConsumers;
     Softmax softmax(shared_.notes[index_]);
     shared_.query_ring.wait_until_full(ordinal);
     if (first == end) return shared_.query_ring.free(ordinal);
-    for (n_ = first; n_ < end; n_ += kConsumers) {
+    typename Softmax::Scores scores;
+    n_ = first;
+    multiply_keys(scores, queries);
+    finish_products(scores);
+    while (true) {
       const int key = work.first_key + (n_ - begin) * KeyTile::kHeight;
       const bool is_edge = key < common.begin || key + KeyTile::kHeight > common.end;
-      typename Softmax::Scores scores;
-      multiply_keys(scores, queries);
       if (is_edge) softmax.mask(p_, scores, queries, key);
       softmax.settle_references(scores, queries, n_ == first);
       if (n_ + kConsumers >= end) shared_.query_ring.free(ordinal);
       softmax.exponentiate(scores, probabilities());
-      wait_for_tile(shared_.v_ring);
-      if (is_edge) clear_values({work.keys.begin - key, work.keys.end - key});
-      wgmma::fence_shared_stores();
-      synchronise_consumer();
+      wait_for_values(is_edge, {work.keys.begin - key, work.keys.end - key});
+      if (n_ + kConsumers >= end) break;
+      // The next keys are widened while these values are multiplied.
       multiply_values(softmax.out);
+      n_ += kConsumers;
+      multiply_keys(scores, queries);
+      softmax.load_terms();
+      finish_products(scores), finish_products(softmax.out);
     }
-    finish(partials, work, softmax, n_ - kConsumers == end - 1);
+    multiply_values(softmax.out);
+    finish_products(softmax.out);
+    finish(partials, work, softmax, n_ == end - 1);
   }
 
  private:
+  // The stagers work ahead, but for a CTA's first work the consumers are idle, and more of them.
+  __device__ void stage_first_queries(const Work& work) {
+    QueryStager<D, N>(p_, shared_.queries[0]).stage(work, warp_index() - 4, 4 * kConsumers);
+    ptx::named_barrier(1 + kConsumers, kConsumers * wgmma::kThreads);
+  }
+
   __device__ Softmax::Probabilities& probabilities() const { return shared_.probabilities[index_]; }
 
   // An mbarrier tells only neighbouring phases apart. If a stage's previous tile was the other
@@ -85,20 +100,27 @@ class DecodeConsumer {
     const uint32_t own = ptx::shared_address(&shared_.k[n_ % Shared::kStages]) +
                          KeyTile::offset(16 * consumer_warp() + lane % 16, lane / 16);
     wait_for_tile(shared_.k_ring);
-    multiply_tile<kKeysAhead, kKeyBatch, N>(
+    multiply_tile<kKeysAhead, N>(
         scores, queries.panels, false,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices(words, KeyTile::moved(own, 64 * block, panel));
         },
-        [](uint32_t upper, uint32_t lower) { return Widened(upper, lower); },
+        [](uint32_t upper, uint32_t lower) { return Widened(upper, lower); }, [] {},
         [&] { shared_.k_ring.free(n_); });
+  }
+
+  // This also fences the probabilities for WGMMA.
+  __device__ void wait_for_values(bool is_edge, Range kept) {
+    wait_for_tile(shared_.v_ring);
+    if (is_edge) clear_values(shared_.v[n_ % Shared::kStages], kept, consumer_warp(), 4);
+    wgmma::fence_shared_stores();
   }
 
   // A warp's 16 columns of a block come out with the even ones first.
   __device__ void multiply_values(Softmax::Outputs& out) {
     const uint32_t own = ptx::shared_address(&shared_.v[n_ % Shared::kStages]) +
                          KeyTile::offset(threadIdx.x % kWarpSize, consumer_warp());
-    multiply_tile<kValuesAhead, kValueBatch, N>(
+    multiply_tile<kValuesAhead, N>(
         out, probabilities(), true,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices_transposed(words, KeyTile::moved(own, 16 * panel, 4 * block));
@@ -107,18 +129,7 @@ class DecodeConsumer {
           return Widened(column_of_pairs(first, second, false),
                          column_of_pairs(first, second, true));
         },
-        [&] { shared_.v_ring.free(n_); });
-  }
-
-  // Values of keys outside `kept` become zeros, since an unused slot may hold NaN.
-  __device__ void clear_values(Range kept) {
-    KeyTile& tile = shared_.v[n_ % Shared::kStages];
-    uint4* chunks = reinterpret_cast<uint4*>(tile.bytes);
-#pragma unroll
-    for (int i = 0; i < sizeof(tile) / 16; i += wgmma::kThreads) {
-      const uint32_t chunk = i + threadIdx.x % wgmma::kThreads;
-      if (!kept.holds(chunk / KeyTile::kBlockChunks % KeyTile::kHeight)) chunks[chunk] = {};
-    }
+        [] { synchronise_consumer(); }, [&] { shared_.v_ring.free(n_); });
   }
 
   const Params& p_;

@@ -4,6 +4,7 @@
 #include "attention/decode/stager.cuh"
 #include "attention/kernels.h"
 #include "attention/loader.cuh"
+#include "attention/prefetch.cuh"
 #include "common/launch.cuh"
 
 namespace ebbtide::attention {
@@ -12,13 +13,11 @@ namespace {
 // A kernel for few rows leaves registers for the combine kernel, which can then wait beside it.
 template <int N>
 constexpr int kThreadsThatFit = kHasWarpgroupMma ? (N <= 16 ? 512 : 384) : 256;
-// Registers per thread after setmaxnreg, in the kernels that need more than an even share.
+// Registers per thread after setmaxnreg.
 template <int N>
-constexpr bool kMovesRegisters = kHasWarpgroupMma && N >= 16;
+constexpr int kProducerRegisters = N <= 16 ? 64 : 56;
 template <int N>
-constexpr int kProducerRegisters = N == 16 ? 64 : 56;
-template <int N>
-constexpr int kConsumerRegisters = N == 16 ? 160 : 224;
+constexpr int kConsumerRegisters = N <= 16 ? 160 : 224;
 
 template <typename Copies, int D, int N>
 __device__ void load_share(const Params& p, const Partials& partials, const CacheMaps& maps,
@@ -36,7 +35,8 @@ __device__ void stage_queries(const Params& p, const Partials& partials,
                               DecodeShared<D, N>& shared) {
   shared.works.for_each([&](const Work& work, uint32_t n) {
     shared.query_ring.wait_until_free(n);
-    QueryStager<D, N>(p, shared.queries[n % shared.kQueryStages]).stage(work);
+    QueryStager<D, N> stager(p, shared.queries[n % shared.kQueryStages]);
+    if (n > 0) stager.stage(work, warp_index() - 1, kStagingWarps);
     shared.query_ring.full_barrier(n).arrive();
     if (threadIdx.x == kWarpSize && !work.part.is_whole()) {
       partials.works[2 * blockIdx.x + (work.part.index == 0)] = work;
@@ -55,17 +55,17 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
     const bool has_boxes = arch_for(kCompiledCompute).bulk_copies && maps.box_keys;
     const int warp = warp_index();
     if (warp == 1) shared.init(has_boxes ? Boxes::kArrivals : RowsOfKeys::kArrivals);
-    if (threadIdx.x == 2 * kWarpSize) prefetch_metadata(p, maps);
     __syncthreads();
     if (warp <= kStagingWarps) {
-      if constexpr (kMovesRegisters<N>) wgmma::lower_registers_to<kProducerRegisters<N>>();
+      if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<N>>();
       ptx::wait_for_previous_kernel();
       if (warp > 0) return stage_queries(p, partials, shared);
       DecodeSchedule<D, N> schedule(p);
       has_boxes ? load_share<Boxes>(p, partials, maps, schedule, shared)
                 : load_share<RowsOfKeys>(p, partials, maps, schedule, shared);
     } else {
-      if constexpr (kMovesRegisters<N>) wgmma::raise_registers_to<kConsumerRegisters<N>>();
+      prefetch_inputs(p, maps);
+      if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<N>>();
       ptx::wait_for_previous_kernel();
       DecodeConsumer<D, N> consumer(p, shared);
       shared.works.for_each(

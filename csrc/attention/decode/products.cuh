@@ -30,43 +30,41 @@ __device__ inline void multiply_panel(BlockSums<N>& sums, const Widened& a, cons
   }
 }
 
-// `load(words, block, panel)` gets a lane's bytes for two panels, and `widen` makes an operand of
-// one panel's two words. `loaded()` is called once the tile has been read. The loads run up to
-// `Ahead` in front, and each `Batch` of them is widened while the one before it is multiplied.
-template <int Ahead, int Batch, int N, int Blocks, int Panels, typename Load, typename Widen,
+// Starts the product, which finish_products() ends. `load(words, block, panel)` gets a lane's bytes
+// for two panels, up to `Ahead` calls in advance, and `widen` makes an operand of one panel's two
+// words. `await_panels()` is called before the first is read, and `loaded()` once the tile has
+// been.
+template <int Ahead, int N, int Blocks, int Panels, typename Load, typename Widen, typename Await,
           typename Loaded>
 __device__ inline void multiply_tile(BlockSums<N> (&sums)[Blocks], const Panel<N> (&panels)[Panels],
-                                     bool add, Load load, Widen widen, Loaded loaded) {
+                                     bool add, Load load, Widen widen, Await await_panels,
+                                     Loaded loaded) {
   constexpr int kLoads = Blocks * Panels / 2;
+  constexpr int kInFlight = N <= 32 ? 3 : 1;  // earlier pairs of WGMMAs, which hold their operands
   uint32_t words[kLoads][4];
-  const auto load_range = [&](int first, int end) {
-#pragma unroll
-    for (int i = first; i < end && i < kLoads; ++i) {
-      load(words[i], i % Blocks, i / Blocks * 2);
-      if (i == kLoads - 1) loaded();
-    }
+  const auto start_load = [&](int i) {
+    if (i < kLoads) load(words[i], i % Blocks, i / Blocks * 2);
+    if (i == kLoads - 1) loaded();
   };
-  load_range(0, Ahead);
 #pragma unroll
-  for (int first = 0; first < kLoads; first += Batch) {
-    if constexpr (kHasWarpgroupMma) wgmma::wait<1>();
-    Widened operands[Batch][2];
+  for (int i = 0; i < Ahead; ++i) start_load(i);
+  await_panels();
 #pragma unroll
-    for (int i = 0; i < 2 * Batch; ++i) {
-      const uint32_t* two = words[first + i / 2] + i % 2 * 2;
-      operands[i / 2][i % 2] = widen(two[0], two[1]);
-      wgmma::fence_operand(operands[i / 2][i % 2].words);
-    }
-    load_range(first + Ahead, first + Ahead + Batch);
+  for (int i = 0; i < kLoads; ++i) {
+    if constexpr (kHasWarpgroupMma) wgmma::wait<kInFlight>();
+    Widened operands[2] = {widen(words[i][0], words[i][1]), widen(words[i][2], words[i][3])};
+    wgmma::fence_operand(operands[0].words), wgmma::fence_operand(operands[1].words);
+    start_load(i + Ahead);
     if constexpr (kHasWarpgroupMma) wgmma::fence();
-#pragma unroll
-    for (int i = 0; i < 2 * Batch; ++i) {
-      const int index = first + i % Batch, panel = index / Blocks * 2 + i / Batch;
-      multiply_panel<N>(sums[index % Blocks], operands[i % Batch][i / Batch], panels, panel,
-                        add || panel > 0);
-    }
+    const int panel = i / Blocks * 2;
+    multiply_panel<N>(sums[i % Blocks], operands[0], panels, panel, add || panel > 0);
+    multiply_panel<N>(sums[i % Blocks], operands[1], panels, panel + 1, true);
     if constexpr (kHasWarpgroupMma) wgmma::commit();
   }
+}
+
+template <int Blocks, int Count>
+__device__ inline void finish_products(float (&sums)[Blocks][Count]) {
   if constexpr (kHasWarpgroupMma) wgmma::wait<0>();
 #pragma unroll
   for (auto& block : sums) wgmma::fence_operand(block);

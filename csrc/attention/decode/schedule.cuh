@@ -75,7 +75,8 @@ class DecodeSchedule {
         position_ += uint64_t{units.each()} * unit_;
       }
       const int unit = unit_;
-      Portion mine = shares_.portion(cta_group(p), position_ + kUnitCost, units.tiles, p.split_keys);
+      Portion mine =
+          shares_.portion(cta_group(p), position_ + kUnitCost, units.tiles, p.split_keys);
       position_ += units.each();
       if (++unit_ == units.count) unit_ = 0, ++sequence_;
       if (mine.part.count == 0) continue;
@@ -95,7 +96,8 @@ class DecodeSchedule {
       if (units.count == 0) continue;
       const Work work =
           units.work(p, p.heads_per_cta.remainder(sequence_), unit_, {{0, units.tiles}, {0, 1}});
-      if (++unit_ * p.heads_per_cta.value == units.count) unit_ = 0, sequence_ += p.cta_groups.value;
+      if (++unit_ * p.heads_per_cta.value == units.count)
+        unit_ = 0, sequence_ += p.cta_groups.value;
       return work;
     }
     return {};

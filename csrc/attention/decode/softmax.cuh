@@ -59,6 +59,12 @@ class DecodeSoftmax {
     }
   }
 
+  // Call this for each tile but the first, while its scores are being computed.
+  __device__ void load_terms() {
+#pragma unroll
+    for (int j = 0; j < kHeldTerms; ++j) terms_[j] = shared_terms(j);
+  }
+
   // Raises the references that a tile's scores need raised. It has a barrier, which also shows that
   // the previous tile's probabilities have been read.
   __device__ void settle_references(const Scores& scores, const Queries<D, N>& queries,
@@ -66,10 +72,13 @@ class DecodeSoftmax {
     if (!is_first && !ptx::any_at_barrier(consumer_barrier(), wgmma::kThreads, outgrows(scores))) {
       return;
     }
-    share(notes_.tops, [&](int own) { return own_top(scores, own); }, [](float a, float b) { return fmaxf(a, b); });
+    share(
+        notes_.tops, [&](int own) { return own_top(scores, own); },
+        [](float a, float b) { return fmaxf(a, b); });
     synchronise_consumer();
     if (const int row = kept_row(); row < N) raise(row, queries.to_logit[row]);
     synchronise_consumer();
+    load_terms();
     if (is_first) return;
     scale_rows(out, notes_.factor);
 #pragma unroll
@@ -131,11 +140,14 @@ class DecodeSoftmax {
 
  private:
   static constexpr int kOwnRows = N / 4;
+  static constexpr int kHeldTerms = N * D == 64 * 256 ? 2 : N / 8;  // as many as registers allow
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ static int row_of(int own) { return own / 2 * 8 + own % 2 + lane() % 4 * 2; }
   // The index in a BlockSums of one of the thread's rows, for its upper or lower key or column.
-  __device__ static constexpr int at(int own, int lower) { return own / 2 * 4 + own % 2 + 2 * lower; }
+  __device__ static constexpr int at(int own, int lower) {
+    return own / 2 * 4 + own % 2 + 2 * lower;
+  }
 
   // The row that the thread keeps, if it is below N.
   __device__ static int kept_row() { return threadIdx.x % wgmma::kThreads; }
@@ -151,7 +163,8 @@ class DecodeSoftmax {
     for (int j = 0; j < N / 8; ++j) {
       const float2 factor = pair(factors, j);
 #pragma unroll
-      for (int i = 0; i < 4 * Blocks; ++i) sums[i / 4][4 * j + i % 4] *= i % 2 ? factor.y : factor.x;
+      for (int i = 0; i < 4 * Blocks; ++i)
+        sums[i / 4][4 * j + i % 4] *= i % 2 ? factor.y : factor.x;
     }
   }
 
@@ -163,7 +176,9 @@ class DecodeSoftmax {
   }
 
   // The terms of the thread's two rows among the jth eight.
-  __device__ float4 own_terms(int j) const {
+  __device__ float4 own_terms(int j) const { return j < kHeldTerms ? terms_[j] : shared_terms(j); }
+
+  __device__ float4 shared_terms(int j) const {
     return *reinterpret_cast<const float4*>(&notes_.terms[row_of(2 * j)]);
   }
 
@@ -224,7 +239,8 @@ class DecodeSoftmax {
                               const Handover<D, N>* handed) {
     const int row = kept_row();
     const float2 own{reference_, total_of(notes_.totals, row)};
-    const float2 other = handed ? float2{handed->reference[row], total_of(handed->totals, row)} : float2{kNoLogit, 0};
+    const float2 other = handed ? float2{handed->reference[row], total_of(handed->totals, row)}
+                                : float2{kNoLogit, 0};
     const float reference = fmaxf(own.x, other.x);
     const float2 weights{ptx::exp2(own.x - reference), ptx::exp2(other.x - reference)};
     const float sum = own.y * weights.x + other.y * weights.y;
@@ -266,6 +282,7 @@ class DecodeSoftmax {
   }
 
   RowNotes<N>& notes_;
+  float4 terms_[kHeldTerms];
   float reference_ = kNoLogit;   // of the row that the thread keeps
   float totals_[kOwnRows] = {};  // the sums of the thread's own probabilities
 };

@@ -1,4 +1,4 @@
-// The warps that bring a work's queries into shared memory as fp16, ahead of the consumer.
+// Brings a work's queries into shared memory as fp16.
 //
 // A warp takes eight rows at a time, and a lane every fourth panel of one of them. It copies its
 // columns to where they will end up, and converts them there.
@@ -14,13 +14,14 @@ class QueryStager {
  public:
   __device__ QueryStager(const Params& p, Queries<D, N>& queries) : p_(p), queries_(queries) {}
 
-  __device__ void stage(const Work& work) {
-    const int first = (warp_index() - 1) * 8 + threadIdx.x % 8;
+  // The calling warp is number `warp` of `warps`.
+  __device__ void stage(const Work& work, int warp, int warps) {
+    const int first = warp * 8 + threadIdx.x % 8;
 #pragma unroll 1
-    for (int row = first; row < N; row += 8 * kStagingWarps) copy(work.rows, row);
+    for (int row = first; row < N; row += 8 * warps) copy(work.rows, row);
     ptx::wait_for_copies();
 #pragma unroll 1
-    for (int row = first; row < N; row += 8 * kStagingWarps) {
+    for (int row = first; row < N; row += 8 * warps) {
       const Gain gain = p_.q.dtype == DType::kBFloat16 ? Gain::for_largest(largest(row)) : Gain{};
       convert(row, gain, work.logit_scale < 0 ? 0x80008000u : 0);
       if (first_panel() > 0) continue;

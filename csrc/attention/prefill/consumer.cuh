@@ -34,13 +34,12 @@ class Consumer {
     n_ = uniform(n_);
 
     Scores scores;
-    shared_.k_ring.wait_until_full(n_);
     take_turn();
-    start_scores(scores, 0);
-    wgmma::wait_for(scores);
+    multiply_keys(scores, 0);
     const Range kept{work.keys.begin - work.first_key, work.keys.end - work.first_key};
     // Once the warp's scores are exact, this is 0 and no tile is plain.
-    int plain_end = uniform(softmax.may_cancel(largest_in_sample(keys(), kept)) ? 0 : max(unmasked.end, 1));
+    int plain_end =
+        uniform(softmax.may_cancel(largest_in_sample(keys(), kept)) ? 0 : max(unmasked.end, 1));
     for (int tile = 0; tile < tiles;) {
       const bool is_edge = !unmasked.holds(tile);
       const bool is_exact = weigh_any_tile(work, tile, is_edge, plain_end == 0, scores, softmax);
@@ -48,13 +47,13 @@ class Consumer {
       do {
         const bool is_last = ++tile == tiles;
         shared_.transposed_ring.wait_until_full(n_ - 1);
-        if (!is_last) shared_.k_ring.wait_until_full(n_);
         take_turn();
         if (is_last) {
           add_values(softmax, scores, [&] { pass_turn(); });
           break;
         }
-        multiply_both(softmax, scores);
+        add_values(softmax, scores, [] {});
+        multiply_keys(scores, opaque_zero());
       } while (unmasked.begin <= tile && tile < plain_end && weigh_plain_tile(scores, softmax));
     }
     softmax.store(p_, partials, work, row());
@@ -126,11 +125,12 @@ class Consumer {
   __device__ const Shared::KeyTile& keys() const { return shared_.k[n_ % Shared::kStages]; }
 
   // Ends the turn with Q K'.
-  __device__ void start_scores(Scores& scores, int add) {
+  __device__ void multiply_keys(Scores& scores, int add) {
     using QueryTile = Shared::QueryTile;
     using KeyTile = Shared::KeyTile;
     const auto q = KeyMatrix::at(ptx::shared_address(&shared_.q[index_]));
     const auto k = KeyMatrix::at(ptx::shared_address(&keys()));
+    shared_.k_ring.wait_until_full(n_);
     wgmma::fence();
     wgmma::mma_e4m3(scores, q, k, add);
 #pragma unroll
@@ -139,32 +139,19 @@ class Consumer {
     }
     wgmma::commit();
     pass_turn();
-  }
-
-  // One turn: P V for the previous tile, and Q K' for this one. Where both fit in registers, the
-  // first is added to the output while the second runs.
-  __device__ void multiply_both(Softmax& softmax, Scores& scores) {
-    if constexpr (D == 64 || (D == 128 && kConsumers == 2)) {
-      float product[D / 2];
-      start_values(product, softmax, 0, 0);
-      start_scores(scores, 0);
-      wgmma::wait_for<1>(product);
-      free_stage(shared_.transposed_ring, n_ - 1);
-      softmax.add(product, 0);
-      softmax.fence_operand();
-    } else {
-      add_values(softmax, scores, [] {});
-      start_scores(scores, opaque_zero());
-    }
     wgmma::wait_for(scores);
   }
 
   // Turns the scores of an unmasked tile into probabilities, unless it has a large logit.
   __device__ bool weigh_plain_tile(Scores& scores, Softmax& softmax) {
     const float2 scale{softmax.to_logit[0], softmax.to_logit[1]};
-    const float2 references = softmax.tile_references(scores, scale);
-    if (__any_sync(kAllLanes, softmax.is_large(references))) return false;
-    free_stage(shared_.k_ring, n_++);
+    // The vote is on each lane's own maxima, so that it needn't wait for the rows'.
+    const float2 tops = lane_maxima(scores), references = softmax.tile_references(tops, scale);
+    const float largest = fmaxf(fabsf(tops.x * scale.x), fabsf(tops.y * scale.y));
+    const bool is_plain = !__any_sync(kAllLanes, largest > kLargeLogit);
+    shared_.k_ring.free_if(is_plain && threadIdx.x % kWarpSize == 0, n_);
+    if (!is_plain) return false;
+    ++n_;
     softmax.exponentiate(scores, scale, references, references);
     return true;
   }
@@ -177,13 +164,15 @@ class Consumer {
     while (true) {
       if (is_exact) multiply_exactly(scores, shared_.q[index_], keys());
       scale = {softmax.to_logit[0], softmax.to_logit[1]};
-      if (is_edge) scale = softmax.mask(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
-      references = softmax.tile_references(scores, scale);
+      if (is_edge)
+        scale = softmax.mask(p_, work, row(), work.first_key + tile * kPrefillKeys, scores);
+      references = softmax.tile_references(lane_maxima(scores), scale);
       if (is_exact || !__any_sync(kAllLanes, softmax.is_large(references))) break;
       is_exact = true;
     }
     free_stage(shared_.k_ring, n_++);
-    softmax.exponentiate(scores, scale, references, is_exact ? softmax.follow(references) : references);
+    softmax.exponentiate(scores, scale, references,
+                         is_exact ? softmax.follow(references) : references);
     return is_exact;
   }
 

@@ -1,5 +1,6 @@
 // Prefill on Hopper: a persistent kernel with TMA, warp specialisation and FP8 WGMMA.
 #include "attention/kernels.h"
+#include "attention/prefetch.cuh"
 #include "attention/prefill/consumer.cuh"
 #include "attention/prefill/producer.cuh"
 #include "common/launch.cuh"
@@ -20,8 +21,8 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
   if constexpr (kHasWarpgroupMma) {
     auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
     if (threadIdx.x < kWarpSize) shared.init();
-    if (threadIdx.x == kWarpSize) prefetch_metadata(p, maps);
     __syncthreads();
+    prefetch_inputs(p, maps);
     ptx::wait_for_previous_kernel();
     const int warp = warp_index();
     if (warp <= kTransposerWarps) {

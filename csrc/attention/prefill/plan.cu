@@ -25,14 +25,16 @@ __device__ int for_each_unit(const Params& p, int max_units, Visit visit) {
     const int index = base + threadIdx.x;
     const int64_t own = index < p.sequences ? row_tiles(p, Sequence(p, index), prefill_rows(D)) : 0;
     int64_t earlier, all;
-    cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>(scan).ExclusiveSum(own, earlier, all);
+    cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>(scan).ExclusiveSum(own, earlier,
+                                                                                     all);
     if (done + all > max_units) return max_units + 1;
     starts[threadIdx.x] = done + earlier;
     __syncthreads();
     for (int ordinal = done + threadIdx.x; ordinal < done + all; ordinal += kThreads) {
       int owner = 0;
 #pragma unroll
-      for (int step = kThreads / 2; step; step /= 2) owner += starts[owner + step] <= ordinal ? step : 0;
+      for (int step = kThreads / 2; step; step /= 2)
+        owner += starts[owner + step] <= ordinal ? step : 0;
       const Sequence sequence(p, base + owner);
       visit(whole_unit(p, sequence.rows(p, 0, ordinal - starts[owner], prefill_rows(D))), ordinal);
     }

@@ -19,7 +19,8 @@ __device__ inline Work find_work(const Params& p, int unit_rows) {
       const int lane = __ffs(left) - 1, tiles = __shfl_sync(kAllLanes, own, lane);
       if (unit < tiles) {
         const Sequence sequence(p, base + lane);
-        return whole_unit(p, sequence.rows(p, blockIdx.x % p.kv_heads, tiles - 1 - unit, unit_rows));
+        return whole_unit(p,
+                          sequence.rows(p, blockIdx.x % p.kv_heads, tiles - 1 - unit, unit_rows));
       }
       unit -= tiles;
     }
@@ -42,27 +43,15 @@ __device__ inline Work take_work(const Params& p, const Partials& partials, cons
 
 // While the previous work ends, brings a work's queries to L2 and records a part for the combine.
 template <int D>
-__device__ void announce(const Params& p, const Partials& partials, const Work& work, bool is_first) {
-  for (int row = threadIdx.x - kWarpSize; row < work.rows.count && !is_first; row += kTransposerWarps * kWarpSize) {
+__device__ void announce(const Params& p, const Partials& partials, const Work& work,
+                         bool is_first) {
+  for (int row = threadIdx.x - kWarpSize; row < work.rows.count && !is_first;
+       row += kTransposerWarps * kWarpSize) {
     const Row source(p, work.rows, row);
     const int bytes = p.q.dtype == DType::kFloat8 ? D : 2 * D;
     for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
   }
   if (threadIdx.x == kWarpSize && !work.part.is_whole()) partials.works[work.part.slot()] = work;
-}
-
-// Values of keys outside `kept` become zeros, since an unused slot may hold NaN. Each warp clears
-// the columns that it will transpose.
-template <int D>
-__device__ void clear_values(typename PrefillShared<D>::KeyTile& tile, Range kept) {
-#pragma unroll 1
-  for (int key = threadIdx.x % kWarpSize; key < kPrefillKeys; key += kWarpSize) {
-#pragma unroll 1
-    for (int chunk = warp_index() - 1; chunk < D / 16; chunk += kTransposerWarps) {
-      if (!kept.holds(key)) *reinterpret_cast<uint4*>(tile.bytes + tile.offset(key, chunk)) = {};
-    }
-  }
-  __syncwarp();
 }
 
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns
@@ -96,7 +85,8 @@ __device__ void transpose(uint32_t source, uint32_t target) {
 }
 
 template <int D>
-__device__ void transpose_tiles(const Params& p, const Partials& partials, PrefillShared<D>& shared) {
+__device__ void transpose_tiles(const Params& p, const Partials& partials,
+                                PrefillShared<D>& shared) {
   uint32_t n = 0;
   shared.works.for_each([&](const Work& work, uint32_t ordinal) {
     announce<D>(p, partials, work, ordinal == 0);
@@ -106,7 +96,8 @@ __device__ void transpose_tiles(const Params& p, const Partials& partials, Prefi
       const Range kept{work.keys.begin - first, work.keys.end - first};
       auto& values = shared.v[n % shared.kStages];
       shared.v_ring.wait_until_full(n);
-      if (kept.begin > 0 || kept.end < kPrefillKeys) clear_values<D>(values, kept);
+      if (kept.begin > 0 || kept.end < kPrefillKeys)
+        clear_values(values, kept, warp_index() - 1, kTransposerWarps);
       shared.transposed_ring.wait_until_free(n);
       transpose<D>(ptx::shared_address(&values),
                    ptx::shared_address(&shared.transposed[n % shared.kStages]));

@@ -25,7 +25,8 @@ class QueryShare {
         }
       } else {
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) ptx::load_words(words_[half][step], own + 64 * step);
+        for (int step = 0; step < kSteps; ++step)
+          ptx::load_words(words_[half][step], own + 64 * step);
       }
     }
     if (is_narrow) widen();

@@ -2,22 +2,20 @@
 //
 // Each tile's probabilities are scaled by that tile's own maximum, so e4m3 loses none to a large
 // logit elsewhere. Its product with V starts from zero and is then added, times the tile's weight,
-// to true fp32 sums. Their reference is 0 until a logit is large, since fp32 holds all other weights.
+// to true fp32 sums. Their reference is 0 until a logit is large, since fp32 holds all other
+// weights.
 #pragma once
 
 #include "attention/prefill/exact_scores.cuh"
 
 namespace ebbtide::attention {
 
-// The maximum of a row's scores, which is the only reduction over them. Compute capability 10.3 can
-// do it as it loads an unmasked accumulator.
-__device__ inline float row_maximum(const Scores& scores, int half) {
-  float top[2] = {scores[2 * half], scores[2 * half + 1]};
+// The maxima of the thread's own scores in its two rows.
+__device__ inline float2 lane_maxima(const Scores& scores) {
+  float top[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-  for (int i = 2; i < kPrefillKeys / 4; ++i) {
-    top[i % 2] = fmaxf(top[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
-  }
-  return quad_max(fmaxf(top[0], top[1]));
+  for (int i = 4; i < kPrefillKeys / 2; ++i) top[i % 4] = fmaxf(top[i % 4], scores[i]);
+  return {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
 }
 
 // Whether a logit is its score times a positive factor, so that the raw scores give the maximum.
@@ -27,7 +25,8 @@ __device__ inline bool are_raw_scores_ordered(const Params& p, const Work& work)
 
 // A mask with a bit for each of the thread's scores in a row, set for the tile's keys before `key`.
 __device__ inline uint32_t held_before(int key) {
-  const int own = min(max(key - static_cast<int>(ptx::fresh_thread_index() % 4) * 2, 0), kPrefillKeys);
+  const int own =
+      min(max(key - static_cast<int>(ptx::fresh_thread_index() % 4) * 2, 0), kPrefillKeys);
   return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
 }
 
@@ -73,13 +72,15 @@ class PrefillSoftmax {
     return {scale[0], scale[1]};
   }
 
-  __device__ static float2 tile_references(const Scores& scores, float2 scale) {
-    return {fmaxf(fmaf(row_maximum(scores, 0), scale.x, -kTop), kNoLogit),
-            fmaxf(fmaf(row_maximum(scores, 1), scale.y, -kTop), kNoLogit)};
+  __device__ static float2 tile_references(float2 lane_tops, float2 scale) {
+    return {fmaxf(fmaf(quad_max(lane_tops.x), scale.x, -kTop), kNoLogit),
+            fmaxf(fmaf(quad_max(lane_tops.y), scale.y, -kTop), kNoLogit)};
   }
 
   __device__ static bool is_large(float2 own) {
-    const auto one = [](float each) { return (fabsf(each + kTop) > kLargeLogit) & (each > kNoLogit); };
+    const auto one = [](float each) {
+      return (fabsf(each + kTop) > kLargeLogit) & (each > kNoLogit);
+    };
     return one(own.x) | one(own.y);
   }
 
