@@ -54,11 +54,9 @@ cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device
   p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
   p.cta_groups = FastDivmod::of(p.cta_group.quotient(device.multiprocessors));
   p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
-  p.deals_units = longest.keys <= kShortDecodeTiles * decode_keys(p.head_size);
-  const int decode_rows = p.max_decode_tokens == 0
-                              ? 0
-                              : decode_capacity(lesser(longest.tokens, p.max_decode_tokens) * group,
-                                                device.warpgroup_mma);
+  const int most_rows = lesser(longest.tokens, p.max_decode_tokens) * group;
+  const int decode_rows = p.max_decode_tokens ? decode_capacity(most_rows, device.warpgroup_mma) : 0;
+  p.deals_units = most_rows <= decode_rows && longest.keys <= kShortDecodeTiles * decode_keys(p.head_size);
   const int unplanned = p.split_keys
                             ? unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads,
                                              longest.keys, device.multiprocessors)

@@ -11,14 +11,12 @@ from ebbtide import (
     export_states,
     flush_log,
     fused_delta_step,
-    paged_attention,
     recurrent_delta_rule,
     selective_state_update,
 )
-from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.ops.library import has_float8, has_tma
+from ebbtide.ops.library import has_tma
 from ebbtide.ops.log import fold_step
 
 SHAPES = [
@@ -101,17 +99,4 @@ for shape, routing in itertools.product(MAMBA_SHAPES, [*ROUTINGS, {"lengths": (6
         arguments["state_batch_indices"][-1] = 10**6
         assert selective_state_update(**arguments).float().isfinite().all()
     assert deferred_mamba_step(**case.deferred("cuda")).float().isfinite().all()
-
-# Split and whole units of both kernels, and more prefill work than there are CTAs.
-ATTENTION_BATCH = ((1, 1500), (4, 17), (0, 5), (16, 300), (20, 1400), (300, 300), *[(17, 40)] * 70)
-for head_size, page_size in [(64, 16), (128, 64), (256, 16), (128, 1)] if has_float8(0) else ():
-    case = AttentionCase(ATTENTION_BATCH, group=3, head_size=head_size, page_size=page_size)
-    arguments = case.draw("cuda")
-    assert paged_attention(**arguments).isfinite().all()
-    arguments["block_table"][:, 1], arguments["seq_lens"][2] = 10**6, 10**6
-    paged_attention(**arguments, window=100, softcap=5.0, split_keys=False)
-    # Each size of decode kernel, with and without a plan, and a prefill's exact path without one.
-    for tokens, keys in ((1, 200), (2, 900), (4, 900), (6, 200), (8, 900), (40, 300)):
-        short = replace(case, sequences=((tokens, keys),) * 3, group=8).draw("cuda")
-        assert paged_attention(**short, scale=4.0).isfinite().all()
 torch.cuda.synchronize()

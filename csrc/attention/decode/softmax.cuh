@@ -243,7 +243,7 @@ class DecodeSoftmax {
                                 : float2{kNoLogit, 0};
     const float reference = fmaxf(own.x, other.x);
     const float2 weights{ptx::exp2(own.x - reference), ptx::exp2(other.x - reference)};
-    const float sum = own.y * weights.x + other.y * weights.y;
+    const float sum = fmaf(other.y, weights.y, own.y * weights.x);
     float factor = 1;
     if (work.part.is_whole()) {
       const Row target(p, work.rows, row);
@@ -262,8 +262,8 @@ class DecodeSoftmax {
       const float2 factor = pair(notes_.handed_factor, i % (N / 8));
       const float4 other = own_sums(handed, i);
       float* four = out[i / (N / 8)] + i % (N / 8) * 4;
-      four[0] += other.x * factor.x, four[1] += other.y * factor.y;
-      four[2] += other.z * factor.x, four[3] += other.w * factor.y;
+      four[0] = fmaf(other.x, factor.x, four[0]), four[1] = fmaf(other.y, factor.y, four[1]);
+      four[2] = fmaf(other.z, factor.x, four[2]), four[3] = fmaf(other.w, factor.y, four[3]);
     }
   }
 
