@@ -40,44 +40,53 @@ struct Longest {
   int tokens, keys;
 };
 
+// The rows in a unit of each kernel, or 0 for one that isn't launched.
+struct UnitRows {
+  int decode, prefill;
+};
+
+// Divides the sequences between the kernels, and chooses how each finds its work.
+UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
+  const int group = p.group.value, ctas = device.multiprocessors, most = prefill_rows(p.head_size);
+  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, ctas));
+  p.cta_groups = FastDivmod::of(p.cta_group.quotient(ctas));
+  p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
+  const bool prefills = longest.tokens > max_decode_tokens(group) && device.warpgroup_mma &&
+                        p.page_size.value % kPageMultiple == 0;
+  p.max_decode_tokens = prefills ? max_decode_tokens(group) : kUnbounded;
+  if (prefills && p.split_keys) {
+    p.unit_rows = unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads, longest.keys, ctas);
+    if (p.unit_rows) p.planning = Planning::kOneUnit;
+    // If all sequences have the greatest length, the prefill kernel takes them all.
+    if (int64_t{p.sequences} * longest.tokens == p.tokens) {
+      if (!p.unit_rows && longest.tokens * group <= most) p.planning = Planning::kStreamK;
+      p.max_decode_tokens = p.planning == Planning::kStreamK ? kUnbounded : 0;
+      return {0, most};
+    }
+  }
+  if (p.max_decode_tokens == 0) return {0, most};
+  const int rows = lesser(longest.tokens, p.max_decode_tokens) * group;
+  const int capacity = decode_capacity(rows, device.warpgroup_mma);
+  p.deals_units = rows <= capacity && longest.keys <= kShortDecodeTiles * decode_keys(p.head_size);
+  return {capacity, prefills ? most : 0};
+}
+
 cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device,
                 cudaStream_t stream) {
   require(arch_for(device.compute).float8,
           "paged_attention needs a GPU, and a build, of compute capability 8.9 or newer");
-  const int group = p.group.value, decode_tokens = max_decode_tokens(group);
-  const bool prefills = longest.tokens > decode_tokens && device.warpgroup_mma &&
-                        p.page_size.value % kPageMultiple == 0;
-  // If all sequences have the greatest length, the prefill kernel takes them all and saves
-  // launches.
-  const bool uniform = p.split_keys && int64_t{p.sequences} * longest.tokens == p.tokens;
-  p.max_decode_tokens = !prefills ? kUnbounded : uniform ? 0 : decode_tokens;
-  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, device.multiprocessors));
-  p.cta_groups = FastDivmod::of(p.cta_group.quotient(device.multiprocessors));
-  p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
-  const int most_rows = lesser(longest.tokens, p.max_decode_tokens) * group;
-  const int decode_rows = p.max_decode_tokens ? decode_capacity(most_rows, device.warpgroup_mma) : 0;
-  p.deals_units = most_rows <= decode_rows && longest.keys <= kShortDecodeTiles * decode_keys(p.head_size);
-  const int unplanned = p.split_keys
-                            ? unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads,
-                                             longest.keys, device.multiprocessors)
-                            : 0;
-  Workspace scratch(p, device, decode_rows, prefills && !unplanned, q);
-  scratch.queue.unplanned_rows = unplanned;
-  const auto combine = [&](const Partials& partials) {
-    return p.split_keys ? run_combine(p, partials, device, stream) : cudaSuccess;
+  const UnitRows rows = choose_kernels(p, longest, device);
+  const Workspace scratch(p, device, rows.decode, rows.prefill, q);
+  cudaError_t status = cudaSuccess;
+  const auto run_if = [&](bool wanted, auto kernel, const auto&... buffers) {
+    if (wanted && !status) status = kernel(p, buffers..., device, stream);
   };
-
-  if (decode_rows) {
-    if (const cudaError_t status = run_decode(p, scratch.decode, device, stream)) return status;
-    const cudaError_t status = p.deals_units ? cudaSuccess : combine(scratch.decode);
-    if (status || !prefills) return status;
-  }
-  if (unplanned) return run_prefill(p, scratch.prefill, scratch.queue, device, stream);
-  for (const auto kernel : {run_prefill_plan, run_prefill}) {
-    if (const auto status = kernel(p, scratch.prefill, scratch.queue, device, stream))
-      return status;
-  }
-  return combine(scratch.prefill);
+  run_if(rows.decode, run_decode, scratch.decode);
+  run_if(rows.decode && p.split_keys && !p.deals_units, run_combine, scratch.decode);
+  run_if(rows.prefill && p.planning == Planning::kQueue, run_prefill_plan, scratch.prefill, scratch.queue);
+  run_if(rows.prefill, run_prefill, scratch.prefill, scratch.queue);
+  run_if(rows.prefill && p.split_keys && p.planning != Planning::kOneUnit, run_combine, scratch.prefill);
+  return status;
 }
 
 bool is_16_bit(const Tensor& tensor) {

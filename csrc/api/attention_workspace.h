@@ -12,17 +12,16 @@ namespace ebbtide::attention {
 
 class Workspace {
  public:
-  // A kernel that has no rows isn't launched, or needs no scratch.
-  Workspace(const Params& p, const Device& device, int decode_rows, bool plans,
+  Workspace(const Params& p, const Device& device, int decode_rows, int prefill_unit_rows,
             const Tensor& anchor) {
     const int64_t slots = p.split_keys ? partial_slots(device.multiprocessors) : 0;
-    decode.rows = decode_rows, prefill.rows = plans ? prefill_rows(p.head_size) : 0;
+    decode.rows = decode_rows, prefill.rows = prefill_unit_rows;
     queue = {.max_units = p.tokens * p.group.value / prefill_rows(p.head_size) + p.sequences};
     const int64_t rows = slots * std::max(decode.rows, prefill.rows);
 
     const int64_t values = reserve<float>(rows * p.head_size), stats = reserve<float2>(rows);
     const int64_t works = reserve<Work>(slots), counts = reserve<Queue::Counts>(1);
-    const int64_t entries = reserve<Work>(plans ? queue.max_units + slots : 0);
+    const int64_t entries = reserve<Work>(prefill.rows ? queue.max_units + slots : 0);
     memory_ = torch::stable::new_empty(anchor, {bytes_}, ScalarType::Byte);
     for (Partials* each : {&decode, &prefill}) {
       place(each->values, values), place(each->stats, stats), place(each->works, works);

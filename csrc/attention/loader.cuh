@@ -96,17 +96,17 @@ __device__ void load_tiles(const Params& p, const CacheMaps& maps, Shared& share
     if (work.tiles == 0) return;
     for (int tile = 1;; ++tile) {
       const int stage = n % Shared::kStages, kv_head = work.rows.kv_head;
-      const auto wait_for_stage = [&](auto& ring) {
-        if (n >= Shared::kStages) ring.wait_until_free(n), ptx::Mbarrier::fence_after_reads();
-      };
-      if (Shared::kLoadsInPairs) wait_for_stage(shared.v_ring);
-      wait_for_stage(shared.k_ring);
+      shared.k_ring.wait_until_free(n);
+      if (Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
       copies.copy(p, p.k, maps.k, kv_head, shared.k[stage], shared.k_ring.full_barrier(n));
-      if (!Shared::kLoadsInPairs) wait_for_stage(shared.v_ring);
-      copies.copy(p, p.v, maps.v, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
+      const Copies same = copies;
+      if (tile < work.tiles) {
+        copies = Copies(p, maps, work, work.first_key + tile * Shared::KeyTile::kHeight);
+      }
+      if (!Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
+      same.copy(p, p.v, maps.v, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
       ++n;
       if (tile == work.tiles) break;
-      copies = Copies(p, maps, work, work.first_key + tile * Shared::KeyTile::kHeight);
     }
   }
 }

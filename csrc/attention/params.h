@@ -8,6 +8,13 @@
 
 namespace ebbtide::attention {
 
+// How the prefill kernel finds its work.
+enum class Planning {
+  kQueue,    // from a queue that a kernel of its own has planned
+  kOneUnit,  // Each CTA has at most one unit, and looks for it.
+  kStreamK,  // as the decode kernel does
+};
+
 struct Params {
   View<2> q, out, lse;  // token, head
   View<3> k, v;         // page, slot, KV head
@@ -25,6 +32,8 @@ struct Params {
   float scale, softcap;
   bool split_keys;
   bool deals_units;  // Decode's sequences are too short to be worth weighing or splitting.
+  Planning planning;
+  int unit_rows;  // with Planning::kOneUnit
 };
 
 // A tile of one sequence's query rows.
@@ -70,7 +79,6 @@ struct Queue {
   Work* entries;  // for KV head 0
   // `entries` has room for this many units, and for the extra parts of those that are split.
   int max_units;
-  int unplanned_rows;  // If this isn't 0 there is no queue, and a CTA finds its one unit itself.
 };
 
 }  // namespace ebbtide::attention

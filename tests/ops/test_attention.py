@@ -119,6 +119,7 @@ def test_each_row_sees_exactly_its_keys(window, page_size, causal, head_size, de
         {"split_keys": False},
         {"max_query_len": 1},
         {"max_query_len": 5000},
+        {"max_seq_len": 1},
     ],
     ids=str,
 )
@@ -244,8 +245,15 @@ def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
         ((3000, 3000), (1, 9000), (700, 12_000)),
         ((40, 5000),) * 9,
         ((1, 700),) * 128,
+        ((8, 3000), (8, 40), (8, 9000)) * 5,
+        tuple((16, 50 + 211 * index) for index in range(70)),
+        ((2400, 9000),),
+        tuple((1 + index % 4, 1 + 5 * index % 250) for index in range(300)),
     ],
-    ids=["one long", "verify", "follow-up", "prompts", "follow-ups", "equal"],
+    ids=[
+        *("one long", "verify", "follow-up", "prompts", "follow-ups", "equal"),
+        *("48 rows", "96 rows", "a partial wave", "short"),
+    ],
 )
 @pytest.mark.gpu_smoke
 def test_long_contexts(sequences, head_size):
@@ -264,6 +272,17 @@ def test_a_thousand_ragged_sequences_give_the_same_bytes_each_time(head_size, pa
     check(a)
     for _ in range(5):
         assert torch.equal(paged_attention(**a | {"out": None}), a["out"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("tokens", [1, 2, 4, 6, 8, 12])
+def test_a_stage_is_not_refilled_while_it_is_read(tokens, head_size):
+    """Such a race spoils about one tile in millions, so this reads ten million."""
+    case = AttentionCase(((tokens, 8192),) * 64, kv_heads=4, group=8, head_size=head_size)
+    a = replace(case, page_size=64, poisoned=False).draw("cuda")
+    first = paged_attention(**a).clone()
+    assert not torch.stack([(paged_attention(**a) != first).any() for _ in range(500)]).any()
 
 
 @pytest.mark.gpu

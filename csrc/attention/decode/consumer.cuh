@@ -21,7 +21,7 @@ class DecodeConsumer {
   static constexpr int kConsumers = Shared::kConsumers;
   // The products load as far ahead as registers allow.
   static constexpr bool kIsTight = N * D == 64 * 256;
-  static constexpr int kKeysAhead = kIsTight ? 3 : 4, kValuesAhead = kIsTight ? 4 : 8;
+  static constexpr int kKeysAhead = kIsTight ? 3 : 8, kValuesAhead = kIsTight ? 4 : 8;
 
  public:
   __device__ DecodeConsumer(const Params& p, Shared& shared)
@@ -38,28 +38,23 @@ class DecodeConsumer {
     Softmax softmax(shared_.notes[index_]);
     shared_.query_ring.wait_until_full(ordinal);
     if (first == end) return shared_.query_ring.free(ordinal);
-    typename Softmax::Scores scores;
-    n_ = first;
-    multiply_keys(scores, queries);
-    finish_products(scores);
-    while (true) {
+    for (n_ = first;; n_ += kConsumers) {
       const int key = work.first_key + (n_ - begin) * KeyTile::kHeight;
       const bool is_edge = key < common.begin || key + KeyTile::kHeight > common.end;
-      if (is_edge) softmax.mask(p_, scores, queries, key);
-      softmax.settle_references(scores, queries, n_ == first);
-      if (n_ + kConsumers >= end) shared_.query_ring.free(ordinal);
-      softmax.exponentiate(scores, probabilities());
-      wait_for_values(is_edge, {work.keys.begin - key, work.keys.end - key});
-      if (n_ + kConsumers >= end) break;
-      // The next keys are widened while these values are multiplied.
-      multiply_values(softmax.out);
-      n_ += kConsumers;
+      const bool is_last = n_ + kConsumers >= end;
+      typename Softmax::Scores scores;
       multiply_keys(scores, queries);
       softmax.load_terms();
-      finish_products(scores), finish_products(softmax.out);
+      finish_products(scores);
+      if (is_edge) softmax.mask(p_, scores, queries, key);
+      softmax.settle_references(scores, queries, n_ == first);
+      if (is_last) shared_.query_ring.free(ordinal);
+      softmax.exponentiate(scores, probabilities());
+      wait_for_values(is_edge, {work.keys.begin - key, work.keys.end - key});
+      multiply_values(softmax.out);
+      finish_products(softmax.out);
+      if (is_last) break;
     }
-    multiply_values(softmax.out);
-    finish_products(softmax.out);
     finish(partials, work, softmax, n_ == end - 1);
   }
 
@@ -105,8 +100,8 @@ class DecodeConsumer {
         [&](auto& words, int block, int panel) {
           ptx::load_matrices(words, KeyTile::moved(own, 64 * block, panel));
         },
-        [](uint32_t upper, uint32_t lower) { return Widened(upper, lower); }, [] {},
-        [&] { shared_.k_ring.free(n_); });
+        [](uint32_t upper, uint32_t lower) { return Widened(upper, lower); }, [] {});
+    shared_.k_ring.free(n_);
   }
 
   // This also fences the probabilities for WGMMA.
@@ -129,7 +124,8 @@ class DecodeConsumer {
           return Widened(column_of_pairs(first, second, false),
                          column_of_pairs(first, second, true));
         },
-        [] { synchronise_consumer(); }, [&] { shared_.v_ring.free(n_); });
+        [] { synchronise_consumer(); });
+    shared_.v_ring.free(n_);
   }
 
   const Params& p_;

@@ -1,10 +1,10 @@
 // Decode and verify: a persistent kernel that streams its share of the keys through shared memory.
 #include "attention/decode/consumer.cuh"
-#include "attention/decode/schedule.cuh"
 #include "attention/decode/stager.cuh"
 #include "attention/kernels.h"
 #include "attention/loader.cuh"
 #include "attention/prefetch.cuh"
+#include "attention/stream_k.cuh"
 #include "common/launch.cuh"
 
 namespace ebbtide::attention {
@@ -19,17 +19,6 @@ constexpr int kProducerRegisters = N <= 16 ? 64 : 56;
 template <int N>
 constexpr int kConsumerRegisters = N <= 16 ? 160 : 224;
 
-template <typename Copies, int D, int N>
-__device__ void load_share(const Params& p, const Partials& partials, const CacheMaps& maps,
-                           DecodeSchedule<D, N>& schedule, DecodeShared<D, N>& shared) {
-  // A CTA needs two records for the combine kernel. Only the first and last work of its share can
-  // be parts of a split unit, and only the last can be a unit's first part.
-  Work* const records = partials.works + 2 * blockIdx.x;
-  if (threadIdx.x == 0 && p.split_keys && !p.deals_units) records[0].part = records[1].part = {};
-  load_tiles<Copies>(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
-  ptx::wait_for_copies();
-}
-
 template <int D, int N>
 __device__ void stage_queries(const Params& p, const Partials& partials,
                               DecodeShared<D, N>& shared) {
@@ -39,7 +28,7 @@ __device__ void stage_queries(const Params& p, const Partials& partials,
     if (n > 0) stager.stage(work, warp_index() - 1, kStagingWarps);
     shared.query_ring.full_barrier(n).arrive();
     if (threadIdx.x == kWarpSize && !work.part.is_whole()) {
-      partials.works[2 * blockIdx.x + (work.part.index == 0)] = work;
+      partials.works[stream_k_record(work.part)] = work;
     }
   });
 }
@@ -60,9 +49,11 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
       if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<N>>();
       ptx::wait_for_previous_kernel();
       if (warp > 0) return stage_queries(p, partials, shared);
-      DecodeSchedule<D, N> schedule(p);
-      has_boxes ? load_share<Boxes>(p, partials, maps, schedule, shared)
-                : load_share<RowsOfKeys>(p, partials, maps, schedule, shared);
+      StreamK<decode_keys(D), N> schedule(p, partials);
+      const auto next_work = [&](uint32_t) { return schedule.next(p); };
+      if (has_boxes) return load_tiles<Boxes>(p, maps, shared, next_work);
+      load_tiles<RowsOfKeys>(p, maps, shared, next_work);
+      ptx::wait_for_copies();
     } else {
       prefetch_inputs(p, maps);
       if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<N>>();

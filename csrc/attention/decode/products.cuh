@@ -32,19 +32,18 @@ __device__ inline void multiply_panel(BlockSums<N>& sums, const Widened& a, cons
 
 // Starts the product, which finish_products() ends. `load(words, block, panel)` gets a lane's bytes
 // for two panels, up to `Ahead` calls in advance, and `widen` makes an operand of one panel's two
-// words. `await_panels()` is called before the first is read, and `loaded()` once the tile has
-// been.
-template <int Ahead, int N, int Blocks, int Panels, typename Load, typename Widen, typename Await,
-          typename Loaded>
+// words. `await_panels()` is called before the first is read.
+//
+// The tile may be freed on return, and no sooner: an arrival can overtake loads that nothing has
+// waited for, and TMA would then overwrite what they read.
+template <int Ahead, int N, int Blocks, int Panels, typename Load, typename Widen, typename Await>
 __device__ inline void multiply_tile(BlockSums<N> (&sums)[Blocks], const Panel<N> (&panels)[Panels],
-                                     bool add, Load load, Widen widen, Await await_panels,
-                                     Loaded loaded) {
+                                     bool add, Load load, Widen widen, Await await_panels) {
   constexpr int kLoads = Blocks * Panels / 2;
   constexpr int kInFlight = N <= 32 ? 3 : 1;  // earlier pairs of WGMMAs, which hold their operands
   uint32_t words[kLoads][4];
   const auto start_load = [&](int i) {
     if (i < kLoads) load(words[i], i % Blocks, i / Blocks * 2);
-    if (i == kLoads - 1) loaded();
   };
 #pragma unroll
   for (int i = 0; i < Ahead; ++i) start_load(i);

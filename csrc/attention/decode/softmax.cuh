@@ -59,7 +59,7 @@ class DecodeSoftmax {
     }
   }
 
-  // Call this for each tile but the first, while its scores are being computed.
+  // Call this while a tile's scores are being computed. A raise loads the terms again.
   __device__ void load_terms() {
 #pragma unroll
     for (int j = 0; j < kHeldTerms; ++j) terms_[j] = shared_terms(j);

@@ -27,9 +27,7 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
     const int warp = warp_index();
     if (warp <= kTransposerWarps) {
       wgmma::lower_registers_to<kProducerRegisters<D>>();
-      if (warp > 0) return transpose_tiles(p, partials, shared);
-      load_tiles<BoxCopies<typename PrefillShared<D>::KeyTile>>(
-          p, maps, shared, [&](uint32_t n) { return take_work(p, partials, queue, n == 0); });
+      warp == 0 ? load_all_tiles(p, partials, queue, maps, shared) : transpose_tiles(p, partials, shared);
     } else {
       wgmma::raise_registers_to<kConsumerRegisters<D>>();
       Consumer<D> consumer(p, shared);

@@ -5,12 +5,14 @@
 #include "attention/loader.cuh"
 #include "attention/prefill/shared.cuh"
 #include "attention/prefill/units.cuh"
+#include "attention/stream_k.cuh"
 #include "common/mma.cuh"
 
 namespace ebbtide::attention {
 
-// The CTA's unit in a batch that has no plan.
-__device__ inline Work find_work(const Params& p, int unit_rows) {
+// The CTA's one unit. A sequence's last rows, which see the most keys, come first.
+__device__ inline Work find_work(const Params& p) {
+  const int unit_rows = p.unit_rows;
   int unit = blockIdx.x / p.kv_heads;
   for (int base = 0; base < p.sequences; base += kWarpSize) {
     const int index = base + threadIdx.x;
@@ -28,9 +30,8 @@ __device__ inline Work find_work(const Params& p, int unit_rows) {
   return {};
 }
 
-__device__ inline Work take_work(const Params& p, const Partials& partials, const Queue& queue,
-                                 bool first) {
-  if (queue.unplanned_rows) return first ? find_work(p, queue.unplanned_rows) : Work{};
+__device__ inline Work take_work(const Params& p, const Queue& queue, bool first) {
+  if (p.planning == Planning::kOneUnit) return first ? find_work(p) : Work{};
   int item = blockIdx.x;
   if (!first && threadIdx.x == 0) item = atomicAdd(&queue.counts->taken, 1);
   item = __shfl_sync(kAllLanes, item, 0);
@@ -39,6 +40,18 @@ __device__ inline Work take_work(const Params& p, const Partials& partials, cons
   work.rows.kv_head = item % p.kv_heads;
   work.part.first_slot += work.rows.kv_head * work.part.count;
   return work;
+}
+
+template <int D>
+__device__ void load_all_tiles(const Params& p, const Partials& partials, const Queue& queue,
+                               const CacheMaps& maps, PrefillShared<D>& shared) {
+  using Copies = BoxCopies<typename PrefillShared<D>::KeyTile>;
+  if (p.planning == Planning::kStreamK) {
+    StreamK<kPrefillKeys, prefill_rows(D)> schedule(p, partials);
+    load_tiles<Copies>(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
+  } else {
+    load_tiles<Copies>(p, maps, shared, [&](uint32_t n) { return take_work(p, queue, n == 0); });
+  }
 }
 
 // While the previous work ends, brings a work's queries to L2 and records a part for the combine.
@@ -51,7 +64,9 @@ __device__ void announce(const Params& p, const Partials& partials, const Work& 
     const int bytes = p.q.dtype == DType::kFloat8 ? D : 2 * D;
     for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
   }
-  if (threadIdx.x == kWarpSize && !work.part.is_whole()) partials.works[work.part.slot()] = work;
+  if (threadIdx.x != kWarpSize || work.part.is_whole()) return;
+  const bool streams = p.planning == Planning::kStreamK;
+  partials.works[streams ? stream_k_record(work.part) : work.part.slot()] = work;
 }
 
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns

@@ -1,4 +1,4 @@
-// Finds a CTA's share of the decode work, from the lengths in device memory.
+// Finds a CTA's share of a batch of decodes or verifies, from the lengths in device memory.
 //
 // The CTAs of a group process the same units for neighbouring KV heads. The heads of one cache slot
 // lie side by side in memory, and so are read at about the same time.
@@ -8,9 +8,13 @@
 
 namespace ebbtide::attention {
 
-// All of the loading warp uses this. No key can be requested before its first work is found.
-template <int D, int N>
-class DecodeSchedule {
+// A CTA has two records for the combine kernel. Only the first and last work of its share can be
+// parts of a split unit, and only the last can be a unit's first part.
+__device__ inline int stream_k_record(const Part& part) { return 2 * blockIdx.x + (part.index == 0); }
+
+// For tiles of `Keys` keys and units of N rows. All of the loading warp uses this.
+template <int Keys, int N>
+class StreamK {
   // A sequence's units for one CTA of a group. They all cover the same keys.
   struct Units : Sequence {
     Range seen;
@@ -20,7 +24,7 @@ class DecodeSchedule {
       seen = p.window.seen(keys - tokens, keys - 1, keys);
       const uint32_t rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
       count = p.heads_per_cta.value * ((rows + N - 1) / N);
-      tiles = seen.tiles(decode_keys(D));
+      tiles = seen.tiles(Keys);
     }
 
     __device__ uint32_t each() const { return kUnitCost + tiles; }
@@ -29,14 +33,14 @@ class DecodeSchedule {
     // `own_head` counts the CTA's KV heads.
     __device__ Work work(const Params& p, int own_head, int row_tile, Portion portion) const {
       return {rows(p, own_head * p.cta_group.value + member(p), row_tile, N), seen,
-              (seen.first_tile(decode_keys(D)) + portion.tiles.begin) * decode_keys(D),
+              (seen.first_tile(Keys) + portion.tiles.begin) * Keys,
               portion.tiles.end - portion.tiles.begin, portion.part};
     }
   };
 
  public:
   // Each lane totals a run of sequences, and the search starts in the run where the share does.
-  __device__ explicit DecodeSchedule(const Params& p) {
+  __device__ StreamK(const Params& p, const Partials& partials) {
     if (p.deals_units) {
       unit_ = 0, sequence_ = cta_group(p);
       return;
@@ -59,6 +63,7 @@ class DecodeSchedule {
     const int first = __popc(__ballot_sync(kAllLanes, through <= begin(p)));
     position_ = first < kWarpSize ? __shfl_sync(kAllLanes, through - own, first) : total;
     sequence_ = first * run;
+    if (lane < 2 && p.split_keys) partials.works[2 * blockIdx.x + lane].part = {};
   }
 
   // Returns the CTA's next work, which has no tiles once its share is done.
