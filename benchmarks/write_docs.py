@@ -85,7 +85,9 @@ def kernel_tables(name: str, rows: list[Row]) -> dict[str, Table]:
         case "deferred":
             return split("deferred_steps", "other_deferred_steps", is_main_step)
         case "attention":
-            return split("attention_targets", "attention_others", lambda row: row["targets"])
+            return split(
+                "attention_prefills", "attention_steps", lambda row: row["work"] == "prefill"
+            )
         case "mamba":
             return dict(zip(("mamba_updates", "mamba_algorithms"), tabulate(rows), strict=True))
         case "mamba_deferred":

@@ -1,4 +1,4 @@
-"""Our attention's error against float64, beside that of vLLM's FlashAttention-3."""
+"""Our attention's error against float64, beside that of vLLM's FlashAttention-3 and -4."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ebbtide import paged_attention
-from ebbtide.bench.peers.attention import flash_attention_3
+from ebbtide.bench.peers.attention import flash_attention_3, flash_attention_4
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
@@ -22,7 +22,7 @@ PAGE_SIZE = 64
 
 pytestmark = [
     *(pytest.mark.gpu, pytest.mark.slow),
-    pytest.mark.parametrize("tokens", [1, 4, 1024], ids=["decode", "verify", "prefill"]),
+    pytest.mark.parametrize("tokens", [1, 4, 8, 1024], ids=["decode", "verify", "wide", "prefill"]),
     pytest.mark.parametrize("keys", KEYS),
 ]
 
@@ -36,13 +36,17 @@ def compare(request):
     def run(a, **labels):
         exact, _ = oracle.expected(a)
         ours = relative_error(paged_attention(**a), exact)
-        flash_attention_3(FLOAT8, 0, a)()
-        theirs = relative_error(a["out"], exact)
+        flash_attention_3(0, a)()
+        theirs = {"FA3": relative_error(a["out"], exact)}
+        # FlashAttention-4 takes no scales, so they go into its softmax's and onto its output.
+        q_scale, k_scale, v_scale = (float(a.get(f"{name}_scale", 1)) for name in "qkv")
+        flash_attention_4(0, a)(softmax_scale=q_scale * k_scale * a["q"].shape[-1] ** -0.5)
+        theirs["FA4"] = relative_error(a["out"].double() * v_scale, exact)
         if folder := os.environ.get("EBBTIDE_REPORTS"):
-            record = {"test": request.node.name, "ebbtide": ours, "FA3": theirs, **labels}
+            record = {"test": request.node.name, "ebbtide": ours, **theirs, **labels}
             with Path(folder, "attention_accuracy.jsonl").open("a") as file:
                 print(json.dumps(record), file=file)
-        assert ours <= oracle.PEER_ERROR_RATIO * theirs < 0.1
+        assert all(ours <= oracle.PEER_ERROR_RATIO * error < 0.1 for error in theirs.values())
 
     return run
 

@@ -40,7 +40,6 @@ STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|s
 STOCK_MAMBA_PREFILL_KERNELS = "causal_conv1d_fwd|_chunk_(scan|state|cumsum)_fwd|state_passing"
 CHUNK_KERNEL = "ebbtide::delta::chunk::"
 STRICT = "--worker-cls=no_flashinfer.StrictWorker"
-EAGER_ATTENTION = "--worker-cls=low_thresholds.EagerWorker"
 AGAINST_STOCK = "--against=stock"
 FAULTY = "--worker-cls=planted_fault.FaultyWorker"
 
@@ -70,10 +69,10 @@ MAMBA_SCENARIOS = {
 }
 
 ATTENTION_SCENARIOS = {
-    "qwen3_5": (lambda folder: QWEN, [EAGER_ATTENTION]),
-    "qwen3_5-mtp": (lambda folder: QWEN, MTP + ALL_OURS),
-    "nemotron_h": (lambda folder: NEMOTRON, ALL_OURS),
-    "nemotron_h-mtp": (lambda folder: NEMOTRON, [*MTP, EAGER_ATTENTION]),
+    "qwen3_5": (lambda folder: QWEN, []),
+    "qwen3_5-mtp": (lambda folder: QWEN, MTP),
+    "nemotron_h": (lambda folder: NEMOTRON, []),
+    "nemotron_h-mtp": (lambda folder: NEMOTRON, MTP),
     "llama-full-graphs": (untrained.llama, [FULL_GRAPHS, FLASH_ATTENTION_3]),
     "gemma2": (untrained.gemma2, ALL_OURS),  # a window, and a softcap
 }
@@ -234,8 +233,8 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
     check_parts(report)
     assert kernels(ours, "ebbtide::attention::decode_kernel")
     assert kernels(stock, FLASH_ATTENTION)
-    serves_all = ALL_OURS[1] in options or FULL_GRAPHS in options
-    assert bool(kernels(ours, FLASH_ATTENTION)) != serves_all
+    assert kernels(ours, "ebbtide::attention::prefill_kernel")
+    assert not kernels(ours, FLASH_ATTENTION)
 
 
 @pytest.mark.gpu
@@ -250,7 +249,7 @@ def test_a_planted_fault_fails_with_kda(parity, kimi):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [[], MTP, [*FP8, *ALL_OURS]], ids=["decode", "mtp", "fp8"])
+@pytest.mark.parametrize("options", [[], MTP, FP8], ids=["decode", "mtp", "fp8"])
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
 def test_against_stock(model, options, parity):
     check_against_stock(parity(model, *SMALL, *options, AGAINST_STOCK))

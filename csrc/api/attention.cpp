@@ -55,7 +55,9 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
                         p.page_size.value % kPageMultiple == 0;
   p.max_decode_tokens = prefills ? max_decode_tokens(group) : kUnbounded;
   if (prefills && p.split_keys) {
-    p.unit_rows = unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads, longest.keys, ctas);
+    p.max_decode_tokens = max_decode_tokens(group, kMixedDecodeRows);
+    p.unit_rows =
+        unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads, longest.keys, ctas);
     if (p.unit_rows) p.planning = Planning::kOneUnit;
     // If all sequences have the greatest length, the prefill kernel takes them all.
     if (int64_t{p.sequences} * longest.tokens == p.tokens) {
@@ -71,10 +73,17 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
   return {capacity, prefills ? most : 0};
 }
 
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  return cudaStreamIsCapturing(stream, &status) || status != cudaStreamCaptureStatusNone;
+}
+
 cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device,
                 cudaStream_t stream) {
   require(arch_for(device.compute).float8,
           "paged_attention needs a GPU, and a build, of compute capability 8.9 or newer");
+  // A graph is replayed for other lengths than those that it is captured with.
+  if (longest.keys < p.max_keys && is_capturing(stream)) longest.keys = p.max_keys;
   const UnitRows rows = choose_kernels(p, longest, device);
   const Workspace scratch(p, device, rows.decode, rows.prefill, q);
   cudaError_t status = cudaSuccess;
@@ -83,9 +92,11 @@ cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device
   };
   run_if(rows.decode, run_decode, scratch.decode);
   run_if(rows.decode && p.split_keys && !p.deals_units, run_combine, scratch.decode);
-  run_if(rows.prefill && p.planning == Planning::kQueue, run_prefill_plan, scratch.prefill, scratch.queue);
+  run_if(rows.prefill && p.planning == Planning::kQueue, run_prefill_plan, scratch.prefill,
+         scratch.queue);
   run_if(rows.prefill, run_prefill, scratch.prefill, scratch.queue);
-  run_if(rows.prefill && p.split_keys && p.planning != Planning::kOneUnit, run_combine, scratch.prefill);
+  run_if(rows.prefill && p.split_keys && p.planning != Planning::kOneUnit, run_combine,
+         scratch.prefill);
   return status;
 }
 

@@ -152,7 +152,13 @@ EBBTIDE_HOST_DEVICE constexpr int prefill_rows(int head_size) {
 }
 
 // The most new tokens that the decode kernel takes where the prefill kernel is available.
-constexpr int max_decode_tokens(int group) { return lesser(16, max_decode_rows(true) / group); }
+constexpr int max_decode_tokens(int group, int rows = max_decode_rows(true)) {
+  return lesser(16, rows / group);
+}
+
+// Beside prefills the host can't tell how wide the decodes are. Most are narrow, and the widest
+// kernel would slow them.
+constexpr int kMixedDecodeRows = 32;
 
 // The cost of storing and combining a partial result, in key tiles.
 constexpr int kCheapestSplit = 4;

@@ -68,7 +68,7 @@ class RowCopies {
       const int slot = p.page_size.remainder(first_key_ + run * kWarpSize + threadIdx.x);
       const bool has_page = pages_[run] < static_cast<uint32_t>(p.pages);
       const int64_t own = has_page ? cache.at(pages_[run], slot, kv_head) - cache.data : -1;
-#pragma unroll 2
+#pragma unroll 4
       for (int i = 0; i < kRowLanes; ++i) {
         const int row = i * (kWarpSize / kRowLanes) + threadIdx.x / kRowLanes;
         const int64_t offset = __shfl_sync(kAllLanes, own, row);

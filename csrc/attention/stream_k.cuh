@@ -10,7 +10,9 @@ namespace ebbtide::attention {
 
 // A CTA has two records for the combine kernel. Only the first and last work of its share can be
 // parts of a split unit, and only the last can be a unit's first part.
-__device__ inline int stream_k_record(const Part& part) { return 2 * blockIdx.x + (part.index == 0); }
+__device__ inline int stream_k_record(const Part& part) {
+  return 2 * blockIdx.x + (part.index == 0);
+}
 
 // For tiles of `Keys` keys and units of N rows. All of the loading warp uses this.
 template <int Keys, int N>

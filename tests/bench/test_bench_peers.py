@@ -261,7 +261,7 @@ def test_flash_attention_gets_arguments_that_vllm_takes(tokens, monkeypatch):
         calls.append(
             (contender.name, given["fa_version"], given["q"].itemsize, given["num_splits"])
         )
-    kinds = [("FA3 FP8", 3, 1), ("FA3 bf16", 3, 2), ("FA4", 4, 1)]
+    kinds = [("FA4", 4, 1), ("FA3", 3, 1)]
     assert calls == [(*x, splits) for splits in ((0, 32) if tokens == 4 else (0,)) for x in kinds]
 
 

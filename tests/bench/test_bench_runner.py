@@ -147,7 +147,7 @@ def test_targets_apply_on_any_hopper_gpu(capability, has_targets, monkeypatch):
         (mamba, mamba.Shape(4, 4, heads=96, dim=80), {"ebbtide simple", "vLLM"}),
         (mamba_deferred, mamba_deferred.Shape(1, 4), {"vLLM", "ReplaySSM"}),
         (mamba_deferred, mamba_deferred.Shape(4, 4), {"vLLM", "ReplaySSM"}),
-        (attention, attention.Shape(2, 4, 1024, 32, 8, 128), {"FA3 FP8", "FA3 bf16", "FA4"}),
+        (attention, attention.Shape(2, 4, 1024, 32, 8, 128), {"FA3", "FA4"}),
         (prefill, prefill.Shape("KDA", 1, 512, 32, 32), {"FlashKDA"}),
         (
             prefill,

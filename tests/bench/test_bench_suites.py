@@ -21,11 +21,11 @@ VERIFY, PROMPTS = attention.Shape(2, 4, 128, 4, 2, 64), prefill.Shape("GDN", 2, 
 @pytest.mark.parametrize(
     ("factor", "problems", "passed"),
     [(1, [], True), (1.001, [], False), (1.02, ["ebbtide"], False)],
-    ids=["right", "less accurate than FA3", "wrong"],
+    ids=["right", "less accurate than FA4", "wrong"],
 )
-def test_attention_is_as_accurate_as_flash_attention_3(factor, problems, passed):
+def test_attention_is_as_accurate_as_flash_attention_4(factor, problems, passed):
     ours = Contender("ebbtide", calling(paged_attention, scale=factor / 8))
-    row = measure(attention.SUITE, VERIFY, [ours, Contender("FA3 FP8", calling(paged_attention))])
+    row = measure(attention.SUITE, VERIFY, [ours, Contender("FA4", calling(paged_attention))])
     assert (list(row["problems"]), row["passed"]) == (problems, passed)
 
 
@@ -34,12 +34,6 @@ def test_a_peers_attention_may_have_fp8s_error(factor, is_timed):
     peer = Contender("FA4", lambda a: lambda: paged_attention(**a).mul_(factor))
     row = measure(attention.SUITE, VERIFY, [next(attention.contenders(VERIFY)), peer])
     assert ("FA4" in row["speed_up"]) == is_timed
-
-
-def test_verifys_baseline_is_each_sequences_last_token():
-    *_, baseline = attention.contenders(VERIFY)
-    verified = paged_attention(**VERIFY.draw("cpu", 0))
-    assert baseline.build(VERIFY.draw("cpu", 0))().allclose(verified[3::4], atol=0.01)
 
 
 def test_operations_count_the_keys_that_are_seen():

@@ -78,7 +78,7 @@ def test_the_shapes_and_keys_are_those_of_the_published_results(name):
         ("kda", {"GLM, Triton": 134.9}, ("ok failed " * 3) * 2 + "ok " * 3),
         ("prefill", {}, "unmeasured " * 16),
         ("kda_prefill", {}, "unmeasured " * 6),
-        ("attention", {"FA4": 1}, "unmeasured " * 15),
+        ("attention", {}, "unmeasured " * 22),
     ],
 )
 def test_each_must(name, peers, statuses):
@@ -154,21 +154,22 @@ def test_the_recurrence_has_to_match_flashinfer_within_the_noise(theirs, status)
 @pytest.mark.parametrize(
     ("shape", "floor", "expected"),
     [
-        ((64, 1, 8192, *QWEN_27B), 90, [("XQA", 1.0, 1.08)]),
-        ((64, 1, 8192, *QWEN_27B), 97, [("XQA", 0.98, 1.0)]),
-        ((64, 1, 8192, *NEMOTRON_3), 81, [("XQA", 1.0, 1.11)]),
-        ((1, 1, 32_768, *QWEN_27B), 50, [("XQA", 1.0, 1.3)]),
-        ((64, 4, 8192, *QWEN_27B), 50, [("XQA", 1.0, 1.19)]),
-        ((1, 8192, 8192, *QWEN_27B), 1, [("FA3 bf16", 1.15, 1.55)]),
+        ((64, 1, 8192, *QWEN_27B), 76, [("XQA", 0.98, 1.25)]),
+        ((64, 8, 8192, *NEMOTRON_3), 95, [("XQA", 0.98, 1.0)]),
+        ((1, 1, 32_768, *QWEN_27B), 50, [("XQA", 1.0, 1.25)]),
+        ((128, 1, 256, *QWEN_27B), 50, [("XQA", 1.0, 1.15)]),
+        ((1, 512, 512, *QWEN_27B), 1, [("FA4", 1.0, 1.2)]),
+        ((1, 8192, 8192, *QWEN_27B), 1, [("FA4", 1.3, 1.6)]),
+        ((1, 2048, 32_768, *NEMOTRON_3), 1, [("FA4", 1.05, 1.3)]),
         ((2, 4, 128, 4, 2, 64), 1, []),
     ],
 )
 def test_attentions_targets(shape, floor, expected):
     shape = attention.Shape(*shape)
-    times = OURS | {"FA3 FP8": 200, "XQA": 100, "FA4": 50, attention.AS_DECODE: 80}
+    times = OURS | {"FA3": 200, "XQA": 100, "FA4": 150}
     row = row_of(attention, shape, times, shape.traffic / floor * 1e6)
     assert [(x["peer"], x["must"], x["goal"]) for x in row["targets"]] == expected
-    assert row["speed_up"]["FA4"] == 0.5
+    assert row["speed_up"]["FA4"] == 1.5
 
 
 def test_the_terminal_shows_targets_and_the_page_does_not():

@@ -16,29 +16,24 @@ using namespace ebbtide::attention;
     std::exit(1);                                                \
   }
 
-void check_tile(int head_size, int group, int tokens) {
-  const int most = kDecodeWarps * warp_rows(head_size);
-  const DecodeTile tile = decode_tile(head_size, group, tokens);
-  const int capacity = tile.row_warps * warp_rows(head_size);
-  CHECK(kDecodeWarps % tile.row_warps == 0);
-  CHECK(0 < tile.rows && tile.rows <= capacity);
-  CHECK(tile.row_warps == 1 || tile.rows > capacity / 2);
-  CHECK(tile.rows <=
-        decode_tile(head_size, group, tokens + 1).rows);  // the host sizes by the longest
-  if (group > most) {
-    CHECK(tile.rows == most);
-    return;
-  }
-  CHECK(tile.rows >= group && tile.rows % group == 0);
-  if (tokens > 0 && group * tokens <= most) CHECK(tile.rows == group * tokens);
-  if (group * tokens > most) CHECK(tile.rows + group > most);
+void check_capacity(int rows, bool warpgroup_mma) {
+  const int capacity = decode_capacity(rows, warpgroup_mma), most = max_decode_rows(warpgroup_mma);
+  CHECK(capacity == 8 || capacity % 16 == 0);
+  CHECK(lesser(rows, most) <= capacity && capacity <= most && capacity < greater(rows, 1) + 16);
+}
+
+Shares shares_of(const std::vector<int>& units, int ctas) {
+  uint64_t total = 0;
+  int costliest = 0;
+  for (const int tiles : units)
+    total += kUnitCost + tiles, costliest = greater(costliest, kUnitCost + tiles);
+  return Shares::of(total, units.size(), costliest, FastDivmod::of(ctas));
 }
 
 // Every tile is taken once, by a CTA whose share holds it, and no two parts have one slot.
 void check_shares(const std::vector<int>& units, int ctas, bool split) {
-  int64_t total = 0, position = 0;
-  for (const int tiles : units) total += kUnitCost + tiles;
-  const Shares shares = Shares::of(total, units.size(), ctas);
+  uint64_t position = 0;
+  const Shares shares = shares_of(units, ctas);
   std::set<int> slots, records;
   for (const int tiles : units) {
     const int64_t start = position + kUnitCost;
@@ -62,15 +57,27 @@ void check_shares(const std::vector<int>& units, int ctas, bool split) {
   }
 }
 
-void check_prefill_parts(const std::vector<int>& units, int ctas) {
+// Returns the number of parts, for all KV heads, of the units that are split.
+int check_prefill_parts(const std::vector<int>& units, int kv_heads, int ctas) {
   int64_t total = 0;
-  for (const int tiles : units) total += tiles;
-  int splits = 0, slots = 0;
-  for (const int tiles : units) {
-    const int parts = ceil_div(tiles, prefill_part_tiles(tiles, (total + ctas - 1) / ctas));
-    if (parts > 1) ++splits, slots += parts;
+  int heaviest = 0, slots = 0;
+  for (const int tiles : units) total += tiles, heaviest = greater(heaviest, tiles);
+  const auto split = PrefillSplit::of(total, units.size(), heaviest, kv_heads, ctas);
+  for (int unit = 0; unit < split.units; ++unit) {
+    const int parts = ceil_div(units.at(unit), prefill_part_tiles(units[unit], split.share));
+    if (parts > 1) slots += parts * kv_heads;
   }
-  CHECK(splits <= ctas && slots <= partial_slots(ctas));
+  CHECK(slots <= partial_slots(ctas));
+  return slots;
+}
+
+// However the rows are divided among the sequences, a batch without a plan has a CTA for each unit.
+void check_unplanned(const std::vector<int>& sequences, int kv_heads, int ctas) {
+  int rows = 0, units = 0;
+  for (const int own : sequences) rows += own;
+  const int each = unplanned_rows(128, rows, sequences.size(), kv_heads, 1, ctas);
+  for (const int own : sequences) units += each ? ceil_div(own, each) : 0;
+  CHECK(units * kv_heads <= ctas && each <= prefill_rows(128));
 }
 
 void check_divmod(int value) {
@@ -84,13 +91,13 @@ void check_divmod(int value) {
 int main() {
   for (int value = 1; value < 100000; ++value)
     check_divmod(value), check_divmod(kUnbounded + 1 - value);
-  for (int group = 1; group <= 256; ++group) {
-    for (int tokens = 0; tokens <= 256; ++tokens) {
-      for (const int head_size : {64, 128, 256}) check_tile(head_size, group, tokens);
-    }
-  }
-  CHECK(Shares::of(256 * 129, 256, 132).size == 2 * 129);
-  CHECK(Shares::of(140 * 129, 140, 132).size == 137);
+  for (int rows = 0; rows <= 256; ++rows) check_capacity(rows, true), check_capacity(rows, false);
+  CHECK(shares_of(std::vector(256, 128), 132).size == 2 * 129);
+  CHECK(shares_of(std::vector(140, 128), 132).size == 137);
+  CHECK(check_prefill_parts(std::vector(43, 256), 8, 132) == 2 * 80);  // of 2.6 waves
+  CHECK(check_prefill_parts(std::vector(96, 256), 4, 132) == 0);       // of 2.9
+  CHECK(unplanned_rows(128, 2048, 1, 8, 512, 132) == 128);
+  CHECK(unplanned_rows(128, 2048, 1, 8, 8192, 132) == 0);
   std::mt19937 random(0);
   for (int trial = 0; trial < 4000; ++trial) {
     std::vector<int> units(1 + random() % (1 << random() % 9));
@@ -99,6 +106,7 @@ int main() {
     if (trial % 4 == 0) units.assign(units.size(), units[0]);
     const int ctas = 1 + random() % 160;
     check_shares(units, ctas, true), check_shares(units, ctas, false);
-    check_prefill_parts(units, ctas);
+    check_prefill_parts(units, 1 + random() % 40, ctas);
+    check_unplanned(units, 1 + random() % 8, ctas);
   }
 }

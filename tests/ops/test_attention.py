@@ -334,6 +334,18 @@ def test_graph_replay_follows_changed_lengths(longest):
 
 
 @pytest.mark.gpu
+def test_a_graph_is_not_planned_for_the_lengths_that_it_is_captured_with():
+    a = AttentionCase(((1, 9000),)).draw("cuda")
+    split = paged_attention(**a).clone()
+    assert not torch.equal(paged_attention(**a, max_seq_len=1), split)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        paged_attention(**a, max_seq_len=1)
+    graph.replay()
+    assert torch.equal(a["out"], split)
+
+
+@pytest.mark.gpu
 def test_runs_on_the_current_stream_after_what_precedes_it():
     a = MIXED.draw("cuda")
     expected, late = paged_attention(**a).clone(), a["seq_lens"].clone()

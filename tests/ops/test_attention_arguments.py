@@ -43,6 +43,7 @@ BAD = [
     (given(cu_seqlens=None), r"seq_lens must have shape \[4\]"),
     (changed("cu_seqlens", lambda bounds: bounds[1:]), "cu_seqlens must have shape"),
     (given(max_query_len=-1), "max_query_len can't be negative"),
+    (given(max_seq_len=-1), "max_seq_len can't be negative"),
     (given(scale=float("nan")), "scale must be finite"),
     (filled("k_scale", 8), "k_scale must have shape"),
     (filled("v_scale", 2, dtype=torch.half), "v_scale must be float32"),

@@ -9,7 +9,12 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-SCRIPTS = ["launch_each_kernel.py", "launch_prefill.py", "launch_mamba_prefill.py", "launch_attention.py"]
+SCRIPTS = [
+    "launch_each_kernel.py",
+    "launch_prefill.py",
+    "launch_mamba_prefill.py",
+    "launch_attention.py",
+]
 each_script = pytest.mark.parametrize("script", SCRIPTS)
 
 

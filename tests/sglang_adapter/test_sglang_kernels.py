@@ -223,10 +223,8 @@ def test_attention_on_an_idle_rank(mode, page_size, tokens, selected):
     assert torch.equal(out, torch.zeros_like(q))
 
 
-@pytest.mark.parametrize(("page_size", "short"), [(1, True), (16, False)])
-def test_prefills_that_stay_get_sglangs_quantised_queries(page_size, short, selected):
-    run = Attention(page_size)
-    run.backend.serves_short_prefill = short
+def test_prefills_on_small_pages_get_sglangs_quantised_queries(selected):
+    run = Attention(1)
     run(1), run(30)
     assert run.stock.call_count == 1
     assert run.stock.call_args.kwargs["q"].dtype == FLOAT8
@@ -235,21 +233,18 @@ def test_prefills_that_stay_get_sglangs_quantised_queries(page_size, short, sele
 
 def test_small_pages_of_small_heads_stay_with_sglang(selected):
     run = Attention(1)
-    run.backend.serves_short_prefill = False
+    run.backend.serves_every_layer = False
     run(1)
     assert run.stock.called
     assert "--page-size" in attention.describe(run.backend, run.layer, Settings())[0]
 
 
-@pytest.mark.parametrize("mode", [ForwardMode.TARGET_VERIFY, ForwardMode.DRAFT_EXTEND_V2])
-def test_a_graph_of_drafts_is_not_taken_for_a_short_prefill(mode, selected):
+def test_with_large_pages_every_batch_is_ours(selected):
     run = Attention(16)
-    run.backend.serves_short_prefill, run.backend.max_kv_len = False, 1 << 17
-    run.backend.forward_metadata = FlashAttentionMetadata(max_seq_len_q=20, max_seq_len_k=1)
-    for each, served in ((mode, True), (ForwardMode.EXTEND, False)):
-        batch = SimpleNamespace(forward_mode=each)
-        run.backend._choose(torch.empty(20), None, None, run.layer, batch)
-        assert run.backend._serving == served
+    run.backend.serves_every_layer = False
+    run(1), run(12), run(30)
+    assert not run.stock.called
+    assert attention.describe(run.backend, run.layer, Settings()) == (None, "")
 
 
 def test_a_wide_cache_stays_with_sglang(selected):

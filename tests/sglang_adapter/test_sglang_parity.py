@@ -15,7 +15,7 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from checkpoints import QWEN
-from ebbtide.engines.common.table import SHORT_PREFILLS, part_of
+from ebbtide.engines.common.table import part_of
 from ebbtide.harness import sglang_probe
 from ebbtide.parity import in_sglang
 from ebbtide.parity.records import Job
@@ -71,13 +71,15 @@ def test_mamba_is_due_in_the_batches_that_it_serves(options, running, state, due
 @pytest.mark.parametrize(
     ("options", "detail", "heads", "due"),
     [
-        ([], SHORT_PREFILLS, 32, True),
-        (MTP, SHORT_PREFILLS, 4, True),
-        (MTP, SHORT_PREFILLS, 32, False),
+        ([], "prefill needs larger pages", 32, True),
+        (MTP, "prefill needs larger pages", 4, True),
+        (MTP, "prefill needs larger pages", 32, False),
         (MTP, "", 32, True),
     ],
 )
-def test_attention_is_due_unless_a_verify_is_a_short_prefill(options, detail, heads, due, build):
+def test_attention_is_due_unless_a_verify_is_too_wide_for_small_pages(
+    options, detail, heads, due, build
+):
     runner = build("qwen3_5", *options).stand_in
     runner.model.append(RadixAttention(heads, 128, 1.0, num_kv_heads=1, layer_id=1))
     parts = [part_of("SGLang", "attention", "fp8_attention", None, detail)]

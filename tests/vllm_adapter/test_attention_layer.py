@@ -1,6 +1,5 @@
 """Which of vLLM's attention layers we serve, and what they pass to the op."""
 
-from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -10,16 +9,13 @@ from vllm.config import AttentionConfig, CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
-from ebbtide.engines.common.attention import head_size_limit, is_short_prefill
 from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.attention import choice as attention_choice
-from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES
 from ebbtide.engines.vllm.layers.families import choose_layers
 
 CASE = AttentionCase(((1, 70), (4, 33), (20, 50)))
@@ -41,10 +37,12 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
         head_size=128,
         graphs="NONE",
         beside=3,
+        drafts=0,
         model=(),
         **options,
     ):
         monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: beside)
+        monkeypatch.setattr(attention_choice.versions, "verified_drafts", lambda config: drafts)
         flag = {"attention_backend": "ebbtide"} if flag is None else flag
         config = make_config(additional_config={"ebbtide": dict(settings)}, **flag)
         config.cache_config.cache_dtype = cache
@@ -68,7 +66,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
 def metadata(a, **changes):
     fields = {"block_table": a["block_table"], "seq_lens": a["seq_lens"], "causal": True}
     fields |= {"query_start_loc": a["cu_seqlens"], "max_query_len": a["max_query_len"]}
-    fields |= {"max_seq_len": int(a["seq_lens"].max()), "num_actual_tokens": len(a["q"])}
+    fields |= {"max_seq_len": int(a["seq_lens"].max())}
     return SimpleNamespace(**fields | changes)
 
 
@@ -150,108 +148,42 @@ def test_the_layers_options_reach_the_op(dtype, causal, build):
 
 @pytest.mark.parametrize("profiling", [False, True])
 def test_flash_attention_gets_the_rest_with_quantised_queries(profiling, build, monkeypatch):
-    layer, part = build()
-    assert "short prefills stay" in part.detail
+    layer, _ = build()
     layer._q_scale = torch.tensor(0.5)
     quantiser, queries = layer.impl.query_quant, []
     monkeypatch.setattr(quantiser, "forward_cuda", quantiser.forward_native)
     monkeypatch.setattr(FlashAttentionImpl, "forward", lambda *args: queries.append(args[2]))
     a = CASE.draw("cpu")
-    forward(layer, a, None if profiling else metadata(a))
+    forward(layer, a, None if profiling else metadata(a, causal=torch.ones(3).bool()))
     assert queries[0].dtype == FLOAT8
     assert torch.equal(queries[0].float(), a["q"].float() * 2)
     assert layer.impl.supports_quant_query_input  # so that it applies the scale
 
 
-@pytest.mark.parametrize("graphs", [mode.name for mode in CUDAGraphMode])
-def test_flash_attention_stays_out_of_graphs_for_mixed_batches(graphs, build):
-    layer, part = build(graphs=graphs)
-    assert layer.impl._serves(metadata(CASE.draw("cpu"))) == (graphs == "FULL")
-    assert ("short prefills stay" in part.detail) == (graphs != "FULL")
-
-
-@pytest.mark.parametrize(
-    ("head_size", "group", "longest", "tokens", "keys", "short"),
-    [
-        (128, 4, 1, 64, 100, False),
-        (128, 4, 8, 512, 100, False),
-        (128, 16, 4, 256, 2**21, True),
-        (128, 4, 512, 512, 512, True),
-        (128, 4, 2048, 2048, 2048, False),
-        (256, 6, 32, 32, 1024, True),
-        (256, 6, 512, 512, 512, False),
-        (256, 16, 4, 256, 8192, False),
-        (256, 6, 20, 84, 8192, False),
-    ],
-)
-def test_what_is_a_short_prefill(head_size, group, longest, tokens, keys, short):
-    assert is_short_prefill(longest, tokens * keys, head_size, group) == short
-
-
-def built_metadata(layer, rows):
-    """By the layer's own builder, for rows of new tokens and keys."""
-    queries, keys = (torch.tensor(column, dtype=torch.int32) for column in zip(*rows, strict=True))
-    starts = torch.tensor([0, *accumulate(queries.tolist())], dtype=torch.int32)
-    common = CommonAttentionMetadata(
-        query_start_loc=starts,
-        query_start_loc_cpu=starts,
-        seq_lens=keys,
-        seq_lens_cpu_upper_bound=keys,
-        num_reqs=len(rows),
-        num_actual_tokens=int(starts[-1]),
-        max_query_len=int(queries.max()),
-        max_seq_len=int(keys.max()),
-        block_table_tensor=None,
-        slot_mapping=None,
-    )
-    with set_current_vllm_config(layer.config):
-        spec = layer.get_kv_cache_config(layer.config).spec
-        kind = layer.get_attn_backend().get_builder_cls()
-        builder = kind(spec, [layer.layer_name], layer.config, torch.device("cpu"))
-    return builder.update_block_table(builder.build(0, common), None, None)
-
-
 @pytest.mark.parametrize("graphs", ["NONE", "FULL"])
 @pytest.mark.parametrize(
-    ("rows", "is_ours"),
-    [
-        ([(1, 8192)] * 64, False),
-        ([(4, 8192)] * 64, False),
-        ([(512, 512)], False),
-        ([(1024, 1024)] * 16, False),
-        ([(8192, 8192)], True),
-        ([(16_384, 200_000)], True),
-        ([*[(4, 2048)] * 8, (2048, 32_768)], True),
-        ([*[(4, 100_000)] * 128, (2048, 8192)], False),
-    ],
+    ("beside", "drafts", "settings"), [(3, 0, {}), (3, 15, {}), (4, 11, {}), (4, 15, ALL_OURS)]
 )
-def test_beside_flash_attention_4_only_long_prefills_are_ours(rows, is_ours, graphs, build):
-    layer, part = build(beside=4, head_size=256, graphs=graphs)
-    assert (part.served_by, part.detail.partition(";")[0]) == ("ebbtide", "long prefills")
-    assert layer.impl._serves(built_metadata(layer, rows)) == is_ours
+def test_every_batch_is_ours(beside, drafts, settings, graphs, build):
+    layer, part = build(settings, beside=beside, drafts=drafts, graphs=graphs)
+    assert (part.served_by, part.detail, layer.query_quant) == ("ebbtide", "", None)
+    a = CASE.draw("cpu")
+    assert all(layer.impl._serves(metadata(a, max_query_len=x)) for x in (1, 4, 16, 17, 8192))
 
 
-def test_every_head_size_that_we_serve_has_a_rule_beside_flash_attention_4():
-    sizes = {size for size in range(1, 1025) if not head_size_limit(size, size)}
-    assert sizes == LONG_PREFILL_RULES.keys()
-
-
-def test_flash_attention_4_gets_its_batches_as_without_us(build, monkeypatch):
-    layer, calls = build(beside=4)[0], []
+@pytest.mark.parametrize(("longest", "is_ours"), [(1, True), (12, True), (13, False), (17, True)])
+def test_wide_verifies_go_to_flash_attention_4_as_without_us(longest, is_ours, build, monkeypatch):
+    (layer, part), calls = build(beside=4, drafts=12), []
+    assert "over 48 query rows stay" in part.detail
     assert layer.query_quant is not None
     monkeypatch.setattr(FlashAttentionImpl, "forward", lambda *args: calls.append(args))
     a = CASE.draw("cpu")
     a["q"] = a["q"].to(FLOAT8)
-    forward(layer, a, metadata(a))
-    assert calls[0][2] is a["q"]
-
-
-def test_the_setting_serves_every_batch_beside_flash_attention_4(build):
-    layer, part = build(ALL_OURS, beside=4, head_size=64)
-    assert (part.served_by, part.detail, layer.query_quant) == ("ebbtide", "", None)
-    assert layer.impl._serves(built_metadata(layer, [(1, 5)]))
+    forward(layer, a, metadata(a, max_query_len=longest))
+    assert [call[2] is a["q"] for call in calls] == [True] * (not is_ours)
+    assert a["out"].isfinite().all() == is_ours
 
 
 def test_who_quantises_the_queries_is_part_of_the_compile_cache_key(build):
-    keys = [build(beside=version)[0].config.compile_factors() for version in (3, 3, 4)]
+    keys = [build(beside=x, drafts=12)[0].config.compile_factors() for x in (3, 3, 4)]
     assert keys[0] == keys[1] != keys[2]

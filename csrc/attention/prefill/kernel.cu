@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
     const int warp = warp_index();
     if (warp <= kTransposerWarps) {
       wgmma::lower_registers_to<kProducerRegisters<D>>();
-      warp == 0 ? load_all_tiles(p, partials, queue, maps, shared) : transpose_tiles(p, partials, shared);
+      warp == 0 ? load_all_tiles(p, partials, queue, maps, shared)
+                : transpose_tiles(p, partials, shared);
     } else {
       wgmma::raise_registers_to<kConsumerRegisters<D>>();
       Consumer<D> consumer(p, shared);

@@ -8,15 +8,15 @@ from torch import Tensor
 from ebbtide import paged_attention
 from ebbtide.checks.draw import Arguments
 from ebbtide.checks.oracle import with_defaults
-from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens
+from ebbtide.ops.attention import MIXED_DECODE_ROWS, PREFILL_PAGE_MULTIPLE, max_decode_tokens
 from ebbtide.ops.library import has_warpgroup_mma
 from ebbtide.reference import attention
 
 # An output row's error may be this share of its norm, on top of the output's own rounding. Decode
-# rounds its probabilities and their sum to fp16, and prefill rounds its probabilities to e4m3.
+# rounds its probabilities to fp16, and prefill rounds its probabilities to e4m3.
 DECODE_ERROR = torch.finfo(torch.float16).eps
 PREFILL_ERROR = torch.finfo(torch.float8_e4m3fn).eps / 2
-PEER_ERROR_RATIO = 1.1  # our error over FlashAttention-3's, at most
+PEER_ERROR_RATIO = 1.1  # our error over FlashAttention's, at most
 
 
 def expected(arguments: Arguments) -> tuple[Tensor, Tensor]:
@@ -37,7 +37,8 @@ def prefill_tokens(arguments: Arguments) -> Tensor:
     """Marks the tokens that the launcher gives to the prefill kernel, whose limit is looser."""
     q, given = arguments["q"], arguments.get("cu_seqlens")
     _, page_size, kv_heads, _ = arguments["k_cache"].shape
-    most = max_decode_tokens(q.shape[1] // kv_heads)
+    group = q.shape[1] // kv_heads
+    most = max_decode_tokens(group)
     longest = arguments.get("max_query_len")
     longest = min(len(q) if longest is None else longest, 1 if given is None else len(q))
     taken = torch.zeros(len(q), dtype=torch.bool, device=q.device)
@@ -47,8 +48,9 @@ def prefill_tokens(arguments: Arguments) -> Tensor:
         and page_size % PREFILL_PAGE_MULTIPLE == 0
         and longest > most
     ):
-        if arguments.get("split_keys", True) and len(arguments["seq_lens"]) * longest == len(q):
-            most = 0
+        if arguments.get("split_keys", True):
+            is_uniform = len(arguments["seq_lens"]) * longest == len(q)
+            most = 0 if is_uniform else max_decode_tokens(group, MIXED_DECODE_ROWS)
         bounds = range(len(q) + 1) if given is None else given.clamp(0, len(q)).tolist()
         for start, end in itertools.pairwise(bounds):
             taken[start:end] = end - start > most

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ebbtide.engines.common.table import Part
 from ebbtide.harness.reports import Report
-from ebbtide.ops.attention import max_decode_tokens
 
 _DELTA_STEP = ("ebbtide::delta::(step|deferred|recurrent|single_token)_kernel",)
 # A prompt that is too short for the chunked kernel is recognised by the prefill's conv kernel.
@@ -52,13 +51,6 @@ def from_table(parts: Iterable[Part], unreached: Mapping[str, str]) -> list[Expe
         for part in parts
         if part.switch and not part.fallback_reason
     ]
-
-
-def decode_attention_unreached_reason(step_tokens: int, group: int) -> str:
-    """Why a step misses our decode kernel, where the engine keeps short prefills; else empty."""
-    if step_tokens <= max_decode_tokens(group):
-        return ""
-    return f"a step of {step_tokens} tokens counts as a short prefill, with {group} heads a group"
 
 
 def check(expectations: Iterable[Expectation], launches: Mapping[str, int]) -> dict[str, Report]:

@@ -1,6 +1,5 @@
 """Looks inside vLLM's workers: what runs on the GPU, and what ebbtide left to the engine."""
 
-import math
 import statistics
 import time
 from collections import Counter
@@ -8,12 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ebbtide.engines.vllm import startup, versions
-from ebbtide.engines.vllm.attention import choice
-from ebbtide.engines.vllm.attention.batches import LONG_PREFILL_RULES, Batches
+from ebbtide.engines.vllm import startup
 from ebbtide.harness import expectations
 
 
@@ -80,43 +76,8 @@ class Probe:
 
         get_kv_transfer_group().connector_worker.start_fill_kv = lambda metadata: None
 
-    def ebbtide_watch_batches(self) -> None:
-        """Records the longest batch of a single request, to tell if a long prefill has run."""
-        runner, execute = self.model_runner, self.model_runner.execute_model
-        self._ebbtide_lone_tokens = 0
-
-        def watched(scheduled: Any, *args: object, **kwargs: object) -> object:
-            if len(counts := scheduled.num_scheduled_tokens) == 1:
-                self._ebbtide_lone_tokens = max(self._ebbtide_lone_tokens, *counts.values())
-            return execute(scheduled, *args, **kwargs)
-
-        runner.execute_model = watched
-
     def ebbtide_expectations(self) -> list[expectations.Expectation]:
-        """The kernels that the batches since `ebbtide_watch_batches` should have launched."""
-        config = self.vllm_config
-        layers = config.compilation_config.static_forward_context.values()
-        served = [x for x in layers if isinstance(getattr(x, choice.CHOICE, None), Batches)]
-        reasons = [self._ebbtide_unreached_reason(layer) for layer in served]
-        unreached = {choice.SWITCH: reasons[0]} if reasons and all(reasons) else {}
-        return expectations.from_table(startup.parts(config), unreached)
-
-    def _ebbtide_unreached_reason(self, layer: Any) -> str:
-        """Why an attention layer may have left all the watched batches to vLLM; else empty."""
-        batches, impl = getattr(layer, choice.CHOICE), layer.impl
-        if batches is Batches.ALL:
-            return ""
-        if batches is Batches.ALL_BUT_SHORT_PREFILLS:
-            step = 1 + versions.verified_drafts(self.vllm_config)
-            return expectations.decode_attention_unreached_reason(step, impl.num_queries_per_kv)
-        rule, tokens = LONG_PREFILL_RULES[impl.head_size], np.array([self._ebbtide_lone_tokens])
-        if rule.favours_us(tokens, tokens, impl.num_heads, impl.num_kv_heads):
-            return ""
-        least = max(rule.long_query, math.ceil(math.sqrt(2 * rule.fixed_cost / impl.num_heads)))
-        return (
-            f"it serves prefills from about {least:,} tokens a step, and the longest had "
-            f"{tokens[0]:,}; raise --longest-prompt, and if need be --max-num-batched-tokens"
-        )
+        return expectations.from_table(startup.parts(self.vllm_config), {})
 
     def ebbtide_notes(self) -> list[str]:
         parts = startup.parts(self.vllm_config)
@@ -132,7 +93,6 @@ def profile(llm: Any, work: Callable[[], object]) -> Profile:
 
 def observe(llm: Any, work: Callable[[], object]) -> expectations.Observation:
     """Profiles `work` in every worker, since pipeline stages have different layers."""
-    llm.collective_rpc("ebbtide_watch_batches")
     llm.collective_rpc("ebbtide_start_profile")
     work()
     launches: Counter[str] = Counter()

@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from ebbtide.engines.common.table import Part
 from ebbtide.engines.sglang import patches
 from ebbtide.harness import expectations
+from ebbtide.ops.attention import max_decode_tokens
 
 BUILD_SCHEDULER = "sglang.srt.managers.scheduler:Scheduler.__init__"
 
@@ -84,5 +85,6 @@ def _unreached_reasons(
         layers = (x for x in runner.model.modules() if isinstance(x, RadixAttention))
         group = max(layer.tp_q_head_num // layer.tp_k_head_num for layer in layers)
         step = get_spec().speculative_num_draft_tokens if has_drafts else 1
-        reasons["fp8_attention"] = expectations.decode_attention_unreached_reason(step, group)
+        if step > max_decode_tokens(group):
+            reasons["fp8_attention"] = f"with small pages, a step of {step} tokens stays on SGLang"
     return reasons

@@ -8,17 +8,18 @@ from ebbtide.reference import attention
 
 HEAD_SIZES = (64, 128, 256)
 MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 64
+MIXED_DECODE_ROWS = 32  # in a batch that also has prefills, if keys may be split
 PREFILL_PAGE_MULTIPLE = 16
 
 register_reference("paged_attention", attention.paged_attention)
 
 
-def max_decode_tokens(group: int) -> int:
+def max_decode_tokens(group: int, rows: int = MAX_DECODE_ROWS) -> int:
     """The most new tokens in a decode, for `group` query heads to a KV head.
 
     A longer sequence goes to the prefill kernel, on a GPU that has one.
     """
-    return min(MAX_DECODE_TOKENS, MAX_DECODE_ROWS // group)
+    return min(MAX_DECODE_TOKENS, rows // group)
 
 
 def paged_attention(
@@ -57,7 +58,7 @@ def paged_attention(
         max_query_len: The most new tokens of any sequence. It only chooses the kernel, so a wrong
             value is safe.
         max_seq_len: The most keys of any sequence, by default all that the table could hold. It
-            lets a short prefill skip its plan, and a wrong value is safe.
+            lets short sequences skip a plan, except in a CUDA graph. A wrong value is safe.
         scale: Multiplies the logits. By default, `head_size ** -0.5`.
         q_scale, k_scale, v_scale: fp32, one value or `[kv_heads]`. Each multiplies its tensor.
         window: A query sees only keys that are fewer than this many positions away.

@@ -13,16 +13,16 @@ XQA_WORKSPACE_BYTES = 128 << 20
 
 def flash_attention_4(splits: int, a: Arguments) -> Call:
     """It takes no scales, and has FP8 on Hopper from vLLM 0.36."""
-    return _flash_attention(FLOAT8, a, num_splits=splits, fa_version=4)
+    return _flash_attention(a, num_splits=splits, fa_version=4)
 
 
-def flash_attention_3(dtype: torch.dtype, splits: int, a: Arguments) -> Call:
+def flash_attention_3(splits: int, a: Arguments) -> Call:
     from vllm.vllm_flash_attn import get_scheduler_metadata
 
     lengths, (_, page_size, kv_heads, head_size) = a["seq_lens"], a["k_cache"].shape
     schedule = get_scheduler_metadata(
         *(len(lengths), a["max_query_len"], int(lengths.max())),
-        *(a["q"].shape[1], kv_heads, head_size, lengths, dtype),
+        *(a["q"].shape[1], kv_heads, head_size, lengths, FLOAT8),
         cu_seqlens_q=a["cu_seqlens"],
         page_size=page_size,
         causal=True,
@@ -31,19 +31,19 @@ def flash_attention_3(dtype: torch.dtype, splits: int, a: Arguments) -> Call:
     one = a["q"].new_ones((), dtype=torch.float32)
     scales = {
         f"{name}_descale": a.get(f"{name}_scale", one).expand(len(lengths), kv_heads)
-        for name in ("qkv" if dtype == FLOAT8 else "")
+        for name in "qkv"
     }
     return _flash_attention(
-        dtype, a, **scales, scheduler_metadata=schedule, num_splits=splits, fa_version=3
+        a, **scales, scheduler_metadata=schedule, num_splits=splits, fa_version=3
     )
 
 
-def _flash_attention(dtype: torch.dtype, a: Arguments, **options: object) -> Call:
+def _flash_attention(a: Arguments, **options: object) -> Call:
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     return partial(
         flash_attn_varlen_func,
-        *(a[name].to(dtype) for name in ("q", "k_cache", "v_cache")),
+        *(a[name].to(FLOAT8) for name in ("q", "k_cache", "v_cache")),
         out=a["out"],
         block_table=a["block_table"],
         cu_seqlens_q=a["cu_seqlens"],

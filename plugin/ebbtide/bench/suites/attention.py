@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ebbtide import paged_attention
@@ -18,23 +17,35 @@ from ebbtide.bench.layers import (
     layer_count,
 )
 from ebbtide.bench.peers import attention
-from ebbtide.bench.suite import Call, Contender, Outcome, Suite
+from ebbtide.bench.suite import Contender, Outcome, Suite
 from ebbtide.bench.tables import OURS
 from ebbtide.bench.targets import FAILED, Target
 from ebbtide.checks import attention_oracle as oracle
-from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
+from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.draw import Arguments
 from ebbtide.harness.reports import Report
 from ebbtide.ops.attention import MAX_DECODE_TOKENS
 
-FA3_FP8, FA3_BF16, FA4, XQA, AS_DECODE = "FA3 FP8", "FA3 bf16", "FA4", "XQA", "ebbtide, one token"
+FA4, FA3, XQA = "FA4", "FA3", "XQA"
 # FlashAttention either chooses how to split the keys, or gets vLLM's count for CUDA graphs.
 SPLITS = {"": 0, "32 splits": 32}
 DECODE_LAPS = 4  # With several laps, writing back the flushed L2 counts for little.
-PREFILL_TARGETS = {256: Target(FA3_BF16, 1.15, 1.55), 128: Target(FA3_FP8, 1.05, 1.5)}
 # These are query heads, KV heads and head size.
 NEMOTRON_H, NEMOTRON_3, QWEN_27B, QWEN_NEXT = (32, 8, 128), (32, 2, 128), (24, 4, 256), (16, 2, 256)
 GRANITE = (32, 8, 64)
+# These are batch, new tokens and keys.
+LARGE_STEPS = [(64, 1, 8192), (64, 4, 8192), (64, 8, 8192)]
+ONE_LONG, MIXED = (1, 1, 32_768), (64, 1, 131_072)
+SHORT_STEPS, SHORT_PREFILLS = [(1, 1, 512), (128, 1, 256)], [(1, 512, 512), (8, 1024, 1024)]
+LONG_PREFILLS = [(1, 8192, 8192), (1, 2048, 32_768)]
+# The must and the goal over the fastest peer. A large step's goal is a share of the ceiling.
+LARGE_STEP_MUST, CEILING_GOAL = 0.98, 0.95
+TARGETS = {
+    **dict.fromkeys((ONE_LONG, MIXED), (1.0, 1.25)),
+    **dict.fromkeys(SHORT_STEPS, (1.0, 1.15)),
+    **dict.fromkeys(SHORT_PREFILLS, (1.0, 1.2)),
+}
+LONG_PREFILL_TARGETS = {256: (1.3, 1.6), 128: (1.05, 1.3)}  # by head size
 
 
 @dataclass(frozen=True)
@@ -84,20 +95,10 @@ class Shape:
 def contenders(shape: Shape) -> Iterator[Contender]:
     yield Contender(OURS, calling(paged_attention))
     for setting, splits in list(SPLITS.items())[: 1 if shape.work == "prefill" else None]:
-        for name, dtype in ((FA3_FP8, FLOAT8), (FA3_BF16, torch.bfloat16)):
-            yield Contender(name, partial(attention.flash_attention_3, dtype, splits), setting)
         yield Contender(FA4, partial(attention.flash_attention_4, splits), setting)
+        yield Contender(FA3, partial(attention.flash_attention_3, splits), setting)
     if shape.work != "prefill":
         yield Contender(XQA, attention.xqa)
-    if shape.work == "verify":
-        yield Contender(AS_DECODE, _last_tokens, checked=False)
-
-
-def _last_tokens(a: Arguments) -> Call:
-    """Our decode on the same cache, which verify's goal is measured from."""
-    last = slice(a["max_query_len"] - 1, None, a["max_query_len"])
-    decode = {"q": a["q"][last], "out": a["out"][last], "cu_seqlens": None}
-    return partial(paged_attention, **a | decode)
 
 
 def trial(shape: Shape, device: str) -> Layers:
@@ -111,27 +112,20 @@ def trial(shape: Shape, device: str) -> Layers:
 
 
 def targets(outcome: Outcome[Shape]) -> list[Target]:
-    """At a large batch the goal is a time, which is given as a speed-up over the peer."""
-    shape, peer = outcome.shape, outcome.fastest(FA3_FP8, XQA)
-    if shape not in TARGETED:
-        return []
-    if shape.work == "prefill":
-        return [PREFILL_TARGETS[shape.head_size]]
-    if peer not in outcome.best:
-        return [Target(peer)]
-    if shape.batch == 1:
-        return [Target(peer, 1.0, 1.3)]
-    theirs = outcome.time(peer)
-    if shape.work == "verify":
-        return [Target(peer, 1.0, round(theirs / (1.05 * outcome.time(AS_DECODE)), 2))]
-    share = 0.9 if (shape.heads, shape.kv_heads, shape.head_size) == NEMOTRON_3 else 0.97
-    must = 0.98 if outcome.floor / theirs > 0.95 else 1.0
-    return [Target(peer, must, round(theirs / (outcome.floor / share), 2))]
+    shape, peer = outcome.shape, outcome.fastest(FA4, FA3, XQA)
+    load = shape.batch, shape.tokens, shape.context
+    if load in LARGE_STEPS:
+        if peer not in outcome.best:
+            return [Target(peer, LARGE_STEP_MUST)]
+        goal = outcome.time(peer) / (outcome.floor / CEILING_GOAL)
+        return [Target(peer, LARGE_STEP_MUST, round(goal, 2))]
+    long = LONG_PREFILL_TARGETS.get(shape.head_size) if load in LONG_PREFILLS else None
+    return [Target(peer, *each) for each in (TARGETS.get(load), long) if each]
 
 
 def figures(outcome: Outcome[Shape]) -> Report:
-    """A row also fails if our error is much larger than FlashAttention-3's."""
-    theirs = [error for each, error in outcome.errors.items() if each.name == FA3_FP8]
+    """A row also fails if our error is much larger than FlashAttention-4's."""
+    theirs = [error for each, error in outcome.errors.items() if each.name == FA4]
     ratio = outcome.errors[outcome.best[OURS].contender] / min(theirs) if theirs else None
     return {
         "teraflops": round(outcome.shape.operations / outcome.time(OURS) / 1e6, 1),
@@ -153,27 +147,18 @@ def tabulate(rows: list[Report]) -> list[tables.Table]:
     def error(row: Report) -> str:
         return f"{row['error_ratio']:.2f}" if row["error_ratio"] else ""
 
-    note = "The error is against float64, as a multiple of FA3 FP8's."
+    note = "The error is against float64, as a multiple of FA4's."
     return [tables.timings(rows, {"Heads": describe}, {"Rate": rate, "Error": error}, note)]
 
 
-_MODELS, _TWO_MODELS = (NEMOTRON_H, NEMOTRON_3, QWEN_27B, QWEN_NEXT), (NEMOTRON_H, QWEN_27B)
-_LARGE_LOADS = [(64, 4, 8192), (1, 8192, 8192), (1, 2048, 32_768)]
-_SMALL_LOADS = [(1, 1, 512), (128, 1, 256), (1, 32, 1024), (1, 512, 512), (8, 1024, 1024)]
-TARGETED = [
-    *(Shape(64, 1, 8192, *model) for model in _MODELS),
-    Shape(64, 1, 131_072, *QWEN_NEXT, mixed=True),
-    *(Shape(1, 1, 32_768, *model) for model in _MODELS),
-    *(Shape(*load, *model) for load in _LARGE_LOADS for model in _TWO_MODELS),
-]
+def _shapes(*models: tuple[int, int, int]) -> list[Shape]:
+    loads = (*LARGE_STEPS, ONE_LONG, MIXED, *SHORT_STEPS, *SHORT_PREFILLS, *LONG_PREFILLS)
+    return [Shape(*load, *model, mixed=load == MIXED) for load in loads for model in models]
+
+
 SUITE = Suite(
-    shapes=[
-        *TARGETED,
-        *(Shape(*x, *model) for x in (*_SMALL_LOADS, (1, 64, 32_768)) for model in _TWO_MODELS),
-        *(Shape(64, 4, 8192, *model) for model in (NEMOTRON_3, QWEN_NEXT)),
-        *(Shape(*load, *GRANITE) for load in ((64, 1, 8192), (1, 8192, 8192))),
-    ],
-    quick_shapes=TARGETED,
+    shapes=_shapes(QWEN_27B, QWEN_NEXT, NEMOTRON_H, NEMOTRON_3, GRANITE),
+    quick_shapes=_shapes(QWEN_27B, NEMOTRON_H),
     contenders=contenders,
     trial=trial,
     targets=targets,

@@ -11,7 +11,6 @@ from ebbtide.engines.common.settings import SWITCHED_OFF
 
 ALL_STEPS = "decode and verify"
 DEFERRAL_PART = "deferred state writes"
-SHORT_PREFILLS = "short prefills stay on {}'s kernel"
 REPLACES = "replaces {}"
 
 

@@ -454,7 +454,6 @@ def get_attn_backend() -> object: ...
 @defined_in(f"{_EXECUTOR}.forward_mode")
 class ForwardMode:
     def is_decode(self) -> bool: ...
-    def is_draft_extend_v2(self) -> bool: ...
     def is_extend_without_speculative(self) -> bool: ...
     def is_target_verify(self) -> bool: ...
 
@@ -930,7 +929,6 @@ class RadixAttention:
 @defined_in(f"{_ATTENTION}.flashattention_backend")
 class FlashAttentionMetadata:
     image_token_ranges: object
-    max_seq_len_k: int
     max_seq_len_q: int
 
 
@@ -941,7 +939,6 @@ class FlashAttentionBackend:
     forward_metadata: FlashAttentionMetadata
     kv_cache_dtype: torch.dtype
     kv_cache_is_mxfp8: bool
-    max_kv_len: int
     page_size: int
     topk: int
     use_mla: bool

@@ -152,15 +152,7 @@ class CacheConfig:
 
 @defined_in("vllm.config.compilation")
 class CompilationConfig:
-    cudagraph_mode: CUDAGraphMode
     static_forward_context: dict[str, object]
-
-
-@defined_in("vllm.config.compilation")
-class CUDAGraphMode:
-    FULL: ClassVar[CUDAGraphMode]
-
-    def mixed_mode(self) -> CUDAGraphMode: ...
 
 
 @defined_in("vllm.config.kernel")
@@ -1022,13 +1014,10 @@ class CommonAttentionMetadata:
     num_reqs: int
     query_start_loc: Tensor
     query_start_loc_cpu: Tensor
-    seq_lens_cpu_upper_bound: Tensor | None
 
 
 @defined_in(f"{_BACKENDS}.flash_attn")
 class FlashAttentionBackend(AttentionBackend):
-    @staticmethod
-    def get_builder_cls() -> type[FlashAttentionMetadataBuilder]: ...
     @staticmethod
     def get_impl_cls() -> type[FlashAttentionImpl]: ...
     @classmethod
@@ -1041,29 +1030,15 @@ class FlashAttentionMetadata:
     causal: bool | Tensor
     max_query_len: int
     max_seq_len: int
-    num_actual_tokens: int
     query_start_loc: Tensor
     seq_lens: Tensor
-
-
-@defined_in(f"{_BACKENDS}.flash_attn")
-class FlashAttentionMetadataBuilder:
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> FlashAttentionMetadata: ...
 
 
 @defined_in(f"{_BACKENDS}.flash_attn")
 class FlashAttentionImpl:
     alibi_slopes: Tensor | None
     dcp_world_size: int
-    head_size: int
     logits_soft_cap: float
-    num_heads: int
-    num_kv_heads: int
     num_queries_per_kv: int
     pcp_world_size: int
     scale: float

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebbtide.engines.common.attention import head_size_limit, is_short_prefill
+from ebbtide.engines.common.attention import head_size_limit
 from ebbtide.engines.sglang import api
 from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens, paged_attention
 
@@ -19,7 +19,7 @@ def layer_limit(layer: api.RadixAttention) -> str | None:
 
 
 class EbbtideAttentionBackend(api.FlashAttentionBackend):
-    serves_short_prefill: bool
+    serves_every_layer: bool  # even with small pages, where SGLang's kernel may be faster
     _serving = False  # whether the forward call that is under way runs on our kernel
 
     def forward_decode(self, *args: Any, **extras: Any) -> Tensor:
@@ -47,29 +47,18 @@ class EbbtideAttentionBackend(api.FlashAttentionBackend):
             all(x is None or x is False for x in (*unusual, *extras.values()))
             and batch.image_token_ranges is None
             and not layer_limit(layer)
-            and self._is_faster(len(q), batch, layer, forward_batch.forward_mode)
+            and self._is_faster(batch, layer)
         )
 
     def serves_small_pages(self, layer: api.RadixAttention) -> bool:
         """TMA can't read small pages, and without it our decode wins only at head size 256."""
-        return layer.head_dim == 256 or self.serves_short_prefill
+        return layer.head_dim == 256 or self.serves_every_layer
 
-    def _is_faster(
-        self,
-        tokens: int,
-        batch: api.FlashAttentionMetadata,
-        layer: api.RadixAttention,
-        mode: api.ForwardMode,
-    ) -> bool:
-        longest, group = batch.max_seq_len_q, layer.tp_q_head_num // layer.tp_k_head_num
-        if self.page_size % PREFILL_PAGE_MULTIPLE:
-            return self.serves_small_pages(layer) and longest <= max_decode_tokens(group)
-        # A verify's CUDA graph is captured once for all contexts, so it counts as the longest.
-        has_drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
-        work = tokens * (self.max_kv_len if has_drafts else batch.max_seq_len_k)
-        return self.serves_short_prefill or not is_short_prefill(
-            longest, work, layer.head_dim, group
-        )
+    def _is_faster(self, batch: api.FlashAttentionMetadata, layer: api.RadixAttention) -> bool:
+        if self.page_size % PREFILL_PAGE_MULTIPLE == 0:
+            return True
+        most = max_decode_tokens(layer.tp_q_head_num // layer.tp_k_head_num)
+        return self.serves_small_pages(layer) and batch.max_seq_len_q <= most
 
     def prepare_paged_mha_query(self, q: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Our kernels take 16-bit queries, so SGLang quantises an empty slice of them."""

@@ -8,7 +8,6 @@ import torch
 
 from ebbtide.engines.common.attention import gpu_limit
 from ebbtide.engines.common.settings import Settings
-from ebbtide.engines.common.table import SHORT_PREFILLS
 from ebbtide.engines.sglang import api
 from ebbtide.engines.sglang.attention.backend import EbbtideAttentionBackend, layer_limit
 from ebbtide.engines.sglang.selection import current_settings
@@ -25,7 +24,7 @@ def wrap_init(
     if (settings := current_settings()) and not _fallback_reason(backend, settings):
         backend.__class__ = EbbtideAttentionBackend
         assert isinstance(backend, EbbtideAttentionBackend)
-        backend.serves_short_prefill = settings.short_prefill_attention
+        backend.serves_every_layer = settings.short_prefill_attention
 
 
 def describe(
@@ -37,15 +36,12 @@ def describe(
     backend = backend if isinstance(decoder, str) else decoder
     if not isinstance(backend, EbbtideAttentionBackend):
         return _fallback_reason(backend, settings), ""
-    detail = SHORT_PREFILLS.format("SGLang")
-    if backend.page_size % PREFILL_PAGE_MULTIPLE:
-        needs = f"needs a --page-size that is a multiple of {PREFILL_PAGE_MULTIPLE}"
-        if not backend.serves_small_pages(layer):
-            return layer_limit(layer) or needs, ""
-        detail = f"prefill {needs}"
-    elif backend.serves_short_prefill:
-        detail = ""
-    return layer_limit(layer), detail
+    if backend.page_size % PREFILL_PAGE_MULTIPLE == 0:
+        return layer_limit(layer), ""
+    needs = f"needs a --page-size that is a multiple of {PREFILL_PAGE_MULTIPLE}"
+    if not backend.serves_small_pages(layer):
+        return layer_limit(layer) or needs, ""
+    return layer_limit(layer), f"prefill {needs}"
 
 
 def _fallback_reason(backend: object, settings: Settings) -> str | None:

@@ -8,8 +8,8 @@ from ebbtide.engines.common.attention import gpu_limit, head_size_limit
 from ebbtide.engines.common.rules import NO_KERNEL
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import Part
-from ebbtide.engines.vllm import api
-from ebbtide.engines.vllm.attention.batches import Batches
+from ebbtide.engines.vllm import api, versions
+from ebbtide.engines.vllm.attention.batches import Batches, is_wide_verify
 from ebbtide.engines.vllm.selection import fallback_reason, settings_of
 
 PART, SWITCH = "attention", "fp8_attention"
@@ -76,13 +76,10 @@ def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) ->
         return "context parallelism is on"
     if impl.vllm_flash_attn_version not in (3, 4):
         return f"vLLM chose FlashAttention-{impl.vllm_flash_attn_version} for the layer"
-    if settings.short_prefill_attention:
+    if settings.short_prefill_attention or impl.vllm_flash_attn_version == 3:
         return Batches.ALL
-    if impl.vllm_flash_attn_version == 4:
-        if impl.sliding_window[0] >= 0 or impl.sinks is not None:
-            return "a window or sinks haven't been timed against FlashAttention-4"
-        return Batches.LONG_PREFILLS
-    # A graph for mixed batches replays decodes too. FlashAttention-3 isn't safe there: it lays out
-    # the schedule for a batch of single tokens differently from the one that its graph reads.
-    is_full = config.compilation_config.cudagraph_mode.mixed_mode() == api.CUDAGraphMode.FULL
-    return Batches.ALL if is_full else Batches.ALL_BUT_SHORT_PREFILLS
+    if impl.sliding_window[0] >= 0 or impl.sinks is not None:
+        return "a window or sinks haven't been timed against FlashAttention-4"
+    step = 1 + versions.verified_drafts(config)
+    is_wide = is_wide_verify(step, impl.num_queries_per_kv)
+    return Batches.ALL_BUT_WIDE_VERIFIES if is_wide else Batches.ALL
