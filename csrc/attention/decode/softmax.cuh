@@ -140,7 +140,7 @@ class DecodeSoftmax {
 
  private:
   static constexpr int kOwnRows = N / 4;
-  static constexpr int kHeldTerms = N * D == 64 * 256 ? 2 : N / 8;  // as many as registers allow
+  static constexpr int kHeldTerms = N * D == 64 * 256 ? 0 : N / 8;  // as many as registers allow
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ static int row_of(int own) { return own / 2 * 8 + own % 2 + lane() % 4 * 2; }
@@ -282,7 +282,7 @@ class DecodeSoftmax {
   }
 
   RowNotes<N>& notes_;
-  float4 terms_[kHeldTerms];
+  float4 terms_[N / 8];
   float reference_ = kNoLogit;   // of the row that the thread keeps
   float totals_[kOwnRows] = {};  // the sums of the thread's own probabilities
 };

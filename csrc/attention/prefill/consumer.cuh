@@ -36,10 +36,8 @@ class Consumer {
     Scores scores;
     take_turn();
     multiply_keys(scores, 0);
-    const Range kept{work.keys.begin - work.first_key, work.keys.end - work.first_key};
     // Once the warp's scores are exact, this is 0 and no tile is plain.
-    int plain_end =
-        uniform(softmax.may_cancel(largest_in_sample(keys(), kept)) ? 0 : max(unmasked.end, 1));
+    int plain_end = uniform(may_cancel(work, softmax) ? 0 : max(unmasked.end, 1));
     for (int tile = 0; tile < tiles;) {
       const bool is_edge = !unmasked.holds(tile);
       const bool is_exact = weigh_any_tile(work, tile, is_edge, plain_end == 0, scores, softmax);
@@ -140,6 +138,15 @@ class Consumer {
     wgmma::commit();
     pass_turn();
     wgmma::wait_for(scores);
+  }
+
+  // Looks at the last key of the work's first tile, since a sequence's first is often unlike the
+  // rest.
+  __device__ bool may_cancel(const Work& work, const Softmax& softmax) const {
+    const int key = min(work.keys.end, work.first_key + kPrefillKeys) - 1;
+    return key >= max(work.keys.begin, work.first_key) &&
+           has_large_product(shared_.q[index_], keys(), key - work.first_key,
+                             {softmax.to_logit[0], softmax.to_logit[1]});
   }
 
   // Turns the scores of an unmasked tile into probabilities, unless it has a large logit.

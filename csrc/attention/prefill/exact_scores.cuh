@@ -14,27 +14,57 @@ namespace ebbtide::attention {
 // A thread's share of 64 rows by 128 keys. Element i is in half i / 2 % 2.
 using Scores = float[kPrefillKeys / 2];
 
-// The limits of both tests, in log2 units. Below them, the error is less than that of rounding the
-// probabilities to e4m3.
-constexpr float kLargeLogit = 48, kLargeProduct = 64;
+// The limits of both tests, in log2 units. Below them, the error is about that of rounding the
+// probabilities to e4m3, or less.
+constexpr float kLargeLogit = 48, kLargeProduct = 40;
 
-// The lane's largest magnitude in the last few of a tile's keys that are in `kept`. A bias is in
-// every key, however it rotates, so a few show it.
-template <typename KeyTile>
-__device__ float largest_in_sample(const KeyTile& tile, Range kept) {
-  constexpr int kRowLanes = KeyTile::kBlocks * KeyTile::kBlockChunks;
-  const int lane = threadIdx.x % kWarpSize;
-  const int key = min(kept.end, KeyTile::kHeight) - 1 - lane / kRowLanes;
-  uint4 words{};
-  if (key >= max(kept.begin, 0)) {
-    words = *reinterpret_cast<const uint4*>(tile.bytes + KeyTile::offset(key, lane % kRowLanes));
+// Whether any channel's product of one key with one of the warp's rows is large. A bias is in every
+// key, so one key shows it. If that key has rotated out of a row's way, so that no product is
+// large, then the row lies along one channel of the pair, and nothing can cancel.
+template <typename QueryTile, typename KeyTile>
+__device__ bool has_large_product(const QueryTile& queries, const KeyTile& keys, int key,
+                                  float2 to_logit) {
+  constexpr int kChunks = KeyTile::kBlocks * KeyTile::kBlockChunks;
+  const uint32_t thread = ptx::fresh_thread_index(), lane = thread % kWarpSize;
+  const auto four_of = [&](const auto& tile, int row, int chunk) {
+    return widen_e4m3(
+        reinterpret_cast<const uint32_t*>(tile.bytes + tile.offset(row, chunk))[lane % 4]);
+  };
+  const auto is_large = [&](float first, float second) {
+    return __any_sync(kAllLanes,
+                      fmaxf(first * fabsf(to_logit.x), second * fabsf(to_logit.y)) > kLargeProduct);
+  };
+
+  // Most keys are too small for any query, which is at most 448.
+  uint32_t tops[2] = {};
+#pragma unroll
+  for (int first = 0; first < kChunks; first += 8) {
+    const uint2 four = four_of(keys, key, (first + lane / 4) % kChunks);
+    tops[0] = larger_magnitudes<__half>(tops[0], larger_magnitudes<__half>(four.x, four.y));
   }
-  uint32_t pair = 0;
-  for (const uint32_t word : {words.x, words.y, words.z, words.w}) {
-    const uint2 halves = widen_e4m3(word);
-    pair = larger_magnitudes<__half>(pair, larger_magnitudes<__half>(halves.x, halves.y));
+  const float top =
+      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(larger_half<__half>(tops[0]))));
+  if (!is_large(448 * top, 448 * top)) return false;
+
+  // A quarter of the key keeps the products within fp16.
+  tops[0] = 0;
+  const auto times = [](uint32_t a, uint32_t b) {
+    const __half2 product = __hmul2(reinterpret_cast<__half2&>(a), reinterpret_cast<__half2&>(b));
+    return reinterpret_cast<const uint32_t&>(product);
+  };
+  constexpr uint32_t kQuarters = 0x34003400;
+#pragma unroll 2
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const uint2 k = four_of(keys, key, chunk);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 q = four_of(queries, thread / kWarpSize % 4 * 16 + lane / 4 + 8 * half, chunk);
+      const uint32_t larger = larger_magnitudes<__half>(times(q.x, times(k.x, kQuarters)),
+                                                        times(q.y, times(k.y, kQuarters)));
+      tops[half] = larger_magnitudes<__half>(tops[half], larger);
+    }
   }
-  return larger_half<__half>(pair);
+  return is_large(4 * larger_half<__half>(tops[0]), 4 * larger_half<__half>(tops[1]));
 }
 
 template <typename QueryTile, typename KeyTile>

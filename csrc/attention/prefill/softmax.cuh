@@ -39,13 +39,6 @@ class PrefillSoftmax {
   float to_logit[2];
   uint32_t probabilities[kPrefillKeys / 32][4];  // P in e4m3, as WGMMA's A operand
 
-  // Whether keys of this size, the lane's largest, could give large products with the warp's rows.
-  __device__ bool may_cancel(float largest) const {
-    largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
-    const float bound = largest * 448 * fmaxf(fabsf(to_logit[0]), fabsf(to_logit[1]));
-    return __any_sync(kAllLanes, bound > kLargeProduct);
-  }
-
   // Applies the mask and the softcap, and returns the positive factors that make logits of the
   // scores. `row` is the thread's first.
   __device__ float2 mask(const Params& p, const Work& work, int row, int first_key,
