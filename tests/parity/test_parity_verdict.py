@@ -66,6 +66,12 @@ def test_each_limit(baseline, ours, failed):
     assert failures(judge(ours, baseline=baseline)) == failed
 
 
+def test_a_stock_engine_that_gives_nan_is_named_as_the_cause():
+    report = judge({"errors": []}, {"errors": [math.nan]})
+    assert "absolute_error" in failures(report)
+    assert "even without ebbtide" in report["checks"]["absolute_error"]["cause"]
+
+
 def test_ebbtide_is_not_compared_with_itself():
     assert failures(judge(both={"kernels": KERNELS})) == {"ebbtide_launches"}
 

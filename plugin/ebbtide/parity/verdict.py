@@ -68,7 +68,7 @@ def judge(
     causes = {
         "ebbtide_launches": _launches_problem(stock, ours),
         "promised_kernels": _expected_kernels_problem(parts, expected, ours),
-        "absolute_error": _absolute_error_problem(ours["mean_error"], baseline),
+        "absolute_error": _absolute_error_problem(stock, ours, baseline),
         "better_than_chance": _chance_problem(stock["perplexity"], baseline),
     }
     checks |= {name: {"passed": not cause, "cause": cause} for name, cause in causes.items()}
@@ -97,10 +97,12 @@ def _expected_kernels_problem(
     return f"ebbtide's kernel never ran for: {', '.join(broken)}." if broken else None
 
 
-def _absolute_error_problem(error: float | None, baseline: Baseline) -> str | None:
+def _absolute_error_problem(stock: Report, ours: Report, baseline: Baseline) -> str | None:
     includes_quantisation = baseline.is_quantised and not baseline.is_stock
     limit = MAX_QUANTISED_MEAN_ERROR if includes_quantisation else MAX_MEAN_ERROR
-    if error is None:
+    if stock["mean_error"] is None:
+        return "Some log-probabilities aren't finite even without ebbtide, so nothing was compared."
+    if (error := ours["mean_error"]) is None:
         return "Some log-probabilities aren't finite."
     if error <= limit:
         return None
