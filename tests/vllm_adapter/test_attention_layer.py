@@ -34,6 +34,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
         settings=(),
         flag=None,
         cache="fp8",
+        heads=8,
         head_size=128,
         graphs="NONE",
         beside=3,
@@ -54,7 +55,7 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
 
         def construct():
             with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-                return Attention(8, head_size, 0.1, cache_config=config.cache_config, **options)
+                return Attention(heads, head_size, 0.1, cache_config=config.cache_config, **options)
 
         layer = as_on_a_gpu(construct)
         layer.config = config
@@ -162,19 +163,48 @@ def test_flash_attention_gets_the_rest_with_quantised_queries(profiling, build, 
 
 @pytest.mark.parametrize("graphs", ["NONE", "FULL"])
 @pytest.mark.parametrize(
-    ("beside", "drafts", "settings"), [(3, 0, {}), (3, 15, {}), (4, 11, {}), (4, 15, ALL_OURS)]
+    "options",
+    [
+        {"beside": 3, "head_size": 64},
+        {"beside": 3, "drafts": 15},
+        {"beside": 4, "drafts": 11},
+        {"beside": 4, "heads": 10},
+        {"beside": 4, "heads": 12, "head_size": 256, "drafts": 7},
+        {"beside": 4, "heads": 32, "head_size": 256},
+        {"beside": 4, "drafts": 15, "settings": ALL_OURS},
+    ],
+    ids=str,
 )
-def test_every_batch_is_ours(beside, drafts, settings, graphs, build):
-    layer, part = build(settings, beside=beside, drafts=drafts, graphs=graphs)
+def test_every_batch_is_ours(options, graphs, build):
+    layer, part = build(graphs=graphs, **options)
     assert (part.served_by, part.detail, layer.query_quant) == ("ebbtide", "", None)
     a = CASE.draw("cpu")
     assert all(layer.impl._serves(metadata(a, max_query_len=x)) for x in (1, 4, 16, 17, 8192))
 
 
-@pytest.mark.parametrize(("longest", "is_ours"), [(1, True), (12, True), (13, False), (17, True)])
-def test_wide_verifies_go_to_flash_attention_4_as_without_us(longest, is_ours, build, monkeypatch):
-    (layer, part), calls = build(beside=4, drafts=12), []
-    assert "over 48 query rows stay" in part.detail
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"drafts": 12},
+        {"drafts": 19},
+        {"heads": 16},
+        {"head_size": 64},
+        {"head_size": 64, "drafts": 3},
+    ],
+    ids=str,
+)
+def test_steps_that_may_be_slower_stay_on_flash_attention_4(options, build):
+    layer, part = build(beside=4, **options)
+    assert part.served_by == "ebbtide"
+    assert "decode and verify stay" in part.detail
+    a, step = CASE.draw("cpu"), 1 + options.get("drafts", 0)
+    served = [layer.impl._serves(metadata(a, max_query_len=x)) for x in (1, step, step + 1, 8192)]
+    assert served == [False, False, True, True]
+
+
+@pytest.mark.parametrize(("longest", "is_ours"), [(13, False), (20, True)])
+def test_such_a_layer_gets_quantised_queries_as_without_us(longest, is_ours, build, monkeypatch):
+    (layer, _), calls = build(beside=4, drafts=12), []
     assert layer.query_quant is not None
     monkeypatch.setattr(FlashAttentionImpl, "forward", lambda *args: calls.append(args))
     a = CASE.draw("cpu")

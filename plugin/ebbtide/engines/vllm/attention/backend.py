@@ -14,23 +14,24 @@ from ebbtide.engines.vllm.api import (
     FlashAttentionMetadata,
     QuantFP8,
 )
-from ebbtide.engines.vllm.attention.batches import Batches, is_wide_verify
+from ebbtide.engines.vllm.attention.batches import Batches
 
 FLOAT8 = torch.float8_e4m3fn
 
 
-def adopt(layer: Attention, batches: Batches) -> None:
+def adopt(layer: Attention, batches: Batches, step_tokens: int) -> None:
     layer.attn_backend = EbbtideAttentionBackend
     impl = layer.impl
     impl.__class__ = EbbtideAttentionImpl
     assert isinstance(impl, EbbtideAttentionImpl)
-    impl.batches, impl.query_quant = batches, None
+    impl.batches, impl.step_tokens, impl.query_quant = batches, step_tokens, None
     if batches.takes_unquantised_queries:
         impl.query_quant, layer.query_quant = layer.query_quant, None
 
 
 class EbbtideAttentionImpl(FlashAttentionImpl):
     batches: Batches
+    step_tokens: int  # of each request in a decode or verify
     query_quant: QuantFP8 | None  # the layer's quantiser, which we apply only to vLLM's batches
 
     def forward(
@@ -76,9 +77,7 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
     def _serves(self, batch: FlashAttentionMetadata) -> bool:
         if isinstance(batch.causal, Tensor):
             return False
-        return self.batches is Batches.ALL or not is_wide_verify(
-            batch.max_query_len, self.num_queries_per_kv
-        )
+        return self.batches is Batches.ALL or batch.max_query_len > self.step_tokens
 
 
 class EbbtideAttentionBackend(FlashAttentionBackend):

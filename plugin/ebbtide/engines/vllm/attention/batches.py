@@ -2,17 +2,19 @@
 
 from enum import Enum
 
-from ebbtide.ops.attention import MAX_DECODE_TOKENS
-
-# The most query rows to a KV head with which our verify keeps up with FlashAttention-4's.
-WIDEST_VERIFY = 48
+# By head size, the most query heads to a KV head with which our steps keep up with
+# FlashAttention-4's. At 128, a group of 16 loses on short contexts and one of 8 hasn't been timed.
+# Nor has head size 64.
+WIDEST_GROUP = {64: 0, 128: 5, 256: 48}
+# With more query rows to a KV head, our products limit a verify before memory does.
+WIDEST_STEP = 48
 
 
 class Batches(Enum):
     """The values are what the start-up table says."""
 
     ALL = ""
-    ALL_BUT_WIDE_VERIFIES = f"verifies of over {WIDEST_VERIFY} query rows stay on FlashAttention-4"
+    PREFILLS = "prefills; decode and verify stay on FlashAttention-4"
 
     @property
     def takes_unquantised_queries(self) -> bool:
@@ -20,6 +22,7 @@ class Batches(Enum):
         return self is Batches.ALL
 
 
-def is_wide_verify(tokens: int, group: int) -> bool:
-    """For a batch whose longest sequence has `tokens`, with `group` query heads to a KV head."""
-    return tokens <= MAX_DECODE_TOKENS and tokens * group > WIDEST_VERIFY
+def beside_flash_attention_4(step_tokens: int, group: int, head_size: int) -> Batches:
+    """For a layer with `group` query heads to a KV head."""
+    keeps_up = group <= WIDEST_GROUP[head_size] and step_tokens * group <= WIDEST_STEP
+    return Batches.ALL if keeps_up else Batches.PREFILLS

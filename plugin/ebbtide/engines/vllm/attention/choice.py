@@ -9,7 +9,7 @@ from ebbtide.engines.common.rules import NO_KERNEL
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import Part
 from ebbtide.engines.vllm import api, versions
-from ebbtide.engines.vllm.attention.batches import Batches, is_wide_verify
+from ebbtide.engines.vllm.attention.batches import Batches, beside_flash_attention_4
 from ebbtide.engines.vllm.selection import fallback_reason, settings_of
 
 PART, SWITCH = "attention", "fp8_attention"
@@ -35,7 +35,7 @@ def wrap_init(
     if isinstance(choice, Batches):
         from ebbtide.engines.vllm.attention.backend import adopt
 
-        adopt(layer, choice)
+        adopt(layer, choice, _step_tokens(config))
 
 
 def changes_trace(layer: object) -> bool:
@@ -80,6 +80,8 @@ def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) ->
         return Batches.ALL
     if impl.sliding_window[0] >= 0 or impl.sinks is not None:
         return "a window or sinks haven't been timed against FlashAttention-4"
-    step = 1 + versions.verified_drafts(config)
-    is_wide = is_wide_verify(step, impl.num_queries_per_kv)
-    return Batches.ALL_BUT_WIDE_VERIFIES if is_wide else Batches.ALL
+    return beside_flash_attention_4(_step_tokens(config), impl.num_queries_per_kv, layer.head_size)
+
+
+def _step_tokens(config: api.VllmConfig) -> int:
+    return 1 + versions.verified_drafts(config)
