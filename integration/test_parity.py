@@ -238,11 +238,10 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [[], [FULL_GRAPHS]], ids=["default", "full-graphs"])
-def test_our_prefill_attention_beside_flash_attention_4s_steps(options, parity, tmp_path):
+def test_our_prefill_attention_beside_flash_attention_4s_steps(parity, tmp_path):
     if not on_hopper() or version("vllm").startswith("0.35."):
         pytest.skip("needs Hopper, and a vLLM that chooses FlashAttention-4")
-    report = parity(untrained.llama(tmp_path), *SMALL, *FP8, *options)
+    report = parity(untrained.llama(tmp_path), *SMALL, *FP8)
     assert report["passed"], report["checks"]
     assert kernels(report["ebbtide"], "ebbtide::attention::prefill_kernel")
     assert kernels(report["ebbtide"], FLASH_ATTENTION)

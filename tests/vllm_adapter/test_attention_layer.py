@@ -107,6 +107,7 @@ NAMED = AttentionConfig(backend="FLASH_ATTN", backend_per_kind={"mamba": "ebbtid
         ({"model": {"rswa_window": 128}}, "mask of its own"),
         ({"beside": 2}, "chose FlashAttention-2"),
         ({"beside": 4, "per_layer_sliding_window": 9}, "a window or sinks"),
+        ({"beside": 4, "head_size": 64, "graphs": "FULL"}, "cudagraph_mode=FULL"),
         ({"attn_type": "encoder_only"}, "isn't a decoder's"),
         ({"flag": {"attention_config": NAMED}}, "another attention backend was named"),
         ({"attn_backend": type("Theirs", (FlashAttentionBackend,), {})}, "plain FlashAttention"),
@@ -170,7 +171,8 @@ def test_flash_attention_gets_the_rest_with_quantised_queries(profiling, build, 
         {"beside": 4, "drafts": 11},
         {"beside": 4, "heads": 10},
         {"beside": 4, "heads": 12, "head_size": 256, "drafts": 7},
-        {"beside": 4, "heads": 32, "head_size": 256},
+        {"beside": 4, "heads": 16, "head_size": 256},
+        {"beside": 4, "heads": 4, "drafts": 15},
         {"beside": 4, "drafts": 15, "settings": ALL_OURS},
     ],
     ids=str,
@@ -187,14 +189,16 @@ def test_every_batch_is_ours(options, graphs, build):
     [
         {"drafts": 12},
         {"drafts": 19},
+        {"heads": 4, "drafts": 16},
         {"heads": 16},
+        {"heads": 32, "head_size": 256},
         {"head_size": 64},
         {"head_size": 64, "drafts": 3},
     ],
     ids=str,
 )
 def test_steps_that_may_be_slower_stay_on_flash_attention_4(options, build):
-    layer, part = build(beside=4, **options)
+    layer, part = build(beside=4, graphs="FULL_AND_PIECEWISE", **options)
     assert part.served_by == "ebbtide"
     assert "decode and verify stay" in part.detail
     a, step = CASE.draw("cpu"), 1 + options.get("drafts", 0)

@@ -152,7 +152,15 @@ class CacheConfig:
 
 @defined_in("vllm.config.compilation")
 class CompilationConfig:
+    cudagraph_mode: CUDAGraphMode
     static_forward_context: dict[str, object]
+
+
+@defined_in("vllm.config.compilation")
+class CUDAGraphMode:
+    FULL: ClassVar[CUDAGraphMode]
+
+    def mixed_mode(self) -> CUDAGraphMode: ...
 
 
 @defined_in("vllm.config.kernel")

@@ -2,10 +2,12 @@
 
 from enum import Enum
 
+from ebbtide.ops.attention import MAX_DECODE_TOKENS
+
 # By head size, the most query heads to a KV head with which our steps keep up with
 # FlashAttention-4's. At 128, a group of 16 loses on short contexts and one of 8 hasn't been timed.
-# Nor has head size 64.
-WIDEST_GROUP = {64: 0, 128: 5, 256: 48}
+# Nor have head size 64, and groups of over 8 at 256.
+WIDEST_GROUP = {64: 0, 128: 5, 256: 8}
 # With more query rows to a KV head, our products limit a verify before memory does.
 WIDEST_STEP = 48
 
@@ -24,5 +26,5 @@ class Batches(Enum):
 
 def beside_flash_attention_4(step_tokens: int, group: int, head_size: int) -> Batches:
     """For a layer with `group` query heads to a KV head."""
-    keeps_up = group <= WIDEST_GROUP[head_size] and step_tokens * group <= WIDEST_STEP
-    return Batches.ALL if keeps_up else Batches.PREFILLS
+    is_narrow = step_tokens <= MAX_DECODE_TOKENS and step_tokens * group <= WIDEST_STEP
+    return Batches.ALL if is_narrow and group <= WIDEST_GROUP[head_size] else Batches.PREFILLS

@@ -80,7 +80,11 @@ def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) ->
         return Batches.ALL
     if impl.sliding_window[0] >= 0 or impl.sinks is not None:
         return "a window or sinks haven't been timed against FlashAttention-4"
-    return beside_flash_attention_4(_step_tokens(config), impl.num_queries_per_kv, layer.head_size)
+    group, graphs = impl.num_queries_per_kv, config.compilation_config.cudagraph_mode
+    batches = beside_flash_attention_4(_step_tokens(config), group, layer.head_size)
+    if batches is Batches.PREFILLS and graphs.mixed_mode() == api.CUDAGraphMode.FULL:
+        return "cudagraph_mode=FULL replays steps in prefills' graphs, and ours may be slower"
+    return batches
 
 
 def _step_tokens(config: api.VllmConfig) -> int:
