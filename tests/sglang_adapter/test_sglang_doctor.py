@@ -103,7 +103,7 @@ def test_a_servers_line_gives_its_table(command):
         **dict.fromkeys(("GDN decode", "GDN verify", DEFERRAL_PART, "GDN prefill"), (3, "ebbtide")),
         "attention": (1, "ebbtide"),
     }
-    assert rows_of(stage)["attention"]["detail"] == "short prefills stay on SGLang's kernel"
+    assert rows_of(stage)["attention"]["detail"] == ""
     assert report["engine"].startswith("SGLang ")
     assert report["notes"] == [preview.SGLANG_NOTE, preview.MEMORY_NOTE]
     assert stage["table"] in command("server").stdout
