@@ -74,12 +74,17 @@ class Consumer {
     ptx::arrive_at_barrier(kTurnBarriers + (index_ + 1) % kConsumers, 2 * wgmma::kThreads);
   }
 
-  // A consumer with no rows must still pass its turns and free its stages, or the others hang.
+  // A consumer with no rows must still pass its turns and free its stages, or the others hang. No
+  // WGMMA joins its lanes, and one that polled a stage after its refill would miss the phase.
   __device__ void skip_work(int tiles) {
     for (int tile = 0; tile < tiles; ++tile, ++n_) {
       take_turn(), pass_turn();
-      shared_.k_ring.wait_until_full(n_), free_stage(shared_.k_ring, n_);
-      shared_.transposed_ring.wait_until_full(n_), free_stage(shared_.transposed_ring, n_);
+      shared_.k_ring.wait_until_full(n_);
+      __syncwarp();
+      free_stage(shared_.k_ring, n_);
+      shared_.transposed_ring.wait_until_full(n_);
+      __syncwarp();
+      free_stage(shared_.transposed_ring, n_);
     }
     take_turn(), pass_turn();
   }
