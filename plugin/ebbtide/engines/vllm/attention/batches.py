@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from ebbtide.ops.attention import MAX_DECODE_TOKENS
+from ebbtide.ops.attention import max_decode_tokens
 
 # By head size, the most query heads to a KV head with which our steps keep up with
 # FlashAttention-4's. At 128, a group of 16 loses on short contexts and one of 8 hasn't been timed.
@@ -26,5 +26,5 @@ class Batches(Enum):
 
 def beside_flash_attention_4(step_tokens: int, group: int, head_size: int) -> Batches:
     """For a layer with `group` query heads to a KV head."""
-    is_narrow = step_tokens <= MAX_DECODE_TOKENS and step_tokens * group <= WIDEST_STEP
+    is_narrow = step_tokens <= max_decode_tokens(group, WIDEST_STEP)
     return Batches.ALL if is_narrow and group <= WIDEST_GROUP[head_size] else Batches.PREFILLS
