@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "api/attention_plan.h"
 #include "api/attention_workspace.h"
 #include "api/binding.h"
 #include "attention/kernels.h"
@@ -73,30 +74,38 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
   return {capacity, prefills ? most : 0};
 }
 
-bool is_capturing(cudaStream_t stream) {
+// The id of the graph capture that the stream is in, or 0.
+int64_t capture_of(cudaStream_t stream) {
   cudaStreamCaptureStatus status;
-  return cudaStreamIsCapturing(stream, &status) || status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  require_success(cudaStreamGetCaptureInfo(stream, &status, &id));
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
-cudaError_t run(Params p, Longest longest, const Tensor& q, const Device& device,
-                cudaStream_t stream) {
+cudaError_t run(Params p, Longest longest, const SharedPlan& plan, const Tensor& q,
+                const Device& device, cudaStream_t stream) {
   require(arch_for(device.compute).float8,
           "paged_attention needs a GPU, and a build, of compute capability 8.9 or newer");
   // A graph is replayed for other lengths than those that it is captured with.
-  if (longest.keys < p.max_keys && is_capturing(stream)) longest.keys = p.max_keys;
+  const int64_t capture = capture_of(stream);
+  if (capture) longest.keys = p.max_keys;
   const UnitRows rows = choose_kernels(p, longest, device);
-  const Workspace scratch(p, device, rows.decode, rows.prefill, q);
+  const bool queues = rows.prefill && p.planning == Planning::kQueue;
+  const auto signature = SharedPlan::signature_of(p, stream, capture);
+  char* const shared = queues ? plan.room_for(signature, QueueLayout(p, device).bytes()) : nullptr;
+  const Workspace scratch(p, device, rows.decode, rows.prefill, shared, q);
   cudaError_t status = cudaSuccess;
   const auto run_if = [&](bool wanted, auto kernel, const auto&... buffers) {
     if (wanted && !status) status = kernel(p, buffers..., device, stream);
   };
   run_if(rows.decode, run_decode, scratch.decode);
   run_if(rows.decode && p.split_keys && !p.deals_units, run_combine, scratch.decode);
-  run_if(rows.prefill && p.planning == Planning::kQueue, run_prefill_plan, scratch.prefill,
+  run_if(queues && !(shared && plan.holds(signature)), run_prefill_plan, scratch.prefill,
          scratch.queue);
   run_if(rows.prefill, run_prefill, scratch.prefill, scratch.queue);
   run_if(rows.prefill && p.split_keys && p.planning != Planning::kOneUnit, run_combine,
          scratch.prefill);
+  if (!status) plan.record_if_first(signature);
   return status;
 }
 
@@ -110,7 +119,8 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
                      int64_t max_query_len, double scale, OptionalTensor q_scale,
                      OptionalTensor k_scale, OptionalTensor v_scale, bool causal,
                      std::optional<int64_t> window, std::optional<double> softcap,
-                     OptionalTensor sinks, bool split_keys, std::optional<int64_t> max_seq_len) {
+                     OptionalTensor sinks, bool split_keys, std::optional<int64_t> max_seq_len,
+                     OptionalTensor plan_buffer, OptionalTensor plan_signature) {
   const Inputs in{q};
   Params p{};
   in("q", q).shaped({kAny, kAny, kAny});
@@ -175,10 +185,12 @@ void paged_attention(Tensor out, OptionalTensor lse, Tensor q, Tensor k_cache, T
   }
   if (sinks) p.sinks = in("sinks", *sinks).floating().shaped({heads}).view<1>();
   p.split_keys = split_keys;
+  require(!plan_buffer == !plan_signature, "a plan needs both its buffer and its signature");
+  const SharedPlan plan = plan_buffer ? SharedPlan(*plan_buffer, *plan_signature, q) : SharedPlan();
 
   if (!Launch || sequences == 0 || tokens == 0) return;
   run_on_device_of(q, [&](const Device& device, cudaStream_t stream) {
-    return run(p, longest, q, device, stream);
+    return run(p, longest, plan, q, device, stream);
   });
 }
 
@@ -190,7 +202,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ebbtide, m) {
       "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k_cache, Tensor v_cache, "
       "Tensor block_table, Tensor seq_lens, Tensor? cu_seqlens, int max_query_len, float scale, "
       "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, bool causal, int? window, "
-      "float? softcap, Tensor? sinks, bool split_keys, int? max_seq_len=None)");
+      "float? softcap, Tensor? sinks, bool split_keys, int? max_seq_len=None, "
+      "Tensor(c!)? plan_buffer=None, Tensor(d!)? plan_signature=None)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ebbtide, CUDA, m) {

@@ -76,12 +76,12 @@ struct Part {
 
 EBBTIDE_HOST_DEVICE constexpr int decode_keys(int head_size) { return head_size > 128 ? 64 : 128; }
 
-// The most query rows in a unit. Past 64, fp16 products can't keep up with memory.
+// The most query rows in a unit. Past 48, fp16 products can't keep up with memory.
 EBBTIDE_HOST_DEVICE constexpr int max_decode_rows(bool warpgroup_mma) {
-  return warpgroup_mma ? 64 : 32;
+  return warpgroup_mma ? 48 : 32;
 }
 
-// There is a kernel for units of 8, 16, 32, 48 and 64 rows.
+// There is a kernel for units of 8, 16, 32 and 48 rows.
 constexpr int next_decode_capacity(int rows) {
   return rows < 16 ? rows + 8 : lesser(rows + 16, max_decode_rows(true));
 }

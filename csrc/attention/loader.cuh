@@ -41,19 +41,24 @@ class BoxCopies {
   uint32_t page_;
 };
 
+// What is copied for a key that no row sees, or whose page is outside the pool.
+alignas(128) static __device__ const char kZeroRow[256] = {};
+
+// A team of neighbouring lanes copies a block of a row at once. Each of its lanes looks up one of
+// the team's rows in every run of 32, and hands the address to the others.
 template <typename KeyTile>
 class RowCopies {
   static constexpr int kRuns = KeyTile::kHeight / kWarpSize;
-  static constexpr int kRowLanes = KeyTile::kBlocks * KeyTile::kBlockChunks;
+  static constexpr int kTeamLanes = KeyTile::kBlockChunks, kTeams = kWarpSize / kTeamLanes;
 
  public:
   static constexpr int kArrivals = kWarpSize;
 
   __device__ RowCopies(const Params& p, const CacheMaps&, const Work& work, int first_key)
-      : first_key_(first_key) {
+      : own_key_(first_key + member() * kTeams + team()) {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int key = first_key + run * kWarpSize + threadIdx.x;
+      const int key = own_key_ + run * kWarpSize;
       pages_[run] = p.pages;
       if (!work.keys.holds(key)) continue;
       pages_[run] = ptx::load_u32(p.block_table.at(work.rows.sequence, p.page_size.quotient(key)));
@@ -62,52 +67,51 @@ class RowCopies {
 
   __device__ void copy(const Params& p, const View<3>& cache, const CUtensorMap&, int kv_head,
                        KeyTile& tile, ptx::Mbarrier& full) const {
-    const int chunk = threadIdx.x % kRowLanes;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int slot = p.page_size.remainder(first_key_ + run * kWarpSize + threadIdx.x);
+      const int slot = p.page_size.remainder(own_key_ + run * kWarpSize);
       const bool has_page = pages_[run] < static_cast<uint32_t>(p.pages);
-      const int64_t own = has_page ? cache.at(pages_[run], slot, kv_head) - cache.data : -1;
-#pragma unroll 4
-      for (int i = 0; i < kRowLanes; ++i) {
-        const int row = i * (kWarpSize / kRowLanes) + threadIdx.x / kRowLanes;
-        const int64_t offset = __shfl_sync(kAllLanes, own, row);
-        ptx::copy_async(tile.bytes + KeyTile::offset(run * kWarpSize + row, chunk),
-                        cache.data + (offset < 0 ? 0 : offset) + 16 * chunk, offset >= 0);
+      const char* own = has_page ? cache.at(pages_[run], slot, kv_head) : kZeroRow;
+#pragma unroll
+      for (int i = 0; i < kTeamLanes; ++i) {
+        const auto source = reinterpret_cast<const uint4*>(
+            __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), i, kTeamLanes));
+        const int row = run * kWarpSize + i * kTeams;
+        char* const target = tile.bytes + KeyTile::offset(row % 8 + team(), member());
+#pragma unroll
+        for (int chunk = 0; chunk < KeyTile::kBlocks * kTeamLanes; chunk += kTeamLanes) {
+          ptx::copy_async(target + KeyTile::offset(row / 8 * 8, chunk), source + member() + chunk);
+        }
       }
     }
     full.arrive_after_copies();
   }
 
  private:
-  int first_key_;
-  uint32_t pages_[kRuns];  // a lane looks up one key in each run of 32
+  __device__ static int team() { return threadIdx.x / kTeamLanes; }
+  __device__ static int member() { return threadIdx.x % kTeamLanes; }
+
+  int own_key_;
+  uint32_t pages_[kRuns];
 };
 
-// Loads the tiles of each work that `next_work()` gives, up to one with no tiles.
-template <typename Copies, typename Shared, typename NextWork>
-__device__ void load_tiles(const Params& p, const CacheMaps& maps, Shared& shared,
-                           NextWork next_work) {
-  for (uint32_t taken = 0, n = 0;; ++taken) {
-    Work found = next_work(taken);
-    Copies copies(p, maps, found, found.first_key);
-    read_scales(p, found);
-    const Work& work = shared.works.publish(taken, found);
-    if (work.tiles == 0) return;
-    for (int tile = 1;; ++tile) {
-      const int stage = n % Shared::kStages, kv_head = work.rows.kv_head;
-      shared.k_ring.wait_until_free(n);
-      if (Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
-      copies.copy(p, p.k, maps.k, kv_head, shared.k[stage], shared.k_ring.full_barrier(n));
-      const Copies same = copies;
-      if (tile < work.tiles) {
-        copies = Copies(p, maps, work, work.first_key + tile * Shared::KeyTile::kHeight);
-      }
-      if (!Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
-      same.copy(p, p.v, maps.v, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
-      ++n;
-      if (tile == work.tiles) break;
+// Loads a work's tiles, starting with the one that `copies` has looked up. `n` counts the CTA's.
+template <typename Copies, typename Shared>
+__device__ void load_tiles(const Params& p, const CacheMaps& maps, Shared& shared, const Work& work,
+                           Copies copies, uint32_t& n) {
+  for (int tile = 1;; ++tile) {
+    const int stage = n % Shared::kStages, kv_head = work.rows.kv_head;
+    shared.k_ring.wait_until_free(n);
+    if (Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
+    copies.copy(p, p.k, maps.k, kv_head, shared.k[stage], shared.k_ring.full_barrier(n));
+    const Copies same = copies;
+    if (tile < work.tiles) {
+      copies = Copies(p, maps, work, work.first_key + tile * Shared::KeyTile::kHeight);
     }
+    if (!Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
+    same.copy(p, p.v, maps.v, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
+    ++n;
+    if (tile == work.tiles) return;
   }
 }
 

@@ -72,7 +72,8 @@ struct Partials {
 // The prefill work queue, longest first. An entry stands for one work item for each KV head.
 struct Queue {
   struct Counts {
-    int items, taken;
+    int items;
+    unsigned taken;  // beyond each CTA's first
   };
 
   Counts* counts;

@@ -1,4 +1,4 @@
-// The rings of shared memory through which a kernel's loading warp hands out work, keys and values.
+// The rings of shared memory through which a kernel's producers hand out work, keys and values.
 #pragma once
 
 #include "attention/params.h"
@@ -32,24 +32,35 @@ struct WorkRing {
   Work works[Stages];  // one with no tiles ends the kernel
   Pipeline<Stages> ring;
 
-  // All of the loading warp calls this. The copy that it returns lasts until the next call.
+  // All of one warp calls this. The copy that it returns lasts until the next call.
   __device__ const Work& publish(uint32_t n, const Work& work) {
     ring.wait_until_free(n);
     __syncwarp();
-    if (threadIdx.x == 0) works[n % Stages] = work, ring.full_barrier(n).arrive();
+    if (threadIdx.x % kWarpSize == 0) works[n % Stages] = work, ring.full_barrier(n).arrive();
     __syncwarp();
     return works[n % Stages];
   }
 
-  // Every thread outside the loading warp calls `run(work, n)` for each of the CTA's work items.
-  template <typename Run>
-  __device__ void for_each(Run run) {
+  __device__ const Work& await(uint32_t n) {
+    ring.wait_until_full(n);
+    return works[n % Stages];
+  }
+
+  // Calls `run(work, n)` for each of the CTA's work items, and `before(n)` before waiting for one.
+  template <typename Before, typename Run>
+  __device__ void for_each(Before before, Run run) {
     for (uint32_t n = 0;; ++n) {
-      ring.wait_until_full(n);
-      if (works[n % Stages].tiles == 0) return;
-      run(works[n % Stages], n);
+      before(n);
+      const Work& work = await(n);
+      if (work.tiles == 0) return;
+      run(work, n);
       ring.free(n);
     }
+  }
+
+  template <typename Run>
+  __device__ void for_each(Run run) {
+    for_each([](uint32_t) {}, run);
   }
 };
 

@@ -14,7 +14,13 @@ __device__ inline int stream_k_record(const Part& part) {
   return 2 * blockIdx.x + (part.index == 0);
 }
 
-// For tiles of `Keys` keys and units of N rows. All of the loading warp uses this.
+// The warp that publishes the work calls this first.
+__device__ inline void clear_stream_k_records(const Params& p, const Partials& partials) {
+  const int lane = threadIdx.x % kWarpSize;
+  if (lane < 2 && p.split_keys) partials.works[2 * blockIdx.x + lane].part = {};
+}
+
+// For tiles of `Keys` keys and units of N rows. A whole warp uses this.
 template <int Keys, int N>
 class StreamK {
   // A sequence's units for one CTA of a group. They all cover the same keys.
@@ -42,30 +48,30 @@ class StreamK {
 
  public:
   // Each lane totals a run of sequences, and the search starts in the run where the share does.
-  __device__ StreamK(const Params& p, const Partials& partials) {
+  __device__ void start(const Params& p) {
     if (p.deals_units) {
       unit_ = 0, sequence_ = cta_group(p);
       return;
     }
-    const int lane = threadIdx.x, run = ceil_div(p.sequences, kWarpSize);
+    const int lane = threadIdx.x % kWarpSize, lanes = min(p.sequences, kWarpSize);
+    const int run = static_cast<uint32_t>(p.sequences + kWarpSize - 1) / kWarpSize;
     uint64_t own = 0;
     uint32_t units = 0, costliest = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int index = lane * run, i = 0; i < run; ++i, ++index) {
       Units each(p, min(index, p.sequences - 1));
       if (index >= p.sequences) each.count = 0;
       own += each.cost(), units += each.count;
       costliest = max(costliest, each.count ? each.each() : 0);
     }
-    const uint64_t through = warp_inclusive_sum(own);
-    const uint64_t total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
+    const uint64_t through = warp_inclusive_sum(own, lanes);
+    const uint64_t total = __shfl_sync(kAllLanes, through, lanes - 1);
     shares_ = Shares::of(total, __reduce_add_sync(kAllLanes, units),
                          __reduce_max_sync(kAllLanes, costliest), p.cta_groups);
     end_ = min(begin(p) + shares_.size, total);
-    const int first = __popc(__ballot_sync(kAllLanes, through <= begin(p)));
-    position_ = first < kWarpSize ? __shfl_sync(kAllLanes, through - own, first) : total;
+    const int first = __popc(__ballot_sync(kAllLanes, lane < lanes && through <= begin(p)));
+    position_ = first < lanes ? __shfl_sync(kAllLanes, through - own, first) : total;
     sequence_ = first * run;
-    if (lane < 2 && p.split_keys) partials.works[2 * blockIdx.x + lane].part = {};
   }
 
   // Returns the CTA's next work, which has no tiles once its share is done.

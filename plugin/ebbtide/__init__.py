@@ -15,7 +15,7 @@ except ImportError as error:
         "It needs a CUDA build of torch 2.11 or newer. If this is one, reinstall ebbtide"
     ) from error
 
-from ebbtide.ops.attention import paged_attention
+from ebbtide.ops.attention import AttentionPlan, paged_attention
 from ebbtide.ops.delta import (
     deferred_delta_step,
     fused_delta_step,
@@ -30,6 +30,7 @@ from ebbtide.ops.ssu import selective_state_update
 from ebbtide.transformers import patch_transformers
 
 __all__ = [
+    "AttentionPlan",
     "StateLog",
     "__version__",
     "chunk_gated_delta_rule",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ebbtide import paged_attention
+from ebbtide import AttentionPlan, paged_attention
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.ops.library import has_float8
 
@@ -13,11 +13,12 @@ BATCH = ((1, 1500), (4, 17), (0, 5), (16, 300), (20, 1400), (300, 300), *[(17, 4
 for head_size, page_size in [(64, 16), (128, 64), (256, 16), (128, 1)] if has_float8(0) else ():
     case = AttentionCase(BATCH, group=3, head_size=head_size, page_size=page_size)
     arguments = case.draw("cuda")
-    assert paged_attention(**arguments).isfinite().all()
+    for plan in [AttentionPlan()] * 2:
+        assert paged_attention(**arguments, plan=plan).isfinite().all()
     arguments["block_table"][:, 1], arguments["seq_lens"][2] = 10**6, 10**6
     paged_attention(**arguments, window=100, softcap=5.0, split_keys=False)
-    # Each size of decode kernel, with and without a plan, and a prefill's exact path without one.
-    for tokens, keys in ((1, 200), (2, 900), (4, 900), (6, 200), (8, 900), (40, 300)):
+    # Each decode kernel, dealt and in stream-K, and the prefill kernel without a queue.
+    for tokens, keys in ((1, 200), (2, 900), (4, 900), (6, 200), (8, 1100), (40, 300)):
         short = replace(case, sequences=((tokens, keys),) * 3, group=8).draw("cuda")
         assert paged_attention(**short, scale=4.0).isfinite().all()
 torch.cuda.synchronize()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from engine_configs import make_config
 from vllm.config import AttentionConfig, CUDAGraphMode, set_current_vllm_config
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -15,6 +16,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAt
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.engines.vllm import startup
+from ebbtide.engines.vllm.attention import backend
 from ebbtide.engines.vllm.attention import choice as attention_choice
 from ebbtide.engines.vllm.layers.families import choose_layers
 
@@ -69,6 +71,12 @@ def metadata(a, **changes):
     fields |= {"query_start_loc": a["cu_seqlens"], "max_query_len": a["max_query_len"]}
     fields |= {"max_seq_len": int(a["seq_lens"].max())}
     return SimpleNamespace(**fields | changes)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_forward_pass():
+    with override_forward_context(ForwardContext({}, {}, {})):
+        yield
 
 
 def forward(layer, a, batch):
@@ -146,6 +154,17 @@ def test_the_layers_options_reach_the_op(dtype, causal, build):
     a |= {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
     a["q_scale"] = layer._q_scale if dtype == FLOAT8 else None
     assert oracle.error_in_tolerances(a, oracle.expected(a)[0]) <= 1
+
+
+def test_the_layers_of_one_pass_share_a_plan(build, monkeypatch):
+    layers, a, plans = [build()[0] for _ in range(2)], CASE.draw("cpu"), []
+    monkeypatch.setattr(backend, "paged_attention", lambda *_, plan, **__: plans.append(plan))
+    batch = metadata(a)
+    for _ in range(2):
+        with override_forward_context(ForwardContext({}, {}, {})):
+            for layer in layers:
+                forward(layer, a, batch)
+    assert [plans.index(plan) for plan in plans] == [0, 0, 2, 2]
 
 
 @pytest.mark.parametrize("profiling", [False, True])

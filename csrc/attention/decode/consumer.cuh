@@ -19,9 +19,8 @@ class DecodeConsumer {
   using KeyTile = Shared::KeyTile;
   using Softmax = DecodeSoftmax<D, N>;
   static constexpr int kConsumers = Shared::kConsumers;
-  // The products load as far ahead as registers allow.
-  static constexpr bool kIsTight = N * D == 64 * 256;
-  static constexpr int kKeysAhead = kIsTight ? 3 : 8, kValuesAhead = kIsTight ? 4 : 8;
+  // An mbarrier tells only neighbouring phases apart, so each stage must have just one consumer.
+  static_assert(Shared::kStages % kConsumers == 0);
 
  public:
   __device__ DecodeConsumer(const Params& p, Shared& shared)
@@ -67,13 +66,6 @@ class DecodeConsumer {
 
   __device__ Softmax::Probabilities& probabilities() const { return shared_.probabilities[index_]; }
 
-  // An mbarrier tells only neighbouring phases apart. If a stage's previous tile was the other
-  // consumer's, only its having been freed shows that it has landed.
-  __device__ void wait_for_tile(Pipeline<Shared::kStages>& ring) const {
-    if constexpr (Shared::kStages % kConsumers) ring.wait_until_free(n_);
-    ring.wait_until_full(n_);
-  }
-
   __device__ void finish(const Partials& partials, const Work& work, Softmax& softmax,
                          bool has_last_tile) {
     if constexpr (kConsumers == 1) {
@@ -94,8 +86,8 @@ class DecodeConsumer {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t own = ptx::shared_address(&shared_.k[n_ % Shared::kStages]) +
                          KeyTile::offset(16 * consumer_warp() + lane % 16, lane / 16);
-    wait_for_tile(shared_.k_ring);
-    multiply_tile<kKeysAhead, N>(
+    shared_.k_ring.wait_until_full(n_);
+    multiply_tile<N>(
         scores, queries.panels, false,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices(words, KeyTile::moved(own, 64 * block, panel));
@@ -106,7 +98,7 @@ class DecodeConsumer {
 
   // This also fences the probabilities for WGMMA.
   __device__ void wait_for_values(bool is_edge, Range kept) {
-    wait_for_tile(shared_.v_ring);
+    shared_.v_ring.wait_until_full(n_);
     if (is_edge) clear_values(shared_.v[n_ % Shared::kStages], kept, consumer_warp(), 4);
     wgmma::fence_shared_stores();
   }
@@ -115,7 +107,7 @@ class DecodeConsumer {
   __device__ void multiply_values(Softmax::Outputs& out) {
     const uint32_t own = ptx::shared_address(&shared_.v[n_ % Shared::kStages]) +
                          KeyTile::offset(threadIdx.x % kWarpSize, consumer_warp());
-    multiply_tile<kValuesAhead, N>(
+    multiply_tile<N>(
         out, probabilities(), true,
         [&](auto& words, int block, int panel) {
           ptx::load_matrices_transposed(words, KeyTile::moved(own, 16 * panel, 4 * block));

@@ -19,18 +19,39 @@ constexpr int kProducerRegisters = N <= 16 ? 64 : 56;
 template <int N>
 constexpr int kConsumerRegisters = N <= 16 ? 160 : 224;
 
+// The first staging warp also schedules, ahead of the loads: once they fill the memory's queues,
+// every lookup takes over a microsecond.
 template <int D, int N>
-__device__ void stage_queries(const Params& p, const Partials& partials,
-                              DecodeShared<D, N>& shared) {
-  shared.works.for_each([&](const Work& work, uint32_t n) {
-    shared.query_ring.wait_until_free(n);
-    QueryStager<D, N> stager(p, shared.queries[n % shared.kQueryStages]);
-    if (n > 0) stager.stage(work, warp_index() - 1, kStagingWarps);
-    shared.query_ring.full_barrier(n).arrive();
+__device__ void schedule_and_stage(const Params& p, const Partials& partials,
+                                   DecodeShared<D, N>& shared) {
+  const int warp = warp_index() - 1;
+  StreamK<decode_keys(D), N> schedule;
+  if (warp == 0) clear_stream_k_records(p, partials), schedule.start(p);
+  const auto publish = [&](uint32_t n) {
+    if (warp > 0) return;
+    Work work = schedule.next(p);
+    read_scales(p, work);
+    shared.works.publish(n, work);
     if (threadIdx.x == kWarpSize && !work.part.is_whole()) {
       partials.works[stream_k_record(work.part)] = work;
     }
+  };
+  shared.works.for_each(publish, [&](const Work& work, uint32_t n) {
+    shared.query_ring.wait_until_free(n);
+    QueryStager<D, N> stager(p, shared.queries[n % shared.kQueryStages]);
+    if (n > 0) stager.stage(work, warp, kStagingWarps);
+    shared.query_ring.full_barrier(n).arrive();
   });
+}
+
+// `work` is the CTA's first, which the loading warp finds for itself to start sooner.
+template <typename Copies, typename Shared>
+__device__ void load_works(const Params& p, const CacheMaps& maps, Shared& shared, Work work) {
+  for (uint32_t taken = 0, n = 0; work.tiles > 0; work = shared.works.await(++taken)) {
+    load_tiles(p, maps, shared, work, Copies(p, maps, work, work.first_key), n);
+    shared.works.await(taken);
+    shared.works.ring.free(taken);
+  }
 }
 
 template <int D, int N>
@@ -48,11 +69,12 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
     if (warp <= kStagingWarps) {
       if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<N>>();
       ptx::wait_for_previous_kernel();
-      if (warp > 0) return stage_queries(p, partials, shared);
-      StreamK<decode_keys(D), N> schedule(p, partials);
-      const auto next_work = [&](uint32_t) { return schedule.next(p); };
-      if (has_boxes) return load_tiles<Boxes>(p, maps, shared, next_work);
-      load_tiles<RowsOfKeys>(p, maps, shared, next_work);
+      if (warp > 0) return schedule_and_stage(p, partials, shared);
+      StreamK<decode_keys(D), N> schedule;
+      schedule.start(p);
+      const Work first = schedule.next(p);
+      if (has_boxes) return load_works<Boxes>(p, maps, shared, first);
+      load_works<RowsOfKeys>(p, maps, shared, first);
       ptx::wait_for_copies();
     } else {
       prefetch_inputs(p, maps);

@@ -31,29 +31,29 @@ __device__ inline void multiply_panel(BlockSums<N>& sums, const Widened& a, cons
 }
 
 // Starts the product, which finish_products() ends. `load(words, block, panel)` gets a lane's bytes
-// for two panels, up to `Ahead` calls in advance, and `widen` makes an operand of one panel's two
+// for two panels, well in advance, and `widen` makes an operand of one panel's two
 // words. `await_panels()` is called before the first is read.
 //
 // The tile may be freed on return, and no sooner: an arrival can overtake loads that nothing has
 // waited for, and TMA would then overwrite what they read.
-template <int Ahead, int N, int Blocks, int Panels, typename Load, typename Widen, typename Await>
+template <int N, int Blocks, int Panels, typename Load, typename Widen, typename Await>
 __device__ inline void multiply_tile(BlockSums<N> (&sums)[Blocks], const Panel<N> (&panels)[Panels],
                                      bool add, Load load, Widen widen, Await await_panels) {
-  constexpr int kLoads = Blocks * Panels / 2;
+  constexpr int kLoads = Blocks * Panels / 2, kAhead = 8;
   constexpr int kInFlight = N <= 32 ? 3 : 1;  // earlier pairs of WGMMAs, which hold their operands
   uint32_t words[kLoads][4];
   const auto start_load = [&](int i) {
     if (i < kLoads) load(words[i], i % Blocks, i / Blocks * 2);
   };
 #pragma unroll
-  for (int i = 0; i < Ahead; ++i) start_load(i);
+  for (int i = 0; i < kAhead; ++i) start_load(i);
   await_panels();
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
     if constexpr (kHasWarpgroupMma) wgmma::wait<kInFlight>();
     Widened operands[2] = {widen(words[i][0], words[i][1]), widen(words[i][2], words[i][3])};
     wgmma::fence_operand(operands[0].words), wgmma::fence_operand(operands[1].words);
-    start_load(i + Ahead);
+    start_load(i + kAhead);
     if constexpr (kHasWarpgroupMma) wgmma::fence();
     const int panel = i / Blocks * 2;
     multiply_panel<N>(sums[i % Blocks], operands[0], panels, panel, add || panel > 0);

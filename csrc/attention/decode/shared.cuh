@@ -7,7 +7,8 @@
 
 namespace ebbtide::attention {
 
-// In the producer warpgroup, one warp loads and three stage the queries.
+// In the producer warpgroup, one warp loads and three stage the queries. The first of those also
+// schedules the work.
 constexpr int kStagingWarps = wgmma::kThreads / kWarpSize - 1;
 
 // Sixteen fp16 columns of `N` rows, as a wgmma::Panel.
@@ -54,7 +55,7 @@ struct DecodeShared {
   using KeyTile = Tile<decode_keys(D), D>;
   static constexpr int kConsumers = HasWgmma ? 2 : 1;
   static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
-  static constexpr int kRingBytes = !HasWgmma ? 32 << 10 : N * D == 64 * 256 ? 48 << 10 : 64 << 10;
+  static constexpr int kRingBytes = HasWgmma ? 64 << 10 : 32 << 10;
   static constexpr int kStages = kRingBytes / sizeof(KeyTile);
   static constexpr int kQueryStages = HasWgmma && N <= 32 ? 2 : 1;
   // vLLM keeps a value beside its key, and DRAM serves short rows faster if both are read at once.
@@ -76,7 +77,7 @@ struct DecodeShared {
     k_ring.init(copy_arrivals, wgmma::kThreads), v_ring.init(copy_arrivals, wgmma::kThreads);
     query_ring.init(kStagingWarps * kWarpSize, kConsumers * wgmma::kThreads);
     handover_ring.init(wgmma::kThreads, wgmma::kThreads);
-    works.ring.init(1, kThreads - kWarpSize);
+    works.ring.init(1, kThreads);
   }
 };
 

@@ -62,7 +62,9 @@ class DecodeSoftmax {
   // Call this while a tile's scores are being computed. A raise loads the terms again.
   __device__ void load_terms() {
 #pragma unroll
-    for (int j = 0; j < kHeldTerms; ++j) terms_[j] = shared_terms(j);
+    for (int j = 0; j < N / 8; ++j) {
+      terms_[j] = *reinterpret_cast<const float4*>(&notes_.terms[row_of(2 * j)]);
+    }
   }
 
   // Raises the references that a tile's scores need raised. It has a barrier, which also shows that
@@ -86,17 +88,14 @@ class DecodeSoftmax {
   }
 
   __device__ void exponentiate(const Scores& scores, Probabilities& probabilities) {
-    // The compiler won't move a load of the terms past a store, so they are loaded ahead.
-    float4 terms[N / 8 + 2] = {own_terms(0), own_terms(min(1, N / 8 - 1))};
 #pragma unroll
     for (int j = 0; j < N / 8; ++j) {
-      if (j + 2 < N / 8) terms[j + 2] = own_terms(j + 2);
 #pragma unroll
       for (int block = 0; block < kKeyBlocks; ++block) {
         float weights[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          weights[i] = ptx::exp2(exponent(scores[block][4 * j + i], terms[j], i % 2));
+          weights[i] = ptx::exp2(exponent(scores[block][4 * j + i], terms_[j], i % 2));
           totals_[2 * j + i % 2] += weights[i];
         }
         ptx::store_two_transposed(probabilities[4 * block + consumer_warp()].chunks[j],
@@ -140,7 +139,6 @@ class DecodeSoftmax {
 
  private:
   static constexpr int kOwnRows = N / 4;
-  static constexpr int kHeldTerms = N * D == 64 * 256 ? 0 : N / 8;  // as many as registers allow
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ static int row_of(int own) { return own / 2 * 8 + own % 2 + lane() % 4 * 2; }
@@ -175,13 +173,6 @@ class DecodeSoftmax {
     return top;
   }
 
-  // The terms of the thread's two rows among the jth eight.
-  __device__ float4 own_terms(int j) const { return j < kHeldTerms ? terms_[j] : shared_terms(j); }
-
-  __device__ float4 shared_terms(int j) const {
-    return *reinterpret_cast<const float4*>(&notes_.terms[row_of(2 * j)]);
-  }
-
   __device__ static float exponent(float score, float4 terms, bool is_second) {
     return is_second ? fmaf(score, terms.z, -terms.w) : fmaf(score, terms.x, -terms.y);
   }
@@ -190,7 +181,7 @@ class DecodeSoftmax {
     float largest[2] = {};
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
-      const float top = exponent(own_top(scores, own), own_terms(own / 2), own % 2);
+      const float top = exponent(own_top(scores, own), terms_[own / 2], own % 2);
       largest[own % 2] = fmaxf(largest[own % 2], top);
     }
     return fmaxf(largest[0], largest[1]) > kCeiling;
@@ -282,7 +273,7 @@ class DecodeSoftmax {
   }
 
   RowNotes<N>& notes_;
-  float4 terms_[N / 8];
+  float4 terms_[N / 8];          // of the thread's two rows among each eight
   float reference_ = kNoLogit;   // of the row that the thread keeps
   float totals_[kOwnRows] = {};  // the sums of the thread's own probabilities
 };

@@ -1,7 +1,8 @@
 // Brings a work's queries into shared memory as fp16.
 //
-// A warp takes eight rows at a time, and a lane every fourth panel of one of them. It copies its
-// columns to where they will end up, and converts them there.
+// A warp copies a few rows at a time to where they will end up, and converts them there.
+// Neighbouring lanes copy the same row, to read whole sectors, but convert different rows, to use
+// every bank.
 #pragma once
 
 #include "attention/decode/shared.cuh"
@@ -16,12 +17,14 @@ class QueryStager {
 
   // The calling warp is number `warp` of `warps`.
   __device__ void stage(const Work& work, int warp, int warps) {
-    const int first = warp * 8 + threadIdx.x % 8;
 #pragma unroll 1
-    for (int row = first; row < N; row += 8 * warps) copy(work.rows, row);
+    for (int first = warp * kRows; first < N; first += warps * kRows) {
+      copy(work.rows, first + lane() / kRowLanes);
+    }
     ptx::wait_for_copies();
+    __syncwarp();
 #pragma unroll 1
-    for (int row = first; row < N; row += 8 * warps) {
+    for (int row = warp * kRows + lane() % kRows; row < N; row += warps * kRows) {
       const Gain gain = p_.q.dtype == DType::kBFloat16 ? Gain::for_largest(largest(row)) : Gain{};
       convert(row, gain, work.logit_scale < 0 ? 0x80008000u : 0);
       if (first_panel() > 0) continue;
@@ -32,21 +35,33 @@ class QueryStager {
   }
 
  private:
-  static constexpr int kOwnPanels = D / 64;
+  // Few rows are spread over many warps, as far as each lane still has a panel.
+  static constexpr int kRows = greater(N <= 16 ? 2 : N <= 32 ? 4 : 8, kWarpSize / (D / 16));
+  static constexpr int kRowLanes = kWarpSize / kRows, kOwnPanels = D / 16 / kRowLanes;
 
-  __device__ static int first_panel() { return threadIdx.x % kWarpSize / 8; }
-  __device__ Panel<N>& own_panel(int i) const { return queries_.panels[first_panel() + 4 * i]; }
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ static int first_panel() { return lane() / kRows; }
+  __device__ Panel<N>& own_panel(int i) const {
+    return queries_.panels[first_panel() + kRowLanes * i];
+  }
 
-  // Rows past the end become zeros.
+  // Rows past the end become zeros. A panel of e4m3 fills only the first of its row's two chunks.
   __device__ void copy(const Rows& rows, int row) {
     const bool wanted = row < rows.count, is_wide = p_.q.dtype != DType::kFloat8;
     const Row query(p_, rows, wanted ? row : 0);
+    const int first = lane() % kRowLanes;
+    const uint4* source = reinterpret_cast<const uint4*>(p_.q.at(query.token, query.head)) + first;
+    if (is_wide) {
 #pragma unroll
-    for (int i = 0; i < kOwnPanels; ++i) {
-      const char* source =
-          p_.q.at(query.token, query.head) + (first_panel() + 4 * i) * (is_wide ? 32 : 16);
-      ptx::copy_async(&own_panel(i).chunk(row, 0), source, wanted);
-      if (is_wide) ptx::copy_async(&own_panel(i).chunk(row, 1), source + 16, wanted);
+      for (int i = 0; i < D / 8; i += kRowLanes) {
+        ptx::copy_async(&queries_.panels[first / 2 + i / 2].chunk(row, first % 2), source + i,
+                        wanted);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < D / 16; i += kRowLanes) {
+        ptx::copy_async(&queries_.panels[first + i].chunk(row, 0), source + i, wanted);
+      }
     }
   }
 
@@ -61,8 +76,11 @@ class QueryStager {
       }
     }
     float top = larger_half<__nv_bfloat16>(pair);
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 8));
-    return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 16));
+#pragma unroll
+    for (int mask = kRows; mask < kWarpSize; mask *= 2) {
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, mask));
+    }
+    return top;
   }
 
   __device__ void convert(int row, Gain gain, uint32_t signs) {

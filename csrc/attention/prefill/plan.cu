@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads)
       unit.first_key += part * kPrefillKeys, unit.part.index += 1;
     }
   });
-  if (threadIdx.x == 0) *queue.counts = {entries * p.kv_heads, ctas};
+  if (threadIdx.x == 0) *queue.counts = {entries * p.kv_heads, 0};
 }
 
 }  // namespace

@@ -32,25 +32,42 @@ __device__ inline Work find_work(const Params& p) {
 
 __device__ inline Work take_work(const Params& p, const Queue& queue, bool first) {
   if (p.planning == Planning::kOneUnit) return first ? find_work(p) : Work{};
+  const int items = queue.counts->items;
   int item = blockIdx.x;
-  if (!first && threadIdx.x == 0) item = atomicAdd(&queue.counts->taken, 1);
+  // A CTA asks once after each of its items, so the count ends at 0, ready for the next layer.
+  if (!first && threadIdx.x == 0) item = gridDim.x + atomicInc(&queue.counts->taken, items - 1);
   item = __shfl_sync(kAllLanes, item, 0);
-  if (item >= queue.counts->items) return {};
+  if (item >= items) return {};
   Work work = queue.entries[item / p.kv_heads];
   work.rows.kv_head = item % p.kv_heads;
   work.part.first_slot += work.rows.kv_head * work.part.count;
   return work;
 }
 
+// Publishes and loads each work that `next_work()` gives, up to one with no tiles.
+template <int D, typename NextWork>
+__device__ void load_works(const Params& p, const CacheMaps& maps, PrefillShared<D>& shared,
+                           NextWork next_work) {
+  for (uint32_t taken = 0, n = 0;; ++taken) {
+    Work found = next_work(taken);
+    const BoxCopies<typename PrefillShared<D>::KeyTile> copies(p, maps, found, found.first_key);
+    read_scales(p, found);
+    const Work& work = shared.works.publish(taken, found);
+    if (work.tiles == 0) return;
+    load_tiles(p, maps, shared, work, copies, n);
+  }
+}
+
 template <int D>
 __device__ void load_all_tiles(const Params& p, const Partials& partials, const Queue& queue,
                                const CacheMaps& maps, PrefillShared<D>& shared) {
-  using Copies = BoxCopies<typename PrefillShared<D>::KeyTile>;
   if (p.planning == Planning::kStreamK) {
-    StreamK<kPrefillKeys, prefill_rows(D)> schedule(p, partials);
-    load_tiles<Copies>(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
+    clear_stream_k_records(p, partials);
+    StreamK<kPrefillKeys, prefill_rows(D)> schedule;
+    schedule.start(p);
+    load_works(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
   } else {
-    load_tiles<Copies>(p, maps, shared, [&](uint32_t n) { return take_work(p, queue, n == 0); });
+    load_works(p, maps, shared, [&](uint32_t n) { return take_work(p, queue, n == 0); });
   }
 }
 

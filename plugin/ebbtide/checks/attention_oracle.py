@@ -27,6 +27,7 @@ def expected(arguments: Arguments) -> tuple[Tensor, Tensor]:
         "out": out,
         "lse": out[..., 0].clone(),
     }
+    del given["plan"]
     if given["scale"] is None:
         given["scale"] = q.shape[-1] ** -0.5
     attention.paged_attention(**given)

@@ -7,9 +7,11 @@ from ebbtide.ops.library import register_reference
 from ebbtide.reference import attention
 
 HEAD_SIZES = (64, 128, 256)
-MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 64
+MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 48
 MIXED_DECODE_ROWS = 32  # in a batch that also has prefills, if keys may be split
 PREFILL_PAGE_MULTIPLE = 16
+PLAN_BYTES = 1 << 20  # enough for about two million query rows to a KV head
+PLAN_SIGNATURE_WORDS = 17
 
 register_reference("paged_attention", attention.paged_attention)
 
@@ -20,6 +22,22 @@ def max_decode_tokens(group: int, rows: int = MAX_DECODE_ROWS) -> int:
     A longer sequence goes to the prefill kernel, on a GPU that has one.
     """
     return min(MAX_DECODE_TOKENS, rows // group)
+
+
+class AttentionPlan:
+    """Lets the layers of one forward pass share the schedule of their batch's prefills.
+
+    It stands for the values in `seq_lens` and `cu_seqlens`, so make a new one for each pass.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: tuple[Tensor, Tensor] | None = None
+
+    def _on_device_of(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        if self._tensors is None:
+            signature = torch.zeros(PLAN_SIGNATURE_WORDS, dtype=torch.int64, device="cpu")
+            self._tensors = q.new_empty(PLAN_BYTES, dtype=torch.uint8), signature
+        return self._tensors
 
 
 def paged_attention(
@@ -41,6 +59,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     split_keys: bool = True,
+    plan: AttentionPlan | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> Tensor:
@@ -66,6 +85,8 @@ def paged_attention(
         sinks: `[heads]`, the logit of one more key, whose value is zero.
         split_keys: Lets CTAs share a sequence's keys. Without it a result doesn't depend on the
             other sequences, and a small batch is slow.
+        plan: One object for all the layers of a forward pass. The first leaves its schedule there
+            for the others.
         out: Shaped as q, in bf16 or fp16. By default it has q's dtype, or bf16 for an e4m3 q.
         lse: fp32 `[tokens, heads]`, which gets the logits' log-sum-exp.
 
@@ -78,8 +99,10 @@ def paged_attention(
         scale = max(q.shape[-1:].numel(), 1) ** -0.5
     if max_query_len is None:
         max_query_len = q.shape[:1].numel()
+    shared = plan._on_device_of(q) if plan and max_query_len > MAX_DECODE_TOKENS else ()
     torch.ops.ebbtide.paged_attention.default(
         *(out, lse, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens, max_query_len, scale),
         *(q_scale, k_scale, v_scale, causal, window, softcap, sinks, split_keys, max_seq_len),
+        *shared,
     )
     return out

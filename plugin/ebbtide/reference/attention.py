@@ -28,6 +28,8 @@ def paged_attention(
     sinks: Tensor | None,
     split_keys: bool,
     max_seq_len: int | None = None,
+    plan_buffer: Tensor | None = None,
+    plan_signature: Tensor | None = None,
 ) -> None:
     dtype = torch.promote_types(out.dtype, torch.float32)
     heads, kv_heads = q.shape[1], k_cache.shape[2]

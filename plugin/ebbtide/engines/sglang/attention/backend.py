@@ -9,7 +9,12 @@ from torch import Tensor
 
 from ebbtide.engines.common.attention import head_size_limit
 from ebbtide.engines.sglang import api
-from ebbtide.ops.attention import PREFILL_PAGE_MULTIPLE, max_decode_tokens, paged_attention
+from ebbtide.ops.attention import (
+    PREFILL_PAGE_MULTIPLE,
+    AttentionPlan,
+    max_decode_tokens,
+    paged_attention,
+)
 
 
 def layer_limit(layer: api.RadixAttention) -> str | None:
@@ -21,6 +26,8 @@ def layer_limit(layer: api.RadixAttention) -> str | None:
 class EbbtideAttentionBackend(api.FlashAttentionBackend):
     serves_every_layer: bool  # even with small pages, where SGLang's kernel may be faster
     _serving = False  # whether the forward call that is under way runs on our kernel
+    _plan: AttentionPlan
+    _last_call: tuple[api.FlashAttentionMetadata | None, int] = None, 0  # with its layer's id
 
     def forward_decode(self, *args: Any, **extras: Any) -> Tensor:
         self._choose(*args, **extras)
@@ -43,12 +50,20 @@ class EbbtideAttentionBackend(api.FlashAttentionBackend):
         **extras: Any,
     ) -> None:
         batch = self.forward_metadata
+        self._renew_plan(batch, layer)
         self._serving = (
             all(x is None or x is False for x in (*unusual, *extras.values()))
             and batch.image_token_ranges is None
             and not layer_limit(layer)
             and self._is_faster(batch, layer)
         )
+
+    def _renew_plan(self, batch: api.FlashAttentionMetadata, layer: api.RadixAttention) -> None:
+        """Graphs reuse their metadata, so a pass also ends where the layers start again."""
+        last_batch, last_layer = self._last_call
+        if batch is not last_batch or layer.layer_id <= last_layer:
+            self._plan = AttentionPlan()
+        self._last_call = batch, layer.layer_id
 
     def serves_small_pages(self, layer: api.RadixAttention) -> bool:
         """TMA can't read small pages, and without it our decode wins only at head size 256."""
@@ -85,5 +100,6 @@ class EbbtideAttentionBackend(api.FlashAttentionBackend):
             window=reach + 1 if reach >= 0 else None,
             softcap=call["softcap"] or None,
             sinks=call.get("sinks"),
+            plan=self._plan,
             out=call.get("out"),
         )

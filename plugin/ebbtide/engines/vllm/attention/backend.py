@@ -6,17 +6,19 @@ The cache, its writes and the metadata are vLLM's.
 import torch
 from torch import Tensor
 
-from ebbtide import paged_attention
+from ebbtide import AttentionPlan, paged_attention
 from ebbtide.engines.vllm.api import (
     Attention,
     FlashAttentionBackend,
     FlashAttentionImpl,
     FlashAttentionMetadata,
     QuantFP8,
+    get_forward_context,
 )
 from ebbtide.engines.vllm.attention.batches import Batches
 
 FLOAT8 = torch.float8_e4m3fn
+PLAN = "ebbtide_plan"  # an attribute of the forward context
 
 
 def adopt(layer: Attention, batches: Batches, step_tokens: int) -> None:
@@ -27,6 +29,12 @@ def adopt(layer: Attention, batches: Batches, step_tokens: int) -> None:
     impl.batches, impl.step_tokens, impl.query_quant = batches, step_tokens, None
     if batches.takes_unquantised_queries:
         impl.query_quant, layer.query_quant = layer.query_quant, None
+
+
+def plan_of_this_pass() -> AttentionPlan:
+    """A drafter changes its metadata's lengths in place, but each of its passes has a context."""
+    plan: AttentionPlan = vars(get_forward_context()).setdefault(PLAN, AttentionPlan())
+    return plan
 
 
 class EbbtideAttentionImpl(FlashAttentionImpl):
@@ -71,6 +79,7 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
             window=reach + 1 if reach >= 0 else None,
             softcap=self.logits_soft_cap or None,
             sinks=self.sinks,
+            plan=plan_of_this_pass(),
             out=output,
         )
 
