@@ -46,6 +46,20 @@ struct UnitRows {
   int decode, prefill;
 };
 
+// Prepares the schedule of decodes and verifies, for a kernel with tiles of `tile_keys`.
+void schedule_steps(Params& p, int most_keys, int tile_keys, bool fits_a_unit, int split_cost) {
+  const bool is_short = fits_a_unit && most_keys <= kShortDecodeTiles * tile_keys;
+  p.deal = Deal::of(p.sequences * p.heads_per_cta.value, p.cta_groups.value, split_cost,
+                    p.split_keys && !is_short);
+  const bool fills_the_gpu =
+      p.sequences == 1 && p.deal.rounds == 1 && 8 * p.deal.turns >= 7 * p.cta_groups.value;
+  p.weighs_units = !is_short && !(fits_a_unit && fills_the_gpu);
+}
+
+bool may_split_steps(const Params& p) {
+  return p.split_keys && (p.weighs_units || p.deal.ways.value > 1);
+}
+
 // Divides the sequences between the kernels, and chooses how each finds its work.
 UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
   const int group = p.group.value, ctas = device.multiprocessors, most = prefill_rows(p.head_size);
@@ -62,15 +76,19 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
     if (p.unit_rows) p.planning = Planning::kOneUnit;
     // If all sequences have the greatest length, the prefill kernel takes them all.
     if (int64_t{p.sequences} * longest.tokens == p.tokens) {
-      if (!p.unit_rows && longest.tokens * group <= most) p.planning = Planning::kStreamK;
-      p.max_decode_tokens = p.planning == Planning::kStreamK ? kUnbounded : 0;
+      p.max_decode_tokens = 0;
+      if (!p.unit_rows && longest.tokens * group <= most) {
+        p.planning = Planning::kAsDecode, p.max_decode_tokens = kUnbounded;
+        schedule_steps(p, longest.keys, kPrefillKeys, true, kCheapestSplit);
+      }
       return {0, most};
     }
   }
   if (p.max_decode_tokens == 0) return {0, most};
   const int rows = lesser(longest.tokens, p.max_decode_tokens) * group;
   const int capacity = decode_capacity(rows, device.warpgroup_mma);
-  p.deals_units = rows <= capacity && longest.keys <= kShortDecodeTiles * decode_keys(p.head_size);
+  schedule_steps(p, longest.keys, decode_keys(p.head_size), rows <= capacity,
+                 decode_split_cost(lesser(rows, capacity), p.head_size));
   return {capacity, prefills ? most : 0};
 }
 
@@ -99,12 +117,12 @@ cudaError_t run(Params p, Longest longest, const SharedPlan& plan, const Tensor&
     if (wanted && !status) status = kernel(p, buffers..., device, stream);
   };
   run_if(rows.decode, run_decode, scratch.decode);
-  run_if(rows.decode && p.split_keys && !p.deals_units, run_combine, scratch.decode);
+  run_if(rows.decode && may_split_steps(p), run_combine, scratch.decode);
   run_if(queues && !(shared && plan.holds(signature)), run_prefill_plan, scratch.prefill,
          scratch.queue);
   run_if(rows.prefill, run_prefill, scratch.prefill, scratch.queue);
-  run_if(rows.prefill && p.split_keys && p.planning != Planning::kOneUnit, run_combine,
-         scratch.prefill);
+  run_if(p.planning == Planning::kAsDecode ? may_split_steps(p) : queues && p.split_keys,
+         run_combine, scratch.prefill);
   if (!status) plan.record_if_first(signature);
   return status;
 }

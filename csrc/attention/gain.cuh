@@ -35,19 +35,23 @@ struct Gain {
   }
 };
 
-// The larger magnitude in each half of two words of fp16 or bf16. A NaN counts for nothing.
+// The larger magnitude in each half of two words of fp16 or bf16, with any sign. A NaN counts for
+// nothing.
 template <typename T>
 __device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
-  const Pair<T> larger =
-      __hmax2(__habs2(reinterpret_cast<Pair<T>&>(a)), __habs2(reinterpret_cast<Pair<T>&>(b)));
-  return reinterpret_cast<const uint32_t&>(larger);
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 template <typename T>
 __device__ inline float larger_half(uint32_t word) {
   float values[2];
   unpack<T>(word, values);
-  return fmaxf(values[0], values[1]);
+  return fmaxf(fabsf(values[0]), fabsf(values[1]));
 }
 
 }  // namespace ebbtide::attention

@@ -98,27 +98,58 @@ constexpr int decode_capacity(int rows, bool warpgroup_mma) {
 // Up to this many tiles, weighing the units and combining their parts cost more than they save.
 constexpr int kShortDecodeTiles = 4;
 
-// Other decodes are scheduled as in stream-K. Each unit costs kUnitCost plus its key tiles; the
-// costs are laid end to end, and every CTA takes an equal share of the total.
+// What starting and finishing a unit costs, in key tiles.
 constexpr int kUnitCost = 1;
+
+// What storing and combining a unit's parts costs, in the decode kernel's tiles.
+constexpr int decode_split_cost(int rows, int head_size) { return 2 + rows * head_size / 2048; }
 
 struct Portion {
   Range tiles;  // the CTA's range of the unit's key tiles, which may be empty
   Part part;
 };
 
+// The simple schedule of a step. A hand is a sequence's units for one KV head. The CTAs take hands
+// in turn or, if there are few, each takes one of a hand's equal parts.
+struct Deal {
+  FastDivmod ways;  // the most parts of a hand
+  int turns, rounds, split_cost;
+
+  static constexpr Deal of(int hands, int ctas, int split_cost, bool split) {
+    const int ways = split ? greater(ctas / hands, 1) : 1;
+    return {FastDivmod::of(ways), hands * ways, ceil_div(hands * ways, ctas), split_cost};
+  }
+
+  // The time of a unit of `tiles`, which is split only if that pays.
+  EBBTIDE_HOST_DEVICE constexpr int time(int tiles) const {
+    return lesser(tiles, ways.quotient(tiles + ways.value - 1) + split_cost);
+  }
+
+  // Compared with stream-K's `share`. A few CTAs may idle, since the rest still saturate memory.
+  EBBTIDE_HOST_DEVICE constexpr bool is_as_fast(int most_tiles, int share) const {
+    return int64_t{rounds} * (kUnitCost + time(most_tiles)) <=
+           share + share / 32 + 2 * kUnitCost + split_cost;
+  }
+
+  EBBTIDE_HOST_DEVICE constexpr Portion portion(int turn, int tiles, bool split) const {
+    const int way = ways.remainder(turn);
+    if (!split || time(tiles) == tiles) return way ? Portion{} : Portion{{0, tiles}, {0, 1}};
+    if (way >= tiles) return {};
+    const int each = ways.quotient(tiles), longer = ways.remainder(tiles);
+    return {{way * each + lesser(way, longer), (way + 1) * each + lesser(way + 1, longer)},
+            {way, lesser(ways.value, tiles), turn - way}};
+  }
+};
+
+// Stream-K, for unequal units. Each costs kUnitCost plus its key tiles; the costs are laid end to
+// end, and every CTA takes an equal share of the total.
 struct Shares {
   uint64_t size;
 
-  // Units of equal cost stay unsplit if that idles few CTAs, since the rest still saturate memory.
-  EBBTIDE_HOST_DEVICE static constexpr Shares of(uint64_t total, uint32_t units, uint32_t costliest,
-                                                 FastDivmod ctas) {
+  EBBTIDE_HOST_DEVICE static constexpr Shares of(uint64_t total, FastDivmod ctas) {
     const uint64_t padded = total + ctas.value - 1;
     if (padded >> 31) return {padded / ctas.value};
-    const uint32_t size = greater(ctas.quotient(padded), 1);
-    const uint64_t whole = uint64_t{costliest} * ctas.quotient(units + ctas.value - 1);
-    const bool are_equal = uint64_t{costliest} * units == total;
-    return {are_equal && 8 * units >= 7 * ctas.value && whole <= size + size / 16 ? whole : size};
+    return {static_cast<uint32_t>(greater(ctas.quotient(padded), 1))};
   }
 
   // What `cta` takes of the unit whose key tiles start at cost `start`. Without `split`, the whole

@@ -99,16 +99,22 @@ class RowCopies {
 template <typename Copies, typename Shared>
 __device__ void load_tiles(const Params& p, const CacheMaps& maps, Shared& shared, const Work& work,
                            Copies copies, uint32_t& n) {
+  // The phase before an mbarrier's first counts as complete, so the first tiles don't wait.
+  const auto limit_flight = [&](Pipeline<Shared::kStages>& ring) {
+    if (Shared::kTilesInFlight < Shared::kStages) ring.wait_until_full(n - Shared::kTilesInFlight);
+  };
+#pragma unroll 1
   for (int tile = 1;; ++tile) {
     const int stage = n % Shared::kStages, kv_head = work.rows.kv_head;
     shared.k_ring.wait_until_free(n);
-    if (Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
+    limit_flight(shared.k_ring);
     copies.copy(p, p.k, maps.k, kv_head, shared.k[stage], shared.k_ring.full_barrier(n));
     const Copies same = copies;
     if (tile < work.tiles) {
       copies = Copies(p, maps, work, work.first_key + tile * Shared::KeyTile::kHeight);
     }
-    if (!Shared::kLoadsInPairs) shared.v_ring.wait_until_free(n);
+    shared.v_ring.wait_until_free(n);
+    limit_flight(shared.v_ring);
     same.copy(p, p.v, maps.v, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
     ++n;
     if (tile == work.tiles) return;

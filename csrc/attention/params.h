@@ -12,7 +12,7 @@ namespace ebbtide::attention {
 enum class Planning {
   kQueue,    // from a queue that a kernel of its own has planned
   kOneUnit,  // Each CTA has at most one unit, and looks for it.
-  kStreamK,  // as the decode kernel does
+  kAsDecode,
 };
 
 struct Params {
@@ -31,7 +31,8 @@ struct Params {
   Window window;
   float scale, softcap;
   bool split_keys;
-  bool deals_units;  // Decode's sequences are too short to be worth weighing or splitting.
+  Deal deal;
+  bool weighs_units;  // to choose between the deal and stream-K
   Planning planning;
   int unit_rows;  // with Planning::kOneUnit
 };

@@ -7,10 +7,10 @@
 
 namespace ebbtide::attention {
 
-// Each thread of the grid's first consumers takes at most one line or row of each input.
+// Each thread of each CTA's last warpgroup takes at most one line or row of each input.
 __device__ inline void prefetch_inputs(const Params& p, const CacheMaps& maps) {
   constexpr int kLine = 128, kLineIndices = kLine / sizeof(int32_t);
-  const uint32_t own = threadIdx.x - wgmma::kThreads;
+  const uint32_t own = blockDim.x - 1 - threadIdx.x;
   if (own >= wgmma::kThreads) return;
   const uint32_t line = own * gridDim.x + blockIdx.x;
   if (line * kLineIndices < p.sequences) ptx::prefetch_l2(p.seq_lens.at(line * kLineIndices));
@@ -33,6 +33,25 @@ __device__ inline void prefetch_inputs(const Params& p, const CacheMaps& maps) {
     const char* query = p.q.at(line / heads, line % heads);
     for (int byte = 0; byte < bytes; byte += kLine) ptx::prefetch_l2(query + byte);
   }
+}
+
+// One warp starts the first 128 keys on their way from DRAM, on the guess that the units are dealt
+// whole. That needs no lengths. A wrong guess, or a table that is still being written, wastes only
+// bandwidth that was idle.
+template <typename KeyTile>
+__device__ void prefetch_first_keys(const Params& p, const CacheMaps& maps) {
+  const int hand = p.cta_group.quotient(blockIdx.x), lane = threadIdx.x % kWarpSize;
+  const int key = lane / KeyTile::kBlocks * maps.box_keys;
+  const bool starts_at_0 = p.deal.ways.value == 1 && p.window.left == kUnbounded;
+  if (!maps.box_keys || !starts_at_0 || hand >= p.deal.turns) return;
+  if (key >= min(128, p.max_keys)) return;
+  const uint32_t page = ptx::load_past_l1(
+      p.block_table.at(p.heads_per_cta.quotient(hand), p.page_size.quotient(key)));
+  const int kv_head =
+      p.heads_per_cta.remainder(hand) * p.cta_group.value + p.cta_group.remainder(blockIdx.x);
+  const int4 box{lane % KeyTile::kBlocks * KeyTile::kBlockWidth, p.page_size.remainder(key),
+                 kv_head, static_cast<int>(min(page, static_cast<uint32_t>(p.pages)))};
+  ptx::tma_prefetch(&maps.k, box), ptx::tma_prefetch(&maps.v, box);
 }
 
 }  // namespace ebbtide::attention

@@ -46,21 +46,15 @@ struct WorkRing {
     return works[n % Stages];
   }
 
-  // Calls `run(work, n)` for each of the CTA's work items, and `before(n)` before waiting for one.
-  template <typename Before, typename Run>
-  __device__ void for_each(Before before, Run run) {
+  // Calls `run(work, n)` for each of the CTA's work items.
+  template <typename Run>
+  __device__ void for_each(Run run) {
     for (uint32_t n = 0;; ++n) {
-      before(n);
       const Work& work = await(n);
       if (work.tiles == 0) return;
       run(work, n);
       ring.free(n);
     }
-  }
-
-  template <typename Run>
-  __device__ void for_each(Run run) {
-    for_each([](uint32_t) {}, run);
   }
 };
 

@@ -106,12 +106,10 @@ __device__ inline float quad_max(float value) {
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
-// Only the first `lanes` get their sums.
 template <typename T>
-__device__ inline T warp_inclusive_sum(T value, int lanes) {
+__device__ inline T warp_inclusive_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance >= lanes) break;
     const T earlier = __shfl_up_sync(kAllLanes, value, distance);
     if (threadIdx.x % kWarpSize >= distance) value += earlier;
   }

@@ -60,6 +60,13 @@ __device__ inline uint32_t load_u32(const void* address) {
   return value;
 }
 
+// This leaves no copy in L1 for a later load to find.
+__device__ inline uint32_t load_past_l1(const void* address) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 __device__ inline uint32_t load_u16(const void* address) {
   uint32_t value;
   asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -138,6 +145,12 @@ __device__ inline void prefetch_l2_bulk(const void* address, uint32_t bytes) {
 
 __device__ inline void prefetch_tensor_map(const void* map) {
   EBBTIDE_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+// Brings a box of a four-dimensional tensor map to L2.
+__device__ inline void tma_prefetch(const void* map, int4 coordinates) {
+  EBBTIDE_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                   "r"(coordinates.x), "r"(coordinates.y), "r"(coordinates.z), "r"(coordinates.w));
 }
 
 // Copies to shared memory

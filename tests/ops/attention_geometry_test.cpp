@@ -1,4 +1,5 @@
 // Checks attention's tile chooser and its splitting of keys, exhaustively where that is possible.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <random>
@@ -24,10 +25,36 @@ void check_capacity(int rows, bool warpgroup_mma) {
 
 Shares shares_of(const std::vector<int>& units, int ctas) {
   uint64_t total = 0;
-  int costliest = 0;
-  for (const int tiles : units)
-    total += kUnitCost + tiles, costliest = greater(costliest, kUnitCost + tiles);
-  return Shares::of(total, units.size(), costliest, FastDivmod::of(ctas));
+  for (const int tiles : units) total += kUnitCost + tiles;
+  return Shares::of(total, FastDivmod::of(ctas));
+}
+
+// Every tile is taken once, in the time that the deal promises, and no two parts have one slot.
+void check_deal(const std::vector<int>& hands, int ctas, int split_cost, bool split) {
+  const Deal deal = Deal::of(hands.size(), ctas, split_cost, split);
+  std::set<int> slots;
+  int turn = 0;
+  for (const int tiles : hands) {
+    int done = 0, parts = 0, promised = 0;
+    for (const int first = turn; turn < first + deal.ways.value; ++turn) {
+      const Portion mine = deal.portion(turn, tiles, true);
+      if (mine.part.count == 0) continue;
+      CHECK(mine.tiles.begin == done && mine.tiles.end > done && mine.part.index == parts);
+      CHECK(mine.tiles.end - done <= deal.time(tiles));
+      if (mine.part.count > 1) {
+        CHECK(deal.rounds == 1 && mine.part.first_slot == first && mine.part.slot() < ctas);
+        CHECK(slots.insert(mine.part.slot()).second);
+      }
+      done = mine.tiles.end, promised = mine.part.count, ++parts;
+    }
+    CHECK(done == tiles && parts == promised && (split || parts == 1));
+  }
+  CHECK(turn == deal.turns && turn <= deal.rounds * ctas);
+}
+
+bool is_dealt(const std::vector<int>& hands, int ctas) {
+  const Deal deal = Deal::of(hands.size(), ctas, decode_split_cost(8, 256), true);
+  return deal.is_as_fast(std::ranges::max(hands), shares_of(hands, ctas).size);
 }
 
 // Every tile is taken once, by a CTA whose share holds it, and no two parts have one slot.
@@ -92,7 +119,9 @@ int main() {
   for (int value = 1; value < 100000; ++value)
     check_divmod(value), check_divmod(kUnbounded + 1 - value);
   for (int rows = 0; rows <= 256; ++rows) check_capacity(rows, true), check_capacity(rows, false);
-  CHECK(shares_of(std::vector(256, 128), 132).size == 2 * 129);
+  CHECK(is_dealt(std::vector(256, 128), 132) && is_dealt({4, 1, 3}, 132) &&
+        is_dealt({500, 500}, 132));
+  CHECK(!is_dealt(std::vector(140, 128), 132) && !is_dealt({2000, 8, 8}, 132));
   CHECK(shares_of(std::vector(140, 128), 132).size == 137);
   CHECK(check_prefill_parts(std::vector(43, 256), 8, 132) == 2 * 80);  // of 2.6 waves
   CHECK(check_prefill_parts(std::vector(96, 256), 4, 132) == 0);       // of 2.9
@@ -106,6 +135,7 @@ int main() {
     if (trial % 4 == 0) units.assign(units.size(), units[0]);
     const int ctas = 1 + random() % 160;
     check_shares(units, ctas, true), check_shares(units, ctas, false);
+    check_deal(units, ctas, 2 + random() % 8, trial % 5);
     check_prefill_parts(units, 1 + random() % 40, ctas);
     check_unplanned(units, 1 + random() % 8, ctas);
   }

@@ -249,10 +249,13 @@ def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
         tuple((16, 50 + 211 * index) for index in range(70)),
         ((2400, 9000),),
         tuple((1 + index % 4, 1 + 5 * index % 250) for index in range(300)),
+        tuple((1, 1 + 97 * index % 700) for index in range(400)),
+        ((1, 3000), (1, 1), (2, 2500), (0, 0), (1, 300)),
+        ((10, 3000), (10, 2900), (10, 100)),
     ],
     ids=[
         *("one long", "verify", "follow-up", "prompts", "follow-ups", "equal"),
-        *("48 rows", "96 rows", "a partial wave", "short"),
+        *("48 rows", "96 rows", "a partial wave", "short", "short and less so", "few", "60 rows"),
     ],
 )
 @pytest.mark.gpu_smoke

@@ -1,7 +1,8 @@
 // A consumer warpgroup, which computes attention for up to N query rows.
 //
 // Two consumers take every other tile, so that one's softmax overlaps the other's products. The one
-// with a work's last tile adds the other's results to its own, and stores them.
+// with a work's last tile adds the other's results to its own, and stores them. Where a CTA has
+// several short works, they take every other work instead.
 //
 // Keys lie along the MMA's side of 64 and rows along its other side, so the work grows with the
 // rows. The probabilities keep 11 bits, and pass between the warps through shared memory.
@@ -19,28 +20,28 @@ class DecodeConsumer {
   using KeyTile = Shared::KeyTile;
   using Softmax = DecodeSoftmax<D, N>;
   static constexpr int kConsumers = Shared::kConsumers;
-  // An mbarrier tells only neighbouring phases apart, so each stage must have just one consumer.
-  static_assert(Shared::kStages % kConsumers == 0);
 
  public:
   __device__ DecodeConsumer(const Params& p, Shared& shared)
-      : p_(p), shared_(shared), index_(warp_index() / 4 - 1) {}
+      : p_(p), shared_(shared), index_(warp_index() / 4 - 1), goes_next_(index_ == 0) {}
 
   // `ordinal` counts the CTA's work items.
   __device__ void attend(const Partials& partials, const Work& work, uint32_t ordinal) {
     if (ordinal == 0) stage_first_queries(work);
     const Queries<D, N>& queries = shared_.queries[ordinal % Shared::kQueryStages];
-    const Range common =
-        p_.softcap > 0 ? Range{} : keys_seen(p_, work.rows, work.rows.count - 1, 0);
     const uint32_t begin = uniform(done_), end = done_ = uniform(begin + work.tiles);
-    const uint32_t first = begin + (begin + index_) % kConsumers;
-    Softmax softmax(shared_.notes[index_]);
+    const uint32_t tiles = end - begin, step = is_shared(tiles) ? 2 : 1;
+    const uint32_t first = goes_next_ ? begin : step == 2 ? begin + 1 : end;
+    if (kConsumers > 1) goes_next_ ^= step == 1 || tiles % 2;
     shared_.query_ring.wait_until_full(ordinal);
     if (first == end) return shared_.query_ring.free(ordinal);
-    for (n_ = first;; n_ += kConsumers) {
+    const Range common =
+        p_.softcap > 0 ? Range{} : keys_seen(p_, work.rows, work.rows.count - 1, 0);
+    Softmax softmax(shared_.notes[index_]);
+    for (n_ = first;; n_ += step) {
       const int key = work.first_key + (n_ - begin) * KeyTile::kHeight;
       const bool is_edge = key < common.begin || key + KeyTile::kHeight > common.end;
-      const bool is_last = n_ + kConsumers >= end;
+      const bool is_last = n_ + step >= end;
       typename Softmax::Scores scores;
       multiply_keys(scores, queries);
       softmax.load_terms();
@@ -54,7 +55,7 @@ class DecodeConsumer {
       finish_products(softmax.out);
       if (is_last) break;
     }
-    finish(partials, work, softmax, n_ == end - 1);
+    finish(partials, work, softmax, step == 2, n_ == end - 1);
   }
 
  private:
@@ -66,12 +67,25 @@ class DecodeConsumer {
 
   __device__ Softmax::Probabilities& probabilities() const { return shared_.probabilities[index_]; }
 
+  // Whether both consumers take tiles of a work. Without `split_keys`, the batch must not decide.
+  __device__ bool is_shared(uint32_t tiles) const {
+    const bool has_others = p_.deal.rounds > 1 && p_.split_keys;
+    return kConsumers > 1 && tiles > (has_others ? Shared::kStages / 2 : 1);
+  }
+
+  // An mbarrier tells only neighbouring phases apart. A stage's previous tile may have been the
+  // other consumer's, and then only its having been freed shows that it has landed. The tile before
+  // that one is known to be free, since a consumer skips less than a lap of the ring.
+  __device__ void wait_for_tile(Pipeline<Shared::kStages>& ring) const {
+    if constexpr (kConsumers > 1) ring.wait_until_free(n_);
+    ring.wait_until_full(n_);
+  }
+
   __device__ void finish(const Partials& partials, const Work& work, Softmax& softmax,
-                         bool has_last_tile) {
+                         bool is_handed, bool has_last_tile) {
     if constexpr (kConsumers == 1) {
       softmax.store(p_, partials, work, nullptr);
     } else if (has_last_tile) {
-      const bool is_handed = work.tiles > 1;
       if (is_handed) shared_.handover_ring.wait_until_full(handovers_);
       softmax.store(p_, partials, work, is_handed ? &shared_.handover : nullptr);
       if (is_handed) shared_.handover_ring.free(handovers_++);
@@ -86,7 +100,7 @@ class DecodeConsumer {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t own = ptx::shared_address(&shared_.k[n_ % Shared::kStages]) +
                          KeyTile::offset(16 * consumer_warp() + lane % 16, lane / 16);
-    shared_.k_ring.wait_until_full(n_);
+    wait_for_tile(shared_.k_ring);
     multiply_tile<N>(
         scores, queries.panels, false,
         [&](auto& words, int block, int panel) {
@@ -98,7 +112,7 @@ class DecodeConsumer {
 
   // This also fences the probabilities for WGMMA.
   __device__ void wait_for_values(bool is_edge, Range kept) {
-    shared_.v_ring.wait_until_full(n_);
+    wait_for_tile(shared_.v_ring);
     if (is_edge) clear_values(shared_.v[n_ % Shared::kStages], kept, consumer_warp(), 4);
     wgmma::fence_shared_stores();
   }
@@ -123,6 +137,7 @@ class DecodeConsumer {
   const Params& p_;
   Shared& shared_;
   const int index_;
+  bool goes_next_;         // whether the other consumer had the previous work's last tile
   uint32_t n_, done_ = 0;  // the CTA's tiles before this one, and in all its work so far
   uint32_t handovers_ = 0;
 };

@@ -4,7 +4,7 @@
 #include "attention/kernels.h"
 #include "attention/loader.cuh"
 #include "attention/prefetch.cuh"
-#include "attention/stream_k.cuh"
+#include "attention/schedule.cuh"
 #include "common/launch.cuh"
 
 namespace ebbtide::attention {
@@ -14,37 +14,42 @@ namespace {
 template <int N>
 constexpr int kThreadsThatFit = kHasWarpgroupMma ? (N <= 16 ? 512 : 384) : 256;
 // Registers per thread after setmaxnreg.
-template <int N>
-constexpr int kProducerRegisters = N <= 16 ? 64 : 56;
-template <int N>
-constexpr int kConsumerRegisters = N <= 16 ? 160 : 224;
+template <int D, int N>
+constexpr int kConsumerRegisters = N <= 16            ? 160
+                                   : N * D < 48 * 256 ? 216
+                                                      : 224;
+template <int D, int N>
+constexpr int kProducerRegisters = (N <= 16 ? 384 : 504) - 2 * kConsumerRegisters<D, N>;
+
+// Named barriers, after those of the consumers.
+constexpr int kProducersMayStart = 4, kConsumersMayStart = 5;
 
 // The first staging warp also schedules, ahead of the loads: once they fill the memory's queues,
-// every lookup takes over a microsecond.
+// every lookup is slow. It stages only the rows that are too many for the other two, which swap
+// places at each work.
 template <int D, int N>
 __device__ void schedule_and_stage(const Params& p, const Partials& partials,
-                                   DecodeShared<D, N>& shared) {
-  const int warp = warp_index() - 1;
-  StreamK<decode_keys(D), N> schedule;
-  if (warp == 0) clear_stream_k_records(p, partials), schedule.start(p);
-  const auto publish = [&](uint32_t n) {
-    if (warp > 0) return;
-    Work work = schedule.next(p);
+                                   DecodeShared<D, N>& shared,
+                                   StepSchedule<decode_keys(D), N>& schedule, const Work& first) {
+  const auto publish = [&](uint32_t n, Work work) {
     read_scales(p, work);
     shared.works.publish(n, work);
     if (threadIdx.x == kWarpSize && !work.part.is_whole()) {
-      partials.works[stream_k_record(work.part)] = work;
+      partials.works[step_record(work.part)] = work;
     }
   };
-  shared.works.for_each(publish, [&](const Work& work, uint32_t n) {
+  const int warp = warp_index();
+  if (warp == 1) clear_step_records(p, partials), publish(0, first);
+  shared.works.for_each([&](const Work& work, uint32_t n) {
     shared.query_ring.wait_until_free(n);
     QueryStager<D, N> stager(p, shared.queries[n % shared.kQueryStages]);
-    if (n > 0) stager.stage(work, warp, kStagingWarps);
+    if (n > 0) stager.stage(work, warp == 1 ? 2 : (warp + n) % 2, kStagingWarps);
     shared.query_ring.full_barrier(n).arrive();
+    if (warp == 1) publish(n + 1, schedule.next(p));
   });
 }
 
-// `work` is the CTA's first, which the loading warp finds for itself to start sooner.
+// `work` is the CTA's first, which the loading warp has found for itself, to start sooner.
 template <typename Copies, typename Shared>
 __device__ void load_works(const Params& p, const CacheMaps& maps, Shared& shared, Work work) {
   for (uint32_t taken = 0, n = 0; work.tiles > 0; work = shared.works.await(++taken)) {
@@ -59,26 +64,37 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
     decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                   const __grid_constant__ CacheMaps maps) {
   if constexpr (arch_for(kCompiledCompute).float8 && N <= max_decode_rows(kHasWarpgroupMma)) {
-    using Boxes = BoxCopies<typename DecodeShared<D, N>::KeyTile>;
-    using RowsOfKeys = RowCopies<typename DecodeShared<D, N>::KeyTile>;
+    using KeyTile = DecodeShared<D, N>::KeyTile;
+    using Boxes = BoxCopies<KeyTile>;
+    using RowsOfKeys = RowCopies<KeyTile>;
     auto& shared = aligned_dynamic_shared<DecodeShared<D, N>>();
     const bool has_boxes = arch_for(kCompiledCompute).bulk_copies && maps.box_keys;
     const int warp = warp_index();
-    if (warp == 1) shared.init(has_boxes ? Boxes::kArrivals : RowsOfKeys::kArrivals);
-    __syncthreads();
     if (warp <= kStagingWarps) {
-      if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<N>>();
+      if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<D, N>>();
+      if (warp == 2) prefetch_first_keys<KeyTile>(p, maps);
       ptx::wait_for_previous_kernel();
-      if (warp > 0) return schedule_and_stage(p, partials, shared);
-      StreamK<decode_keys(D), N> schedule;
-      schedule.start(p);
-      const Work first = schedule.next(p);
-      if (has_boxes) return load_works<Boxes>(p, maps, shared, first);
-      load_works<RowsOfKeys>(p, maps, shared, first);
-      ptx::wait_for_copies();
+      StepSchedule<decode_keys(D), N> schedule;
+      Work first;
+      if (warp < 2) schedule.start(p), first = schedule.next(p);
+      ptx::named_barrier(kProducersMayStart, 2 * wgmma::kThreads);
+      if (warp > 0) {
+        schedule_and_stage(p, partials, shared, schedule, first);
+      } else if (has_boxes) {
+        load_works<Boxes>(p, maps, shared, first);
+      } else {
+        load_works<RowsOfKeys>(p, maps, shared, first);
+        ptx::wait_for_copies();
+      }
     } else {
+      // The mbarriers are made while the producers find the first work.
+      if (warp < 8) {
+        shared.init(warp - 4, has_boxes ? Boxes::kArrivals : RowsOfKeys::kArrivals);
+        ptx::arrive_at_barrier(kProducersMayStart, 2 * wgmma::kThreads);
+      }
       prefetch_inputs(p, maps);
-      if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<N>>();
+      if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<D, N>>();
+      ptx::named_barrier(kConsumersMayStart, shared.kConsumers * wgmma::kThreads);
       ptx::wait_for_previous_kernel();
       DecodeConsumer<D, N> consumer(p, shared);
       shared.works.for_each(

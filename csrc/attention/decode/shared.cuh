@@ -16,7 +16,7 @@ template <int N>
 struct alignas(128) Panel {
   uint4 chunks[N / 8][2][8];
 
-  __device__ uint4& chunk(int row, int half) { return chunks[row / 8][half][row % 8]; }
+  __device__ uint4& chunk(uint32_t row, uint32_t half) { return chunks[row / 8][half][row % 8]; }
 };
 
 template <int D, int N>
@@ -57,10 +57,10 @@ struct DecodeShared {
   static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
   static constexpr int kRingBytes = HasWgmma ? 64 << 10 : 32 << 10;
   static constexpr int kStages = kRingBytes / sizeof(KeyTile);
-  static constexpr int kQueryStages = HasWgmma && N <= 32 ? 2 : 1;
-  // vLLM keeps a value beside its key, and DRAM serves short rows faster if both are read at once.
-  // With many query rows, that would hold a stage for too long.
-  static constexpr bool kLoadsInPairs = D <= 128 && N <= 32;
+  // 64 KiB fill the memory's bandwidth, and more only delay every other load. At head size 64, the
+  // loading warp has no time to spare for a limit.
+  static constexpr int kTilesInFlight = D >= 128 ? lesser(2, kStages) : kStages;
+  static constexpr int kQueryStages = !HasWgmma || N > 32 ? 1 : N * D <= 16 * 256 ? 4 : 2;
 
   KeyTile k[kStages], v[kStages];
   Queries<D, N> queries[kQueryStages];
@@ -70,14 +70,15 @@ struct DecodeShared {
   Pipeline<kStages> k_ring, v_ring;
   Pipeline<kQueryStages> query_ring;
   Pipeline<1> handover_ring;
-  WorkRing<4> works;
+  WorkRing<8> works;
 
-  // All of one warp calls this.
-  __device__ void init(int copy_arrivals) {
-    k_ring.init(copy_arrivals, wgmma::kThreads), v_ring.init(copy_arrivals, wgmma::kThreads);
+  // Each of four warps calls this, since a warp makes only one mbarrier at a time.
+  __device__ void init(int warp, int copy_arrivals) {
+    if (warp < 2) (warp ? v_ring : k_ring).init(copy_arrivals, wgmma::kThreads);
+    if (warp == 2) works.ring.init(1, kThreads);
+    if (warp < 3) return;
     query_ring.init(kStagingWarps * kWarpSize, kConsumers * wgmma::kThreads);
     handover_ring.init(wgmma::kThreads, wgmma::kThreads);
-    works.ring.init(1, kThreads);
   }
 };
 

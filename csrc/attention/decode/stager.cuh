@@ -67,13 +67,12 @@ class QueryStager {
 
   // The largest magnitude in a row of bf16.
   __device__ float largest(int row) const {
+    constexpr auto larger = larger_magnitudes<__nv_bfloat16>;
     uint32_t pair = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kOwnPanels; ++i) {
       const uint4 words = own_panel(i / 2).chunk(row, i % 2);
-      for (const uint32_t word : {words.x, words.y, words.z, words.w}) {
-        pair = larger_magnitudes<__nv_bfloat16>(pair, word);
-      }
+      pair = larger(pair, larger(larger(words.x, words.y), larger(words.z, words.w)));
     }
     float top = larger_half<__nv_bfloat16>(pair);
 #pragma unroll

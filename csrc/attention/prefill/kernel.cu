@@ -20,11 +20,11 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
                    const __grid_constant__ Queue queue, const __grid_constant__ CacheMaps maps) {
   if constexpr (kHasWarpgroupMma) {
     auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
-    if (threadIdx.x < kWarpSize) shared.init();
+    const int warp = warp_index();
+    shared.init(warp);
     __syncthreads();
     prefetch_inputs(p, maps);
     ptx::wait_for_previous_kernel();
-    const int warp = warp_index();
     if (warp <= kTransposerWarps) {
       wgmma::lower_registers_to<kProducerRegisters<D>>();
       warp == 0 ? load_all_tiles(p, partials, queue, maps, shared)

@@ -5,7 +5,7 @@
 #include "attention/loader.cuh"
 #include "attention/prefill/shared.cuh"
 #include "attention/prefill/units.cuh"
-#include "attention/stream_k.cuh"
+#include "attention/schedule.cuh"
 #include "common/mma.cuh"
 
 namespace ebbtide::attention {
@@ -61,9 +61,9 @@ __device__ void load_works(const Params& p, const CacheMaps& maps, PrefillShared
 template <int D>
 __device__ void load_all_tiles(const Params& p, const Partials& partials, const Queue& queue,
                                const CacheMaps& maps, PrefillShared<D>& shared) {
-  if (p.planning == Planning::kStreamK) {
-    clear_stream_k_records(p, partials);
-    StreamK<kPrefillKeys, prefill_rows(D)> schedule;
+  if (p.planning == Planning::kAsDecode) {
+    clear_step_records(p, partials);
+    StepSchedule<kPrefillKeys, prefill_rows(D)> schedule;
     schedule.start(p);
     load_works(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
   } else {
@@ -82,8 +82,8 @@ __device__ void announce(const Params& p, const Partials& partials, const Work& 
     for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
   }
   if (threadIdx.x != kWarpSize || work.part.is_whole()) return;
-  const bool streams = p.planning == Planning::kStreamK;
-  partials.works[streams ? stream_k_record(work.part) : work.part.slot()] = work;
+  const bool is_step = p.planning == Planning::kAsDecode;
+  partials.works[is_step ? step_record(work.part) : work.part.slot()] = work;
 }
 
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns

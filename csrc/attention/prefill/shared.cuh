@@ -14,7 +14,7 @@ struct PrefillShared {
   static constexpr int kConsumers = prefill_consumers(D);
   static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
   static constexpr int kStages = D == 256 ? 2 : 4;
-  static constexpr bool kLoadsInPairs = false;
+  static constexpr int kTilesInFlight = D == 128 ? 2 : kStages;  // as in decode
   using QueryTile = Tile<kConsumerRows, D>;
   using KeyTile = Tile<kPrefillKeys, D>;
   using TransposedTile = Tile<D, kPrefillKeys>;
@@ -25,14 +25,14 @@ struct PrefillShared {
   Pipeline<kStages> k_ring, v_ring, transposed_ring;
   WorkRing<2> works;
 
-  // All of one warp calls this.
-  __device__ void init() {
+  // Every warp calls this, since a warp makes only one mbarrier at a time.
+  __device__ void init(int warp) {
     constexpr int kTransposers = kTransposerWarps * kWarpSize;
     constexpr int kConsumerWarps = kConsumers * wgmma::kThreads / kWarpSize;
-    k_ring.init(1, kConsumerWarps);
-    v_ring.init(1, kTransposers);
-    transposed_ring.init(kTransposers, kConsumerWarps);
-    works.ring.init(1, kThreads - kWarpSize);
+    if (warp == 0) k_ring.init(1, kConsumerWarps);
+    if (warp == 1) v_ring.init(1, kTransposers);
+    if (warp == 2) transposed_ring.init(kTransposers, kConsumerWarps);
+    if (warp == 3) works.ring.init(1, kThreads - kWarpSize);
   }
 };
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ebbtide import paged_attention
+from ebbtide import AttentionPlan, paged_attention
 from ebbtide.bench import tables
 from ebbtide.bench.layers import (
     PEER_FP8_ERROR,
@@ -17,7 +17,7 @@ from ebbtide.bench.layers import (
     layer_count,
 )
 from ebbtide.bench.peers import attention
-from ebbtide.bench.suite import Contender, Outcome, Suite
+from ebbtide.bench.suite import Contender, Graph, Outcome, Suite
 from ebbtide.bench.tables import OURS
 from ebbtide.bench.targets import FAILED, Target
 from ebbtide.checks import attention_oracle as oracle
@@ -101,6 +101,16 @@ def contenders(shape: Shape) -> Iterator[Contender]:
         yield Contender(XQA, attention.xqa)
 
 
+class PlannedLayers(Layers):
+    """Our layers share a plan, as in the engines. The first of them makes it, and that is timed."""
+
+    def graph(self, contender: Contender) -> Graph:
+        graph, plan = super().graph(contender), AttentionPlan()
+        if not contender.is_ours:
+            return graph
+        return Graph([partial(call, plan=plan) for call in graph.calls])
+
+
 def trial(shape: Shape, device: str) -> Layers:
     def in_tolerance(out: Tensor, exact: Tensor, a: Arguments) -> bool:
         is_close = error_in_used_slots(out, exact) <= PEER_FP8_ERROR
@@ -108,7 +118,8 @@ def trial(shape: Shape, device: str) -> Layers:
 
     check = Check(lambda a: {"out": oracle.expected(a)[0]}, in_tolerance, PEER_FP8_ERROR)
     most, laps = (8, 1) if shape.work == "prefill" else (32, DECODE_LAPS)
-    return Layers(partial(shape.draw, device), check, layer_count(shape.traffic, most), laps)
+    count, lengths = layer_count(shape.traffic, most), ("seq_lens", "cu_seqlens")
+    return PlannedLayers(partial(shape.draw, device), check, count, laps, shared=lengths)
 
 
 def targets(outcome: Outcome[Shape]) -> list[Target]:
