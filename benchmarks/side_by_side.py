@@ -48,7 +48,8 @@ def serve(job: Job, parent: Connection) -> None:
 
 
 @contextmanager
-def warmed_up(job: Job) -> Iterator[TimeBatch]:
+def started(job: Job) -> Iterator[TimeBatch]:
+    """The engine starts in the background, and the first batch waits for it."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=serve, args=(job, theirs))
     process.start()
@@ -59,19 +60,30 @@ def warmed_up(job: Job) -> Iterator[TimeBatch]:
         return float(ours.recv())
 
     with ours:
-        for figure in FIGURES * WARM_UPS:
-            time_batch(job.workloads[figure])
         yield time_batch
     process.join()
 
 
-def gains(sides: Sequence[TimeBatch], workload: Workload, pairs: int) -> list[float]:
-    """The second side's time over the first's, for each pair. They take turns to go first."""
-    ratios = []
+@contextmanager
+def warmed_up(job: Job) -> Iterator[TimeBatch]:
+    with started(job) as time_batch:
+        for figure in FIGURES * WARM_UPS:
+            time_batch(job.workloads[figure])
+        yield time_batch
+
+
+def in_turns(
+    sides: Sequence[TimeBatch], workload: Workload, pairs: int
+) -> Iterator[tuple[float, float]]:
+    """The two sides' seconds, for each pair. They take turns to go first."""
     for pair in range(pairs):
         seconds = {side: sides[side](workload) for side in ((1, 0) if pair % 2 else (0, 1))}
-        ratios.append(seconds[1] / seconds[0])
-    return ratios
+        yield seconds[0], seconds[1]
+
+
+def gains(sides: Sequence[TimeBatch], workload: Workload, pairs: int) -> list[float]:
+    """The second side's time over the first's, for each pair."""
+    return [second / first for first, second in in_turns(sides, workload, pairs)]
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:

@@ -116,6 +116,7 @@ def page(reports: dict[str, Row]) -> str:
             shown = report | {"runs": runs or report["runs"]}
             tables[f"{name}_table"] = engine_tables.figures(shown)
     texts = {name: markdown(table) for name, table in tables.items()}
+    texts |= {file.stem: file.read_text().strip() for file in (HERE / "results").glob("*.md")}
     template = (HERE / "templates/performance.md").read_text()
     template = OPTIONAL_PART.sub(lambda part: part[2] if part[1] in reports else "", template)
     numbers = {"drafts": DRAFTS, "capacity_tokens": CAPACITY_TOKENS, "prompts": PROMPTS}

@@ -2,7 +2,6 @@
 
 import json
 import re
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -34,7 +33,6 @@ UNDEFERRED = ["--additional-config", '{"ebbtide": {"deferred_state": false}}']
 FP8 = ["--kv-cache-dtype=fp8"]
 FULL_GRAPHS = "-cc.cudagraph_mode=FULL"
 FLASH_ATTENTION = "cutlass::device_kernel|flash_fwd"  # versions 3 and 4
-ALL_OURS = ["--additional-config", '{"ebbtide": {"short_prefill_attention": true}}']
 STOCK_STEP_KERNELS = "causal_conv1d_update|fused_recurrent|sigmoid_gating|gdn_decode"
 STOCK_PREFILL_KERNELS = "flashinfergdn|chunk_gated_delta|gather_initial_states|scatter_states"
 STOCK_MAMBA_PREFILL_KERNELS = "causal_conv1d_fwd|_chunk_(scan|state|cumsum)_fwd|state_passing"
@@ -73,8 +71,8 @@ ATTENTION_SCENARIOS = {
     "qwen3_5-mtp": (lambda folder: QWEN, MTP),
     "nemotron_h": (lambda folder: NEMOTRON, []),
     "nemotron_h-mtp": (lambda folder: NEMOTRON, MTP),
-    "llama-full-graphs": (untrained.llama, [FULL_GRAPHS, *ALL_OURS]),
-    "gemma2": (untrained.gemma2, ALL_OURS),  # a window, and a softcap
+    "llama-full-graphs": (untrained.llama, [FULL_GRAPHS]),
+    "gemma2": (untrained.gemma2, []),  # a window, and a softcap
 }
 
 
@@ -235,16 +233,6 @@ def test_vllm_with_the_fp8_cache(scenario, parity, tmp_path):
     assert kernels(stock, FLASH_ATTENTION)
     assert kernels(ours, "ebbtide::attention::prefill_kernel")
     assert not kernels(ours, FLASH_ATTENTION)
-
-
-@pytest.mark.gpu
-def test_our_prefill_attention_beside_flash_attention_4s_steps(parity, tmp_path):
-    if not on_hopper() or version("vllm").startswith("0.35."):
-        pytest.skip("needs Hopper, and a vLLM that chooses FlashAttention-4")
-    report = parity(untrained.llama(tmp_path), *SMALL, *FP8)
-    assert report["passed"], report["checks"]
-    assert kernels(report["ebbtide"], "ebbtide::attention::prefill_kernel")
-    assert kernels(report["ebbtide"], FLASH_ATTENTION)
 
 
 @pytest.mark.gpu

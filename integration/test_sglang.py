@@ -58,10 +58,7 @@ STOCK_DELTA_KERNELS = "gated_delta|sigmoid_gating|kda_packed|chunk_kda|flashinfe
 
 
 def run(parity, model, scenario, *extra):
-    has_small_pages = "--page-size=1" in OPTIONS[scenario]
-    settings = json.dumps(
-        {"short_prefill_attention": has_small_pages, "deferred_state": "undeferred" not in scenario}
-    )
+    settings = json.dumps({"deferred_state": "undeferred" not in scenario})
     options = ["--engine=sglang", "--longest-prompt=500", *SMALL, *OPTIONS[scenario], *extra]
     variables = RETRACTIONS if "retracted" in scenario else {}
     with mock.patch.dict(os.environ, variables, EBBTIDE_SETTINGS=settings):

@@ -46,9 +46,12 @@ struct UnitRows {
   int decode, prefill;
 };
 
-// Prepares the schedule of decodes and verifies, for a kernel with tiles of `tile_keys`.
-void schedule_steps(Params& p, int most_keys, int tile_keys, bool fits_a_unit, int split_cost) {
+// Prepares the schedule of decodes and verifies, in units of `unit_rows` and tiles of `tile_keys`.
+void schedule_steps(Params& p, Longest longest, int unit_rows, int tile_keys, int split_cost) {
+  const bool fits_a_unit = lesser(longest.tokens, p.max_decode_tokens) * p.group.value <= unit_rows;
+  const int most_keys = lesser(longest.keys, p.window.left + longest.tokens + tile_keys);
   const bool is_short = fits_a_unit && most_keys <= kShortDecodeTiles * tile_keys;
+  p.step_rows = FastDivmod::of(unit_rows);
   p.deal = Deal::of(p.sequences * p.heads_per_cta.value, p.cta_groups.value, split_cost,
                     p.split_keys && !is_short);
   const bool fills_the_gpu =
@@ -78,8 +81,11 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
     if (int64_t{p.sequences} * longest.tokens == p.tokens) {
       p.max_decode_tokens = 0;
       if (!p.unit_rows && longest.tokens * group <= most) {
-        p.planning = Planning::kAsDecode, p.max_decode_tokens = kUnbounded;
-        schedule_steps(p, longest.keys, kPrefillKeys, true, kCheapestSplit);
+        const bool relays = longest.tokens * group <= kConsumerRows;
+        p.planning = relays ? Planning::kRelay : Planning::kAsDecode;
+        p.max_decode_tokens = kUnbounded;
+        schedule_steps(p, longest, relays ? kConsumerRows : most, kPrefillKeys, kWideStepSplitCost);
+        return {0, p.step_rows.value};
       }
       return {0, most};
     }
@@ -87,7 +93,7 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
   if (p.max_decode_tokens == 0) return {0, most};
   const int rows = lesser(longest.tokens, p.max_decode_tokens) * group;
   const int capacity = decode_capacity(rows, device.warpgroup_mma);
-  schedule_steps(p, longest.keys, decode_keys(p.head_size), rows <= capacity,
+  schedule_steps(p, longest, capacity, decode_keys(p.head_size),
                  decode_split_cost(lesser(rows, capacity), p.head_size));
   return {capacity, prefills ? most : 0};
 }
@@ -121,8 +127,8 @@ cudaError_t run(Params p, Longest longest, const SharedPlan& plan, const Tensor&
   run_if(queues && !(shared && plan.holds(signature)), run_prefill_plan, scratch.prefill,
          scratch.queue);
   run_if(rows.prefill, run_prefill, scratch.prefill, scratch.queue);
-  run_if(p.planning == Planning::kAsDecode ? may_split_steps(p) : queues && p.split_keys,
-         run_combine, scratch.prefill);
+  run_if(p.plans_as_decode() ? may_split_steps(p) : queues && p.split_keys, run_combine,
+         scratch.prefill);
   if (!status) plan.record_if_first(signature);
   return status;
 }

@@ -102,7 +102,7 @@ constexpr int kShortDecodeTiles = 4;
 constexpr int kUnitCost = 1;
 
 // What storing and combining a unit's parts costs, in the decode kernel's tiles.
-constexpr int decode_split_cost(int rows, int head_size) { return 2 + rows * head_size / 2048; }
+constexpr int decode_split_cost(int rows, int head_size) { return 1 + rows * head_size / 4096; }
 
 struct Portion {
   Range tiles;  // the CTA's range of the unit's key tiles, which may be empty
@@ -128,7 +128,7 @@ struct Deal {
   // Compared with stream-K's `share`. A few CTAs may idle, since the rest still saturate memory.
   EBBTIDE_HOST_DEVICE constexpr bool is_as_fast(int most_tiles, int share) const {
     return int64_t{rounds} * (kUnitCost + time(most_tiles)) <=
-           share + share / 32 + 2 * kUnitCost + split_cost;
+           share + share / 32 + 3 * kUnitCost + split_cost;
   }
 
   EBBTIDE_HOST_DEVICE constexpr Portion portion(int turn, int tiles, bool split) const {
@@ -191,8 +191,8 @@ constexpr int max_decode_tokens(int group, int rows = max_decode_rows(true)) {
 // kernel would slow them.
 constexpr int kMixedDecodeRows = 32;
 
-// The cost of storing and combining a partial result, in key tiles.
-constexpr int kCheapestSplit = 4;
+// The cost of storing and combining a partial result, in key tiles. A verify's has fewer rows.
+constexpr int kCheapestSplit = 4, kWideStepSplitCost = 2;
 
 // The key tiles in each part of a unit, given a CTA's fair share of all the work.
 EBBTIDE_HOST_DEVICE constexpr int prefill_part_tiles(int tiles, int share) {

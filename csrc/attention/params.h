@@ -13,6 +13,7 @@ enum class Planning {
   kQueue,    // from a queue that a kernel of its own has planned
   kOneUnit,  // Each CTA has at most one unit, and looks for it.
   kAsDecode,
+  kRelay,  // The same, in units of one consumer's rows, which the consumers take in turn.
 };
 
 struct Params {
@@ -31,10 +32,13 @@ struct Params {
   Window window;
   float scale, softcap;
   bool split_keys;
+  FastDivmod step_rows;  // in a unit
   Deal deal;
   bool weighs_units;  // to choose between the deal and stream-K
   Planning planning;
   int unit_rows;  // with Planning::kOneUnit
+
+  EBBTIDE_HOST_DEVICE bool plans_as_decode() const { return planning >= Planning::kAsDecode; }
 };
 
 // A tile of one sequence's query rows.

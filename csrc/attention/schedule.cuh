@@ -18,8 +18,8 @@ __device__ inline void clear_step_records(const Params& p, const Partials& parti
   if (lane < 2 && p.split_keys) partials.works[2 * blockIdx.x + lane].part = {};
 }
 
-// For tiles of `Keys` keys and units of N rows. A whole warp uses this.
-template <int Keys, int N>
+// For tiles of `Keys` keys. A whole warp uses this.
+template <int Keys>
 class StepSchedule {
   // A sequence's units for one CTA of a group. They all cover the same keys.
   struct Units : Sequence {
@@ -29,7 +29,8 @@ class StepSchedule {
     __device__ Units(const Params& p, int index) : Sequence(p, index) {
       seen = p.window.seen(keys - tokens, keys - 1, keys);
       const uint32_t rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
-      row_tiles = (rows + N - 1) / N, count = p.heads_per_cta.value * row_tiles;
+      row_tiles = p.step_rows.quotient(rows + p.step_rows.value - 1),
+      count = p.heads_per_cta.value * row_tiles;
       tiles = seen.tiles(Keys);
     }
 
@@ -39,7 +40,7 @@ class StepSchedule {
     // `own_head` counts the CTA's KV heads.
     __device__ Work work(const Params& p, int own_head, int row_tile, Portion portion) const {
       portion.part.first_slot += member(p) * partial_slots(p.cta_groups.value);
-      return {rows(p, own_head * p.cta_group.value + member(p), row_tile, N), seen,
+      return {rows(p, own_head * p.cta_group.value + member(p), row_tile, p.step_rows.value), seen,
               (seen.first_tile(Keys) + portion.tiles.begin) * Keys,
               portion.tiles.end - portion.tiles.begin, portion.part};
     }

@@ -21,4 +21,8 @@ for head_size, page_size in [(64, 16), (128, 64), (256, 16), (128, 1)] if has_fl
     for tokens, keys in ((1, 200), (2, 900), (4, 900), (6, 200), (8, 1100), (40, 300)):
         short = replace(case, sequences=((tokens, keys),) * 3, group=8).draw("cuda")
         assert paged_attention(**short, scale=4.0).isfinite().all()
+    # Several short works to a CTA, which its consumers take in turn, in each kernel.
+    for tokens in (1, 8):
+        many = replace(case, sequences=((tokens, 70), (tokens, 200)) * 130, group=8).draw("cuda")
+        assert paged_attention(**many).isfinite().all()
 torch.cuda.synchronize()

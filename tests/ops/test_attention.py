@@ -252,10 +252,20 @@ def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
         tuple((1, 1 + 97 * index % 700) for index in range(400)),
         ((1, 3000), (1, 1), (2, 2500), (0, 0), (1, 300)),
         ((10, 3000), (10, 2900), (10, 100)),
+        tuple((9, 9 + 389 * index % 1500) for index in range(500)),
     ],
     ids=[
         *("one long", "verify", "follow-up", "prompts", "follow-ups", "equal"),
-        *("48 rows", "96 rows", "a partial wave", "short", "short and less so", "few", "60 rows"),
+        *(
+            "48 rows",
+            "96 rows",
+            "a partial wave",
+            "short",
+            "short and less so",
+            "few",
+            "60 rows",
+            "a relay",
+        ),
     ],
 )
 @pytest.mark.gpu_smoke

@@ -76,6 +76,16 @@ def test_a_layer_that_is_unlike_the_others_plans_for_itself(change, position):
 
 
 @pytest.mark.gpu
+def test_temporary_lengths_are_not_taken_for_each_other():
+    layers, plan = layers_of(FEW, "cuda"), AttentionPlan()
+    for index, a in enumerate(layers):
+        paged_attention(**a | {"seq_lens": a["seq_lens"] + 200 * index}, plan=plan)
+    assert_as_without_a_plan(
+        a | {"seq_lens": a["seq_lens"] + 200 * i} for i, a in enumerate(layers)
+    )
+
+
+@pytest.mark.gpu
 def test_a_queue_may_outgrow_the_plan(monkeypatch):
     monkeypatch.setattr(attention, "PLAN_BYTES", 64)
     layers = layers_of(MANY, "cuda")

@@ -200,7 +200,6 @@ def selected(monkeypatch):
     module = "sglang.srt.layers.attention.flashattention_backend"
     monkeypatch.setattr(f"{module}.get_device_capability", lambda index: (9, 0))
     monkeypatch.setattr(attention, "gpu_limit", lambda: None)
-    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"short_prefill_attention": true}')
     start_scheduler(*FLAG)
 
 
@@ -231,17 +230,19 @@ def test_prefills_on_small_pages_get_sglangs_quantised_queries(selected):
     assert "prefill" in attention.describe(run.backend, run.layer, Settings())[1]
 
 
-def test_small_pages_of_small_heads_stay_with_sglang(selected):
-    run = Attention(1)
-    run.backend.serves_every_layer = False
-    run(1)
-    assert run.stock.called
-    assert "--page-size" in attention.describe(run.backend, run.layer, Settings())[0]
+def test_the_layers_of_one_pass_share_a_plan(selected):
+    run = Attention(16)
+    first, second = (FlashAttentionMetadata(max_seq_len_q=30) for _ in range(2))
+    plans = []
+    for batch, layer_id in [(first, 3), (first, 7), (first, 3), (first, 7), (second, 8)]:
+        run.backend.forward_metadata, run.layer.layer_id = batch, layer_id
+        run.backend._choose(None, None, None, run.layer, None)
+        plans.append(run.backend._plan)
+    assert [plans.index(plan) for plan in plans] == [0, 0, 2, 2, 4]
 
 
 def test_with_large_pages_every_batch_is_ours(selected):
     run = Attention(16)
-    run.backend.serves_every_layer = False
     run(1), run(12), run(30)
     assert not run.stock.called
     assert attention.describe(run.backend, run.layer, Settings()) == (None, "")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from engine_configs import make_config
-from vllm.config import AttentionConfig, CUDAGraphMode, set_current_vllm_config
+from vllm.config import AttentionConfig, set_current_vllm_config
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.plugins import load_general_plugins
@@ -38,20 +38,16 @@ def build(as_on_a_gpu, single_rank, monkeypatch):
         cache="fp8",
         heads=8,
         head_size=128,
-        graphs="NONE",
         beside=3,
-        drafts=0,
         model=(),
         **options,
     ):
         monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: beside)
-        monkeypatch.setattr(attention_choice.versions, "verified_drafts", lambda config: drafts)
         flag = {"attention_backend": "ebbtide"} if flag is None else flag
         config = make_config(additional_config={"ebbtide": dict(settings)}, **flag)
         config.cache_config.cache_dtype = cache
         for name, value in dict(model).items():
             monkeypatch.setattr(type(config.model_config), name, value)
-        config.compilation_config.cudagraph_mode = CUDAGraphMode[graphs]
         as_on_a_gpu(choose_layers, config)
         options = {"num_kv_heads": 2, "attn_backend": FlashAttentionBackend} | options
 
@@ -114,8 +110,7 @@ NAMED = AttentionConfig(backend="FLASH_ATTN", backend_per_kind={"mamba": "ebbtid
         ({"model": {"is_mm_prefix_lm": True}}, "mask of its own"),
         ({"model": {"rswa_window": 128}}, "mask of its own"),
         ({"beside": 2}, "chose FlashAttention-2"),
-        ({"beside": 4, "per_layer_sliding_window": 9}, "a window or sinks"),
-        ({"beside": 4, "head_size": 64, "graphs": "FULL"}, "cudagraph_mode=FULL"),
+        ({"beside": 4, "per_layer_sliding_window": 1023}, "a window of under 1,024 keys"),
         ({"attn_type": "encoder_only"}, "isn't a decoder's"),
         ({"flag": {"attention_config": NAMED}}, "another attention backend was named"),
         ({"attn_backend": type("Theirs", (FlashAttentionBackend,), {})}, "plain FlashAttention"),
@@ -144,7 +139,7 @@ def test_context_parallelism_stays_with_vllm(build, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT8], ids=str)
 def test_the_layers_options_reach_the_op(dtype, causal, build):
     sinks = torch.linspace(-1, 4, 8)
-    layer, _ = build(ALL_OURS, per_layer_sliding_window=9, logits_soft_cap=2.0, sinks=sinks)
+    layer, _ = build(per_layer_sliding_window=9, logits_soft_cap=2.0, sinks=sinks)
     layer._q_scale, layer._k_scale, layer._v_scale = map(torch.tensor, (3.0, [0.5, 2.0], 0.25))
     a = CASE.draw("cpu")
     a["q"] = a["q"].to(dtype)
@@ -181,62 +176,32 @@ def test_flash_attention_gets_the_rest_with_quantised_queries(profiling, build, 
     assert layer.impl.supports_quant_query_input  # so that it applies the scale
 
 
-@pytest.mark.parametrize("graphs", ["NONE", "FULL"])
 @pytest.mark.parametrize(
     "options",
     [
-        {"beside": 3, "head_size": 64},
-        {"beside": 3, "drafts": 15},
-        {"beside": 4, "drafts": 11},
-        {"beside": 4, "heads": 10},
-        {"beside": 4, "heads": 12, "head_size": 256, "drafts": 7},
-        {"beside": 4, "heads": 16, "head_size": 256},
-        {"beside": 4, "heads": 4, "drafts": 15},
-        {"beside": 4, "drafts": 15, "settings": ALL_OURS},
+        {"beside": 3, "per_layer_sliding_window": 9},
+        {"beside": 4, "head_size": 64, "sinks": torch.ones(8)},
+        {"beside": 4, "heads": 32},
+        {"beside": 4, "heads": 12, "head_size": 256},
+        {"beside": 4, "per_layer_sliding_window": 1024},
+        {"beside": 4, "per_layer_sliding_window": 9, "settings": ALL_OURS},
     ],
     ids=str,
 )
-def test_every_batch_is_ours(options, graphs, build):
-    layer, part = build(graphs=graphs, **options)
+def test_every_batch_is_ours(options, build, monkeypatch):
+    (layer, part), lengths = build(**options), []
     assert (part.served_by, part.detail, layer.query_quant) == ("ebbtide", "", None)
-    a = CASE.draw("cpu")
-    assert all(layer.impl._serves(metadata(a, max_query_len=x)) for x in (1, 4, 16, 17, 8192))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"drafts": 12},
-        {"drafts": 19},
-        {"heads": 4, "drafts": 16},
-        {"heads": 16},
-        {"heads": 32, "head_size": 256},
-        {"head_size": 64},
-        {"head_size": 64, "drafts": 3},
-    ],
-    ids=str,
-)
-def test_steps_that_may_be_slower_stay_on_flash_attention_4(options, build):
-    layer, part = build(beside=4, graphs="FULL_AND_PIECEWISE", **options)
-    assert part.served_by == "ebbtide"
-    assert "decode and verify stay" in part.detail
-    a, step = CASE.draw("cpu"), 1 + options.get("drafts", 0)
-    served = [layer.impl._serves(metadata(a, max_query_len=x)) for x in (1, step, step + 1, 8192)]
-    assert served == [False, False, True, True]
-
-
-@pytest.mark.parametrize(("longest", "is_ours"), [(13, False), (20, True)])
-def test_such_a_layer_gets_quantised_queries_as_without_us(longest, is_ours, build, monkeypatch):
-    (layer, _), calls = build(beside=4, drafts=12), []
-    assert layer.query_quant is not None
-    monkeypatch.setattr(FlashAttentionImpl, "forward", lambda *args: calls.append(args))
-    a = CASE.draw("cpu")
-    a["q"] = a["q"].to(FLOAT8)
-    forward(layer, a, metadata(a, max_query_len=longest))
-    assert [call[2] is a["q"] for call in calls] == [True] * (not is_ours)
-    assert a["out"].isfinite().all() == is_ours
+    monkeypatch.setattr(
+        backend, "paged_attention", lambda *_, **k: lengths.append(k["max_query_len"])
+    )
+    a = AttentionCase(head_size=layer.head_size).draw("cpu")
+    for longest in (1, 4, 17, 8192):
+        forward(layer, a, metadata(a, max_query_len=longest))
+    assert lengths == [1, 4, 17, 8192]
 
 
 def test_who_quantises_the_queries_is_part_of_the_compile_cache_key(build):
-    keys = [build(beside=x, drafts=12)[0].config.compile_factors() for x in (3, 3, 4)]
+    keys = [
+        build(beside=x, per_layer_sliding_window=9)[0].config.compile_factors() for x in (3, 3, 4)
+    ]
     assert keys[0] == keys[1] != keys[2]

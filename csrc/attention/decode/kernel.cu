@@ -30,7 +30,7 @@ constexpr int kProducersMayStart = 4, kConsumersMayStart = 5;
 template <int D, int N>
 __device__ void schedule_and_stage(const Params& p, const Partials& partials,
                                    DecodeShared<D, N>& shared,
-                                   StepSchedule<decode_keys(D), N>& schedule, const Work& first) {
+                                   StepSchedule<decode_keys(D)>& schedule, const Work& first) {
   const auto publish = [&](uint32_t n, Work work) {
     read_scales(p, work);
     shared.works.publish(n, work);
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
       if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<D, N>>();
       if (warp == 2) prefetch_first_keys<KeyTile>(p, maps);
       ptx::wait_for_previous_kernel();
-      StepSchedule<decode_keys(D), N> schedule;
+      StepSchedule<decode_keys(D)> schedule;
       Work first;
       if (warp < 2) schedule.start(p), first = schedule.next(p);
       ptx::named_barrier(kProducersMayStart, 2 * wgmma::kThreads);

@@ -2,6 +2,8 @@
 //
 // The consumers use ping-pong scheduling: they take turns at the tensor cores. In its turn, one
 // starts the previous tile's P V and the next tile's Q K', while the others work on their softmax.
+// In a relay a turn lasts for a whole work, and the others stage queries or store results
+// meanwhile.
 #pragma once
 
 #include "attention/prefill/queries.cuh"
@@ -25,8 +27,13 @@ class Consumer {
     if (index_ == kConsumers - 1) pass_turn();
   }
 
-  __device__ void attend(const Partials& partials, const Work& work) {
-    if (index_ * kConsumerRows >= work.rows.count) return skip_work(work.tiles);
+  // `ordinal` counts the CTA's work items.
+  __device__ void attend(const Partials& partials, const Work& work, uint32_t ordinal) {
+    if (relays() && ordinal % kConsumers != index_) {
+      n_ += work.tiles;
+      return;
+    }
+    if (first_row() >= work.rows.count) return skip_work(work.tiles);
     Softmax softmax;
     stage_queries(work, softmax);
     const Range unmasked = unmasked_tiles(work);
@@ -45,7 +52,7 @@ class Consumer {
       do {
         const bool is_last = ++tile == tiles;
         shared_.transposed_ring.wait_until_full(n_ - 1);
-        take_turn();
+        if (!relays()) take_turn();
         if (is_last) {
           add_values(softmax, scores, [&] { pass_turn(); });
           break;
@@ -58,14 +65,17 @@ class Consumer {
   }
 
   // Takes the turn that was passed last, so that no named barrier is left with pending arrivals.
-  __device__ void finish() {
-    if (index_ == 0) take_turn();
+  __device__ void finish(uint32_t works) {
+    if (index_ == (relays() ? works % kConsumers : 0)) take_turn();
   }
 
  private:
+  __device__ bool relays() const { return p_.planning == Planning::kRelay; }
+  __device__ int first_row() const { return relays() ? 0 : index_ * kConsumerRows; }
+
   __device__ int row() const {
-    const uint32_t thread = ptx::fresh_thread_index() - wgmma::kThreads;
-    return thread / kWarpSize * 16 + thread % kWarpSize / 4;
+    const uint32_t thread = ptx::fresh_thread_index() % wgmma::kThreads;
+    return first_row() + thread / kWarpSize * 16 + thread % kWarpSize / 4;
   }
 
   __device__ void take_turn() { ptx::named_barrier(kTurnBarriers + index_, 2 * wgmma::kThreads); }
@@ -114,7 +124,7 @@ class Consumer {
   // The tiles in which each of the warpgroup's rows sees every key.
   __device__ Range unmasked_tiles(const Work& work) const {
     if (!are_raw_scores_ordered(p_, work)) return {};
-    const int first = index_ * kConsumerRows, last = first + kConsumerRows - 1;
+    const int first = first_row(), last = first + kConsumerRows - 1;
     const Range common = keys_seen(p_, work.rows, last, first);
     return {ceil_div(common.begin - work.first_key, kPrefillKeys),
             min((common.end - work.first_key) / kPrefillKeys, work.tiles)};
@@ -141,7 +151,7 @@ class Consumer {
       wgmma::mma_e4m3(scores, q + QueryTile::offset(0, chunk), k + KeyTile::offset(0, chunk), 1);
     }
     wgmma::commit();
-    pass_turn();
+    if (!relays()) pass_turn();
     wgmma::wait_for(scores);
   }
 

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
   if constexpr (kHasWarpgroupMma) {
     auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
     const int warp = warp_index();
-    shared.init(warp);
+    shared.init(warp, p.planning);
     __syncthreads();
     prefetch_inputs(p, maps);
     ptx::wait_for_previous_kernel();
@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
     } else {
       wgmma::raise_registers_to<kConsumerRegisters<D>>();
       Consumer<D> consumer(p, shared);
-      shared.works.for_each([&](const Work& work, uint32_t) { consumer.attend(partials, work); });
-      consumer.finish();
+      consumer.finish(shared.works.for_each(
+          [&](const Work& work, uint32_t n) { consumer.attend(partials, work, n); }));
     }
   }
 }

@@ -61,9 +61,9 @@ __device__ void load_works(const Params& p, const CacheMaps& maps, PrefillShared
 template <int D>
 __device__ void load_all_tiles(const Params& p, const Partials& partials, const Queue& queue,
                                const CacheMaps& maps, PrefillShared<D>& shared) {
-  if (p.planning == Planning::kAsDecode) {
+  if (p.plans_as_decode()) {
     clear_step_records(p, partials);
-    StepSchedule<kPrefillKeys, prefill_rows(D)> schedule;
+    StepSchedule<kPrefillKeys> schedule;
     schedule.start(p);
     load_works(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
   } else {
@@ -82,8 +82,7 @@ __device__ void announce(const Params& p, const Partials& partials, const Work& 
     for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
   }
   if (threadIdx.x != kWarpSize || work.part.is_whole()) return;
-  const bool is_step = p.planning == Planning::kAsDecode;
-  partials.works[is_step ? step_record(work.part) : work.part.slot()] = work;
+  partials.works[p.plans_as_decode() ? step_record(work.part) : work.part.slot()] = work;
 }
 
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns

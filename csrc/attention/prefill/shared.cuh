@@ -23,15 +23,16 @@ struct PrefillShared {
   KeyTile k[kStages], v[kStages];
   TransposedTile transposed[kStages];  // V, as 8-bit WGMMA can't transpose an operand
   Pipeline<kStages> k_ring, v_ring, transposed_ring;
-  WorkRing<2> works;
+  WorkRing<2> works;  // In a relay, so few also show that a consumer's previous work has ended.
 
   // Every warp calls this, since a warp makes only one mbarrier at a time.
-  __device__ void init(int warp) {
+  __device__ void init(int warp, Planning planning) {
     constexpr int kTransposers = kTransposerWarps * kWarpSize;
-    constexpr int kConsumerWarps = kConsumers * wgmma::kThreads / kWarpSize;
-    if (warp == 0) k_ring.init(1, kConsumerWarps);
+    const int readers =
+        (planning == Planning::kRelay ? 1 : kConsumers) * wgmma::kThreads / kWarpSize;
+    if (warp == 0) k_ring.init(1, readers);
     if (warp == 1) v_ring.init(1, kTransposers);
-    if (warp == 2) transposed_ring.init(kTransposers, kConsumerWarps);
+    if (warp == 2) transposed_ring.init(kTransposers, readers);
     if (warp == 3) works.ring.init(1, kThreads - kWarpSize);
   }
 };

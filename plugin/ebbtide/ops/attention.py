@@ -31,13 +31,20 @@ class AttentionPlan:
     """
 
     def __init__(self) -> None:
-        self._tensors: tuple[Tensor, Tensor] | None = None
+        self._memory: tuple[Tensor, ...] = ()
+        self._lengths: tuple[Tensor | None, ...] = ()
 
-    def _on_device_of(self, q: Tensor) -> tuple[Tensor, Tensor]:
-        if self._tensors is None:
-            signature = torch.zeros(PLAN_SIGNATURE_WORDS, dtype=torch.int64, device="cpu")
-            self._tensors = q.new_empty(PLAN_BYTES, dtype=torch.uint8), signature
-        return self._tensors
+    def _memory_for(self, q: Tensor) -> tuple[Tensor, ...]:
+        """The queue's buffer, and the signature of the call that filled it."""
+        return self._memory or (
+            q.new_empty(PLAN_BYTES, dtype=torch.uint8),
+            torch.zeros(PLAN_SIGNATURE_WORDS, dtype=torch.int64, device="cpu"),
+        )
+
+    def _keep_if_first(self, memory: tuple[Tensor, ...], *lengths: Tensor | None) -> None:
+        """The signature knows the lengths by their addresses, so no other tensor may get those."""
+        if not self._memory:
+            self._memory, self._lengths = memory, lengths
 
 
 def paged_attention(
@@ -99,10 +106,14 @@ def paged_attention(
         scale = max(q.shape[-1:].numel(), 1) ** -0.5
     if max_query_len is None:
         max_query_len = q.shape[:1].numel()
-    shared = plan._on_device_of(q) if plan and max_query_len > MAX_DECODE_TOKENS else ()
+    shared: tuple[Tensor, ...] = ()
+    if plan and max_query_len > MAX_DECODE_TOKENS and q.numel() and seq_lens.numel():
+        shared = plan._memory_for(q)
     torch.ops.ebbtide.paged_attention.default(
         *(out, lse, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens, max_query_len, scale),
         *(q_scale, k_scale, v_scale, causal, window, softcap, sinks, split_keys, max_seq_len),
         *shared,
     )
+    if plan and shared:
+        plan._keep_if_first(shared, seq_lens, cu_seqlens)
     return out

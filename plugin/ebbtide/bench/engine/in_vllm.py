@@ -71,7 +71,9 @@ def batch_timer(job: Job) -> Iterator[TimeBatch]:
     """Starts the engine, for a caller that decides when it runs each batch."""
     _set_environment(job)
     llm = vllm_engine.start(engine_arguments(job))
-    yield partial(_time_batch, llm, Requests(job.text, llm.model_config.get_vocab_size()))
+    draw = partial(Requests, job.text, llm.model_config.get_vocab_size(), job.same_prompts)
+    requests = draw()
+    yield lambda workload: _time_batch(llm, draw() if job.same_prompts else requests, workload)
 
 
 def _set_environment(job: Job) -> None:

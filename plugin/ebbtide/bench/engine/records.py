@@ -126,6 +126,7 @@ class Job:
     tuned_batches: tuple[int, ...] = ()  # The batch sizes to tune for, beside the workload's.
     stock: Contender = Contender.VLLM  # the engine that runs it
     is_mamba: bool = False
+    same_prompts: bool = False  # In vLLM's `batch_timer`, each batch draws the same, and may hit.
 
     @property
     def random_weights(self) -> bool:

@@ -1,6 +1,6 @@
 """`ebbtide bench attention`: `paged_attention` beside FlashAttention-3 and -4, and XQA."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -108,7 +108,8 @@ class PlannedLayers(Layers):
         graph, plan = super().graph(contender), AttentionPlan()
         if not contender.is_ours:
             return graph
-        return Graph([partial(call, plan=plan) for call in graph.calls])
+        calls: Sequence[Callable[..., object]] = graph.calls
+        return Graph([partial(call, plan=plan) for call in calls])
 
 
 def trial(shape: Shape, device: str) -> Layers:

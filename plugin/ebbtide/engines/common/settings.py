@@ -21,7 +21,7 @@ class Settings:
     deferred_state: bool = True
     mamba_decode: bool = True  # and verify
     fp8_attention: bool = True
-    short_prefill_attention: bool = False  # serve attention even where the engine's may be faster
+    short_prefill_attention: bool = False  # serve short windows too, though vLLM's kernel is faster
     gdn_prefill: bool = True
     kda_decode: bool = True  # and verify
     kda_prefill: bool = True

@@ -152,15 +152,7 @@ class CacheConfig:
 
 @defined_in("vllm.config.compilation")
 class CompilationConfig:
-    cudagraph_mode: CUDAGraphMode
     static_forward_context: dict[str, object]
-
-
-@defined_in("vllm.config.compilation")
-class CUDAGraphMode:
-    FULL: ClassVar[CUDAGraphMode]
-
-    def mixed_mode(self) -> CUDAGraphMode: ...
 
 
 @defined_in("vllm.config.kernel")
@@ -1047,7 +1039,6 @@ class FlashAttentionImpl:
     alibi_slopes: Tensor | None
     dcp_world_size: int
     logits_soft_cap: float
-    num_queries_per_kv: int
     pcp_world_size: int
     scale: float
     sinks: Tensor | None

@@ -35,7 +35,7 @@ def wrap_compile_factors(
 
 
 def _changes_trace(layer: object) -> bool:
-    return layer.changes_trace if isinstance(layer, ServedLayer) else choice.changes_trace(layer)
+    return layer.changes_trace if isinstance(layer, ServedLayer) else choice.is_ours(layer)
 
 
 def allow_a_stage_without_states(worker: api.Worker) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ebbtide.engines.common.attention import head_size_limit
 from ebbtide.engines.sglang import api
 from ebbtide.ops.attention import (
+    MAX_DECODE_TOKENS,
     PREFILL_PAGE_MULTIPLE,
     AttentionPlan,
     max_decode_tokens,
@@ -24,9 +25,8 @@ def layer_limit(layer: api.RadixAttention) -> str | None:
 
 
 class EbbtideAttentionBackend(api.FlashAttentionBackend):
-    serves_every_layer: bool  # even with small pages, where SGLang's kernel may be faster
     _serving = False  # whether the forward call that is under way runs on our kernel
-    _plan: AttentionPlan
+    _plan: AttentionPlan | None = None
     _last_call: tuple[api.FlashAttentionMetadata | None, int] = None, 0  # with its layer's id
 
     def forward_decode(self, *args: Any, **extras: Any) -> Tensor:
@@ -60,20 +60,20 @@ class EbbtideAttentionBackend(api.FlashAttentionBackend):
 
     def _renew_plan(self, batch: api.FlashAttentionMetadata, layer: api.RadixAttention) -> None:
         """Graphs reuse their metadata, so a pass also ends where the layers start again."""
+        if batch.max_seq_len_q <= MAX_DECODE_TOKENS:
+            self._plan, self._last_call = None, (None, 0)
+            return
         last_batch, last_layer = self._last_call
         if batch is not last_batch or layer.layer_id <= last_layer:
             self._plan = AttentionPlan()
         self._last_call = batch, layer.layer_id
 
-    def serves_small_pages(self, layer: api.RadixAttention) -> bool:
-        """TMA can't read small pages, and without it our decode wins only at head size 256."""
-        return layer.head_dim == 256 or self.serves_every_layer
-
     def _is_faster(self, batch: api.FlashAttentionMetadata, layer: api.RadixAttention) -> bool:
+        """The prefill kernel needs TMA, which can't read small pages."""
         if self.page_size % PREFILL_PAGE_MULTIPLE == 0:
             return True
         most = max_decode_tokens(layer.tp_q_head_num // layer.tp_k_head_num)
-        return self.serves_small_pages(layer) and batch.max_seq_len_q <= most
+        return batch.max_seq_len_q <= most
 
     def prepare_paged_mha_query(self, q: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Our kernels take 16-bit queries, so SGLang quantises an empty slice of them."""

@@ -23,8 +23,6 @@ def wrap_init(
     stock(backend, *args, **kwargs)
     if (settings := current_settings()) and not _fallback_reason(backend, settings):
         backend.__class__ = EbbtideAttentionBackend
-        assert isinstance(backend, EbbtideAttentionBackend)
-        backend.serves_every_layer = settings.short_prefill_attention
 
 
 def describe(
@@ -38,10 +36,8 @@ def describe(
         return _fallback_reason(backend, settings), ""
     if backend.page_size % PREFILL_PAGE_MULTIPLE == 0:
         return layer_limit(layer), ""
-    needs = f"needs a --page-size that is a multiple of {PREFILL_PAGE_MULTIPLE}"
-    if not backend.serves_small_pages(layer):
-        return layer_limit(layer) or needs, ""
-    return layer_limit(layer), f"prefill {needs}"
+    detail = f"prefill needs a --page-size that is a multiple of {PREFILL_PAGE_MULTIPLE}"
+    return layer_limit(layer), detail
 
 
 def _fallback_reason(backend: object, settings: Settings) -> str | None:

@@ -15,20 +15,17 @@ from ebbtide.engines.vllm.api import (
     QuantFP8,
     get_forward_context,
 )
-from ebbtide.engines.vllm.attention.batches import Batches
 
 FLOAT8 = torch.float8_e4m3fn
 PLAN = "ebbtide_plan"  # an attribute of the forward context
 
 
-def adopt(layer: Attention, batches: Batches, step_tokens: int) -> None:
+def adopt(layer: Attention) -> None:
     layer.attn_backend = EbbtideAttentionBackend
     impl = layer.impl
     impl.__class__ = EbbtideAttentionImpl
     assert isinstance(impl, EbbtideAttentionImpl)
-    impl.batches, impl.step_tokens, impl.query_quant = batches, step_tokens, None
-    if batches.takes_unquantised_queries:
-        impl.query_quant, layer.query_quant = layer.query_quant, None
+    impl.query_quant, layer.query_quant = layer.query_quant, None
 
 
 def plan_of_this_pass() -> AttentionPlan:
@@ -38,8 +35,6 @@ def plan_of_this_pass() -> AttentionPlan:
 
 
 class EbbtideAttentionImpl(FlashAttentionImpl):
-    batches: Batches
-    step_tokens: int  # of each request in a decode or verify
     query_quant: QuantFP8 | None  # the layer's quantiser, which we apply only to vLLM's batches
 
     def forward(
@@ -56,7 +51,7 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
     ) -> Tensor:
         batch = attn_metadata  # None in a profile run
         quantises_output = output_scale is not None or output_block_scale is not None
-        if batch is None or quantises_output or not self._serves(batch):
+        if batch is None or quantises_output or isinstance(batch.causal, Tensor):
             if self.query_quant is not None and query.dtype != FLOAT8:
                 quantised, _ = self.query_quant.forward_cuda(query.flatten(1), layer._q_scale)
                 query = quantised.view(query.shape)
@@ -75,18 +70,13 @@ class EbbtideAttentionImpl(FlashAttentionImpl):
             q_scale=layer._q_scale if query.dtype == FLOAT8 else None,
             k_scale=layer._k_scale,
             v_scale=layer._v_scale,
-            causal=bool(batch.causal),
+            causal=batch.causal,
             window=reach + 1 if reach >= 0 else None,
             softcap=self.logits_soft_cap or None,
             sinks=self.sinks,
             plan=plan_of_this_pass(),
             out=output,
         )
-
-    def _serves(self, batch: FlashAttentionMetadata) -> bool:
-        if isinstance(batch.causal, Tensor):
-            return False
-        return self.batches is Batches.ALL or batch.max_query_len > self.step_tokens
 
 
 class EbbtideAttentionBackend(FlashAttentionBackend):

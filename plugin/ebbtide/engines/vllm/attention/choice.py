@@ -1,4 +1,4 @@
-"""Decides, as vLLM builds each attention layer, which of its batches ebbtide serves."""
+"""Decides, as vLLM builds each attention layer, whether ebbtide serves it."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from ebbtide.engines.common.attention import gpu_limit, head_size_limit
 from ebbtide.engines.common.rules import NO_KERNEL
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import Part
-from ebbtide.engines.vllm import api, versions
-from ebbtide.engines.vllm.attention.batches import Batches, beside_flash_attention_4
+from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.selection import fallback_reason, settings_of
 
 PART, SWITCH = "attention", "fp8_attention"
-CHOICE = "ebbtide_choice"  # the attribute of a layer that holds its `Batches`, or why it has none
+REASON = "ebbtide_fallback_reason"  # an attribute of a layer, which is None if the layer is ours
 FLOAT8_CACHES = ("fp8", "fp8_e4m3")
+SHORTEST_WINDOW = 1024  # With a shorter one, no step is long enough to repay our schedule.
 
 
 def wrap_init(
@@ -26,29 +26,28 @@ def wrap_init(
     settings = settings_of(config)
     if settings is None:
         return
-    choice = (
+    reason = (
         fallback_reason(settings, SWITCH)
         or _layer_limit(layer, config)
-        or _choose(layer, config, settings)
+        or _backend_limit(layer, settings)
     )
-    setattr(layer, CHOICE, choice)
-    if isinstance(choice, Batches):
+    setattr(layer, REASON, reason)
+    if reason is None:
         from ebbtide.engines.vllm.attention.backend import adopt
 
-        adopt(layer, choice, _step_tokens(config))
+        adopt(layer)
 
 
-def changes_trace(layer: object) -> bool:
-    choice: object = getattr(layer, CHOICE, None)
-    return isinstance(choice, Batches) and choice.takes_unquantised_queries
+def is_ours(layer: object) -> bool:
+    return getattr(layer, REASON, NO_KERNEL) is None
 
 
 def describe(layer: api.AttentionLayerBase, settings: Settings) -> Part:
     """The layer's row of the start-up table. Other classes, such as MLA's, are never ours."""
-    choice: Batches | str = getattr(layer, CHOICE, fallback_reason(settings, SWITCH) or NO_KERNEL)
-    if isinstance(choice, Batches):
-        return Part(PART, "ebbtide", detail=choice.value, switch=SWITCH)
-    return Part(PART, f"vLLM ({layer.get_attn_backend().get_name()})", choice, switch=SWITCH)
+    if is_ours(layer):
+        return Part(PART, "ebbtide", switch=SWITCH)
+    reason: str = getattr(layer, REASON, fallback_reason(settings, SWITCH) or NO_KERNEL)
+    return Part(PART, f"vLLM ({layer.get_attn_backend().get_name()})", reason, switch=SWITCH)
 
 
 def _layer_limit(layer: api.Attention, config: api.VllmConfig) -> str | None:
@@ -65,7 +64,7 @@ def _layer_limit(layer: api.Attention, config: api.VllmConfig) -> str | None:
     return gpu_limit()
 
 
-def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) -> Batches | str:
+def _backend_limit(layer: api.Attention, settings: Settings) -> str | None:
     impl = layer.impl
     if layer.attn_backend is not api.FlashAttentionBackend:
         return "vLLM didn't choose plain FlashAttention for the layer"
@@ -76,16 +75,11 @@ def _choose(layer: api.Attention, config: api.VllmConfig, settings: Settings) ->
         return "context parallelism is on"
     if impl.vllm_flash_attn_version not in (3, 4):
         return f"vLLM chose FlashAttention-{impl.vllm_flash_attn_version} for the layer"
-    if settings.short_prefill_attention or impl.vllm_flash_attn_version == 3:
-        return Batches.ALL
-    if impl.sliding_window[0] >= 0 or impl.sinks is not None:
-        return "a window or sinks haven't been timed against FlashAttention-4"
-    group, graphs = impl.num_queries_per_kv, config.compilation_config.cudagraph_mode
-    batches = beside_flash_attention_4(_step_tokens(config), group, layer.head_size)
-    if batches is Batches.PREFILLS and graphs.mixed_mode() == api.CUDAGraphMode.FULL:
-        return "cudagraph_mode=FULL replays steps in prefills' graphs, and ours may be slower"
-    return batches
-
-
-def _step_tokens(config: api.VllmConfig) -> int:
-    return 1 + versions.verified_drafts(config)
+    has_short_window = 0 <= impl.sliding_window[0] < SHORTEST_WINDOW - 1
+    if (
+        has_short_window
+        and impl.vllm_flash_attn_version == 4
+        and not settings.short_prefill_attention
+    ):
+        return f"FlashAttention-4 is faster with a window of under {SHORTEST_WINDOW:,} keys"
+    return None
