@@ -15,7 +15,8 @@ struct CacheMaps {
 };
 
 // Encodes the maps for tiles of `tile_keys` keys. The page size must be a multiple of
-// kPageMultiple.
-cudaError_t encode_cache_maps(CacheMaps& maps, const Params& p, int tile_keys);
+// kPageMultiple. With `promotes`, L2 fetches 256 bytes at a time where that wastes none, since DRAM
+// serves those faster.
+cudaError_t encode_cache_maps(CacheMaps& maps, const Params& p, int tile_keys, bool promotes);
 
 }  // namespace ebbtide::attention

@@ -125,10 +125,11 @@ struct Deal {
     return lesser(tiles, ways.quotient(tiles + ways.value - 1) + split_cost);
   }
 
-  // Compared with stream-K's `share`. A few CTAs may idle, since the rest still saturate memory.
+  // Compared with stream-K's `share`, which has a part at each end. A few CTAs may idle, since the
+  // rest still saturate memory.
   EBBTIDE_HOST_DEVICE constexpr bool is_as_fast(int most_tiles, int share) const {
     return int64_t{rounds} * (kUnitCost + time(most_tiles)) <=
-           share + share / 32 + 3 * kUnitCost + split_cost;
+           share + share / 32 + 2 * (kUnitCost + split_cost);
   }
 
   EBBTIDE_HOST_DEVICE constexpr Portion portion(int turn, int tiles, bool split) const {

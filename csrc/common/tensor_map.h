@@ -35,8 +35,9 @@ inline cudaError_t ensure_context() {
 
 // Encodes a map of rows of `row_bytes` dense bytes, along three more axes. A box has `box_rows`
 // rows of the first axis, and lands in shared memory as one block of a SwizzledTile.
-inline cudaError_t encode_tensor_map(CUtensorMap& map, void* data, int row_bytes,
-                                     const MappedAxis (&axes)[3], int box_rows) {
+inline cudaError_t encode_tensor_map(
+    CUtensorMap& map, void* data, int row_bytes, const MappedAxis (&axes)[3], int box_rows,
+    CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_NONE) {
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (!encode) return cudaErrorInsufficientDriver;
@@ -54,8 +55,8 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, void* data, int row_bytes
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, data, extents, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
-             width == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             width == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

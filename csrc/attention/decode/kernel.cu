@@ -128,7 +128,9 @@ cudaError_t run_decode(const Params& p, const Partials& partials, const Device& 
                        cudaStream_t stream) {
   CacheMaps maps{};
   if (arch_for(device.compute).bulk_copies && p.page_size.value % kPageMultiple == 0) {
-    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size))) return status;
+    const bool has_short_rows = p.head_size < 256;
+    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size), has_short_rows))
+      return status;
   }
   return with_head_size(p.head_size, [&]<int D>() {
     return launch_decode<D, next_decode_capacity(0)>(p, partials, maps, device, stream);

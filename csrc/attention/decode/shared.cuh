@@ -57,9 +57,8 @@ struct DecodeShared {
   static constexpr int kThreads = (1 + kConsumers) * wgmma::kThreads;
   static constexpr int kRingBytes = HasWgmma ? 64 << 10 : 32 << 10;
   static constexpr int kStages = kRingBytes / sizeof(KeyTile);
-  // 64 KiB fill the memory's bandwidth, and more only delay every other load. At head size 64, the
-  // loading warp has no time to spare for a limit.
-  static constexpr int kTilesInFlight = D >= 128 ? lesser(2, kStages) : kStages;
+  // 64 KiB of keys and values fill the memory's bandwidth, and more only delay every other load.
+  static constexpr int kTilesInFlight = lesser((32 << 10) / sizeof(KeyTile), kStages);
   static constexpr int kQueryStages = !HasWgmma || N > 32 ? 1 : N * D <= 16 * 256 ? 4 : 2;
 
   KeyTile k[kStages], v[kStages];

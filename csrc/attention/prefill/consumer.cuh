@@ -12,7 +12,7 @@
 
 namespace ebbtide::attention {
 
-template <int D>
+template <int D, bool Relays>
 class Consumer {
   using Shared = PrefillShared<D>;
   using Softmax = PrefillSoftmax<D>;
@@ -29,7 +29,7 @@ class Consumer {
 
   // `ordinal` counts the CTA's work items.
   __device__ void attend(const Partials& partials, const Work& work, uint32_t ordinal) {
-    if (relays() && ordinal % kConsumers != index_) {
+    if (Relays && ordinal % kConsumers != index_) {
       n_ += work.tiles;
       return;
     }
@@ -52,7 +52,7 @@ class Consumer {
       do {
         const bool is_last = ++tile == tiles;
         shared_.transposed_ring.wait_until_full(n_ - 1);
-        if (!relays()) take_turn();
+        if (!Relays) take_turn();
         if (is_last) {
           add_values(softmax, scores, [&] { pass_turn(); });
           break;
@@ -66,12 +66,11 @@ class Consumer {
 
   // Takes the turn that was passed last, so that no named barrier is left with pending arrivals.
   __device__ void finish(uint32_t works) {
-    if (index_ == (relays() ? works % kConsumers : 0)) take_turn();
+    if (index_ == (Relays ? works % kConsumers : 0)) take_turn();
   }
 
  private:
-  __device__ bool relays() const { return p_.planning == Planning::kRelay; }
-  __device__ int first_row() const { return relays() ? 0 : index_ * kConsumerRows; }
+  __device__ int first_row() const { return Relays ? 0 : index_ * kConsumerRows; }
 
   __device__ int row() const {
     const uint32_t thread = ptx::fresh_thread_index() % wgmma::kThreads;
@@ -151,7 +150,7 @@ class Consumer {
       wgmma::mma_e4m3(scores, q + QueryTile::offset(0, chunk), k + KeyTile::offset(0, chunk), 1);
     }
     wgmma::commit();
-    if (!relays()) pass_turn();
+    if (!Relays) pass_turn();
     wgmma::wait_for(scores);
   }
 

@@ -14,14 +14,14 @@ constexpr int kProducerRegisters = prefill_consumers(D) == 2 ? 40 : 32;
 template <int D>
 constexpr int kConsumerRegisters = prefill_consumers(D) == 2 ? 232 : 160;
 
-template <int D>
+template <int D, bool Relays>
 __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
     prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                    const __grid_constant__ Queue queue, const __grid_constant__ CacheMaps maps) {
   if constexpr (kHasWarpgroupMma) {
     auto& shared = aligned_dynamic_shared<PrefillShared<D>>();
     const int warp = warp_index();
-    shared.init(warp, p.planning);
+    shared.init(warp, Relays);
     __syncthreads();
     prefetch_inputs(p, maps);
     ptx::wait_for_previous_kernel();
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
                 : transpose_tiles(p, partials, shared);
     } else {
       wgmma::raise_registers_to<kConsumerRegisters<D>>();
-      Consumer<D> consumer(p, shared);
+      Consumer<D, Relays> consumer(p, shared);
       consumer.finish(shared.works.for_each(
           [&](const Work& work, uint32_t n) { consumer.attend(partials, work, n); }));
     }
@@ -43,13 +43,16 @@ __global__ void __launch_bounds__(PrefillShared<D>::kThreads, 1)
 cudaError_t run_prefill(const Params& p, const Partials& partials, const Queue& queue,
                         const Device& device, cudaStream_t stream) {
   CacheMaps maps;
-  if (const cudaError_t status = encode_cache_maps(maps, p, kPrefillKeys)) return status;
+  if (const cudaError_t status = encode_cache_maps(maps, p, kPrefillKeys, p.plans_as_decode()))
+    return status;
   return with_head_size(p.head_size, [&]<int D>() {
     const Launch shape{.grid = dim3(device.multiprocessors),
                        .threads = PrefillShared<D>::kThreads,
                        .shared_bytes = sizeof(PrefillShared<D>),
                        .dependent = true};
-    return launch(prefill_kernel<D>, shape, stream, p, partials, queue, maps);
+    const bool relays = p.planning == Planning::kRelay;
+    return launch(relays ? prefill_kernel<D, true> : prefill_kernel<D, false>, shape, stream, p,
+                  partials, queue, maps);
   });
 }
 

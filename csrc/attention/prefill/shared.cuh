@@ -26,10 +26,9 @@ struct PrefillShared {
   WorkRing<2> works;  // In a relay, so few also show that a consumer's previous work has ended.
 
   // Every warp calls this, since a warp makes only one mbarrier at a time.
-  __device__ void init(int warp, Planning planning) {
+  __device__ void init(int warp, bool relays) {
     constexpr int kTransposers = kTransposerWarps * kWarpSize;
-    const int readers =
-        (planning == Planning::kRelay ? 1 : kConsumers) * wgmma::kThreads / kWarpSize;
+    const int readers = (relays ? 1 : kConsumers) * wgmma::kThreads / kWarpSize;
     if (warp == 0) k_ring.init(1, readers);
     if (warp == 1) v_ring.init(1, kTransposers);
     if (warp == 2) transposed_ring.init(kTransposers, readers);
