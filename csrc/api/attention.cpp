@@ -59,9 +59,7 @@ void schedule_steps(Params& p, Longest longest, int unit_rows, int tile_keys, in
   p.weighs_units = !is_short && !(fits_a_unit && fills_the_gpu);
 }
 
-bool may_split_steps(const Params& p) {
-  return p.split_keys && (p.weighs_units || p.deal.ways.value > 1);
-}
+bool may_split_steps(const Params& p) { return p.split_keys && p.may_be_long(); }
 
 // Divides the sequences between the kernels, and chooses how each finds its work.
 UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {

@@ -38,6 +38,7 @@ struct Params {
   Planning planning;
   int unit_rows;  // with Planning::kOneUnit
 
+  EBBTIDE_HOST_DEVICE bool may_be_long() const { return weighs_units || deal.ways.value > 1; }
   EBBTIDE_HOST_DEVICE bool plans_as_decode() const { return planning >= Planning::kAsDecode; }
 };
 

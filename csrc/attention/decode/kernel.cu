@@ -128,8 +128,9 @@ cudaError_t run_decode(const Params& p, const Partials& partials, const Device& 
                        cudaStream_t stream) {
   CacheMaps maps{};
   if (arch_for(device.compute).bulk_copies && p.page_size.value % kPageMultiple == 0) {
-    const bool has_short_rows = p.head_size < 256;
-    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size), has_short_rows))
+    // Rows of 256 bytes need no promotion, and at 128 it pays only where the keys may be many.
+    const bool promotes = p.head_size == 64 || (p.head_size == 128 && p.may_be_long());
+    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size), promotes))
       return status;
   }
   return with_head_size(p.head_size, [&]<int D>() {
