@@ -21,7 +21,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 STAGE_MARK = "ebbtide stage: "
-LOG_LINES = 40
+LOG_LINES = 120  # An engine's own traceback can take 40, and its worker's cause comes before it.
 # A job selects ebbtide by the engine's flag. The user's EBBTIDE=1 would select it in a stock run.
 UNSELECTED = {SWITCH_VARIABLE: "0"}
 
