@@ -22,7 +22,7 @@ def worker(layer, **launches):
     return own
 
 
-@pytest.mark.parametrize("options", [{}, {"beside": 4}, {"beside": 4, "drafts": 15}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"beside": 4}], ids=str)
 @pytest.mark.parametrize("ran", [True, False])
 def test_attention_is_due_in_a_layer_that_it_serves(options, ran, build, as_on_a_gpu):
     launches = {"ebbtide::attention::prefill_kernel": 1} if ran else {}

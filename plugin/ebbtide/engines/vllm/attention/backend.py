@@ -30,7 +30,9 @@ def adopt(layer: Attention) -> None:
 
 def plan_of_this_pass() -> AttentionPlan:
     """A drafter changes its metadata's lengths in place, but each of its passes has a context."""
-    plan: AttentionPlan = vars(get_forward_context()).setdefault(PLAN, AttentionPlan())
+    context = get_forward_context()
+    plan: AttentionPlan = getattr(context, PLAN, None) or AttentionPlan()
+    setattr(context, PLAN, plan)
     return plan
 
 
