@@ -85,7 +85,6 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
         schedule_steps(p, longest, relays ? kConsumerRows : most, kPrefillKeys, kWideStepSplitCost);
         return {0, p.step_rows.value};
       }
-      return {0, most};
     }
   }
   if (p.max_decode_tokens == 0) return {0, most};

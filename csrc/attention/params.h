@@ -10,10 +10,10 @@ namespace ebbtide::attention {
 
 // How the prefill kernel finds its work.
 enum class Planning {
-  kQueue,    // from a queue that a kernel of its own has planned
-  kOneUnit,  // Each CTA has at most one unit, and looks for it.
-  kAsDecode,
-  kRelay,  // The same, in units of one consumer's rows, which the consumers take in turn.
+  kQueue,     // from a queue that a kernel of its own has planned
+  kOneUnit,   // Each CTA has at most one unit, and looks for it.
+  kAsDecode,  // from a StepSchedule, as the decode kernel does
+  kRelay,     // The same, in units of one consumer's rows, which the consumers take in turn.
 };
 
 struct Params {

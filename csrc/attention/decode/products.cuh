@@ -31,8 +31,8 @@ __device__ inline void multiply_panel(BlockSums<N>& sums, const Widened& a, cons
 }
 
 // Starts the product, which finish_products() ends. `load(words, block, panel)` gets a lane's bytes
-// for two panels, well in advance, and `widen` makes an operand of one panel's two
-// words. `await_panels()` is called before the first is read.
+// for two panels, well in advance, and `widen` makes an operand of one panel's two words.
+// `await_panels()` is called before the first is read.
 //
 // The tile may be freed on return, and no sooner: an arrival can overtake loads that nothing has
 // waited for, and TMA would then overwrite what they read.

@@ -60,7 +60,7 @@ class EbbtideAttentionBackend(api.FlashAttentionBackend):
 
     def _renew_plan(self, batch: api.FlashAttentionMetadata, layer: api.RadixAttention) -> None:
         """Graphs reuse their metadata, so a pass also ends where the layers start again."""
-        if batch.max_seq_len_q <= MAX_DECODE_TOKENS:
+        if batch.max_seq_len_q <= MAX_DECODE_TOKENS:  # so that a compiled step sees no plan
             self._plan, self._last_call = None, (None, 0)
             return
         last_batch, last_layer = self._last_call
