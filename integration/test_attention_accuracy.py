@@ -13,17 +13,18 @@ from ebbtide.bench.peers.attention import flash_attention_3, flash_attention_4
 from ebbtide.checks import attention_oracle as oracle
 from ebbtide.checks.attention_cases import FLOAT8, AttentionCase
 from ebbtide.checks.oracle import relative_error
+from ebbtide.ops.attention import TWO_PART_ROWS
 from ebbtide.ops.library import has_warpgroup_mma
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = (0, 5, 11, 17, 23, 29)
 KEYS = (1024, 8192, 32_768, 131_072)
+TOKENS = {"decode": 1, "verify": 4, "wide": 8, "widest": 16, "follow-up": 21, "prefill": 1024}
 PAGE_SIZE = 64
 
 pytestmark = [
     *(pytest.mark.gpu, pytest.mark.slow),
-    pytest.mark.parametrize("tokens", [1, 4, 8, 1024], ids=["decode", "verify", "wide", "prefill"]),
-    pytest.mark.parametrize("keys", KEYS),
+    pytest.mark.parametrize("tokens", TOKENS.values(), ids=TOKENS),
 ]
 
 
@@ -46,7 +47,9 @@ def compare(request):
             record = {"test": request.node.name, "ebbtide": ours, **theirs, **labels}
             with Path(folder, "attention_accuracy.jsonl").open("a") as file:
                 print(json.dumps(record), file=file)
-        assert all(ours <= oracle.PEER_ERROR_RATIO * error < 0.1 for error in theirs.values())
+        rows = a["max_query_len"] * a["q"].shape[1] // a["k_cache"].shape[2]
+        ratio = 1 if rows <= TWO_PART_ROWS else oracle.PEER_ERROR_RATIO
+        assert all(ours <= ratio * error < 0.1 for error in theirs.values())
 
     return run
 
@@ -83,21 +86,25 @@ def activations():
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
-def test_random_inputs(head_size, tokens, keys, compare):
+@pytest.mark.parametrize(("batch", "keys"), [*((2, keys) for keys in KEYS), (64, KEYS[0])])
+def test_random_inputs(head_size, tokens, batch, keys, compare):
     case = AttentionCase(
-        ((tokens, keys),) * 2, group=8, head_size=head_size, page_size=PAGE_SIZE, poisoned=False
+        ((tokens, keys),) * batch, group=8, head_size=head_size, page_size=PAGE_SIZE, poisoned=False
     )
     a = case.draw("cuda")
     compare(a | {"q": a["q"].to(FLOAT8)})
 
 
+@pytest.mark.parametrize("keys", KEYS)
 def test_a_models_activations(tokens, keys, activations, compare):
-    ends = range(keys, keys - 16, -1) if tokens < 16 else [keys]
+    ends = range(keys, keys - 16, -1) if tokens <= 16 else [keys]
     for layer, (q, k, v) in activations.items():
         q = torch.cat([q[end - tokens : end] for end in ends])
         a = {"out": torch.empty_like(q), "max_query_len": tokens}
         for name, values in (("q", q), ("k", k[:keys]), ("v", v[:keys])):
-            a[f"{name}_scale"] = scale = values.abs().max().float() / torch.finfo(FLOAT8).max
+            least = values.abs().max().float() / torch.finfo(FLOAT8).max
+            # With a power of two, an output rounds alike before and after its scale.
+            a[f"{name}_scale"] = scale = 2 ** least.log2().ceil()
             a[name] = (values.float() / scale).to(FLOAT8)
         for name in "kv":
             a[f"{name}_cache"] = a.pop(name).unflatten(0, (-1, PAGE_SIZE))

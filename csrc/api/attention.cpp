@@ -46,53 +46,65 @@ struct UnitRows {
   int decode, prefill;
 };
 
-// Prepares the schedule of decodes and verifies, in units of `unit_rows` and tiles of `tile_keys`.
-void schedule_steps(Params& p, Longest longest, int unit_rows, int tile_keys, int split_cost) {
-  const bool fits_a_unit = lesser(longest.tokens, p.max_decode_tokens) * p.group.value <= unit_rows;
+// Prepares the schedule of a step, in units of `unit_rows` and tiles of `tile_keys`.
+void schedule_steps(Params& p, Longest longest, int unit_rows, int hands_per_head, int tile_keys,
+                    int split_cost, int ctas) {
+  const int hands = p.kv_heads * hands_per_head;
+  p.step_rows = unit_rows, p.hands_per_head = FastDivmod::of(hands_per_head);
+  p.lap_rows = FastDivmod::of(unit_rows * hands_per_head);
+  p.cta_group = FastDivmod::of(std::gcd(hands, ctas));
+  p.cta_groups = FastDivmod::of(p.cta_group.quotient(ctas));
+  p.hands_per_cta = FastDivmod::of(p.cta_group.quotient(hands));
+
+  const bool fits_a_lap =
+      lesser(longest.tokens, p.max_decode_tokens) * p.group.value <= p.lap_rows.value;
   const int most_keys = lesser(longest.keys, p.window.left + longest.tokens + tile_keys);
-  const bool is_short = fits_a_unit && most_keys <= kShortDecodeTiles * tile_keys;
-  p.step_rows = FastDivmod::of(unit_rows);
-  p.deal = Deal::of(p.sequences * p.heads_per_cta.value, p.cta_groups.value, split_cost,
+  const bool is_short = fits_a_lap && most_keys <= kShortDecodeTiles * tile_keys;
+  p.deal = Deal::of(p.sequences * p.hands_per_cta.value, p.cta_groups.value, split_cost,
                     p.split_keys && !is_short);
   const bool fills_the_gpu =
       p.sequences == 1 && p.deal.rounds == 1 && 8 * p.deal.turns >= 7 * p.cta_groups.value;
-  p.weighs_units = !is_short && !(fits_a_unit && fills_the_gpu);
+  p.weighs_units = !is_short && !(fits_a_lap && fills_the_gpu);
 }
-
-bool may_split_steps(const Params& p) { return p.split_keys && p.may_be_long(); }
 
 // Divides the sequences between the kernels, and chooses how each finds its work.
 UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
   const int group = p.group.value, ctas = device.multiprocessors, most = prefill_rows(p.head_size);
-  p.cta_group = FastDivmod::of(std::gcd(p.kv_heads, ctas));
-  p.cta_groups = FastDivmod::of(p.cta_group.quotient(ctas));
-  p.heads_per_cta = FastDivmod::of(p.cta_group.quotient(p.kv_heads));
   const bool prefills = longest.tokens > max_decode_tokens(group) && device.warpgroup_mma &&
                         p.page_size.value % kPageMultiple == 0;
   p.max_decode_tokens = prefills ? max_decode_tokens(group) : kUnbounded;
   if (prefills && p.split_keys) {
-    p.max_decode_tokens = max_decode_tokens(group, kMixedDecodeRows);
+    const Batch batch{p.sequences, longest.tokens, longest.keys,
+                      int64_t{p.sequences} * longest.tokens == p.tokens};
+    if (const int rows = wide_step_rows(batch, p.head_size, group, p.kv_heads, ctas)) {
+      p.planning = Planning::kAsDecode, p.max_decode_tokens = kUnbounded;
+      schedule_steps(p, longest, rows, ceil_div(longest.tokens * group, rows), kPrefillKeys,
+                     kWideStepSplitCost, ctas);
+      return {0, rows};
+    }
+    p.max_decode_tokens = batch.is_uniform ? 0 : max_decode_tokens(group, kMixedDecodeRows);
     p.unit_rows =
         unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads, longest.keys, ctas);
     if (p.unit_rows) p.planning = Planning::kOneUnit;
-    // If all sequences have the greatest length, the prefill kernel takes them all.
-    if (int64_t{p.sequences} * longest.tokens == p.tokens) {
-      p.max_decode_tokens = 0;
-      if (!p.unit_rows && longest.tokens * group <= most) {
-        const bool relays = longest.tokens * group <= kConsumerRows;
-        p.planning = relays ? Planning::kRelay : Planning::kAsDecode;
-        p.max_decode_tokens = kUnbounded;
-        schedule_steps(p, longest, relays ? kConsumerRows : most, kPrefillKeys, kWideStepSplitCost);
-        return {0, p.step_rows.value};
-      }
-    }
   }
   if (p.max_decode_tokens == 0) return {0, most};
   const int rows = lesser(longest.tokens, p.max_decode_tokens) * group;
   const int capacity = decode_capacity(rows, device.warpgroup_mma);
-  schedule_steps(p, longest, capacity, decode_keys(p.head_size),
-                 decode_split_cost(lesser(rows, capacity), p.head_size));
+  schedule_steps(p, longest, capacity, 1, decode_keys(p.head_size),
+                 decode_split_cost(lesser(rows, capacity), p.head_size), ctas);
   return {capacity, prefills ? most : 0};
+}
+
+SplitResults split_results(const Params& p, UnitRows rows, const Workspace& scratch) {
+  SplitResults results{};
+  const auto add_if = [&](bool may_split, const Partials& partials) {
+    if (p.split_keys && may_split) results.of_kernel[results.kernels++] = partials;
+  };
+  add_if(rows.decode && p.may_be_long(), scratch.decode);
+  add_if(p.planning == Planning::kAsDecode ? p.may_be_long()
+                                           : rows.prefill && p.planning == Planning::kQueue,
+         scratch.prefill);
+  return results;
 }
 
 // The id of the graph capture that the stream is in, or 0.
@@ -119,13 +131,12 @@ cudaError_t run(Params p, Longest longest, const SharedPlan& plan, const Tensor&
   const auto run_if = [&](bool wanted, auto kernel, const auto&... buffers) {
     if (wanted && !status) status = kernel(p, buffers..., device, stream);
   };
-  run_if(rows.decode, run_decode, scratch.decode);
-  run_if(rows.decode && may_split_steps(p), run_combine, scratch.decode);
   run_if(queues && !(shared && plan.holds(signature)), run_prefill_plan, scratch.prefill,
          scratch.queue);
+  run_if(rows.decode, run_decode, scratch.decode);
   run_if(rows.prefill, run_prefill, scratch.prefill, scratch.queue);
-  run_if(p.plans_as_decode() ? may_split_steps(p) : queues && p.split_keys, run_combine,
-         scratch.prefill);
+  const SplitResults results = split_results(p, rows, scratch);
+  run_if(results.kernels, run_combine, results);
   if (!status) plan.record_if_first(signature);
   return status;
 }

@@ -53,7 +53,7 @@ class Workspace {
   Workspace(const Params& p, const Device& device, int decode_rows, int prefill_unit_rows,
             char* queue_memory, const Tensor& anchor) {
     const int64_t slots = slots_of(p, device);
-    const int64_t rows = slots * std::max(decode_rows, prefill_unit_rows);
+    const int64_t rows = slots * (decode_rows + prefill_unit_rows);
     const QueueLayout layout(p, device);
     Extent extent;
     const int64_t values = extent.reserve<float>(rows * p.head_size);
@@ -63,16 +63,16 @@ class Workspace {
     memory_ = torch::stable::new_empty(anchor, {extent.bytes}, ScalarType::Byte);
     char* const base = static_cast<char*>(memory_.data_ptr());
 
-    prefill =
-        decode = {reinterpret_cast<Work*>(base + works), reinterpret_cast<float2*>(base + stats),
-                  reinterpret_cast<float*>(base + values), decode_rows};
+    decode = {reinterpret_cast<Work*>(base + works), reinterpret_cast<float2*>(base + stats),
+              reinterpret_cast<float*>(base + values), decode_rows};
     if (!prefill_unit_rows) return;
     if (!queue_memory) queue_memory = base + own_queue;
-    prefill.rows = prefill_unit_rows, prefill.works = layout.works_in(queue_memory);
+    prefill = {layout.works_in(queue_memory), decode.stats + slots * decode_rows,
+               decode.values + slots * decode_rows * p.head_size, prefill_unit_rows};
     queue = layout.queue_in(queue_memory);
   }
 
-  Partials decode, prefill;  // These share their sums, since the kernels run one after the other.
+  Partials decode, prefill{};
   Queue queue{};
 
  private:

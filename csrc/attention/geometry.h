@@ -109,8 +109,9 @@ struct Portion {
   Part part;
 };
 
-// The simple schedule of a step. A hand is a sequence's units for one KV head. The CTAs take hands
-// in turn or, if there are few, each takes one of a hand's equal parts.
+// The simple schedule of a step. A hand is one unit, unless a sequence has more rows than the host
+// was told. The CTAs take hands in turn or, if there are few, each takes one of a hand's equal
+// parts.
 struct Deal {
   FastDivmod ways;  // the most parts of a hand
   int turns, rounds, split_cost;
@@ -174,6 +175,8 @@ struct Shares {
 constexpr int kPrefillKeys = 128;
 constexpr int kConsumerRows = 64;  // query rows of one consumer warpgroup
 
+constexpr int kTwoPartRows = 64;  // in a unit whose queries and probabilities have two e4m3 parts
+
 // The number of consumer warpgroups. At head size 256, the register file holds only two.
 EBBTIDE_HOST_DEVICE constexpr int prefill_consumers(int head_size) {
   return head_size <= 128 ? 3 : 2;
@@ -183,9 +186,11 @@ EBBTIDE_HOST_DEVICE constexpr int prefill_rows(int head_size) {
   return prefill_consumers(head_size) * kConsumerRows;
 }
 
+constexpr int kMaxVerifyTokens = 16;
+
 // The most new tokens that the decode kernel takes where the prefill kernel is available.
 constexpr int max_decode_tokens(int group, int rows = max_decode_rows(true)) {
-  return lesser(16, rows / group);
+  return lesser(kMaxVerifyTokens, rows / group);
 }
 
 // Beside prefills the host can't tell how wide the decodes are. Most are narrow, and the widest
@@ -230,6 +235,33 @@ constexpr int unplanned_rows(int head_size, int rows, int sequences, int kv_head
     if (units * kv_heads <= ctas) return each;
   }
   return 0;
+}
+
+// What the host knows of a batch, by its longest sequence.
+struct Batch {
+  int sequences, tokens, keys;
+  bool is_uniform;  // in tokens
+};
+
+// Small units finish sooner if a CTA has up to this many tiles. A verify's graph is replayed at any
+// length, so it is judged by a common one.
+constexpr int kShortTwoPartTiles = 8, kCommonVerifyKeys = 16 << 10;
+
+// The rows in a unit if the prefill kernel takes a whole batch as a step, and otherwise 0. That is
+// so for wide verifies, and for prompts whose rows are so few that only split keys fill the GPU.
+constexpr int wide_step_rows(Batch batch, int head_size, int group, int kv_heads, int ctas) {
+  const int rows = batch.tokens * group, whole = prefill_rows(head_size);
+  const bool is_verify = batch.tokens <= kMaxVerifyTokens;
+  if (is_verify && rows <= kTwoPartRows) return kTwoPartRows;
+  if (!batch.is_uniform) return 0;
+  const auto ways = [&](int each) {
+    return ctas / batch.sequences / kv_heads / ceil_div(rows, each);
+  };
+  const int keys = is_verify ? lesser(batch.keys, kCommonVerifyKeys) : batch.keys;
+  const bool is_short =
+      ceil_div(greater(keys, 1), kPrefillKeys) <= kShortTwoPartTiles * ways(kTwoPartRows);
+  if (is_short || rows <= kTwoPartRows) return kTwoPartRows;
+  return rows <= whole || ways(whole) >= 4 ? whole : 0;
 }
 
 // Either kernel splits its units into at most this many parts in all.

@@ -6,14 +6,14 @@
 
 namespace ebbtide::attention {
 
-// If keys may be split, run_combine must follow each of run_decode and run_prefill.
-cudaError_t run_decode(const Params& p, const Partials& partials, const Device& device,
-                       cudaStream_t stream);
+// They are launched in this order. The combine takes the results of those that may split keys.
 cudaError_t run_prefill_plan(const Params& p, const Partials& partials, const Queue& queue,
                              const Device& device, cudaStream_t stream);
+cudaError_t run_decode(const Params& p, const Partials& partials, const Device& device,
+                       cudaStream_t stream);
 cudaError_t run_prefill(const Params& p, const Partials& partials, const Queue& queue,
                         const Device& device, cudaStream_t stream);
-cudaError_t run_combine(const Params& p, const Partials& partials, const Device& device,
+cudaError_t run_combine(const Params& p, const SplitResults& results, const Device& device,
                         cudaStream_t stream);
 
 // Returns run.operator()<D>() for a head size that the kernels are built for.

@@ -17,27 +17,41 @@ class BoxCopies {
   // A box with no key that the rows see, or whose page is outside the pool, gets an out-of-bounds
   // page, which TMA fills with zeros.
   __device__ BoxCopies(const Params& p, const CacheMaps& maps, const Work& work, int first_key)
-      : row_(threadIdx.x / KeyTile::kBlocks * maps.box_keys), page_(p.pages) {
-    const int key = first_key + row_;
+      : is_tail_(has_tail_boxes(KeyTile::kBlocks * KeyTile::kBlockWidth) &&
+                 work.keys.end - first_key <= KeyTile::kHeight - kPageMultiple),
+        page_(p.pages) {
+    const int key = first_key + row(maps), end = key + box_keys(maps);
     slot_ = p.page_size.remainder(key);
-    if (row_ < KeyTile::kHeight && key < work.keys.end && key + maps.box_keys > work.keys.begin) {
+    if (row(maps) < KeyTile::kHeight && key < work.keys.end && end > work.keys.begin) {
       page_ = ptx::load_u32(p.block_table.at(work.rows.sequence, p.page_size.quotient(key)));
     }
   }
 
-  __device__ void copy(const Params& p, const View<3>&, const CUtensorMap& map, int kv_head,
+  __device__ void copy(const Params& p, const CacheMaps& maps, bool values, int kv_head,
                        KeyTile& tile, ptx::Mbarrier& full) const {
     if (threadIdx.x == 0) full.expect_bytes(sizeof(KeyTile));
     __syncwarp();
-    if (row_ >= KeyTile::kHeight) return;
+    if (row(maps) >= KeyTile::kHeight) return;
     const int column = threadIdx.x % KeyTile::kBlocks * KeyTile::kBlockWidth;
     const int page = min(page_, static_cast<uint32_t>(p.pages));
-    full.tma_load(tile.bytes + KeyTile::offset(row_, column / 16), &map,
-                  {column, slot_, kv_head, page});
+    const auto load = [&](const CUtensorMap& map) {
+      full.tma_load(tile.bytes + KeyTile::offset(row(maps), column / 16), &map,
+                    {column, slot_, kv_head, page});
+    };
+    is_tail_ ? load(values ? maps.v_tail : maps.k_tail) : load(values ? maps.v : maps.k);
   }
 
  private:
-  int row_, slot_;
+  __device__ int box_keys(const CacheMaps& maps) const {
+    return is_tail_ ? kPageMultiple : maps.box_keys;
+  }
+
+  __device__ int row(const CacheMaps& maps) const {
+    return threadIdx.x / KeyTile::kBlocks * box_keys(maps);
+  }
+
+  bool is_tail_;
+  int slot_;
   uint32_t page_;
 };
 
@@ -65,8 +79,9 @@ class RowCopies {
     }
   }
 
-  __device__ void copy(const Params& p, const View<3>& cache, const CUtensorMap&, int kv_head,
-                       KeyTile& tile, ptx::Mbarrier& full) const {
+  __device__ void copy(const Params& p, const CacheMaps&, bool values, int kv_head, KeyTile& tile,
+                       ptx::Mbarrier& full) const {
+    const View<3>& cache = values ? p.v : p.k;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int slot = p.page_size.remainder(own_key_ + run * kWarpSize);
@@ -108,14 +123,14 @@ __device__ void load_tiles(const Params& p, const CacheMaps& maps, Shared& share
     const int stage = n % Shared::kStages, kv_head = work.rows.kv_head;
     shared.k_ring.wait_until_free(n);
     limit_flight(shared.k_ring);
-    copies.copy(p, p.k, maps.k, kv_head, shared.k[stage], shared.k_ring.full_barrier(n));
+    copies.copy(p, maps, false, kv_head, shared.k[stage], shared.k_ring.full_barrier(n));
     const Copies same = copies;
     if (tile < work.tiles) {
       copies = Copies(p, maps, work, work.first_key + tile * Shared::KeyTile::kHeight);
     }
     shared.v_ring.wait_until_free(n);
     limit_flight(shared.v_ring);
-    same.copy(p, p.v, maps.v, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
+    same.copy(p, maps, true, kv_head, shared.v[stage], shared.v_ring.full_barrier(n));
     ++n;
     if (tile == work.tiles) return;
   }

@@ -13,7 +13,6 @@ enum class Planning {
   kQueue,     // from a queue that a kernel of its own has planned
   kOneUnit,   // Each CTA has at most one unit, and looks for it.
   kAsDecode,  // from a StepSchedule, as the decode kernel does
-  kRelay,     // The same, in units of one consumer's rows, which the consumers take in turn.
 };
 
 struct Params {
@@ -25,21 +24,26 @@ struct Params {
   View<1> sinks;                      // by head
   int sequences, tokens, kv_heads, head_size, pages, max_keys;
   FastDivmod group, page_size;
-  // Decode: the CTAs that read neighbouring KV heads together, the number of such groups, and the
-  // KV heads of each CTA.
-  FastDivmod cta_group, cta_groups, heads_per_cta;
+  // Steps: the hands of a sequence's KV head, the CTAs that take neighbouring hands together, the
+  // number of such groups, and a sequence's hands for each CTA.
+  FastDivmod hands_per_head, cta_group, cta_groups, hands_per_cta;
   int max_decode_tokens;  // longer sequences are left to the prefill kernel
   Window window;
   float scale, softcap;
   bool split_keys;
-  FastDivmod step_rows;  // in a unit
+  int step_rows;        // in a unit
+  FastDivmod lap_rows;  // in a unit of each of a KV head's hands
   Deal deal;
   bool weighs_units;  // to choose between the deal and stream-K
   Planning planning;
   int unit_rows;  // with Planning::kOneUnit
 
   EBBTIDE_HOST_DEVICE bool may_be_long() const { return weighs_units || deal.ways.value > 1; }
-  EBBTIDE_HOST_DEVICE bool plans_as_decode() const { return planning >= Planning::kAsDecode; }
+
+  // Whether the decode kernel has some of the sequences, and so is launched before the prefill one.
+  EBBTIDE_HOST_DEVICE bool follows_decode() const {
+    return max_decode_tokens > 0 && planning != Planning::kAsDecode;
+  }
 };
 
 // A tile of one sequence's query rows.
@@ -73,6 +77,11 @@ struct Partials {
   EBBTIDE_HOST_DEVICE float4& columns(int slot, int row, int first) const {
     return *reinterpret_cast<float4*>(values + (slot * rows + row) * D + first);
   }
+};
+
+struct SplitResults {
+  Partials of_kernel[2];
+  int kernels;
 };
 
 // The prefill work queue, longest first. An entry stands for one work item for each KV head.

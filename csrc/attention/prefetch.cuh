@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/cache_maps.h"
+#include "attention/schedule.cuh"
 #include "common/wgmma.cuh"
 
 namespace ebbtide::attention {
@@ -17,8 +18,12 @@ __device__ inline void prefetch_inputs(const Params& p, const CacheMaps& maps) {
   if (line * kLineIndices <= p.sequences && p.cu_seqlens) {
     ptx::prefetch_l2(p.cu_seqlens.at(line * kLineIndices));
   }
-  if (own == 0 && maps.box_keys)
-    ptx::prefetch_tensor_map(&maps.k), ptx::prefetch_tensor_map(&maps.v);
+  if (maps.box_keys) {
+    if (own == 0) ptx::prefetch_tensor_map(&maps.k), ptx::prefetch_tensor_map(&maps.v);
+    if (own == kWarpSize && has_tail_boxes(p.head_size)) {
+      ptx::prefetch_tensor_map(&maps.k_tail), ptx::prefetch_tensor_map(&maps.v_tail);
+    }
+  }
   if (line == 0) {
     for (const View<1>* scales : {&p.q_scale, &p.k_scale, &p.v_scale}) {
       if (*scales) ptx::prefetch_l2(scales->data);
@@ -46,9 +51,8 @@ __device__ void prefetch_first_keys(const Params& p, const CacheMaps& maps) {
   if (!maps.box_keys || !starts_at_0 || hand >= p.deal.turns) return;
   if (key >= min(128, p.max_keys)) return;
   const uint32_t page = ptx::load_past_l1(
-      p.block_table.at(p.heads_per_cta.quotient(hand), p.page_size.quotient(key)));
-  const int kv_head =
-      p.heads_per_cta.remainder(hand) * p.cta_group.value + p.cta_group.remainder(blockIdx.x);
+      p.block_table.at(p.hands_per_cta.quotient(hand), p.page_size.quotient(key)));
+  const int kv_head = Hand(p, p.hands_per_cta.remainder(hand)).kv_head;
   const int4 box{lane % KeyTile::kBlocks * KeyTile::kBlockWidth, p.page_size.remainder(key),
                  kv_head, static_cast<int>(min(page, static_cast<uint32_t>(p.pages)))};
   ptx::tma_prefetch(&maps.k, box), ptx::tma_prefetch(&maps.v, box);

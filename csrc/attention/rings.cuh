@@ -46,12 +46,12 @@ struct WorkRing {
     return works[n % Stages];
   }
 
-  // Calls `run(work, n)` for each of the CTA's work items, and returns their number.
+  // Calls `run(work, n)` for each of the CTA's work items.
   template <typename Run>
-  __device__ uint32_t for_each(Run run) {
+  __device__ void for_each(Run run) {
     for (uint32_t n = 0;; ++n) {
       const Work& work = await(n);
-      if (work.tiles == 0) return n;
+      if (work.tiles == 0) return;
       run(work, n);
       ring.free(n);
     }

@@ -1,7 +1,7 @@
 // Finds a CTA's work in a batch of decodes or verifies, from the lengths in device memory.
 //
-// The CTAs of a group process the same units for neighbouring KV heads. The heads of one cache slot
-// lie side by side in memory, and so are read at about the same time.
+// The CTAs of a group process neighbouring hands of the same sequence. Those read the same keys, or
+// heads that lie side by side in memory, and so do it at about the same time.
 #pragma once
 
 #include "attention/rows.cuh"
@@ -18,30 +18,47 @@ __device__ inline void clear_step_records(const Params& p, const Partials& parti
   if (lane < 2 && p.split_keys) partials.works[2 * blockIdx.x + lane].part = {};
 }
 
+// That warp calls this last. The combine kernel may then start, and read the records at once.
+__device__ inline void release_records() {
+  __threadfence();
+  __syncwarp();
+  ptx::launch_dependents();
+}
+
+// One of a sequence's hands for this CTA.
+struct Hand {
+  int kv_head, row_tile;
+
+  __device__ Hand(const Params& p, int own) {
+    const int hand = own * p.cta_group.value + p.cta_group.remainder(blockIdx.x);
+    kv_head = p.hands_per_head.quotient(hand), row_tile = p.hands_per_head.remainder(hand);
+  }
+};
+
 // For tiles of `Keys` keys. A whole warp uses this.
 template <int Keys>
 class StepSchedule {
   // A sequence's units for one CTA of a group. They all cover the same keys.
   struct Units : Sequence {
     Range seen;
-    uint32_t row_tiles, count, tiles;
+    uint32_t laps, count, tiles;  // A hand has a unit in each lap.
 
     __device__ Units(const Params& p, int index) : Sequence(p, index) {
       seen = p.window.seen(keys - tokens, keys - 1, keys);
       const uint32_t rows = tokens > p.max_decode_tokens ? 0 : tokens * p.group.value;
-      row_tiles = p.step_rows.quotient(rows + p.step_rows.value - 1),
-      count = p.heads_per_cta.value * row_tiles;
+      laps = p.lap_rows.quotient(rows + p.lap_rows.value - 1), count = p.hands_per_cta.value * laps;
       tiles = seen.tiles(Keys);
     }
 
     __device__ uint32_t each() const { return kUnitCost + tiles; }
     __device__ uint64_t cost() const { return uint64_t{each()} * count; }
 
-    // `own_head` counts the CTA's KV heads.
-    __device__ Work work(const Params& p, int own_head, int row_tile, Portion portion) const {
+    // A hand's last unit may have no rows.
+    __device__ Work work(const Params& p, int own_hand, int lap, Portion portion) const {
+      const Hand hand(p, own_hand);
       portion.part.first_slot += member(p) * partial_slots(p.cta_groups.value);
-      return {rows(p, own_head * p.cta_group.value + member(p), row_tile, p.step_rows.value), seen,
-              (seen.first_tile(Keys) + portion.tiles.begin) * Keys,
+      return {rows(p, hand.kv_head, lap * p.hands_per_head.value + hand.row_tile, p.step_rows),
+              seen, (seen.first_tile(Keys) + portion.tiles.begin) * Keys,
               portion.tiles.end - portion.tiles.begin, portion.part};
     }
   };
@@ -67,7 +84,7 @@ class StepSchedule {
     for (int index = lane * run; index < min(lane * run + run, p.sequences); ++index) {
       const Units each(p, index);
       own += each.cost();
-      longest = max(longest, each.row_tiles > 1 ? kUnbounded : each.row_tiles * each.tiles);
+      longest = max(longest, each.laps > 1 ? kUnbounded : each.laps * each.tiles);
     }
     // Too low a total can only favour stream-K, which counts exactly.
     const uint32_t capped = min(own, uint64_t{kUnbounded / kWarpSize});
@@ -83,16 +100,16 @@ class StepSchedule {
     index_ = first * run;
   }
 
-  // A sequence with several tiles of rows has no slots for their parts, and stays whole.
+  // A hand with several units has no slots for their parts, and stays whole.
   __device__ Work next_dealt(const Params& p) {
-    for (; index_ < p.deal.turns; index_ += p.cta_groups.value) {
-      const int hand = p.deal.ways.quotient(index_);
-      const Units units(p, p.heads_per_cta.quotient(hand));
-      const Portion mine = p.deal.portion(index_, units.tiles, units.row_tiles == 1);
-      if (units.row_tiles == 0 || mine.part.count == 0) continue;
-      const Work work = units.work(p, p.heads_per_cta.remainder(hand), unit_, mine);
-      if (++unit_ == units.row_tiles) unit_ = 0, index_ += p.cta_groups.value;
-      return work;
+    while (index_ < p.deal.turns) {
+      const int hand = p.deal.ways.quotient(index_), lap = unit_;
+      const Units units(p, p.hands_per_cta.quotient(hand));
+      const Portion mine = p.deal.portion(index_, units.tiles, units.laps == 1);
+      if (++unit_ >= units.laps || mine.part.count == 0) unit_ = 0, index_ += p.cta_groups.value;
+      if (units.laps == 0 || mine.part.count == 0) continue;
+      const Work work = units.work(p, p.hands_per_cta.remainder(hand), lap, mine);
+      if (work.rows.count > 0) return work;
     }
     return {};
   }
@@ -114,7 +131,9 @@ class StepSchedule {
       position_ += units.each();
       if (++unit_ == units.count) unit_ = 0, ++index_;
       if (mine.part.count == 0) continue;
-      return units.work(p, p.heads_per_cta.remainder(unit), p.heads_per_cta.quotient(unit), mine);
+      const Work work =
+          units.work(p, p.hands_per_cta.remainder(unit), p.hands_per_cta.quotient(unit), mine);
+      if (work.rows.count > 0) return work;
     }
     return {};
   }

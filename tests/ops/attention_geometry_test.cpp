@@ -127,6 +127,11 @@ int main() {
   CHECK(check_prefill_parts(std::vector(96, 256), 4, 132) == 0);       // of 2.9
   CHECK(unplanned_rows(128, 2048, 1, 8, 512, 132) == 128);
   CHECK(unplanned_rows(128, 2048, 1, 8, 8192, 132) == 0);
+  const auto step_rows = [](Batch batch) { return wide_step_rows(batch, 128, 16, 2, 132); };
+  CHECK(step_rows({128, 4, 1 << 17, false}) == 64 && step_rows({128, 8, 1 << 17, true}) == 192);
+  CHECK(step_rows({1, 8, 1 << 17, true}) == 64 && step_rows({128, 8, 1024, false}) == 0);
+  CHECK(step_rows({1, 32, 1024, true}) == 64 && step_rows({1, 64, 1 << 15, true}) == 192);
+  CHECK(step_rows({1, 2048, 2048, true}) == 0 && step_rows({1, 2048, 0, true}) == 0);
   std::mt19937 random(0);
   for (int trial = 0; trial < 4000; ++trial) {
     std::vector<int> units(1 + random() % (1 << random() % 9));

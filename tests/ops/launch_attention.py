@@ -18,7 +18,16 @@ for head_size, page_size in [(64, 16), (128, 64), (256, 16), (128, 1)] if has_fl
     arguments["block_table"][:, 1], arguments["seq_lens"][2] = 10**6, 10**6
     paged_attention(**arguments, window=100, softcap=5.0, split_keys=False)
     # Each decode kernel, dealt and in stream-K, and the prefill kernel without a queue.
-    for tokens, keys in ((1, 200), (2, 900), (4, 900), (6, 200), (8, 1100), (40, 300)):
+    for tokens, keys in (
+        (1, 200),
+        (2, 900),
+        (4, 900),
+        (6, 200),
+        (8, 1100),
+        (16, 9000),
+        (40, 300),
+        (200, 300),
+    ):
         short = replace(case, sequences=((tokens, keys),) * 3, group=8).draw("cuda")
         assert paged_attention(**short, scale=4.0).isfinite().all()
     # Several short works to a CTA, which its consumers take in turn, in each kernel.

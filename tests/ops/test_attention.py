@@ -19,6 +19,8 @@ pytestmark = pytest.mark.usefixtures("needs_float8")
 MIXED = AttentionCase(
     ((1, 1), (1, 17), (4, 700), (130, 130), (0, 40), (16, 300), (17, 1500), (1, 2100), (200, 461))
 )
+# At 4 query heads to a KV head, these have at most 64 rows, which the op takes in two e4m3 parts.
+WIDE_VERIFIES = AttentionCase(((16, 16), (13, 700), (0, 40), (1, 17), (16, 2100), (9, 300)))
 # The prefill kernel's products keep 14 bits, and the decode kernel's probabilities 11.
 LSE_ERROR = 2**-10
 # Each head size has kernels of its own, while the CPU's reference is the same code for all.
@@ -26,6 +28,7 @@ each_kernel = pytest.mark.parametrize(
     ("device", "head_size"),
     [("cpu", 64), *(pytest.param("cuda", size, marks=pytest.mark.gpu) for size in HEAD_SIZES)],
 )
+each_batch = pytest.mark.parametrize("batch", [MIXED, WIDE_VERIFIES], ids=["mixed", "wide"])
 
 
 def check(arguments):
@@ -64,8 +67,9 @@ def test_the_reference_caps_logits_and_counts_sinks():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FLOAT8], ids=str)
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 @pytest.mark.gpu_smoke
-def test_head_sizes_and_queries(head_size, dtype, device):
-    check(replace(MIXED, head_size=head_size, query_dtype=dtype).draw(device))
+@each_batch
+def test_head_sizes_and_queries(batch, head_size, dtype, device):
+    check(replace(batch, head_size=head_size, query_dtype=dtype).draw(device))
 
 
 @each_kernel
@@ -91,9 +95,11 @@ def test_pages(page_size, layout, device):
 @pytest.mark.parametrize(
     ("window", "page_size"), [(None, 16), (1, 64), (100, 1), (129, 16), (600, 256)]
 )
-def test_each_row_sees_exactly_its_keys(window, page_size, causal, head_size, device):
+@each_batch
+def test_each_row_sees_exactly_its_keys(batch, window, page_size, causal, head_size, device):
     """Equal weights and small whole values leave nothing to round but the output."""
-    case = replace(MIXED, head_size=head_size, page_size=page_size, group=3)
+    case = replace(batch, head_size=head_size, page_size=page_size)
+    case = replace(case, group=3) if batch is MIXED else case
     a = replace(case, query_dtype=torch.float16).draw(device)
     a |= {"causal": causal, "window": window, "lse": torch.empty_like(a["q"][..., 0]).float()}
     a["q"].zero_()
@@ -123,15 +129,17 @@ def test_each_row_sees_exactly_its_keys(window, page_size, causal, head_size, de
     ],
     ids=str,
 )
-def test_options(options, head_size, device):
-    check(replace(MIXED, head_size=head_size).draw(device) | options)
+@each_batch
+def test_options(batch, options, head_size, device):
+    check(replace(batch, head_size=head_size).draw(device) | options)
 
 
 @pytest.mark.parametrize("split_keys", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_sinks(dtype, split_keys, device):
+@each_batch
+def test_sinks(batch, dtype, split_keys, device):
     sinks = torch.tensor([-torch.inf, -3, 0, 2, 5, 8, 20, 1], dtype=dtype, device=device)
-    check(MIXED.draw(device) | {"sinks": sinks, "split_keys": split_keys})
+    check(batch.draw(device) | {"sinks": sinks, "split_keys": split_keys})
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2,)], ids=str)
@@ -142,21 +150,24 @@ def test_scales(shape, device):
 
 
 @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
-def test_queries_outside_fp16s_range(factor, device):
-    a = MIXED.draw(device)
+@each_batch
+def test_queries_outside_fp16s_range(batch, factor, device):
+    a = batch.draw(device)
     check(a | {"q": a["q"] * factor, "scale": 0.1 / factor})
 
 
 @pytest.mark.parametrize("largest", [224.0, 240.0, 256.0, 448.0])
-def test_queries_that_fill_e4m3(largest, device):
-    a = MIXED.draw(device)
+@each_batch
+def test_queries_that_fill_e4m3(batch, largest, device):
+    a = batch.draw(device)
     a["q"][..., 0] = largest
     a["k_cache"][..., 0] = (a["k_cache"][..., 0].float() / 32).to(FLOAT8)
     check(a)
 
 
-def test_decode_keeps_every_bit_of_its_queries(device):
-    a = AttentionCase(((1, 900), (4, 300))).draw(device)
+@pytest.mark.parametrize("tokens", [4, 16])
+def test_a_step_keeps_every_bit_of_its_queries(tokens, device):
+    a = AttentionCase(((1, 900), (tokens, 300))).draw(device)
     a["q"].normal_(std=3, generator=torch.Generator(device).manual_seed(0))
     check(a)
 
@@ -208,9 +219,10 @@ def test_keys_behind_the_window_may_be_freed(tokens, device):
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 @pytest.mark.parametrize("direction", [1, -1])
-def test_logits_that_climb_or_fall_by_hundreds(direction, head_size, device):
-    case = AttentionCase(((2, 1024), (40, 1024)), head_size=head_size, page_size=1024)
-    a = case.draw(device) | {"scale": 1.0, "split_keys": False}
+@pytest.mark.parametrize("tokens", [16, 40])
+def test_logits_that_climb_or_fall_by_hundreds(tokens, direction, head_size, device):
+    case = AttentionCase(((2, 1024), (tokens, 1024)), head_size=head_size, page_size=1024)
+    a = case.draw(device) | {"scale": 1.0, "split_keys": tokens == 16, "max_seq_len": 1}
     a["q"].zero_()[..., 0] = direction
     steps = torch.arange(1024, device=device) // 128 * 32.0
     a["k_cache"][..., 0] = steps[:, None].to(FLOAT8)
@@ -248,6 +260,8 @@ def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
         ((8, 3000), (8, 40), (8, 9000)) * 5,
         tuple((16, 50 + 211 * index) for index in range(70)),
         ((2400, 9000),),
+        ((50, 1000),),
+        ((33, 9000), (33, 40)),
         tuple((1 + index % 4, 1 + 5 * index % 250) for index in range(300)),
         tuple((1, 1 + 97 * index % 700) for index in range(400)),
         ((1, 3000), (1, 1), (2, 2500), (0, 0), (1, 300)),
@@ -260,17 +274,27 @@ def test_long_sums_keep_their_bits(peak, tokens, head_size, device):
             "48 rows",
             "96 rows",
             "a partial wave",
+            "a short follow-up",
+            "unequal follow-ups",
             "short",
             "short and less so",
             "few",
             "60 rows",
-            "a relay",
+            "many of 54 rows",
         ),
     ],
 )
 @pytest.mark.gpu_smoke
 def test_long_contexts(sequences, head_size):
     check(AttentionCase(sequences, head_size=head_size, group=6, page_size=64).draw("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("copies", [1, 40])
+def test_wide_sequences_with_more_tokens_than_promised(copies, head_size):
+    case = AttentionCase(((16, 900), (45, 2000), (3, 70)) * copies, group=6, head_size=head_size)
+    check(case.draw("cuda") | {"max_query_len": 10})
 
 
 @pytest.mark.gpu
@@ -331,7 +355,7 @@ def test_pages_further_apart_than_32_bits():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("longest", [4, 200])
+@pytest.mark.parametrize("longest", [4, 16, 40, 200])
 def test_graph_replay_follows_changed_lengths(longest):
     a = AttentionCase(((longest, 9000),) * 3, poisoned=False).draw("cuda")
     graph = torch.cuda.CUDAGraph()

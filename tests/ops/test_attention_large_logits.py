@@ -19,7 +19,11 @@ each_kernel = pytest.mark.parametrize(
     ("device", "head_size", "tokens"),
     [
         ("cpu", 64, 4),
-        *(pytest.param("cuda", x, n, marks=pytest.mark.gpu) for x in HEAD_SIZES for n in (4, 300)),
+        *(
+            pytest.param("cuda", x, n, marks=pytest.mark.gpu)
+            for x in HEAD_SIZES
+            for n in (4, 16, 300)
+        ),
     ],
 )
 

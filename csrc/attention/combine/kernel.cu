@@ -13,11 +13,14 @@ constexpr int kLoadsInFlight = 5;
 
 template <int D>
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    combine_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials) {
-  ptx::launch_dependents();  // This kernel is too short to hide the next one's launch.
-  ptx::wait_for_previous_kernel();
+    combine_kernel(const __grid_constant__ Params p, const __grid_constant__ SplitResults results) {
+  ptx::launch_dependents();             // This kernel is too short to hide the next one's launch.
+  ptx::start_beside_previous_kernel();  // It has released its records.
+  const Partials& partials = results.of_kernel[blockIdx.y];
   const Work work = partials.works[blockIdx.x];
   const Part& part = work.part;
+  // One CTA always waits, so that this kernel ends after the previous one.
+  if (!part.is_whole() || blockIdx.x == 0) ptx::wait_for_previous_kernel_alone();
   if (part.is_whole()) return;
 
   // A warp takes `width` float4s of columns at a time, and `ways` lanes divide the parts of each.
@@ -48,13 +51,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 }  // namespace
 
-cudaError_t run_combine(const Params& p, const Partials& partials, const Device& device,
+cudaError_t run_combine(const Params& p, const SplitResults& results, const Device& device,
                         cudaStream_t stream) {
+  const int rows = results.of_kernel[results.kernels - 1].rows;
   return with_head_size(p.head_size, [&]<int D>() {
-    const Launch shape{.grid = dim3(partial_slots(device.multiprocessors)),
-                       .threads = partials.rows * D <= kFewColumns ? kMinThreads : kMaxThreads,
+    const Launch shape{.grid = dim3(partial_slots(device.multiprocessors), results.kernels),
+                       .threads = rows * D <= kFewColumns ? kMinThreads : kMaxThreads,
                        .dependent = arch_for(device.compute).dependent_launch};
-    return launch(combine_kernel<D>, shape, stream, p, partials);
+    return launch(combine_kernel<D>, shape, stream, p, results);
   });
 }
 

@@ -47,6 +47,7 @@ __device__ void schedule_and_stage(const Params& p, const Partials& partials,
     shared.query_ring.full_barrier(n).arrive();
     if (warp == 1) publish(n + 1, schedule.next(p));
   });
+  if (warp == 1) release_records();
 }
 
 // `work` is the CTA's first, which the loading warp has found for itself, to start sooner.
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
     if (warp <= kStagingWarps) {
       if constexpr (kHasWarpgroupMma) wgmma::lower_registers_to<kProducerRegisters<D, N>>();
       if (warp == 2) prefetch_first_keys<KeyTile>(p, maps);
-      ptx::wait_for_previous_kernel();
+      ptx::wait_for_previous_kernel_alone();
       StepSchedule<decode_keys(D)> schedule;
       Work first;
       if (warp < 2) schedule.start(p), first = schedule.next(p);
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(kThreadsThatFit<N>, 1)
       prefetch_inputs(p, maps);
       if constexpr (kHasWarpgroupMma) wgmma::raise_registers_to<kConsumerRegisters<D, N>>();
       ptx::named_barrier(kConsumersMayStart, shared.kConsumers * wgmma::kThreads);
-      ptx::wait_for_previous_kernel();
+      ptx::wait_for_previous_kernel_alone();
       DecodeConsumer<D, N> consumer(p, shared);
       shared.works.for_each(
           [&](const Work& work, uint32_t n) { consumer.attend(partials, work, n); });
@@ -128,9 +129,7 @@ cudaError_t run_decode(const Params& p, const Partials& partials, const Device& 
                        cudaStream_t stream) {
   CacheMaps maps{};
   if (arch_for(device.compute).bulk_copies && p.page_size.value % kPageMultiple == 0) {
-    // Rows of 256 bytes need no promotion, and at 128 it pays only where the keys may be many.
-    const bool promotes = p.head_size == 64 || (p.head_size == 128 && p.may_be_long());
-    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size), promotes))
+    if (const auto status = encode_cache_maps(maps, p, decode_keys(p.head_size), true))
       return status;
   }
   return with_head_size(p.head_size, [&]<int D>() {

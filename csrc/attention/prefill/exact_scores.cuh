@@ -67,6 +67,15 @@ __device__ bool has_large_product(const QueryTile& queries, const KeyTile& keys,
   return is_large(4 * larger_half<__half>(tops[0]), 4 * larger_half<__half>(tops[1]));
 }
 
+// Looks at the last key of a work's first tile, since a sequence's first is often unlike the rest.
+template <typename QueryTile, typename KeyTile>
+__device__ bool may_cancel(const Work& work, const QueryTile& queries, const KeyTile& keys,
+                           float2 to_logit) {
+  const int key = min(work.keys.end, work.first_key + kPrefillKeys) - 1;
+  return key >= max(work.keys.begin, work.first_key) &&
+         has_large_product(queries, keys, key - work.first_key, to_logit);
+}
+
 template <typename QueryTile, typename KeyTile>
 __device__ void multiply_exactly(Scores& scores, const QueryTile& queries, const KeyTile& keys) {
   const uint32_t thread = ptx::fresh_thread_index();

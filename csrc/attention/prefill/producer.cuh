@@ -44,54 +44,60 @@ __device__ inline Work take_work(const Params& p, const Queue& queue, bool first
   return work;
 }
 
-// Publishes and loads each work that `next_work()` gives, up to one with no tiles.
-template <int D, typename NextWork>
-__device__ void load_works(const Params& p, const CacheMaps& maps, PrefillShared<D>& shared,
-                           NextWork next_work) {
+// Tells the combine kernel of a part. Each lane copies a word, since registers are few.
+__device__ inline void record(const Params& p, const Partials& partials, const Work& work) {
+  const int index = p.planning == Planning::kAsDecode ? step_record(work.part) : work.part.slot();
+  if (threadIdx.x >= sizeof(Work) / 4) return;
+  reinterpret_cast<uint32_t*>(&partials.works[index])[threadIdx.x] =
+      reinterpret_cast<const uint32_t*>(&work)[threadIdx.x];
+}
+
+// Publishes, records and loads each work that `next_work()` gives, up to one with no tiles.
+template <typename Shared, typename NextWork>
+__device__ void load_works(const Params& p, const Partials& partials, const CacheMaps& maps,
+                           Shared& shared, NextWork next_work) {
   for (uint32_t taken = 0, n = 0;; ++taken) {
     Work found = next_work(taken);
-    const BoxCopies<typename PrefillShared<D>::KeyTile> copies(p, maps, found, found.first_key);
+    const BoxCopies<typename Shared::KeyTile> copies(p, maps, found, found.first_key);
     read_scales(p, found);
     const Work& work = shared.works.publish(taken, found);
-    if (work.tiles == 0) return;
+    if (work.tiles == 0) return release_records();
+    if (!work.part.is_whole()) record(p, partials, work);
     load_tiles(p, maps, shared, work, copies, n);
   }
 }
 
-template <int D>
+template <typename Shared>
 __device__ void load_all_tiles(const Params& p, const Partials& partials, const Queue& queue,
-                               const CacheMaps& maps, PrefillShared<D>& shared) {
-  if (p.plans_as_decode()) {
+                               const CacheMaps& maps, Shared& shared) {
+  if (p.planning == Planning::kAsDecode) {
     clear_step_records(p, partials);
     StepSchedule<kPrefillKeys> schedule;
     schedule.start(p);
-    load_works(p, maps, shared, [&](uint32_t) { return schedule.next(p); });
+    load_works(p, partials, maps, shared, [&](uint32_t) { return schedule.next(p); });
   } else {
-    load_works(p, maps, shared, [&](uint32_t n) { return take_work(p, queue, n == 0); });
+    load_works(p, partials, maps, shared, [&](uint32_t n) { return take_work(p, queue, n == 0); });
   }
 }
 
-// While the previous work ends, brings a work's queries to L2 and records a part for the combine.
+// Brings a work's queries to L2 while the previous work ends.
 template <int D>
-__device__ void announce(const Params& p, const Partials& partials, const Work& work,
-                         bool is_first) {
-  for (int row = threadIdx.x - kWarpSize; row < work.rows.count && !is_first;
+__device__ void prefetch_queries(const Params& p, const Work& work) {
+  for (int row = threadIdx.x - kWarpSize; row < work.rows.count;
        row += kTransposerWarps * kWarpSize) {
     const Row source(p, work.rows, row);
     const int bytes = p.q.dtype == DType::kFloat8 ? D : 2 * D;
     for (int i = 0; i < bytes; i += 128) ptx::prefetch_l2(p.q.at(source.token, source.head) + i);
   }
-  if (threadIdx.x != kWarpSize || work.part.is_whole()) return;
-  partials.works[p.plans_as_decode() ? step_record(work.part) : work.part.slot()] = work;
 }
 
 // Transposes a tile of V, 16 columns at a time for each warp. The result has the even columns
 // first, and each 16 keys in the order 0 1 8 9 2 3 10 11 and so on, in which the consumers hold
 // their probabilities.
-template <int D>
+template <int D, typename Shared>
 __device__ void transpose(uint32_t source, uint32_t target) {
-  using KeyTile = PrefillShared<D>::KeyTile;
-  using TransposedTile = PrefillShared<D>::TransposedTile;
+  using KeyTile = Shared::KeyTile;
+  using TransposedTile = Shared::TransposedTile;
   constexpr int kRuns = kPrefillKeys / kWarpSize;
   const int lane = ptx::fresh_thread_index() % kWarpSize;
   source += KeyTile::offset(lane, 0), target += TransposedTile::offset(lane % 16, lane / 16);
@@ -115,12 +121,11 @@ __device__ void transpose(uint32_t source, uint32_t target) {
   }
 }
 
-template <int D>
-__device__ void transpose_tiles(const Params& p, const Partials& partials,
-                                PrefillShared<D>& shared) {
+template <int D, typename Shared>
+__device__ void transpose_tiles(const Params& p, Shared& shared) {
   uint32_t n = 0;
   shared.works.for_each([&](const Work& work, uint32_t ordinal) {
-    announce<D>(p, partials, work, ordinal == 0);
+    if (ordinal > 0) prefetch_queries<D>(p, work);
     n = uniform(n);
     for (int tile = 0, tiles = uniform(work.tiles); tile < tiles; ++tile, ++n) {
       const int first = work.first_key + tile * kPrefillKeys;
@@ -130,8 +135,8 @@ __device__ void transpose_tiles(const Params& p, const Partials& partials,
       if (kept.begin > 0 || kept.end < kPrefillKeys)
         clear_values(values, kept, warp_index() - 1, kTransposerWarps);
       shared.transposed_ring.wait_until_free(n);
-      transpose<D>(ptx::shared_address(&values),
-                   ptx::shared_address(&shared.transposed[n % shared.kStages]));
+      transpose<D, Shared>(ptx::shared_address(&values),
+                           ptx::shared_address(&shared.transposed[n % shared.kStages]));
       wgmma::fence_shared_stores();
       shared.transposed_ring.full_barrier(n).arrive();
       shared.v_ring.free(n);

@@ -6,7 +6,8 @@
 // weights.
 #pragma once
 
-#include "attention/prefill/exact_scores.cuh"
+#include "attention/prefill/products.cuh"
+#include "attention/prefill/row.cuh"
 
 namespace ebbtide::attention {
 
@@ -18,26 +19,11 @@ __device__ inline float2 lane_maxima(const Scores& scores) {
   return {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
 }
 
-// Whether a logit is its score times a positive factor, so that the raw scores give the maximum.
-__device__ inline bool are_raw_scores_ordered(const Params& p, const Work& work) {
-  return p.softcap == 0 && work.logit_scale > 0x1p-50f;
-}
-
-// A mask with a bit for each of the thread's scores in a row, set for the tile's keys before `key`.
-__device__ inline uint32_t held_before(int key) {
-  const int own =
-      min(max(key - static_cast<int>(ptx::fresh_thread_index() % 4) * 2, 0), kPrefillKeys);
-  return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
-}
-
 template <int D>
 class PrefillSoftmax {
-  // Exponents of two: a tile's largest probability, and the largest weight before a rescale.
-  static constexpr float kTop = 8, kMaxWeight = 40;
-
  public:
   float to_logit[2];
-  uint32_t probabilities[kPrefillKeys / 32][4];  // P in e4m3, as WGMMA's A operand
+  Probabilities probabilities;
 
   // Applies the mask and the softcap, and returns the positive factors that make logits of the
   // scores. `row` is the thread's first.
@@ -54,27 +40,21 @@ class PrefillSoftmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Range seen = keys_seen(p, work.rows, row + 8 * half, row + 8 * half);
-      const uint32_t kept =
-          held_before(seen.end - first_key) & ~held_before(seen.begin - first_key);
+      const uint32_t seen = seen_scores(p, work, row + 8 * half, first_key);
 #pragma unroll
       for (int i = 0; i < kPrefillKeys / 4; ++i) {
-        if (!(kept & 1u << i)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+        if (!(seen & 1u << i)) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
       }
     }
     return {scale[0], scale[1]};
   }
 
   __device__ static float2 tile_references(float2 lane_tops, float2 scale) {
-    return {fmaxf(fmaf(quad_max(lane_tops.x), scale.x, -kTop), kNoLogit),
-            fmaxf(fmaf(quad_max(lane_tops.y), scale.y, -kTop), kNoLogit)};
+    return {tile_reference(lane_tops.x, scale.x), tile_reference(lane_tops.y, scale.y)};
   }
 
   __device__ static bool is_large(float2 own) {
-    const auto one = [](float each) {
-      return (fabsf(each + kTop) > kLargeLogit) & (each > kNoLogit);
-    };
-    return one(own.x) | one(own.y);
+    return shows_large_logit(own.x) | shows_large_logit(own.y);
   }
 
   // Moves the rows' references if a tile's `own` are far above them, and returns the differences.
@@ -122,32 +102,14 @@ class PrefillSoftmax {
 
   __device__ void store(const Params& p, const Partials& partials, const Work& work,
                         int first_row) {
-    const int lane = threadIdx.x % 4;
     forget_unused_references();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + 8 * half;
-      const float sum = warp_reduce_sum<4>(sum_[half]);
       const auto columns = [&](int step) {
         const float* even = out_ + 8 * step + 2 * half;
         return float4{even[0], even[4], even[1], even[5]};
       };
-      if (row >= work.rows.count) continue;
-      if (work.part.is_whole()) {
-        const Row target(p, work.rows, row);
-        const float factor = target.normaliser(p, work, reference_[half], sum, lane == 0);
-        char* address = target.output(p, 4 * lane);
-#pragma unroll
-        for (int step = 0; step < D / 16; ++step) {
-          store_output(p, address + 32 * step, times(columns(step), factor));
-        }
-      } else {
-        if (lane == 0)
-          partials.stats[work.part.slot() * partials.rows + row] = {reference_[half], sum};
-        float4* address = &partials.columns<D>(work.part.slot(), row, 4 * lane);
-#pragma unroll
-        for (int step = 0; step < D / 16; ++step) address[4 * step] = columns(step);
-      }
+      store_row<D>(p, partials, work, first_row + 8 * half, reference_[half], sum_[half], columns);
     }
   }
 

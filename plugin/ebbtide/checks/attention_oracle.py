@@ -8,13 +8,19 @@ from torch import Tensor
 from ebbtide import paged_attention
 from ebbtide.checks.draw import Arguments
 from ebbtide.checks.oracle import with_defaults
-from ebbtide.ops.attention import MIXED_DECODE_ROWS, PREFILL_PAGE_MULTIPLE, max_decode_tokens
+from ebbtide.ops.attention import (
+    MIXED_DECODE_ROWS,
+    PREFILL_PAGE_MULTIPLE,
+    TWO_PART_ROWS,
+    max_decode_tokens,
+)
 from ebbtide.ops.library import has_warpgroup_mma
 from ebbtide.reference import attention
 
-# An output row's error may be this share of its norm, on top of the output's own rounding. Decode
-# rounds its probabilities to fp16, and prefill rounds its probabilities to e4m3.
+# An output row's error may be this share of its norm, on top of the output's own rounding. Each
+# is set by how a kernel rounds its probabilities: to fp16, to two e4m3 parts, or to one.
 DECODE_ERROR = torch.finfo(torch.float16).eps
+TWO_PART_ERROR = torch.finfo(torch.bfloat16).eps
 PREFILL_ERROR = torch.finfo(torch.float8_e4m3fn).eps / 2
 PEER_ERROR_RATIO = 1.1  # our error over FlashAttention's, at most
 
@@ -34,15 +40,15 @@ def expected(arguments: Arguments) -> tuple[Tensor, Tensor]:
     return out, given["lse"]
 
 
-def prefill_tokens(arguments: Arguments) -> Tensor:
-    """Marks the tokens that the launcher gives to the prefill kernel, whose limit is looser."""
+def error_shares(arguments: Arguments) -> Tensor:
+    """Each token's limit, by the kernel that the launcher gives it to."""
     q, given = arguments["q"], arguments.get("cu_seqlens")
     _, page_size, kv_heads, _ = arguments["k_cache"].shape
     group = q.shape[1] // kv_heads
     most = max_decode_tokens(group)
     longest = arguments.get("max_query_len")
     longest = min(len(q) if longest is None else longest, 1 if given is None else len(q))
-    taken = torch.zeros(len(q), dtype=torch.bool, device=q.device)
+    shares = torch.full((len(q),), DECODE_ERROR, device=q.device)
     if (
         q.is_cuda
         and has_warpgroup_mma(q.device.index)
@@ -50,12 +56,14 @@ def prefill_tokens(arguments: Arguments) -> Tensor:
         and longest > most
     ):
         if arguments.get("split_keys", True):
+            if longest <= max_decode_tokens(group, TWO_PART_ROWS):
+                return shares.fill_(TWO_PART_ERROR)
             is_uniform = len(arguments["seq_lens"]) * longest == len(q)
             most = 0 if is_uniform else max_decode_tokens(group, MIXED_DECODE_ROWS)
         bounds = range(len(q) + 1) if given is None else given.clamp(0, len(q)).tolist()
         for start, end in itertools.pairwise(bounds):
-            taken[start:end] = end - start > most
-    return taken
+            shares[start:end] = PREFILL_ERROR if end - start > most else DECODE_ERROR
+    return shares
 
 
 def error_in_tolerances(arguments: Arguments, exact: Tensor) -> float:
@@ -64,7 +72,7 @@ def error_in_tolerances(arguments: Arguments, exact: Tensor) -> float:
     if not torch.equal(out.isnan(), exact.isnan()):
         return torch.inf
     limits, exact = torch.finfo(out.dtype), exact.nan_to_num()
-    share = torch.where(prefill_tokens(arguments), PREFILL_ERROR, DECODE_ERROR)[:, None]
+    share = error_shares(arguments)[:, None]
     norms = exact.abs().clamp(min=limits.smallest_normal).norm(dim=-1)
     errors = (out.double().nan_to_num() - exact).norm(dim=-1) / norms / (share + limits.eps / 2)
     return float(errors.max()) if errors.numel() else 0.0

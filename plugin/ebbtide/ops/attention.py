@@ -9,6 +9,7 @@ from ebbtide.reference import attention
 HEAD_SIZES = (64, 128, 256)
 MAX_DECODE_TOKENS, MAX_DECODE_ROWS = 16, 48
 MIXED_DECODE_ROWS = 32  # in a batch that also has prefills, if keys may be split
+TWO_PART_ROWS = 64  # the most with which a verify's queries and probabilities always have two parts
 PREFILL_PAGE_MULTIPLE = 16
 PLAN_BYTES = 1 << 20  # enough for about two million query rows to a KV head
 PLAN_SIGNATURE_WORDS = 17
