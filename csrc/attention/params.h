@@ -79,6 +79,7 @@ struct Partials {
   }
 };
 
+// What the combine kernel merges: the partial results of each kernel that may split keys.
 struct SplitResults {
   Partials of_kernel[2];
   int kernels;

@@ -29,13 +29,14 @@ __device__ inline void wait_for_previous_kernel() {
   EBBTIDE_SM90_ASM("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" :: : "memory");
 }
 
-// Only the wait.
+// The wait alone, for a kernel that calls launch_dependents() at another time.
 __device__ inline void wait_for_previous_kernel_alone() {
   EBBTIDE_SM90_ASM("griddepcontrol.wait;" :: : "memory");
 }
 
-// In place of that wait, where the previous kernel is ours and has itself waited. What came before
-// that kernel may then be read, since this drops L1's old copies. The wait must still come later.
+// In place of either wait, where the previous kernel is ours and has itself waited. What came
+// before that kernel may then be read, since this drops L1's old copies. The wait must still come
+// later.
 __device__ inline void start_beside_previous_kernel() {
   EBBTIDE_SM90_ASM("fence.acquire.gpu;" :: : "memory");
 }

@@ -15,7 +15,7 @@ namespace ebbtide::attention {
 using Scores = float[kPrefillKeys / 2];
 
 // The limits of both tests, in log2 units. Below them, the error is about that of rounding the
-// probabilities to e4m3, or less.
+// probabilities to one e4m3 part, or less.
 constexpr float kLargeLogit = 48, kLargeProduct = 40;
 
 // Whether any channel's product of one key with one of the warp's rows is large. A bias is in every

@@ -15,7 +15,7 @@ constexpr int kProducerRegisters = Consumers == 2 ? 40 : 32;
 template <int Consumers>
 constexpr int kConsumerRegisters = Consumers == 2 ? 232 : 160;
 
-template <int D, typename Attender, typename Shared = Attender::Shared>
+template <int D, typename AnyConsumer, typename Shared = AnyConsumer::Shared>
 __global__ void __launch_bounds__(Shared::kThreads, 1)
     prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Partials partials,
                    const __grid_constant__ Queue queue, const __grid_constant__ CacheMaps maps) {
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
       ptx::wait_for_previous_kernel_alone();
     } else {
       wgmma::raise_registers_to<kConsumerRegisters<Shared::kConsumers>>();
-      Attender consumer(p, shared);
+      AnyConsumer consumer(p, shared);
       shared.works.for_each([&](const Work& work, uint32_t) { consumer.attend(partials, work); });
       consumer.finish();
     }
@@ -52,12 +52,12 @@ cudaError_t run_prefill(const Params& p, const Partials& partials, const Queue& 
   const bool is_step = p.planning == Planning::kAsDecode;
   if (const cudaError_t status = encode_cache_maps(maps, p, kPrefillKeys, is_step)) return status;
   return with_head_size(p.head_size, [&]<int D>() {
-    const auto launch_with = [&]<typename Attender>() {
+    const auto launch_with = [&]<typename AnyConsumer>() {
       const Launch shape{.grid = dim3(device.multiprocessors),
-                         .threads = Attender::Shared::kThreads,
-                         .shared_bytes = sizeof(typename Attender::Shared),
+                         .threads = AnyConsumer::Shared::kThreads,
+                         .shared_bytes = sizeof(typename AnyConsumer::Shared),
                          .dependent = true};
-      return launch(prefill_kernel<D, Attender>, shape, stream, p, partials, queue, maps);
+      return launch(prefill_kernel<D, AnyConsumer>, shape, stream, p, partials, queue, maps);
     };
     return partials.rows == kTwoPartRows ? launch_with.template operator()<TwoPartConsumer<D>>()
                                          : launch_with.template operator()<Consumer<D>>();

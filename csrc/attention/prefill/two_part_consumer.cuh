@@ -3,7 +3,8 @@
 // A thread has two rows of each WGMMA. Its upper one holds a query row's leading e4m3 part, and its
 // lower one the remainder. So the parts' results meet in one thread, and only need adding.
 //
-// The next tile's Q K' runs during a tile's exponentials, and P V while those scores are read.
+// The next tile's Q K' runs during a tile's exponentials. Up to head size 128, P V runs while those
+// scores are read.
 #pragma once
 
 #include "attention/prefill/shared.cuh"
