@@ -17,11 +17,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   ptx::launch_dependents();             // This kernel is too short to hide the next one's launch.
   ptx::start_beside_previous_kernel();  // It has released its records.
   const Partials& partials = results.of_kernel[blockIdx.y];
+  if (partials.works[blockIdx.x].part.is_whole()) {
+    // One CTA always waits, so that this kernel ends after the previous one.
+    if (blockIdx.x == 0) ptx::wait_for_previous_kernel_alone();
+    return;
+  }
   const Work work = partials.works[blockIdx.x];
   const Part& part = work.part;
-  // One CTA always waits, so that this kernel ends after the previous one.
-  if (!part.is_whole() || blockIdx.x == 0) ptx::wait_for_previous_kernel_alone();
-  if (part.is_whole()) return;
+  ptx::wait_for_previous_kernel_alone();
 
   // A warp takes `width` float4s of columns at a time, and `ways` lanes divide the parts of each.
   const int way_bits = min(32 - __clz((part.count - 1) / kLoadsInFlight), 5);
