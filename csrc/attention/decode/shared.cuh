@@ -58,9 +58,7 @@ struct DecodeShared {
   static constexpr int kRingBytes = HasWgmma ? 64 << 10 : 32 << 10;
   static constexpr int kStages = kRingBytes / sizeof(KeyTile);
   // 64 KiB of keys and values fill the memory's bandwidth, and more only delay every other load.
-  // Many rows of 64 columns are limited by their products instead.
-  static constexpr int kTilesInFlight =
-      D == 64 && N >= 32 ? kStages : lesser((32 << 10) / sizeof(KeyTile), kStages);
+  static constexpr int kTilesInFlight = lesser((32 << 10) / sizeof(KeyTile), kStages);
   static constexpr int kQueryStages = !HasWgmma || N > 32 ? 1 : N * D <= 16 * 256 ? 4 : 2;
 
   KeyTile k[kStages], v[kStages];
