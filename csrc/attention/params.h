@@ -38,7 +38,7 @@ struct Params {
   Planning planning;
   int unit_rows;  // with Planning::kOneUnit
 
-  EBBTIDE_HOST_DEVICE bool may_be_long() const { return weighs_units || deal.ways.value > 1; }
+  bool may_be_long() const { return weighs_units || deal.ways.value > 1; }
 
   // Whether the decode kernel has some of the sequences, and so is launched before the prefill one.
   EBBTIDE_HOST_DEVICE bool follows_decode() const {

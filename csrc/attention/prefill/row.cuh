@@ -13,6 +13,12 @@ __device__ inline bool are_raw_scores_ordered(const Params& p, const Work& work)
   return p.softcap == 0 && work.logit_scale > 0x1p-50f;
 }
 
+// The logit of a score, for where that doesn't hold.
+__device__ inline float capped_logit(const Params& p, float score, float scale) {
+  const float logit = score * scale;
+  return p.softcap > 0 ? soft_capped(p, logit) : logit;
+}
+
 // The work's tiles in which each row from `first` to `last` sees every key, and has no softcap.
 __device__ inline Range unmasked_tiles(const Params& p, const Work& work, int first, int last) {
   if (!are_raw_scores_ordered(p, work)) return {};

@@ -33,8 +33,7 @@ class PrefillSoftmax {
     if (!are_raw_scores_ordered(p, work)) {
 #pragma unroll
       for (int i = 0; i < kPrefillKeys / 2; ++i) {
-        const float logit = scores[i] * scale[i / 2 % 2];
-        scores[i] = p.softcap > 0 ? soft_capped(p, logit) : logit;
+        scores[i] = capped_logit(p, scores[i], scale[i / 2 % 2]);
       }
       scale[0] = scale[1] = 1;
     }

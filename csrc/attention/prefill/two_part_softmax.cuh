@@ -79,9 +79,7 @@ class TwoPartSoftmax {
   __device__ void mask(const Params& p, const Work& work, int row, int first_key) {
     if (!are_raw_scores_ordered(p, work)) {
 #pragma unroll
-      for (float& score : scores_) {
-        score = p.softcap > 0 ? soft_capped(p, score * scale_) : score * scale_;
-      }
+      for (float& score : scores_) score = capped_logit(p, score, scale_);
       scale_ = 1;
     }
     const uint32_t seen = seen_scores(p, work, row, first_key);
