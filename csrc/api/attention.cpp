@@ -44,6 +44,8 @@ struct Longest {
 // The rows in a unit of each kernel, or 0 for one that isn't launched.
 struct UnitRows {
   int decode, prefill;
+
+  bool has_queue(const Params& p) const { return prefill && p.planning == Planning::kQueue; }
 };
 
 // Prepares the schedule of a step, in units of `unit_rows` and tiles of `tile_keys`.
@@ -72,20 +74,24 @@ UnitRows choose_kernels(Params& p, Longest longest, const Device& device) {
   const int group = p.group.value, ctas = device.multiprocessors, most = prefill_rows(p.head_size);
   const bool prefills = longest.tokens > max_decode_tokens(group) && device.warpgroup_mma &&
                         p.page_size.value % kPageMultiple == 0;
-  p.max_decode_tokens = prefills ? max_decode_tokens(group) : kUnbounded;
+  p.unit_rows = most, p.max_decode_tokens = prefills ? max_decode_tokens(group) : kUnbounded;
   if (prefills && p.split_keys) {
     const Batch batch{p.sequences, longest.tokens, longest.keys,
                       int64_t{p.sequences} * longest.tokens == p.tokens};
     if (const int rows = wide_step_rows(batch, p.head_size, group, p.kv_heads, ctas)) {
-      p.planning = Planning::kAsDecode, p.max_decode_tokens = kUnbounded;
-      schedule_steps(p, longest, rows, ceil_div(longest.tokens * group, rows), kPrefillKeys,
-                     kWideStepSplitCost, ctas);
+      const int hands_per_head = ceil_div(longest.tokens * group, rows);
+      if (is_wide_step_queued(rows, p.head_size, p.sequences * p.kv_heads, ctas)) {
+        p.unit_rows = rows, p.max_decode_tokens = 0;
+      } else {
+        p.planning = Planning::kAsDecode, p.max_decode_tokens = kUnbounded;
+        schedule_steps(p, longest, rows, hands_per_head, kPrefillKeys, kWideStepSplitCost, ctas);
+      }
       return {0, rows};
     }
     p.max_decode_tokens = batch.is_uniform ? 0 : max_decode_tokens(group, kMixedDecodeRows);
-    p.unit_rows =
+    const int fewest =
         unplanned_rows(p.head_size, p.tokens * group, p.sequences, p.kv_heads, longest.keys, ctas);
-    if (p.unit_rows) p.planning = Planning::kOneUnit;
+    if (fewest) p.planning = Planning::kOneUnit, p.unit_rows = fewest;
   }
   if (p.max_decode_tokens == 0) return {0, most};
   const int rows = lesser(longest.tokens, p.max_decode_tokens) * group;
@@ -101,9 +107,7 @@ SplitResults split_results(const Params& p, UnitRows rows, const Workspace& scra
     if (p.split_keys && may_split) results.of_kernel[results.kernels++] = partials;
   };
   add_if(rows.decode && p.may_be_long(), scratch.decode);
-  add_if(p.planning == Planning::kAsDecode ? p.may_be_long()
-                                           : rows.prefill && p.planning == Planning::kQueue,
-         scratch.prefill);
+  add_if(p.planning == Planning::kAsDecode ? p.may_be_long() : rows.has_queue(p), scratch.prefill);
   return results;
 }
 
@@ -123,7 +127,7 @@ cudaError_t run(Params p, Longest longest, const SharedPlan& plan, const Tensor&
   const int64_t capture = capture_of(stream);
   if (capture) longest.keys = p.max_keys;
   const UnitRows rows = choose_kernels(p, longest, device);
-  const bool queues = rows.prefill && p.planning == Planning::kQueue;
+  const bool queues = rows.has_queue(p);
   const auto signature = SharedPlan::signature_of(p, stream, capture);
   char* const shared = queues ? plan.room_for(signature, QueueLayout(p, device).bytes()) : nullptr;
   const Workspace scratch(p, device, rows.decode, rows.prefill, shared, q);

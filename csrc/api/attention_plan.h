@@ -37,7 +37,7 @@ class SharedPlan {
             p.tokens,
             p.kv_heads,
             p.group.value,
-            p.head_size,
+            p.unit_rows,
             p.max_keys,
             p.max_decode_tokens,
             p.window.left,

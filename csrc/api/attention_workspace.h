@@ -28,7 +28,7 @@ inline int slots_of(const Params& p, const Device& device) {
 class QueueLayout {
  public:
   QueueLayout(const Params& p, const Device& device)
-      : max_units_(p.tokens * p.group.value / prefill_rows(p.head_size) + p.sequences),
+      : max_units_(p.tokens * p.group.value / p.unit_rows + p.sequences),
         counts_(extent_.reserve<Queue::Counts>(1)),
         works_(extent_.reserve<Work>(slots_of(p, device))),
         entries_(extent_.reserve<Work>(max_units_ + slots_of(p, device))) {}

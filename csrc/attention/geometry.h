@@ -264,6 +264,13 @@ constexpr int wide_step_rows(Batch batch, int head_size, int group, int kv_heads
   return rows <= whole || ways(whole) >= 4 ? whole : 0;
 }
 
+// Whether such a step takes its work from the sorted queue. With several units to a CTA, whole ones
+// then end together, and spare the two-part consumer its dear splits. At head size 64, the step's
+// own schedule is kept for the way that it reads neighbouring heads.
+constexpr bool is_wide_step_queued(int rows, int head_size, int heads_in_batch, int ctas) {
+  return rows == kTwoPartRows && head_size > 64 && heads_in_batch > ctas;
+}
+
 // Either kernel splits its units into at most this many parts in all.
 EBBTIDE_HOST_DEVICE constexpr int partial_slots(int ctas) { return 2 * ctas; }
 

@@ -36,7 +36,7 @@ struct Params {
   Deal deal;
   bool weighs_units;  // to choose between the deal and stream-K
   Planning planning;
-  int unit_rows;  // with Planning::kOneUnit
+  int unit_rows;  // in the prefill kernel, unless its planning is kAsDecode
 
   bool may_be_long() const { return weighs_units || deal.ways.value > 1; }
 

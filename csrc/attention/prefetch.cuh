@@ -40,6 +40,12 @@ __device__ inline void prefetch_inputs(const Params& p, const CacheMaps& maps) {
   }
 }
 
+// A model's other layers have pushed a shared queue out of L2 since it was last read.
+__device__ inline void prefetch_first_entry(const Params& p, const Queue& queue) {
+  ptx::prefetch_l2(queue.counts);
+  ptx::prefetch_l2(queue.entries + min(blockIdx.x / p.kv_heads, queue.max_units - 1));
+}
+
 // One warp starts the first 128 keys on their way from DRAM, on the guess that the units are dealt
 // whole. That needs no lengths. A wrong guess, or a table that is still being written, wastes only
 // bandwidth that was idle.

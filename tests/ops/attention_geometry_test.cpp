@@ -132,6 +132,8 @@ int main() {
   CHECK(step_rows({1, 8, 1 << 17, true}) == 64 && step_rows({128, 8, 1024, false}) == 0);
   CHECK(step_rows({1, 32, 1024, true}) == 64 && step_rows({1, 64, 1 << 15, true}) == 192);
   CHECK(step_rows({1, 2048, 2048, true}) == 0 && step_rows({1, 2048, 0, true}) == 0);
+  CHECK(is_wide_step_queued(64, 128, 133, 132) && !is_wide_step_queued(64, 128, 132, 132));
+  CHECK(!is_wide_step_queued(64, 64, 256, 132) && !is_wide_step_queued(192, 128, 256, 132));
   std::mt19937 random(0);
   for (int trial = 0; trial < 4000; ++trial) {
     std::vector<int> units(1 + random() % (1 << random() % 9));

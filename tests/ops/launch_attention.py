@@ -25,6 +25,7 @@ for head_size, page_size in [(64, 16), (128, 64), (256, 16), (128, 1)] if has_fl
         assert paged_attention(**short, scale=4.0).isfinite().all()
     # Several short works to a CTA, which its consumers take in turn, in each kernel.
     for tokens in (1, 8):
-        many = replace(case, sequences=((tokens, 70), (tokens, 200)) * 130, group=8).draw("cuda")
+        lengths = ((tokens, 70), (tokens, 200)) * 130 + ((tokens, 2500),)
+        many = replace(case, sequences=lengths, group=8).draw("cuda")
         assert paged_attention(**many).isfinite().all()
 torch.cuda.synchronize()

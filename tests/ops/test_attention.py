@@ -21,6 +21,8 @@ MIXED = AttentionCase(
 )
 # At 4 query heads to a KV head, these have at most 64 rows, which the op takes in two e4m3 parts.
 WIDE_VERIFIES = AttentionCase(((16, 16), (13, 700), (0, 40), (1, 17), (16, 2100), (9, 300)))
+# More such units than CTAs, so that they are queued.
+QUEUED_VERIFIES = AttentionCase((*WIDE_VERIFIES.sequences, *[(16, 90), (5, 260)] * 32, (16, 5000)))
 # The prefill kernel's products keep 14 bits, and the decode kernel's probabilities 11.
 LSE_ERROR = 2**-10
 # Each head size has kernels of its own, while the CPU's reference is the same code for all.
@@ -132,6 +134,17 @@ def test_each_row_sees_exactly_its_keys(batch, window, page_size, causal, head_s
 @each_batch
 def test_options(batch, options, head_size, device):
     check(replace(batch, head_size=head_size).draw(device) | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"causal": False}, {"window": 200}, {"softcap": 1.5}, {"max_query_len": 13}],
+    ids=str,
+)
+def test_more_wide_verifies_than_ctas(options, head_size):
+    check(replace(QUEUED_VERIFIES, head_size=head_size).draw("cuda") | options)
 
 
 @pytest.mark.parametrize("split_keys", [True, False])

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("needs_float8")
 # Decodes beside prefills, with fewer work items than CTAs and with more. Both split some units.
 FEW = AttentionCase(((1, 900), (40, 4000), (4, 70), (100, 100)), poisoned=False)
 MANY = AttentionCase(((1, 900), (40, 30_000), *[(100, 300)] * 40), poisoned=False)
+VERIFIES = AttentionCase(((16, 5000), *[(16, 300), (3, 40)] * 40), poisoned=False)
 
 
 def layers_of(case, device):
@@ -42,7 +43,7 @@ def test_layers_share_a_plan(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [FEW, MANY], ids=["few", "many"])
+@pytest.mark.parametrize("case", [FEW, MANY, VERIFIES], ids=["few", "many", "verifies"])
 def test_only_the_first_layer_plans(case):
     layers = layers_of(case, "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

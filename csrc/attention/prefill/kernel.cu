@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
     if (warp == 2 && p.planning == Planning::kAsDecode) {
       prefetch_first_keys<typename Shared::KeyTile>(p, maps);
     }
+    if (warp == 2 && p.planning == Planning::kQueue) prefetch_first_entry(p, queue);
     prefetch_inputs(p, maps);
     // The decode kernel has other sequences, so each SM goes on as soon as its CTA there has ended.
     p.follows_decode() ? ptx::start_beside_previous_kernel()

@@ -16,14 +16,14 @@ using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 // Calls visit(work, ordinal) once for each unit of KV head 0, of which there may be `max_units`.
 // Returns their number, or more if there are too many. Every thread of the CTA must call this.
-template <int D, typename Visit>
+template <typename Visit>
 __device__ int for_each_unit(const Params& p, int max_units, Visit visit) {
   __shared__ cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>::TempStorage scan;
   __shared__ int starts[kThreads];  // the ordinal of each sequence's first unit
   int done = 0;
   for (int base = 0; base < p.sequences; base += kThreads) {
     const int index = base + threadIdx.x;
-    const int64_t own = index < p.sequences ? row_tiles(p, Sequence(p, index), prefill_rows(D)) : 0;
+    const int64_t own = index < p.sequences ? row_tiles(p, Sequence(p, index), p.unit_rows) : 0;
     int64_t earlier, all;
     cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>(scan).ExclusiveSum(own, earlier,
                                                                                      all);
@@ -36,7 +36,7 @@ __device__ int for_each_unit(const Params& p, int max_units, Visit visit) {
       for (int step = kThreads / 2; step; step /= 2)
         owner += starts[owner + step] <= ordinal ? step : 0;
       const Sequence sequence(p, base + owner);
-      visit(whole_unit(p, sequence.rows(p, 0, ordinal - starts[owner], prefill_rows(D))), ordinal);
+      visit(whole_unit(p, sequence.rows(p, 0, ordinal - starts[owner], p.unit_rows)), ordinal);
     }
     done += all;
     __syncthreads();
@@ -53,7 +53,6 @@ struct Totals {
   }
 };
 
-template <int D>
 __global__ void __launch_bounds__(kThreads)
     prefill_plan_kernel(const __grid_constant__ Params p, const Partials partials,
                         const Queue queue, const int ctas) {
@@ -69,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
   Totals own{};
   Work last;
   int last_ordinal = -1;
-  const int units = for_each_unit<D>(p, queue.max_units, [&](const Work& unit, int ordinal) {
+  const int units = for_each_unit(p, queue.max_units, [&](const Work& unit, int ordinal) {
     own = own + Totals{unit.tiles, unit.tiles}, last = unit, last_ordinal = ordinal;
   });
   for (int i = threadIdx.x; p.split_keys && i < partial_slots(ctas); i += kThreads) {
@@ -93,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
       visit(unit, ordinal < split.units ? prefill_part_tiles(unit.tiles, split.share) : unit.tiles);
     };
     if (max(units, p.sequences) > kThreads) {
-      for_each_unit<D>(p, queue.max_units, with_part);
+      for_each_unit(p, queue.max_units, with_part);
     } else if (last_ordinal >= 0) {
       with_part(last, last_ordinal);
     }
@@ -125,11 +124,8 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t run_prefill_plan(const Params& p, const Partials& partials, const Queue& queue,
                              const Device& device, cudaStream_t stream) {
-  return with_head_size(p.head_size, [&]<int D>() {
-    const Launch shape{.grid = dim3(1), .threads = kThreads, .dependent = true};
-    return launch(prefill_plan_kernel<D>, shape, stream, p, partials, queue,
-                  device.multiprocessors);
-  });
+  const Launch shape{.grid = dim3(1), .threads = kThreads, .dependent = true};
+  return launch(prefill_plan_kernel, shape, stream, p, partials, queue, device.multiprocessors);
 }
 
 }  // namespace ebbtide::attention

@@ -26,7 +26,7 @@ def max_decode_tokens(group: int, rows: int = MAX_DECODE_ROWS) -> int:
 
 
 class AttentionPlan:
-    """Lets the layers of one forward pass share the schedule of their batch's prefills.
+    """Lets the layers of one forward pass share the schedule of prefills and wide verifies.
 
     It stands for the values in `seq_lens` and `cu_seqlens`, so make a new one for each pass.
     """
