@@ -42,6 +42,15 @@ def test_layers_share_a_plan(device):
     assert_as_without_a_plan(layers)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "group", "is_given"), [(12, 4, False), (13, 4, True), (16, 1, False), (17, 1, True)]
+)
+def test_only_work_that_may_be_queued_gets_the_plans_memory(tokens, group, is_given):
+    plan = AttentionPlan()
+    paged_attention(**AttentionCase(((tokens, 20),), group=group).draw("cpu"), plan=plan)
+    assert bool(plan._memory) == is_given
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [FEW, MANY, VERIFIES], ids=["few", "many", "verifies"])
 def test_only_the_first_layer_plans(case):
@@ -95,9 +104,10 @@ def test_a_queue_may_outgrow_the_plan(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", [FEW, VERIFIES], ids=["few", "verifies"])
 @pytest.mark.parametrize("warms_up", [False, True])
-def test_a_graph_plans_at_each_replay(warms_up):
-    layers, plan, stream = layers_of(FEW, "cuda"), AttentionPlan(), torch.cuda.Stream()
+def test_a_graph_plans_at_each_replay(warms_up, case):
+    layers, plan, stream = layers_of(case, "cuda"), AttentionPlan(), torch.cuda.Stream()
     torch.cuda.synchronize()
     if warms_up:
         with torch.cuda.stream(stream):
@@ -106,7 +116,8 @@ def test_a_graph_plans_at_each_replay(warms_up):
     with torch.cuda.graph(graph, stream=stream):
         for a in layers:
             paged_attention(**a, plan=plan)
-    for keys in ([900, 4000, 70, 100], [5, 1500, 70, 200]):
+    for share in (1, 3):
+        keys = [max(tokens, keys // share) for tokens, keys in case.sequences]
         layers[0]["seq_lens"].copy_(ints(keys, "cuda"))
         graph.replay()
         assert_as_without_a_plan(layers)

@@ -48,6 +48,13 @@ class AttentionPlan:
             self._memory, self._lengths = memory, lengths
 
 
+def _may_be_queued(q: Tensor, k_cache: Tensor, tokens: int) -> bool:
+    """Whether a sequence is too long for the decode kernel. The op reports any wrong shape."""
+    if q.dim() != 3 or k_cache.dim() != 4 or not q.numel():
+        return False
+    return tokens > MAX_DECODE_TOKENS or tokens * q.shape[1] > MAX_DECODE_ROWS * k_cache.shape[2]
+
+
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -108,7 +115,7 @@ def paged_attention(
     if max_query_len is None:
         max_query_len = q.shape[:1].numel()
     shared: tuple[Tensor, ...] = ()
-    if plan and max_query_len > MAX_DECODE_TOKENS and q.numel() and seq_lens.numel():
+    if plan and seq_lens.numel() and _may_be_queued(q, k_cache, max_query_len):
         shared = plan._memory_for(q)
     torch.ops.ebbtide.paged_attention.default(
         *(out, lse, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens, max_query_len, scale),
