@@ -20,7 +20,7 @@ EVERY_PART = "step verify prefill log"
 
 @pytest.fixture(autouse=True)
 def _as_on_hopper(monkeypatch):
-    monkeypatch.setattr(rules, "prefill_gpu_limit", lambda: None)
+    monkeypatch.setattr(rules, "hopper_limit", lambda: None)
 
 
 def decide(layer, from_engine=None, **settings):

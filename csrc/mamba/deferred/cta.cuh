@@ -227,7 +227,7 @@ struct DeferredCta {
       const log::HeadLog head = log_of(own);
       const auto& token = shared.tokens[t];
       const float size =
-          log::store_normalised<Shared::kKeyBlocks>(nullptr, token.b, p.sizes.dstate) *
+          log::store_normalised<Shared::kKeyBlocks>(nullptr, token.b, p.sizes.dstate, false) *
           log::store_normalised(head.update(first_entry + t), token.x + own * p.sizes.dim,
                                 p.sizes.dim);
       if (lane() == 0) {

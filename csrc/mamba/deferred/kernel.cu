@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
     const Sequence sequence = load_sequence(p.routing, blockIdx.z);
     log::Cursor::Committed committed{};
-    if (row != log::kNoRow) committed = log.rows.cursors[row].committed;
+    if (row != log::kNoRow) committed = log.rows.cursor(row).committed;
 
     const int logged = log::length_within(committed.length, log);
     const int first_member = blockIdx.x * plan.heads;
@@ -79,9 +79,12 @@ cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, c
     const auto general = [&] { return run.template operator()<kGeneralShape>(); };
     const auto specialised = [&]<int DState>() {
       constexpr DeferredShape kShape = specialised_shape(DState);
-      return sizeof(DeferredShared<State, kShape>) <= device.shared_bytes
-                 ? run.template operator()<kShape>()
-                 : general();
+      if constexpr (sizeof(State) == 4 || DState != log::kBlockChannels) {
+        if (sizeof(DeferredShared<State, kShape>) <= device.shared_bytes) {
+          return run.template operator()<kShape>();
+        }
+      }
+      return general();
     };
     return specialisable ? with_specialised_dstate(p.sizes.dstate, specialised, general)
                          : general();
