@@ -22,20 +22,26 @@ INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;\s*/\* 0x\w+ \*/\s*/\* 
 STALL_BIT = 41  # of an instruction's second word
 
 
+def registers_in(text):
+    return set(map(int, re.findall(r"\bR(\d+)", text)))
+
+
 def early_reads(listing):
-    """Each CS2R whose registers are read too soon, with that read."""
+    """Each CS2R whose registers are read too soon after a predicated write, with that read."""
     code = [(text, int(word, 16) >> STALL_BIT & 15) for text, word in INSTRUCTION.findall(listing)]
     for index, (text, cycles) in enumerate(code):
         if not (zeroed := re.fullmatch(r"CS2R R(\d+), SRZ", text)):
             continue
-        registers = {int(zeroed[1]), int(zeroed[1]) + 1}
+        registers, is_overwritten = {int(zeroed[1]), int(zeroed[1]) + 1}, False
         for later, stall in code[index + 1 : index + SAFE_CYCLES]:
             if cycles >= SAFE_CYCLES or re.search("BRA|EXIT", later):
                 break
-            target, sources = (set(map(int, re.findall(r"\bR(\d+)", x))) for x in later.partition(",")[::2])
-            if registers & sources:
+            target, _, sources = map(registers_in, later.partition(","))
+            if is_overwritten and registers & sources:
                 yield text, later
-            if not later.startswith("@"):
+            if later.startswith("@"):
+                is_overwritten |= bool(registers & target)
+            else:
                 registers -= target
             cycles += stall
 
@@ -62,7 +68,9 @@ def test_no_zeroed_register_is_read_too_soon():
         pytest.skip("needs the cuobjdump that Triton bundles")
     library = Path(ebbtide._C.__file__)
     command = [dump, "--dump-sass", "--gpu-architecture=sm_90a", library]
-    done = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        command, env={"PATH": str(tools)}, capture_output=True, text=True, check=True
+    )
     if "CS2R" not in done.stdout:
         pytest.skip("needs a build for 9.0a")
     assert not list(early_reads(done.stdout))

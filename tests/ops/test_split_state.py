@@ -134,7 +134,11 @@ def test_layers_have_their_own_exponents(case, device):
     layers = [on(device, case, seed=seed) for seed in range(3)]
     (op, first), count = layers[0], len(layers)
     heads, rows, channels = first["state"].shape[1:]
-    sizes = {"key_heads": heads // case.group, "value_heads": heads, "channel_decay": case.channel_decay}
+    sizes = {
+        "key_heads": heads // case.group,
+        "value_heads": heads,
+        "channel_decay": case.channel_decay,
+    }
     log = StateLog.allocate(
         **sizes, layers=count, rows=3, key_dim=channels, value_dim=rows, split=True, device=device
     )
@@ -194,7 +198,9 @@ def test_the_cursors_must_fit_the_states(case, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [DeltaCase(key_dim=64), MambaCase(dstate=64)], ids=["GDN", "Mamba"])
+@pytest.mark.parametrize(
+    "case", [DeltaCase(key_dim=64), MambaCase(dstate=64)], ids=["GDN", "Mamba"]
+)
 def test_a_gpu_splits_only_keys_of_128(case):
     op, a = draw("deferred", replace(case, split=True), "cuda")
     before = snapshot(a)
