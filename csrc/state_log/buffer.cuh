@@ -123,9 +123,10 @@ class alignas(32) CheckpointBuffer<Split, Warps> {
     __syncwarp();
   }
 
-  // The largest magnitude in each of the quad's columns.
+  // The largest magnitude in each of the quad's columns, but at least 1. Otherwise a column of
+  // zeros could get a gain so far from its old one that their ratio overflows.
   __device__ float2 largest(int tile) const {
-    __half2 tops[2] = {};
+    __half2 tops[2] = {__float2half2_rn(1.f), __float2half2_rn(1.f)};
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       const PlaneWords own = high(tile, i);

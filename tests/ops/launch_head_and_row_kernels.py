@@ -1,4 +1,4 @@
-"""Launches the deferred kernels for 16-bit and split states, for tests that watch a fresh process."""
+"""Launches the deferred kernels of 16-bit and split states, for tests that watch a process."""
 
 import itertools
 from dataclasses import replace

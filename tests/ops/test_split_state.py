@@ -10,6 +10,7 @@ from ebbtide import StateLog, commit_log, export_states, flush_log
 from ebbtide.checks import oracle, split_oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.ops.log import fold_step
 from ebbtide.reference import log as reference
 from ebbtide.reference import planes
 
@@ -103,6 +104,15 @@ def test_states_outside_the_range_of_fp16(case, size, device):
 
 
 @each_family
+def test_a_state_of_zeros_may_have_any_exponents(case, device):
+    """They are what large entries leave if they cancel."""
+    op, a = on(device, case, lengths=(16,) * 3)
+    a["state"].zero_(), a["log"].scales.zero_()
+    a["log"].cursors[:, 4:].view(torch.uint8).fill_(200)
+    assert_steps_are_correct(op, a)
+
+
+@each_family
 @pytest.mark.parametrize("commits", [True, False])
 @pytest.mark.gpu_smoke
 def test_everything_that_is_written_out_is_plain(case, commits, device):
@@ -187,6 +197,12 @@ def test_a_split_log_needs_an_fp32_state(case, device):
     op, a = on(device, case, state_dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="a split log needs a float32 state"):
         op(**a)
+
+
+def test_a_log_that_lasts_one_step_is_not_split():
+    a = FAMILIES["GDN"].deferred("cpu")
+    with pytest.raises(ValueError, match="can't be split"):
+        fold_step(a["log"], [a["state"]], a["slots"], a["slots"] * 0)
 
 
 @each_family

@@ -211,7 +211,8 @@ def test_the_plan_travels_from_the_engine_core_to_the_table(tmp_path):
     with planner.planning():
         assert type(planner.worker.model_runner.model_state) is DeferringModelState
     (part,) = (part for part in startup.parts(planner.config) if part.name == DEFERRAL_PART)
-    assert (part.served_by, part.detail) == ("ebbtide", "16 tokens for each of 16 requests, 74 MiB")
+    assert part.served_by == "ebbtide"
+    assert part.detail == "16 tokens for each of 16 requests, 75 MiB; states split"
 
 
 def test_a_late_refusal_names_the_log(tmp_path):

@@ -93,13 +93,15 @@ def test_prefill_alone_can_stay_with_vllm(options, reason, start):
     [("GDN", QWEN, stock.QwenGatedDeltaNetAttention), ("KDA", KIMI, KimiGatedDeltaNetAttention)],
     ids=["gdn", "kda"],
 )
-def test_prefill_needs_hopper(label, model, layer_class, start, monkeypatch):
+def test_prefill_and_split_states_need_hopper(label, model, layer_class, start, monkeypatch):
     gpu = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
-    monkeypatch.setattr(rules, "torch", SimpleNamespace(cuda=gpu, bfloat16=torch.bfloat16))
+    types = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+    monkeypatch.setattr(rules, "torch", SimpleNamespace(cuda=gpu, **types))
     monkeypatch.setattr(rules, "has_warpgroup_mma", lambda gpu: False)
     _, table = start(make_config(model, **FLAG), layer_class)
     assert f"{label} decode and verify 1 ebbtide" in table
     assert f"{label} prefill 1 vLLM needs a Hopper GPU" in table
+    assert "states not split: needs a Hopper GPU" in table
 
 
 def test_kda_selected_then_not(start, any_prefill):

@@ -169,6 +169,8 @@ def fold_step(
         tracks: Slots to export to, for the prefix cache, and the index of the token whose state
             each receives. A negative index exports nothing.
     """
+    if log.cursors.shape[1] != CURSOR_WORDS:
+        raise ValueError("ebbtide: a log that lasts one step can't be split")
     torch.ops.ebbtide._fold_step.default(
         list(states), *log[:-1], slots, last, *tracks or (None, None), null_slot
     )

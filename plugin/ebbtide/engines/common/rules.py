@@ -125,7 +125,7 @@ def split_limit(layer: RecurrentLayer) -> str | None:
     if layer.family != MAMBA and value_heads > MAX_SPLIT_GROUP * key_heads:
         return f"over {MAX_SPLIT_GROUP} value heads share a key head"
     if (layer.dtype, layer.pool_dtypes[0]) != (torch.bfloat16, torch.bfloat16):
-        return "needs --dtype bfloat16"
+        return "needs bfloat16 activations and conv histories"
     return hopper_limit()
 
 
