@@ -123,10 +123,9 @@ class alignas(32) CheckpointBuffer<Split, Warps> {
     __syncwarp();
   }
 
-  // The largest magnitude in each of the quad's columns, but at least 1. Otherwise a column of
-  // zeros could get a gain so far from its old one that their ratio overflows.
+  // The largest magnitude in each of the quad's columns.
   __device__ float2 largest(int tile) const {
-    __half2 tops[2] = {__float2half2_rn(1.f), __float2half2_rn(1.f)};
+    __half2 tops[2] = {};
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       const PlaneWords own = high(tile, i);
@@ -198,10 +197,13 @@ class alignas(32) CheckpointBuffer<Split, Warps> {
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) planes.fetch(Planes::kLow, i, low[i]);
       auto fold = fold_of(tile);
-      const float2 bounds = fold.bounds(ptx::mul2(largest(tile), quad_scales(tile)));
+      // A column of zeros may have any scale, whose product with the new gain could overflow.
+      const float2 tops = largest(tile), old = quad_scales(tile);
+      const float2 own_scales = {tops.x > 0 ? old.x : 0.f, tops.y > 0 ? old.y : 0.f};
+      const float2 bounds = fold.bounds(ptx::mul2(tops, own_scales));
       const ColumnGains gains = ColumnGains::for_largest(bounds);
       gains.write(place.exponents);
-      fold.scale(quad_scales(tile), gains.values());
+      fold.scale(own_scales, gains.values());
 #pragma unroll 1
       for (int i = 0; i < kFragments;) {
 #pragma unroll

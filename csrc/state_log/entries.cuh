@@ -247,7 +247,7 @@ class Fold {
   }
 
   // Bounds on the results in the quad's two columns, given the checkpoint's largest magnitudes. No
-  // decay counts as stronger than 2^-100, so that the gains for these keep scale()'s factors
+  // decay counts as stronger than 2^-80, so that the gains for these keep scale()'s factors
   // finite.
   __device__ float2 bounds(float2 largest) const {
     const auto [most_checkpoint, most_entry] = weights_.largest();
@@ -255,7 +255,7 @@ class Fold {
       float sum = 0.f;
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum += fabsf(updates_[i / 2].high[i % 2 * 2 + c]);
-      return fmaf(fmaxf(most_checkpoint, 0x1p-100f), old, most_entry * warp_reduce_sum<4>(sum));
+      return fmaf(fmaxf(most_checkpoint, 0x1p-80f), old, most_entry * warp_reduce_sum<4>(sum));
     };
     return {bound(0, largest.x), bound(1, largest.y)};
   }

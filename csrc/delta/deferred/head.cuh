@@ -45,8 +45,15 @@ struct HeadCta {
       std::min(hopper_ctas_per_sm(sizeof(Shared)), kTeams > 1 ? 2 : 5);
   static constexpr int kTurns = ceil_div(kTokens, kWarps);  // a warp's tokens in each of its jobs
 
-  // A token's jobs go to different warps, so that a decode keeps them all busy.
-  enum Job { kDots = 0, kOperands = kWarps / 2, kOutput = kWarps / 2 + 1, kAppend = 1 };
+  // The warp that has each of the first token's jobs. A decode's go to different warps. With two
+  // teams, one has the dot products, which take longest.
+  enum Job {
+    kDots = 0,
+    kUpdate = 0,
+    kOperands = kTokens == 1 ? 1 : kWarps / 2,
+    kKey = kTokens == 1 ? 2 : kWarps / 2,
+    kOutput = kTokens == 1 ? 3 : kWarps / 2,
+  };
 
   const Params& p;
   const Conv& conv;
@@ -286,26 +293,30 @@ struct HeadCta {
     });
     // From here on, all of the key head's CTAs have read its conv history and its logged keys.
     if (p.group > 1) ptx::cluster_wait();
-    for_each_token(kAppend, [&](int t, int) {
+    for_each_token(kKey, [&](int t, int) {
       const float size = log::store_normalised(
           entries.key(first_entry + t), shared.vectors[2 * t].channels, kBlockWidth, writes_keys());
       if (lane() == 0) shared.key_sizes[t] = size;
     });
-    if (has_channel() && writes_keys()) write_history(q), write_history(k);
+    if (kTeams == 1 && writes_keys()) write_history(q), write_history(k);
     if (has_column()) readout.receive(team_warp(), log::kWarpTiles, exponent, places);
     __syncthreads();
 
     readout.template read<kTiles>(warp * kTiles, 2 * sequence.length, weights_of,
                                   [&](int operand) { return shared.vectors[operand].channels; });
     if (kTeams > 1) __syncthreads();
-    if (has_column()) solve(values);
+    if (has_column()) {
+      solve(values);
+    } else if (writes_keys()) {
+      write_history(q), write_history(k);
+    }
     __syncthreads();
 
     for_each_token(kOutput, [&](int t, int turn) {
       char* out = p.out.at(sequence.first_token + t, key_head(), member(), lane() * 4);
       write_normed(out, p, norm, shared.vectors[2 * t + 1].channels, gates[turn]);
     });
-    for_each_token(kAppend, [&](int t, int) {
+    for_each_token(kUpdate, [&](int t, int) {
       const int entry = first_entry + t;
       const float size =
           log::store_normalised(entries.update(entry), shared.vectors[2 * t].channels, kBlockWidth);
