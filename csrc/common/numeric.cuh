@@ -110,7 +110,7 @@ __device__ inline float fast_softplus(float x) {
 }
 
 // exp(x), by a series near 0. A decay near 1 compounds over thousands of tokens, and so would the
-// error in expf's last two bits.
+// error in expf's last two bits. The `Fast` one flushes subnormal results to zero.
 template <bool Fast = false>
 __device__ inline float decay_from_log(float x) {
   const float series = 1.f + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24)));

@@ -69,7 +69,7 @@ class ChannelDecays {
         for (float& g : decays)
           g = log_decay_of<fast_sigmoid, fast_softplus>(gates, rate, g + bias);
       };
-      gates.bounded ? activate() : activate();
+      gates.bounded ? activate() : activate();  // Each branch compiles only its own formula.
     }
 #pragma unroll
     for (float& g : decays) g = decay_from_log<true>(g);

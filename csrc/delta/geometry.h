@@ -237,12 +237,22 @@ constexpr bool fits_head_ctas(const Problem& problem, const Device& device) {
          arch_for(device.compute).bulk_copies && problem.group <= device.max_cluster;
 }
 
+// Whether a thread of two teams needs so few registers that three such CTAs fit on an SM, where
+// shared memory has room for no more.
+EBBTIDE_HOST_DEVICE constexpr bool fits_three_in_teams(int tokens, int state_bytes,
+                                                       bool per_channel) {
+  return tokens == 8 && state_bytes == 2 && !per_channel;
+}
+
 // A second team shortens a CTA's chain, but repeats some instructions. That pays where the batch,
 // or a long step's shared memory, leaves an SM with few CTAs.
-constexpr HeadShape head_shape(const Problem& problem, bool specialised, const Device& device) {
+constexpr HeadShape head_shape(const Problem& problem, bool per_channel, bool specialised,
+                               const Device& device) {
   const int tokens = log::tokens_to_stage(problem.max_length, specialised);
-  const bool has_few_ctas = problem.heads() <= (tokens < 8 ? 2 : 4) * device.multiprocessors;
-  return {tokens, has_few_ctas || tokens > 8 || !specialised ? 2 : 1, specialised};
+  const bool has_few_ctas = problem.heads() <= (tokens < 8 ? 2 : 4) * device.multiprocessors ||
+                            tokens > 8 ||
+                            fits_three_in_teams(tokens, problem.state_bytes, per_channel);
+  return {tokens, has_few_ctas || !specialised ? 2 : 1, specialised};
 }
 
 }  // namespace ebbtide::delta

@@ -14,7 +14,9 @@
 namespace ebbtide::log {
 
 // Stands for a state's type where the log splits its checkpoints.
-struct Split {};
+struct Split {
+  uint16_t high, low;
+};
 
 // The power of two that brings some values' largest magnitude to between 2^14 and 2^15.
 struct HalfGain {

@@ -1,4 +1,4 @@
-// The arithmetic of the deferred step. Every kernel uses it, so all give a sequence the same bits.
+// The arithmetic of the CTAs in rounds and in teams, so that both give a sequence the same bits.
 //
 // Each warp multiplies its tile of the checkpoint by the tokens' k and q. What the log and the new
 // tokens add to that needs only the dot products of their keys. KDA's decays differ by channel,

@@ -37,12 +37,14 @@ std::optional<cudaError_t> run_in_heads(const Params& p, const Conv& conv, const
   const Problem problem = problem_of(p);
   const bool is_specialised = can_specialise(p, conv, norm, HeadSizes{});
   if (!fits_head_ctas(problem, device)) return std::nullopt;
-  const HeadShape wanted = head_shape(problem, is_specialised, device);
+  const HeadShape wanted = head_shape(problem, p.gates.per_channel, is_specialised, device);
 
   std::optional<cudaError_t> status;
   const auto attempt = [&]<typename State, bool PerChannel, HeadShape Shape>() {
     // A plain state in another layout has the general kernel in rounds.
-    if constexpr (Shape.specialised || std::is_same_v<State, log::Split>) {
+    constexpr bool kIsWanted =
+        Shape.teams > 1 || !fits_three_in_teams(Shape.tokens, sizeof(State), PerChannel);
+    if constexpr (kIsWanted && (Shape.specialised || std::is_same_v<State, log::Split>)) {
       using Cta = HeadCta<State, PerChannel, Shape>;
       constexpr int kBytes = sizeof(typename Cta::Shared);
       if (Shape != wanted || PerChannel != p.gates.per_channel || kBytes > device.shared_bytes)

@@ -5,10 +5,14 @@
 //   A warp for each token       makes the operands, and the dot products of the step's keys
 //   A thread for each column    solves, once its warp has multiplied the state
 //   A warp for each token       writes the output, and appends to the log
+//
+// With two teams of four warps, the first has the channels and the second the columns. They share
+// the tokens and the tiles. A sequence gets the same bits either way.
 #pragma once
 
 #include "delta/conv.cuh"
 #include "delta/staging.cuh"
+#include "state_log/channel_weights.cuh"
 #include "state_log/readout.cuh"
 
 namespace ebbtide::delta {
@@ -42,7 +46,10 @@ struct HeadCta {
   static constexpr int kTeamWarps = log::kChannelWarps, kWarps = kTeams * kTeamWarps;
   static constexpr int kThreads = kWarps * kWarpSize, kTiles = log::kWarpTiles / kTeams;
   static constexpr int kCtasPerSm =
-      std::min(hopper_ctas_per_sm(sizeof(Shared)), kTeams > 1 ? 2 : 5);
+      std::min(hopper_ctas_per_sm(sizeof(Shared)),
+               kTeams == 1                                               ? 5
+               : fits_three_in_teams(kTokens, sizeof(State), PerChannel) ? 3
+                                                                         : 2);
   static constexpr int kTurns = ceil_div(kTokens, kWarps);  // a warp's tokens in each of its jobs
 
   // The warp that has each of the first token's jobs. A decode's go to different warps. With two

@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(Cta::kThreads, Cta::kCtasPerSm)
     const int first_member = blockIdx.x * heads_each;
     const int heads = min(heads_each, p.sizes.group_heads - first_member);
     const auto cta = [&] {
-      auto& shared = dynamic_shared<typename Cta::Shared>();
-      return Cta{p, conv, log, shared, sequence, row, warp, first_member, heads};
+      return Cta{{p, conv, log, sequence, row, warp, first_member, heads},
+                 dynamic_shared<typename Cta::Shared>()};
     };
 
     // All CTAs of a group take these exits together.

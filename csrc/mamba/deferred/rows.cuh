@@ -6,8 +6,7 @@
 //   A thread for each row       writes the outputs, once its warp has multiplied the state
 #pragma once
 
-#include "common/conv.cuh"
-#include "mamba/geometry.h"
+#include "mamba/deferred/share.cuh"
 #include "mamba/time_step.cuh"
 #include "state_log/readout.cuh"
 
@@ -29,7 +28,7 @@ struct RowShared {
 };
 
 template <typename State, RowShape Shape>
-struct RowCta {
+struct RowCta : GroupShare {
   static constexpr RowShape kShape = Shape;
   static constexpr int kWarps = Shape.warps, kTokens = Shape.tokens;
   using Shared = RowShared<State, kWarps, kTokens>;
@@ -38,42 +37,15 @@ struct RowCta {
                        kCtasPerSm = hopper_ctas_per_sm(sizeof(Shared));
   static constexpr int kChannels = log::kBlockChannels, kTileRows = log::kTileColumns;
 
-  const Step& p;
-  const Conv& conv;
-  const log::Log& log;
   Shared& shared;
-  const Sequence sequence;
-  const int row;  // of the log
-  const int warp;
-  const int first_member, heads;  // the CTA's share of the group
 
-  __device__ static int group() { return blockIdx.y; }
   __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
-  __device__ int head_of(int own) const {
-    return group() * p.sizes.group_heads + first_member + own;
-  }
-  __device__ int rows() const { return heads * p.sizes.dim; }
   __device__ bool has_row() const { return threadIdx.x < rows(); }
   __device__ bool has_channel() const {
     return kWarps == log::kChannelWarps || warp < log::kChannelWarps;
   }
   __device__ int tiles() const {
     return min(max(rows() / kTileRows - warp * log::kWarpTiles, 0), log::kWarpTiles);
-  }
-  __device__ ConvStep conv_step() const { return {p.x.dtype, p.verifying}; }
-
-  __device__ log::HeadLog log_of(int own) const {
-    const auto& [groups, group_heads, dim, dstate] = p.sizes;
-    return {log, {groups, group_heads, dstate, dim}, row, group(), first_member + own};
-  }
-
-  // One of the CTA's rows as one of its heads, and a row within that head.
-  struct Position {
-    int own, within;
-  };
-  __device__ Position position_of(unsigned cta_row) const {
-    const int own = p.dim.divide(cta_row);
-    return {own, static_cast<int>(cta_row) - own * p.sizes.dim};
   }
 
   __device__ log::TilePlace place_of(int tile) const {
@@ -144,15 +116,6 @@ struct RowCta {
 #pragma unroll
       for (int s = 0; s <= t; ++s) y = fmaf(decays[s], y, steps[s] * shared.key_dots[t][s]);
       if (t < sequence.length) store_float(out, p.x.dtype, fmaf(d, x[t], y));
-    }
-  }
-
-  // Fills the outputs of a sequence that is skipped.
-  __device__ void fill_outputs(float value) const {
-    const auto [own, within] = position_of(threadIdx.x);
-#pragma unroll 1
-    for (int t = 0; has_row() && t < sequence.length; ++t) {
-      store_float(p.out.at(sequence.first_token + t, head_of(own), within), p.x.dtype, value);
     }
   }
 
@@ -227,17 +190,7 @@ struct RowCta {
 
     if (writes_back) readout.expect_write_back(warp, tiles(), places);
 
-    // Elect the last of the group's CTAs to arrive, which will overwrite what the group shares.
-    // Every read of that has returned by now, so the atomic needs no fence. The last arrival wraps
-    // the count back to zero. If nothing that was read gets overwritten, any CTA will do, and none
-    // counts.
-    const unsigned others = gridDim.x - 1;
-    unsigned earlier = 0;
-    if (others > 0 && threadIdx.x == 0) {
-      earlier = log.conv_scratch && logged == 0
-                    ? blockIdx.x
-                    : atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
-    }
+    const unsigned others = gridDim.x - 1, earlier = count_earlier_arrivals(others, logged);
 #pragma unroll 1
     for (int t = warp; t < sequence.length; t += kWarps) use_c(kTokens == 1 ? 0 : t);
     append_updates(first_entry);

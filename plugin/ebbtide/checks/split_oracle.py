@@ -33,6 +33,8 @@ def error(op: Callable[..., Tensor], a: Arguments) -> float:
         oracle.expected(op, a | {"log": log, "state": checkpoints(a, count)}) for count in (1, 2)
     )
     op(**a)
-    exact["state"] = whole["state"]
-    actual = oracle.by_name(a | {"log": log, "state": checkpoints(a).float()})
+    # Heads differ in size by orders of magnitude, so each is measured against its own.
+    sizes = whole["state"].square().mean((2, 3), keepdim=True).sqrt().clamp(min=1e-300)
+    exact["state"] = whole["state"] / sizes
+    actual = oracle.by_name(a | {"log": log, "state": (checkpoints(a) / sizes).float()})
     return max(oracle.error_in_tolerances(actual[name], exact[name]) for name in exact)
