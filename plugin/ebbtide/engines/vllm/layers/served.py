@@ -95,7 +95,6 @@ class ServedLayer(ABC):
             rows=rows,
             capacity=capacity,
             channel_decay=self.description.family.has_channel_gate,
-            split=not self.fallback_reasons.split,
             device=device,
         )
 
