@@ -75,10 +75,8 @@ void sweep_deferred(const Device& device) {
   std::printf("|---|---|---|---|---|---|\n");
   for (const int tokens : {1, 4}) {
     for (const int batch : {1, 16, 128}) {
-      Case c{batch, tokens, 16, 2, sizeof(float), tokens > 1, log::kMaxEntries};
+      const Case c{batch, tokens, 16, 2, sizeof(float), tokens > 1, log::kMaxEntries};
       sweep_deferred<float, kLong, kOne, kTwo>(c, device);
-      c.state_bytes = sizeof(__nv_bfloat16);
-      if (batch == 128) sweep_deferred<__nv_bfloat16, kLong, kOne, kTwo>(c, device);
     }
   }
 }

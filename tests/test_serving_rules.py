@@ -20,7 +20,7 @@ EVERY_PART = "step verify prefill log"
 
 @pytest.fixture(autouse=True)
 def _as_on_hopper(monkeypatch):
-    monkeypatch.setattr(rules, "prefill_gpu_limit", lambda: None)
+    monkeypatch.setattr(rules, "hopper_limit", lambda: None)
 
 
 def decide(layer, from_engine=None, **settings):
@@ -29,7 +29,9 @@ def decide(layer, from_engine=None, **settings):
 
 
 def assert_only(reasons, parts, text):
-    left = {part: reason for part, reason in reasons._asdict().items() if reason}
+    left = {
+        part: reason for part, reason in reasons._replace(split=None)._asdict().items() if reason
+    }
     assert list(left) == parts.split()
     assert all(text in reason for reason in left.values())
 
@@ -76,6 +78,25 @@ def test_mambas_step_takes_more_than_its_prefill_and_its_log(change, parts, text
 )
 def test_an_engines_reason_reaches_the_parts_that_depend_on_it(part, parts):
     assert_only(decide(QWEN, {part: "an option"}), parts, "an option")
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings", "text"),
+    [
+        (QWEN, {"split_state": False}, "switched off by split_state"),
+        (QWEN._replace(pool_dtypes=(torch.bfloat16, torch.float16)), {}, "they aren't fp32"),
+        (QWEN._replace(pool_dtypes=(torch.float32, torch.float32)), {}, "needs bfloat16"),
+        (QWEN._replace(dtype=torch.float16), {}, "needs bfloat16"),
+        (QWEN._replace(heads=Heads(30, 30, 96, 192)), {}, "heads of 96 by 192"),
+        (QWEN._replace(heads=Heads(2, 16, 128, 128)), {}, "over 4 value heads"),
+        (NEMOTRON._replace(heads=Heads(8, 96, 256, 80)), {}, "heads of 256 by 80"),
+    ],
+)
+def test_the_table_says_why_states_are_not_split(layer, settings, text):
+    parts = recurrent_parts("engine", layer.family, decide(layer, **settings), {}, "a log")
+    assert parts[0].served_by == "ebbtide"
+    assert parts[0].detail.startswith("a log; states not split: ")
+    assert text in parts[0].detail
 
 
 def test_a_setting_is_named_first_and_spares_the_self_check(monkeypatch):

@@ -33,8 +33,13 @@ class StepCall {
   bool has_work() const { return delta::has_work(p_); }
 
   cudaError_t operator()(const Device& device, cudaStream_t stream) const {
-    return log_ ? run_deferred(p_, conv_, norm_, *log_, device, stream)
-                : run_step(p_, conv_, norm_, device, stream);
+    if (!log_) return run_step(p_, conv_, norm_, device, stream);
+    if (const auto status = run_in_heads(p_, conv_, norm_, *log_, device, stream)) return *status;
+    require(!log_->exponents,
+            "on a GPU, a split log needs Hopper, heads of 128 by 128, and at most ",
+            device.max_cluster, " value heads to a key head, got ", p_.key_dim, " by ",
+            p_.value_dim, " and ", p_.group);
+    return run_deferred(p_, conv_, norm_, *log_, device, stream);
   }
 
  private:

@@ -48,6 +48,9 @@ class StepCall {
   bool has_work() const { return p_.routing.sequences > 0 && p_.routing.tokens > 0; }
 
   cudaError_t operator()(const Device& device, cudaStream_t stream) const {
+    if (const auto status = run_in_rows(p_, conv_, log_, device, stream)) return *status;
+    require(!log_.exponents, "on a GPU, a split log needs Hopper and a dstate of 128, got ",
+            p_.sizes.dstate);
     return run_deferred(p_, conv_, log_, device, stream);
   }
 

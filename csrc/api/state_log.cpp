@@ -75,6 +75,10 @@ struct Layers {
   }
 
   cudaError_t run(const Tensor& anchor, const Device& device, cudaStream_t stream) const {
+    const auto [key_heads, group, key_dim, value_dim] = work.heads;
+    require(!work.log.exponents || (key_dim == kBlockChannels && value_dim <= kBlockColumns),
+            "on a GPU, a split log needs keys of ", kBlockChannels, " and values of up to ",
+            kBlockColumns, ", got ", key_dim, " and ", value_dim);
     WriteOut part = work;
     for (int first = 0; first < std::ssize(pools); first += kLayersPerLaunch) {
       if (first > 0) part.log = layer(first, work.log.rows, anchor);

@@ -12,8 +12,14 @@ namespace ebbtide::log {
 inline Rows rows_of(const Tensor& cursors, const OptionalArgument& log_rows, int64_t& sequences,
                     const Tensor& anchor) {
   const Argument all("log.cursors", cursors, anchor);
-  all.int32().shaped({Shape::kAny, sizeof(Cursor) / sizeof(int)}).dense();
-  Rows rows{all.data<Cursor>(), {}, static_cast<int>(std::min<int64_t>(all.size(0), INT_MAX))};
+  const int64_t bytes = all.int32().shaped({Shape::kAny, Shape::kAny}).size(1) * sizeof(int);
+  require(bytes > 0 && bytes % sizeof(Cursor) == 0 && bytes <= INT_MAX,
+          "log.cursors must have shape [rows, 4], or a multiple of 4 columns for a split log, got ",
+          all.size(1), " columns");
+  Rows rows{all.dense().data<char>(),
+            {},
+            static_cast<int>(std::min<int64_t>(all.size(0), INT_MAX)),
+            static_cast<unsigned>(bytes)};
   if (log_rows) {
     rows.of_sequence = log_rows->int32().shaped({sequences}).view<1>();
     sequences = log_rows->size(0);
@@ -90,12 +96,24 @@ struct Tensors {
     require(index >= 0 && index < layers(), "layer must be one of the log's ", layers(), ", got ",
             index);
 
+    uint8_t* exponents = nullptr;
+    if (rows.stride > sizeof(Cursor)) {
+      const int64_t each = int64_t{heads.key_heads} * heads.group * heads.value_dim;
+      const int64_t columns = (sizeof(Cursor) + layers() * each) / sizeof(int);
+      require(rows.stride == columns * sizeof(int), "log.cursors must have 4 columns, or ", columns,
+              " for a split log, got ", rows.stride / sizeof(int));
+      require(anchor.scalar_type() == ScalarType::Float, "a split log needs a float32 state, got ",
+              anchor.scalar_type());
+      exponents = reinterpret_cast<uint8_t*>(rows.cursors) + sizeof(Cursor) + index * each;
+    }
+
     const auto start = [&](const Tensor& tensor) { return tensor.numel() / layers() * index; };
     return {rows,
             k.data<uint16_t>() + start(keys),
             u.data<uint16_t>() + start(updates),
             s.data<float>() + start(scales),
             d.data<float>() + start(decays),
+            exponents,
             static_cast<int>(capacity),
             static_cast<int>(index)};
   }

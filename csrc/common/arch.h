@@ -57,6 +57,11 @@ struct Device {
   bool warpgroup_mma;
 };
 
+// The CTAs for which an SM has shared memory.
+constexpr int hopper_ctas_per_sm(int shared_bytes) {
+  return kHopperSmSharedBytes / (shared_bytes + kReservedSharedBytes);
+}
+
 EBBTIDE_HOST_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 }  // namespace ebbtide

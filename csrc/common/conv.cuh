@@ -99,9 +99,25 @@ class ConvChannelFor {
     }
   }
 
+  // The outputs of all MaxLength tokens, with no branch. Those past the step's end mean nothing.
+  __device__ void convolve(ConvStep step, const Conv& conv, float (&outputs)[MaxLength]) const {
+    static_assert(kBatch == MaxLength);
+#pragma unroll
+    for (int t = 0; t < MaxLength; ++t) {
+      float sum = bias_.value(conv.bias.dtype);
+#pragma unroll
+      for (int tap = 0, i = t; tap < kMaxConvWidth; ++tap, ++i) {
+        const float input = i < kHistory ? past_[i].value(conv.state.dtype)
+                                         : inputs_[i - kHistory].value(step.input_dtype);
+        if (tap >= unused_taps(conv)) sum = fmaf(taps_[tap].value(conv.weight.dtype), input, sum);
+      }
+      outputs[t] = silu<fast_sigmoid>(sum);
+    }
+  }
+
  private:
   static constexpr int kHistory = kMaxConvWidth - 1;
-  static constexpr int kBatch = MaxLength <= 8 ? MaxLength : 4;  // inputs in flight
+  static constexpr int kBatch = MaxLength <= 16 ? MaxLength : 4;  // inputs in flight
 
   // The number of leading taps that a conv narrower than kMaxConvWidth lacks.
   __device__ static int unused_taps(const Conv& conv) { return kMaxConvWidth - conv.width; }

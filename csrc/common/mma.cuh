@@ -63,7 +63,15 @@ __device__ inline void mma_f16(float* sums, const uint32_t (&a)[4], uint2 b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
 }
 
-// The same, with the sums rounded to fp16.
+// sums[16 x 8] += a[16 x 8] b[8 x 8], of fp16.
+__device__ inline void mma_f16(float* sums, uint2 a, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+// The first of these, with the sums rounded to fp16.
 __device__ inline uint2 mma_f16_rounded(uint2 sums, const uint32_t (&a)[4], uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16"
       " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"

@@ -79,6 +79,10 @@ __device__ inline float4 times(float4 a, float4 b) {
   return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
 }
 
+__device__ inline float largest_magnitude(float4 x) {
+  return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
+}
+
 __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 // A sigmoid that flushes subnormal results to zero, which sigmoid() doesn't.
@@ -101,11 +105,16 @@ __device__ inline float softplus_in_base_2(float x) {
   return fmaxf(x, 0.f) + (power < 1.f / 64 ? series : ptx::log2(1.f + power));
 }
 
+__device__ inline float fast_softplus(float x) {
+  return softplus_in_base_2(kLog2e * x) * (1 / kLog2e);
+}
+
 // exp(x), by a series near 0. A decay near 1 compounds over thousands of tokens, and so would the
-// error in expf's last two bits.
+// error in expf's last two bits. The `Fast` one flushes subnormal results to zero.
+template <bool Fast = false>
 __device__ inline float decay_from_log(float x) {
   const float series = 1.f + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24)));
-  return fabsf(x) < 1.f / 32 ? fmaf(x, series, 1.f) : expf(x);
+  return fabsf(x) < 1.f / 32 ? fmaf(x, series, 1.f) : Fast ? ptx::exp2(kLog2e * x) : expf(x);
 }
 
 // Tells the compiler that a value is the same in every lane, so that it needs no vector register.
@@ -122,6 +131,16 @@ __device__ inline float warp_reduce_sum(float value) {
     value += __shfl_xor_sync(kAllLanes, value, offset);
   }
   return value;
+}
+
+// The largest of the lanes' values, none of which may be negative.
+__device__ inline float warp_max(float value) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+}
+
+__device__ inline float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
 // Reduces `Count` values over each group of `Lanes` lanes, with about one shuffle for each value.

@@ -73,6 +73,12 @@ __device__ inline uint32_t load_past_l1(const void* address) {
   return value;
 }
 
+__device__ inline uint32_t load_u8(const void* address) {
+  uint32_t value;
+  asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 __device__ inline uint32_t load_u16(const void* address) {
   uint32_t value;
   asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(address) : "memory");

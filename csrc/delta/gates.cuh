@@ -13,6 +13,12 @@ struct GateValues {
   float beta;  // before beta_scale
 };
 
+// The log of the decay, for a raw gate `x` that includes its bias.
+template <float Sigmoid(float) = sigmoid, float Softplus(float) = softplus>
+__device__ inline float log_decay_of(const Gates& gates, float rate, float x) {
+  return gates.bounded ? gates.lower_bound * Sigmoid(rate * x) : -rate * Softplus(x);
+}
+
 // One channel of one head's gates at one token.
 class GateInputs {
  public:
@@ -29,8 +35,7 @@ class GateInputs {
     float log_decay = g_.value(gates.g.dtype), beta = beta_.value(gates.beta.dtype);
     if (gates.a_log) {
       const float rate = expf(a_log_.value(gates.a_log.dtype));
-      const float x = log_decay + bias_.value(gates.dt_bias.dtype);
-      log_decay = gates.bounded ? gates.lower_bound * sigmoid(rate * x) : -rate * softplus(x);
+      log_decay = log_decay_of(gates, rate, log_decay + bias_.value(gates.dt_bias.dtype));
       beta = sigmoid(beta);
     }
     return {log_decay, beta};
@@ -38,6 +43,40 @@ class GateInputs {
 
  private:
   Scalar g_, beta_, a_log_, bias_;
+};
+
+// One channel's decays at each token of a step.
+template <int Tokens>
+class ChannelDecays {
+ public:
+  __device__ void fetch(const Gates& gates, const char* g, int length, int head, int channel) {
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t, g += gates.g.stride[0]) {
+      if (t < length) g_[t].fetch(g, gates.g.dtype);
+    }
+    if (gates.a_log) a_log_.fetch(gates.a_log.at(head), gates.a_log.dtype);
+    if (gates.dt_bias) bias_.fetch(gates.dt_bias.at(head, channel), gates.dt_bias.dtype);
+  }
+
+  __device__ void values(const Gates& gates, float (&decays)[Tokens]) const {
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) decays[t] = g_[t].value(gates.g.dtype);
+    if (gates.a_log) {
+      const float rate = expf(a_log_.value(gates.a_log.dtype));
+      const float bias = bias_.value(gates.dt_bias.dtype);
+      const auto activate = [&] {
+#pragma unroll
+        for (float& g : decays)
+          g = log_decay_of<fast_sigmoid, fast_softplus>(gates, rate, g + bias);
+      };
+      gates.bounded ? activate() : activate();  // Each branch compiles only its own formula.
+    }
+#pragma unroll
+    for (float& g : decays) g = decay_from_log<true>(g);
+  }
+
+ private:
+  Scalar g_[Tokens], a_log_, bias_;
 };
 
 // The output norm's gate.

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "common/arch.h"
+#include "state_log/log.h"
 
 namespace ebbtide::delta {
 
@@ -216,6 +217,42 @@ constexpr DeferredPlan deferred_plan(const Problem& problem, int heads_at_once,
   // Prefetching the state ahead of the inputs delays them, which pays only over many waves of CTAs.
   const bool many_waves = problem.heads() >= 16 * device.multiprocessors;
   return {cluster, problem.group / cluster, key_share(problem, cluster), many_waves};
+}
+
+// The deferred step of a 16-bit or split state: a CTA takes one value head, in one team of four
+// warps or in two.
+struct HeadShape {
+  int tokens;
+  int teams;
+  bool specialised = true;
+
+  constexpr bool operator==(const HeadShape&) const = default;
+};
+
+constexpr HeadShape kHeadShapes[] = {{1, 1}, {1, 2},  {4, 1},        {4, 2},        {8, 1},
+                                     {8, 2}, {16, 2}, {4, 2, false}, {16, 2, false}};
+
+constexpr bool fits_head_ctas(const Problem& problem, const Device& device) {
+  return problem.key_dim == kBlockWidth && problem.value_dim == kBlockWidth &&
+         arch_for(device.compute).bulk_copies && problem.group <= device.max_cluster;
+}
+
+// Whether a thread of two teams needs so few registers that three such CTAs fit on an SM, where
+// shared memory has room for no more.
+EBBTIDE_HOST_DEVICE constexpr bool fits_three_in_teams(int tokens, int state_bytes,
+                                                       bool per_channel) {
+  return tokens == 8 && state_bytes == 2 && !per_channel;
+}
+
+// A second team shortens a CTA's chain, but repeats some instructions. That pays where the batch,
+// or a long step's shared memory, leaves an SM with few CTAs.
+constexpr HeadShape head_shape(const Problem& problem, bool per_channel, bool specialised,
+                               const Device& device) {
+  const int tokens = log::tokens_to_stage(problem.max_length, specialised);
+  const bool has_few_ctas = problem.heads() <= (tokens < 8 ? 2 : 4) * device.multiprocessors ||
+                            tokens > 8 ||
+                            fits_three_in_teams(tokens, problem.state_bytes, per_channel);
+  return {tokens, has_few_ctas || !specialised ? 2 : 1, specialised};
 }
 
 }  // namespace ebbtide::delta

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <optional>
+
 #include "delta/params.h"
 #include "state_log/log.h"
 
@@ -29,6 +31,13 @@ cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& n
 cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
                      cudaStream_t stream);
 
+// The deferred step of a 16-bit or split state. It gives nothing if it has no kernel for these
+// arguments on this GPU.
+std::optional<cudaError_t> run_in_heads(const Params& p, const Conv& conv, const Norm& norm,
+                                        const log::Log& log, const Device& device,
+                                        cudaStream_t stream);
+
+// The deferred step of any plain state.
 cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, const log::Log& log,
                          const Device& device, cudaStream_t stream);
 

@@ -3,6 +3,7 @@
 
 #include "common/sequence.cuh"
 #include "delta/params.h"
+#include "state_log/log.h"
 
 namespace ebbtide::delta {
 
@@ -12,6 +13,12 @@ __device__ inline char* pool_destination(const Params& p, const Sequence& sequen
   if (p.store == Store::kSlotPerToken) slot = slot_at(p.routing, sequence.index, t);
   if (p.store == Store::kInPlace && t == sequence.length - 1) slot = sequence.start_slot;
   return slot == kNoSlot ? nullptr : p.state.at(slot);
+}
+
+// Whether a deferred step's sequence is padding or too long. A whole cluster gets the same answer.
+__device__ inline bool is_skipped(const Params& p, const Sequence& sequence, int row) {
+  return sequence.first_slot == kNoSlot || row == log::kNoRow ||
+         sequence.length > p.routing.max_length;
 }
 
 // Output of a sequence that is not run: zeros for padding, NaN for one that is too long.

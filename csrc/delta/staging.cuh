@@ -20,7 +20,14 @@ class GateChannel : public GateInputs {
 class OutGate {
  public:
   __device__ void fetch(const Params& p, const Norm& norm, const char* z, int column) {
+    fetch_scale(norm), fetch_columns(p, norm, z, column);
+  }
+
+  __device__ void fetch_scale(const Norm& norm) {
     if (norm.out_scale) out_scale_ = __uint_as_float(ptx::load_u32(norm.out_scale));
+  }
+
+  __device__ void fetch_columns(const Params& p, const Norm& norm, const char* z, int column) {
     const char* weight = norm.weight.at(column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -29,12 +36,13 @@ class OutGate {
     }
   }
 
+  template <float Sigmoid(float) = sigmoid>
   __device__ float4 value(const Params& p, const Norm& norm) const {
     float gates[4];
     const float scale = __fdividef(1.f, out_scale_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float gate = gate_of(norm, z_[i].value(p.q.dtype));
+      const float gate = gate_of<Sigmoid>(norm, z_[i].value(p.q.dtype));
       gates[i] = scale * weight_[i].opaque().value(norm.weight.dtype) * gate;
     }
     return {gates[0], gates[1], gates[2], gates[3]};

@@ -109,9 +109,13 @@ constexpr DeferredPlan deferred_plan_with(const Sizes& sizes, int most_heads) {
   return {parts, ceil_div(sizes.group_heads, parts)};
 }
 
-// A CTA's heads share the staging of B and C, so it takes as many as fit, but no more than leaves
-// one full wave of CTAs. Past this much state to a CTA, the last wave's tail costs more than that
-// saves.
+// A CTA's heads share the staging of B and C, so it takes as many as fit, but no more than this,
+// which leaves one full wave of CTAs.
+constexpr long filling_heads(const Problem& problem, const Device& device) {
+  return (problem.heads() - 1) / (2 * device.multiprocessors) + 1;
+}
+
+// Past this much state to a CTA, the last wave's tail costs more than that saves.
 constexpr int kMostBufferedBytes = 160 << 10;
 
 constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape, int state_bytes,
@@ -119,8 +123,32 @@ constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape
   const int worthwhile = kMostBufferedBytes / (shape.dstate * state_bytes);
   const int rows = shape.buffered() ? std::min(shape.rows, worthwhile) : shape.rows;
   const long fitting = std::min(log::kWarps, rows / problem.sizes.dim);
-  const long filling = (problem.heads() - 1) / (2 * device.multiprocessors) + 1;
-  return deferred_plan_with(problem.sizes, std::min(filling, fitting));
+  return deferred_plan_with(problem.sizes, std::min(filling_heads(problem, device), fitting));
+}
+
+// The deferred step of a 16-bit or split state: a CTA takes whole heads, with a thread for each
+// row.
+struct RowShape {
+  int tokens;
+  int warps;
+  bool specialised = true;
+
+  constexpr bool operator==(const RowShape&) const = default;
+};
+
+constexpr RowShape kRowShapes[] = {{1, 4}, {4, 4}, {8, 4},  {16, 4},       {1, 5},
+                                   {4, 5}, {8, 5}, {16, 5}, {4, 5, false}, {16, 5, false}};
+
+// Five warps take two heads of 80 rows.
+constexpr RowShape row_shape(const Sizes& sizes, int max_length, bool specialised) {
+  return {log::tokens_to_stage(max_length, specialised), sizes.dim == 80 || !specialised ? 5 : 4,
+          specialised};
+}
+
+// A warp stages each head's scalars.
+constexpr DeferredPlan row_plan(const Problem& problem, RowShape shape, const Device& device) {
+  const long fitting = std::min(shape.warps, shape.warps * kWarpSize / problem.sizes.dim);
+  return deferred_plan_with(problem.sizes, std::min(filling_heads(problem, device), fitting));
 }
 
 }  // namespace ebbtide::mamba

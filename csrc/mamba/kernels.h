@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <functional>
+#include <optional>
 
 #include "mamba/geometry.h"
 
@@ -15,6 +16,12 @@ cudaError_t run_simple(const Update& p, cudaStream_t stream);
 cudaError_t run_vertical(const Update& p, cudaStream_t stream);
 cudaError_t run_horizontal(const Update& p, cudaStream_t stream);
 
+// The deferred step of a 16-bit or split state. It gives nothing if it has no kernel for these
+// arguments on this GPU.
+std::optional<cudaError_t> run_in_rows(const Step& p, const Conv& conv, const log::Log& log,
+                                       const Device& device, cudaStream_t stream);
+
+// The deferred step of any plain state.
 cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, const Device& device,
                          cudaStream_t stream);
 

@@ -17,10 +17,15 @@ __device__ inline int row_of(const Rows& rows, int sequence) {
 // A cursor's load depends on the load of its row. Prefetching all cursors saves a small batch that
 // second trip to DRAM.
 __device__ inline void prefetch_cursors(const Rows& rows) {
-  constexpr int kCursorsPerLine = 128 / sizeof(Cursor);
-  if (blockIdx.y + blockIdx.z == 0 && threadIdx.x * kCursorsPerLine < rows.count) {
-    ptx::prefetch_l2(rows.cursors + threadIdx.x * kCursorsPerLine);
-  }
+  const unsigned row = blockIdx.y * blockDim.x + threadIdx.x;
+  if (blockIdx.z == 0 && row < rows.count) ptx::prefetch_l2(&rows.cursor(row));
+}
+
+// The load is issued here, so that others can follow it before it is used.
+__device__ inline Cursor::Committed read_committed(const Rows& rows, int row) {
+  uint32_t words[2];
+  ptx::load_words(words, &rows.cursor(row).committed);
+  return {static_cast<int>(words[0]), static_cast<int>(words[1])};
 }
 
 __device__ inline int length_within(int length, const Log& log) {
@@ -29,7 +34,7 @@ __device__ inline int length_within(int length, const Log& log) {
 
 // Records a step's entries as pending. One thread of each layer's step calls this for a sequence.
 __device__ inline void record_step(const Log& log, int row, int tokens, bool wrote_back) {
-  Cursor::Pending& pending = log.rows.cursors[row].pending;
+  Cursor::Pending& pending = log.rows.cursor(row).pending;
   pending.count = tokens;
   if (wrote_back) ptx::atomic_max(&pending.folded_layers, log.layer + 1);
 }
@@ -64,8 +69,9 @@ class HeadLog {
 
 // A head's logged keys or updates in shared memory, as fp16 and zero past the last entry. The
 // padding spreads a quad's reads over the banks.
-struct alignas(16) StagedVectors {
-  uint16_t entries[kMaxEntries][kBlockChannels + 8];
+template <int Width>
+struct alignas(16) StagedVectorsOf {
+  uint16_t entries[kMaxEntries][Width + 8];
 
   // The CTA's first kThreads start copying `count` vectors of `size`. wait_for_copies() and a
   // barrier must follow. Of a vector longer than kBlockChannels, they copy the block from `first`.
@@ -111,6 +117,8 @@ struct alignas(16) StagedVectors {
   }
 };
 
+using StagedVectors = StagedVectorsOf<kBlockChannels>;
+
 // What the checkpoint and each entry are multiplied by in the current state. An entry's weight is
 // its scale times the decays of the entries after it. Decays are never divided by, so one that
 // underflows does no harm.
@@ -121,6 +129,9 @@ template <>
 struct alignas(16) Weights<false> {
   float entries[kMaxEntries];
   float checkpoint;
+
+  // The most that a Fold multiplies the checkpoint by, and a key.
+  __device__ float2 largest() const { return {checkpoint, 1.f}; }
 
   // One warp computes the weights, with a lane for each entry.
   class WeightLoader {
@@ -153,6 +164,17 @@ template <>
 struct alignas(16) Weights<true> {
   float entries[kMaxEntries][kBlockChannels + 4];
   float checkpoint[kBlockChannels];
+
+  // As above. A whole warp calls this.
+  __device__ float2 largest() const {
+    const auto own = [](const float* row) {
+      return largest_magnitude(reinterpret_cast<const float4*>(row)[threadIdx.x % kWarpSize]);
+    };
+    float most = 0.f;
+#pragma unroll
+    for (const float* row : entries) most = fmaxf(most, own(row));
+    return {warp_max(own(checkpoint)), warp_max(most)};
+  }
 
   // Each of the CTA's first kWarps computes the weights of one fragment of channels. A quad takes
   // two entries, and each of its lanes four channels.
@@ -208,7 +230,8 @@ struct alignas(16) Weights<true> {
 template <bool PerChannel>
 class Fold {
  public:
-  __device__ Fold(const StagedVectors& keys, const StagedVectors& updates,
+  template <int Width>
+  __device__ Fold(const StagedVectors& keys, const StagedVectorsOf<Width>& updates,
                   const Weights<PerChannel>& weights, int warp)
       : keys_(keys), weights_(weights) {
     const Fragment fragment = updates.update_fragment(warp);
@@ -220,6 +243,31 @@ class Fold {
         w = reinterpret_cast<const float2&>(weights.entries[4 * quad_lane() + e]);
       updates_[e / 2] =
           SplitTf32<4>({w.x * left[e], w.x * right[e], w.y * left[e + 1], w.y * right[e + 1]});
+    }
+  }
+
+  // Bounds on the results in the quad's two columns, given the checkpoint's largest magnitudes. No
+  // decay counts as stronger than 2^-80, so that the gains for these keep scale()'s factors
+  // finite.
+  __device__ float2 bounds(float2 largest) const {
+    const auto [most_checkpoint, most_entry] = weights_.largest();
+    const auto bound = [&](int c, float old) {
+      float sum = 0.f;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum += fabsf(updates_[i / 2].high[i % 2 * 2 + c]);
+      return fmaf(fmaxf(most_checkpoint, 0x1p-80f), old, most_entry * warp_reduce_sum<4>(sum));
+    };
+    return {bound(0, largest.x), bound(1, largest.y)};
+  }
+
+  // From now on the checkpoint's two columns are multiplied by `scales`, and the results by
+  // `gains`. Both are powers of two.
+  __device__ void scale(float2 scales, float2 gains) {
+    scales_ = ptx::mul2(scales, gains);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float gain = i % 2 ? gains.y : gains.x;
+      updates_[i / 4].high[i % 4] *= gain, updates_[i / 4].low[i % 4] *= gain;
     }
   }
 
@@ -246,8 +294,9 @@ class Fold {
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const float decay = checkpoint_weight(i * kFragmentChannels + 4 * quad_lane() + c);
-      fragment.values[0][c] = fmaf(decay, fragment.values[0][c], sums[c % 2][c / 2]);
-      fragment.values[1][c] = fmaf(decay, fragment.values[1][c], sums[c % 2][c / 2 + 2]);
+      fragment.values[0][c] = fmaf(decay * scales_.x, fragment.values[0][c], sums[c % 2][c / 2]);
+      fragment.values[1][c] =
+          fmaf(decay * scales_.y, fragment.values[1][c], sums[c % 2][c / 2 + 2]);
     }
     return fragment;
   }
@@ -275,12 +324,14 @@ class Fold {
   const StagedVectors& keys_;
   const Weights<PerChannel>& weights_;
   SplitTf32<4> updates_[2];
+  float2 scales_ = {1.f, 1.f};
 };
 
 // A warp divides a vector in shared memory by its largest magnitude and stores it as fp16. Returns
-// that magnitude. With a null `destination`, it stores nothing.
+// that magnitude. Unless it `stores`, it only measures.
 template <int Blocks = 1>
-__device__ inline float store_normalised(uint16_t* destination, const float* vector, int size) {
+__device__ inline float store_normalised(uint16_t* destination, const float* vector, int size,
+                                         bool stores = true) {
   const int first = threadIdx.x % kWarpSize * 4;
   float4 fours[Blocks];
   float own;
@@ -288,14 +339,12 @@ __device__ inline float store_normalised(uint16_t* destination, const float* vec
   for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
     const float4 x = fours[i] =
         index < size ? reinterpret_cast<const float4&>(vector[index]) : float4{};
-    const float most = fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
-    own = i ? fmaxf(own, most) : most;
+    own = i ? fmaxf(own, largest_magnitude(x)) : largest_magnitude(x);
   }
-  const float largest =
-      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fmaxf(own, FLT_MIN))));
+  const float largest = warp_max(fmaxf(own, FLT_MIN));
 #pragma unroll
   for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
-    if (destination && index < size) {
+    if (stores && index < size) {
       const float4 x = fours[i];
       const float r = __fdividef(1.f, largest), values[4] = {x.x * r, x.y * r, x.z * r, x.w * r};
       ptx::store_words<2>(destination + index, {pack<__half>(values), pack<__half>(values + 2)});

@@ -1,6 +1,7 @@
 #include "common/launch.cuh"
 #include "state_log/entries.cuh"
 #include "state_log/kernels.h"
+#include "state_log/planes.cuh"
 
 namespace ebbtide::log {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 __global__ void commit_kernel(const Rows rows, const View<1> accepted, const int sequences) {
   const int sequence = blockIdx.x * kThreads + threadIdx.x;
   const int row = sequence < sequences ? row_of(rows, sequence) : kNoRow;
-  const auto [committed, pending] = row == kNoRow ? Cursor{} : rows.cursors[row];
+  const auto [committed, pending] = row == kNoRow ? Cursor{} : rows.cursor(row);
   const bool starts = pending.count > 0 && committed.length <= 0;
   const unsigned earlier_lanes = (1u << threadIdx.x % kWarpSize) - 1;
   const int rank = __popc(__ballot_sync(kAllLanes, starts) & earlier_lanes);
@@ -23,7 +24,7 @@ __global__ void commit_kernel(const Rows rows, const View<1> accepted, const int
   const int cut = __brev(rank) >> 28;
   Cursor::Committed next{kept, starts ? cut : 0};
   if (!starts && !pending.folded_layers) next = {committed.length + kept, committed.cut};
-  rows.cursors[row] = {next, {}};
+  rows.cursor(row) = {next, {}};
 }
 
 // A sequence's work in one layer. There is none if `row` is kNoRow.
@@ -53,17 +54,24 @@ __device__ int source_of(const WriteOut& work, int layer, int sequence) {
   return work.slots ? load_index(work.slots.at(layer, sequence)) : sequence;
 }
 
-__device__ Job job_of(const WriteOut& work, int layer, int sequence) {
+// The exponents of a head's columns, in a log that splits its checkpoints.
+__device__ uint8_t* exponents_of(const WriteOut& work, int layer, int row, int head) {
+  const auto [key_heads, group, key_dim, value_dim] = work.heads;
+  return work.log.exponents_of(row, (layer * key_heads * group + head) * value_dim);
+}
+
+__device__ Job job_of(const WriteOut& work, int layer, int head, int sequence) {
   if (sequence >= work.sequences) return {};
   const int row = row_of(work.log.rows, sequence), source = source_of(work, layer, sequence);
   const int destination =
       work.destinations ? load_index(work.destinations.at(layer, sequence)) : source;
   const int rewind = work.rewind ? max(load_index(work.rewind.at(sequence)), 0) : 0;
   if (row == kNoRow || !is_slot(work, source) || !is_slot(work, destination)) return {};
-  const auto [committed, pending] = work.log.rows.cursors[row];
+  const auto [committed, pending] = work.log.rows.cursor(row);
   const bool is_folded = work.log.layer + layer < pending.folded_layers;
   const int length = is_folded ? 0 : length_within(committed.length, work.log);
-  if (work.destinations ? destination == source : length == 0) return {};
+  const auto is_split = [&] { return work.log.exponents && *exponents_of(work, layer, row, head); };
+  if (work.destinations ? destination == source : length == 0 && !is_split()) return {};
   return {row, source, destination, max(length - rewind, -1)};
 }
 
@@ -93,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int first = share; first < work.sequences; first += stride) {
     const Job own =
         work.last ? fold_of(work, layer, first + threadIdx.x / 2 * shares, threadIdx.x % 2 == 0)
-                  : job_of(work, layer, first + threadIdx.x * shares);
+                  : job_of(work, layer, head, first + threadIdx.x * shares);
     const unsigned found = __ballot_sync(kAllLanes, own.row != kNoRow);
     if (own.row != kNoRow) jobs[threadIdx.x] = {own.row, own.source, own.destination, own.entries};
     if (threadIdx.x % kWarpSize == 0) busy[warp] = found;
@@ -113,7 +121,15 @@ __global__ void __launch_bounds__(kThreads, 2)
           weight_loader.fetch(log, job.entries);
           weight_loader.stage(weights);
         }
-        if (has_tile) source.fetch();
+        uint8_t* exponents = nullptr;
+        if constexpr (std::is_same_v<State, float>) {
+          if (has_tile && work.log.exponents) {
+            exponents = exponents_of(work, layer, job.row, head) + tile * kTileColumns;
+          }
+          if (has_tile) fetch_plain_or_split(source, exponents);
+        } else if (has_tile) {
+          source.fetch();
+        }
         ptx::wait_for_copies();
         __syncthreads();
         if (has_tile) {
@@ -126,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, 2)
             target.store(i, job.entries < 0 ? invalid : fold(source.fragment(i), i), work.rounding,
                          rng_id);
           });
+          if (exponents && !work.destinations) mark_plain(exponents);
         }
         __syncthreads();
       }
@@ -153,7 +170,7 @@ __global__ void clear_kernel(const __grid_constant__ WriteOut work) {
   const Log& log = work.log;
   const int row = row_of(log.rows, blockIdx.x);
   if (row == kNoRow || !is_slot(work, source_of(work, 0, blockIdx.x))) return;
-  const auto [committed, pending] = log.rows.cursors[row];
+  const auto [committed, pending] = log.rows.cursor(row);
   const int first = pending.folded_layers ? 0 : length_within(committed.length, log);
   if (const int count = min(pending.count, log.capacity - first); first > 0 && count > 0) {
     const auto [key_heads, group, key_dim, value_dim] = work.heads;
@@ -166,7 +183,7 @@ __global__ void clear_kernel(const __grid_constant__ WriteOut work) {
     move(log.decays, key_heads * group, work.per_channel ? key_dim : 1);
   }
   __syncthreads();
-  if (threadIdx.x == 0) log.rows.cursors[row] = {{}, {0, pending.count}};
+  if (threadIdx.x == 0) log.rows.cursor(row) = {{}, {0, pending.count}};
 }
 
 }  // namespace

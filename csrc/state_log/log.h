@@ -44,11 +44,22 @@ EBBTIDE_HOST_DEVICE constexpr bool writes_back(int length, unsigned cut, int tok
   return length > 0 && length + tokens > static_cast<int>(capacity - cut * capacity / kMaxEntries);
 }
 
+// The kernels with a thread for each column are compiled for steps of up to this many tokens.
+constexpr int tokens_to_stage(int length, bool specialised) {
+  if (length > (specialised ? 8 : 4)) return kMaxEntries;
+  return length > 4 ? 8 : length > 1 || !specialised ? 4 : 1;
+}
+
 // Which row of the log belongs to each sequence.
 struct Rows {
-  Cursor* cursors;
+  char* cursors;
   View<1> of_sequence;  // without it, sequence n uses row n
   int count;
+  unsigned stride;  // in bytes, since a split log's exponents follow each cursor
+
+  EBBTIDE_HOST_DEVICE Cursor& cursor(unsigned row) const {
+    return *reinterpret_cast<Cursor*>(cursors + uint64_t{stride} * row);
+  }
 };
 
 // One layer's entries, in dense arrays.
@@ -58,10 +69,17 @@ struct Log {
   uint16_t* updates;  // fp16 [row, value head, entry, column], likewise
   float* scales;      // [row, value head, entry]
   float* decays;      // [row, value head, entry, 1 or key channel]
+  // [row, value head, column], with the cursors' stride between rows. It is null unless the log
+  // splits its checkpoints, as planes.cuh describes.
+  uint8_t* exponents;
   int capacity;
   int layer;
   // [row, channel], with the conv state's columns. If present, it takes a step's new history.
   View<2> conv_scratch;
+
+  EBBTIDE_HOST_DEVICE uint8_t* exponents_of(unsigned row, unsigned column) const {
+    return exponents + (uint64_t{rows.stride} * row + column);
+  }
 };
 
 struct Heads {

@@ -11,6 +11,7 @@
 namespace ebbtide::log {
 
 constexpr int kFragmentChannels = 16;
+constexpr int kFragments = kBlockChannels / kFragmentChannels;
 
 __device__ inline unsigned quad() { return threadIdx.x % kWarpSize / 4; }
 __device__ inline unsigned quad_lane() { return threadIdx.x % 4; }
@@ -25,6 +26,19 @@ __device__ inline unsigned quad_column() {
 // serves both as its A operand and as its accumulator.
 struct Fragment {
   float values[2][4];
+
+  __device__ static Fragment of(float4 a, float4 b) {
+    return {{{a.x, a.y, a.z, a.w}, {b.x, b.y, b.z, b.w}}};
+  }
+
+  __device__ Fragment times(float2 by) const {
+    return of(ebbtide::times(column(0), {by.x, by.x, by.x, by.x}),
+              ebbtide::times(column(1), {by.y, by.y, by.y, by.y}));
+  }
+
+  __device__ float4 column(int c) const {
+    return {values[c][0], values[c][1], values[c][2], values[c][3]};
+  }
 };
 
 // Values as sums of two TF32 numbers, which keep 21 bits between them.
@@ -199,6 +213,17 @@ class Tile {
     return fragment;
   }
 
+  __device__ char* address() const { return columns_; }
+
+  // Holds this in place of what fetch() would load.
+  __device__ void hold(int i, const Fragment& fragment) {
+#pragma unroll
+    for (int w = 0; w < 2 * kWords; ++w) {
+      words_[i][w / kWords][w % kWords] =
+          pack<State>(fragment.values[w / kWords] + w % kWords * 4 / kWords);
+    }
+  }
+
   __device__ void store(int i, const Fragment& fragment) const {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
@@ -231,7 +256,6 @@ class Tile {
   }
 
  private:
-  static constexpr int kFragments = kBlockChannels / kFragmentChannels;
   static constexpr int kWords = sizeof(State);  // 32-bit words in four values
 
   __device__ int column_bytes() const { return key_dim_ * sizeof(State); }

@@ -136,7 +136,7 @@ def ours(report, stage=0):
 
 
 def log_mebibytes(report):
-    return int(rows(report)[DEFERRAL_PART]["detail"].split()[-2])
+    return int(rows(report)[DEFERRAL_PART]["detail"].partition(" MiB")[0].split()[-1])
 
 
 @pytest.mark.slow

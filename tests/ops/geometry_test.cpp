@@ -57,7 +57,21 @@ static_assert(recurrent_warps({1, 16, 2, 128, 128, 4, true, 4}, kTile, kH100) ==
 static_assert(step_plan({1, 30, 1, 96, 192, 2, false, 1}, kOlmoTile, kH100).cluster == 8);
 static_assert(arch_for(80).max_cluster == 1);
 
+// The host wants only kernels that are compiled, and that hold the step.
+void check_head_shapes() {
+  const Device h100{90, 132, 8, 227 << 10, true};
+  for (int length = 1; length <= log::kMaxEntries; ++length) {
+    for (int kind = 0; kind < 16; ++kind) {
+      const Problem problem{kind & 1 ? 128 : 1, 16,         2,     128, 128,
+                            kind & 2 ? 4 : 2,   length > 1, length};
+      const HeadShape shape = head_shape(problem, kind & 4, kind & 8, h100);
+      EXPECT(shape.tokens >= length && std::ranges::count(kHeadShapes, shape) == 1);
+    }
+  }
+}
+
 int main() {
+  check_head_shapes();
   for (const Device device : {kH100, Device{80, 132, 1}, Device{90, 6, 4}, Device{120, 188, 8}})
     for (const int sequences : {1, 2, 3, 7, 16, 128, kMaxSequences})
       for (const int key_heads : {1, 2, 16})

@@ -72,7 +72,24 @@ static_assert(deferred_plan({1, kNemotron, true}, specialised_shape(128), 4, kH1
 static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 4, kH100).heads == 4);
 static_assert(deferred_plan({16, kNemotron, true}, specialised_shape(128), 2, kH100).heads == 6);
 
+// The host wants only kernels that are compiled, and gives a CTA no more than it holds.
+void check_row_plans() {
+  for (int dim = 16; dim <= 128; dim += 16) {
+    for (int length = 1; length <= log::kMaxEntries; ++length) {
+      for (const bool specialised : {true, false}) {
+        const Problem problem{128, {8, 13, dim, 128}, length > 1};
+        const RowShape shape = row_shape(problem.sizes, length, specialised);
+        const auto [parts, heads] = row_plan(problem, shape, kH100);
+        assert(shape.tokens >= length && std::ranges::count(kRowShapes, shape) == 1);
+        assert(heads <= shape.warps && heads * dim <= shape.warps * kWarpSize);
+        assert(parts * heads >= 13 && (parts - 1) * heads < 13);
+      }
+    }
+  }
+}
+
 int main() {
+  check_row_plans();
   for (int first_token = 0; first_token < 40; ++first_token)
     for (int length = 0; length < 100; ++length)
       for (int checkpoint = 0; checkpoint <= length; ++checkpoint)

@@ -11,6 +11,7 @@ import pytest
 HERE = Path(__file__).parent
 SCRIPTS = [
     "launch_each_kernel.py",
+    "launch_head_and_row_kernels.py",
     "launch_prefill.py",
     "launch_mamba_prefill.py",
     "launch_attention.py",

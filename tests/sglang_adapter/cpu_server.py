@@ -129,6 +129,7 @@ def start(family, folder, *options):
         (load_model_utils, "get_model_loader", lambda **unused: loader),
         (attention_backend_setup, "_build_full_attention_backend_from_str", NoAttention),
         (rules, "prefill_limit", lambda layer: None),  # the reference takes any shape and type
+        (rules, "split_limit", lambda layer: None),  # so that a split page reads as a wrong state
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
         (ngram_worker, "NgramCorpus", Corpus),
         *cpu_kernels.REPLACED,

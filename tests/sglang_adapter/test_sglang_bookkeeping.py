@@ -120,6 +120,7 @@ def test_every_output_is_that_of_the_whole_text(family, mode, drafts, seed, tmp_
     with start(tmp_path, family, options, drafts) as server:
         log = log_of(server.runner.token_to_kv_pool_allocator.state.pool)
         assert type(log) is (VerifyLog if mode == "sessions" else LastingLog)
+        assert (log._log.cursors.shape[1] > 4) == (mode != "sessions")  # whether it splits
         wanted = ALWAYS | events | (ACCEPTED if drafts else set())
         assert not wanted - set(client(server, f"{family} {mode} {seed}").run(wanted))
 
@@ -137,6 +138,14 @@ def test_the_log_works_beside_sglangs_own_prefill(tmp_path, monkeypatch):
     wanted = PREFILLS | HITS | MIXED
     with start(tmp_path, "mamba", ["--enable-mixed-chunk"]) as server:
         assert not wanted - set(Traffic(server, "stock prefill").run(wanted))
+
+
+def test_the_split_can_be_switched_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_SETTINGS", '{"split_state": false}')
+    with start(tmp_path, "gdn", []) as server:
+        log = log_of(server.runner.token_to_kv_pool_allocator.state.pool)
+        assert log._log.cursors.shape[1] == 4
+        assert not HITS - set(Traffic(server, "unsplit").run(HITS))
 
 
 def test_a_decode_server_cannot_back_up_states_to_the_host_pool(tmp_path):

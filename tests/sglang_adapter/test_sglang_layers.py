@@ -507,7 +507,7 @@ def test_the_table_is_in_the_metrics(build, monkeypatch, tmp_path):
 @pytest.mark.parametrize(("kind", "is_declined"), [("qwen3_5", True), ("kimi", False)])
 def test_gdn_that_rounds_beta_stays_with_sglang(kind, is_declined, build):
     runner = build(kind)
-    runner.stand_in.model_config.hf_config = SimpleNamespace(gdn_round_beta_to_input_dtype=True)
+    runner.stand_in.model_config.hf_config.gdn_round_beta_to_input_dtype = True
     runner.backend = runner._create_backend()
     reason = "the model's config sets gdn_round_beta_to_input_dtype" if is_declined else None
     assert getattr(runner.backend, delta_choice.DECISION).reasons.step == reason

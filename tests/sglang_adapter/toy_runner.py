@@ -32,6 +32,7 @@ from sglang.srt.models.kimi_linear import KimiDeltaAttention
 from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
 from sglang.srt.models.qwen3_next import Qwen3GatedDeltaNet
 from sglang.srt.runtime_context import get_spec
+from transformers import PretrainedConfig
 
 from checkpoints import QWEN
 from ebbtide import recurrent_delta_rule
@@ -120,7 +121,9 @@ class Runner:
         self.stand_in = runner = mock.MagicMock(device="cpu", dtype=torch.float32)
         runner.model, runner.is_draft_worker = torch.nn.ModuleList([layer]), False
         runner.server_args.enable_mis, runner.model_config.dtype = False, runner.dtype
-        runner.model_config.hf_config = runner.model_config.hf_text_config = object()
+        runner.model_config.hf_config = runner.model_config.hf_text_config = PretrainedConfig()
+        recurrent = SimpleNamespace(mamba2_cache_params=self._cache_params())
+        runner.model_config.linear_attn_registry_result = None, recurrent
         runner.spec_algorithm.supports_ragged_verify = lambda: False
         runner.req_to_token_pool.size = SLOTS
         runner.req_to_token_pool.req_to_token = range(SLOTS)

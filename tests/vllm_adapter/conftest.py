@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ebbtide.engines.common.rules import prefill_gpu_limit
+from ebbtide.engines.common.rules import hopper_limit
 from ebbtide.engines.vllm import logger
 from ebbtide.engines.vllm.layers.families import LAYER_CLASSES, chosen
 from ebbtide.reference.mamba_batch import mamba_batch
@@ -93,6 +93,9 @@ def toy_cache(single_rank, any_prefill, monkeypatch):
 
     from ebbtide.engines.vllm.state_log import plan as log_plan
 
+    # The ops split small heads on the CPU, so that reading a split page gives a wrong state.
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("ebbtide.engines.common.rules.split_limit", lambda layer: None)
     context = mamba_utils.MambaSpecDecodeGPUContext
     live_blocks = context.compute_aligned_state_indices
     monkeypatch.setattr(
@@ -160,7 +163,7 @@ def only_chunks(monkeypatch):
     """Makes the op refuse tensors that its chunked kernel can't take, as it does on a CPU too."""
     from ebbtide.engines.vllm.layers import delta
 
-    if reason := prefill_gpu_limit():
+    if reason := hopper_limit():
         pytest.skip(reason)
     op = functools.partial(delta.delta_batch, algorithm="chunked")
     monkeypatch.setattr(delta, "delta_batch", op)

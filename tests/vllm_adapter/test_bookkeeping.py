@@ -22,7 +22,7 @@ from toy_worker import use_numpy_kernels
 from vllm.distributed import parallel_state
 from vllm.v1.request import RequestStatus
 
-from ebbtide import StateLog
+from ebbtide import StateLog, flush_log
 from ebbtide.engines.vllm.layers import delta as delta_layer
 from ebbtide.engines.vllm.layers import mamba as mamba_layer
 from ebbtide.engines.vllm.layers.served import ServedLayer
@@ -30,6 +30,7 @@ from ebbtide.engines.vllm.state_log import copies, pages
 from ebbtide.engines.vllm.state_log.rows import LogRows
 from ebbtide.ops.delta_batch import delta_batch
 from ebbtide.ops.mamba_batch import mamba_batch
+from ebbtide.reference import planes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("toy_cache")]
 STEPS, SCHEDULING = ["decode", "verify"], ["sync", "async"]
@@ -143,9 +144,28 @@ def check_random_histories(setup, examples):
     assert bool(seen["hits"]) == caches
 
 
-@pairwise(MODELS, STEPS, SCHEDULING, [*CACHES, "partial"])
+@pairwise(MODELS, STEPS, SCHEDULING, [*CACHES, "partial"], also=["gdn-verify-unsplit"])
 def test_random_histories(setup):
     check_random_histories(setup, examples=12)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU can't split such small heads")
+@each_model
+def test_a_page_that_stays_split_is_caught(model, monkeypatch):
+    """The block that ends gets the right values, in the split layout."""
+
+    def faulty(log, states, **arguments):
+        flush_log(log, states, **arguments)
+        for layer, pool in enumerate(states):
+            for slot in arguments["slots"][layer][arguments["log_rows"] >= 0]:
+                planes.split(pool[slot], torch.empty(pool.shape[1:3]).byte(), pool[slot].clone())
+
+    engine = Engine(small_config(model))
+    cross_a_boundary_and_return(engine, 2 * BLOCK - 3, 0, 0)
+    assert engine.worker.log.cursors.shape[1] > 4  # it has room for exponents
+    monkeypatch.setattr(pages, "flush_log", faulty)
+    with pytest.raises(AssertionError, match="a wrong state"):
+        cross_a_boundary_and_return(engine, 2 * BLOCK - 3, 0, 0)
 
 
 def cross_a_boundary_and_return(engine, prompt, accepted, drafts):

@@ -25,7 +25,7 @@ from ebbtide.engines.vllm.layers.families import recurrent_layers
 from ebbtide.engines.vllm.layers.gdn import EbbtideGatedDeltaNet
 from ebbtide.engines.vllm.state_log import deferral
 from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
-from ebbtide.engines.vllm.state_log.plan import LogPlan
+from ebbtide.engines.vllm.state_log.plan import LogPlan, RowBytes
 
 pytestmark = pytest.mark.usefixtures("single_rank")
 GIB = 2**30
@@ -48,7 +48,7 @@ class Planner:
         self.config = config = make_config(model, attention_backend="ebbtide", **options)
         kinds = config.model_config.hf_text_config.layer_types
         self.worker = make_worker(config, kinds.count("linear_attention"))
-        self.report = deferral.entry_bytes_or_reason(self.worker)
+        self.report = deferral.row_bytes_or_reason(self.worker)
 
         # An attention block is the fewest tokens that fill a state's page.
         cache, gdn = config.cache_config, recurrent_layers(config)
@@ -179,10 +179,11 @@ def test_pipeline_stages_each_pay_for_their_own_layers(tmp_path):
     config, names = planner.config, list(planner.layers)
     config.parallel_config.pipeline_parallel_size = 3
     stages = [{x: planner.layers[x] for x in own} for own in (names[:6], names[24:], names[6:24])]
-    entries, memory = [planner.report // 4, 0, planner.report * 3 // 4], [9 * GIB] * 3
-    log, left, groups = deferral.decide(config, stages, memory, planner.groups, entries, False)
-    assert (log.rows, log.capacity, log.nbytes) == (64, 16, 64 * 16 * entries[2])
-    assert left == [9 * GIB - 64 * 16 * entry for entry in entries]
+    rows = [RowBytes(*(x * quarters // 4 for x in planner.report)) for quarters in (1, 0, 3)]
+    sizes, memory = [64 * (16 * row.entry + row.cursor) for row in rows], [9 * GIB] * 3
+    log, left, groups = deferral.decide(config, stages, memory, planner.groups, rows, False)
+    assert (log.rows, log.capacity, log.nbytes) == (64, 16, sizes[2])
+    assert left == [9 * GIB - size for size in sizes]
     caches = plan_caches(config, stages, left, groups)
     assert all(cache_bytes(cache) <= free for cache, free in zip(caches, left, strict=True))
     assert [draft_blocks(cache) for cache in caches] == [0, 0, 0]
@@ -192,7 +193,7 @@ def test_a_stage_without_recurrent_layers_starts_and_costs_no_warning(log):
     config = make_config(attention_backend="ebbtide", enable_prefix_caching=True)
     config.parallel_config.pipeline_parallel_size = 2
     worker = make_worker(config, layers=0)
-    assert deferral.entry_bytes_or_reason(worker) == 0
+    assert deferral.row_bytes_or_reason(worker) == RowBytes()
     state = worker.model_runner.model_state
     empty_cache = SimpleNamespace(kv_cache_groups=[])
     with pytest.raises(AssertionError, match="no mamba layers"):
@@ -210,7 +211,8 @@ def test_the_plan_travels_from_the_engine_core_to_the_table(tmp_path):
     with planner.planning():
         assert type(planner.worker.model_runner.model_state) is DeferringModelState
     (part,) = (part for part in startup.parts(planner.config) if part.name == DEFERRAL_PART)
-    assert (part.served_by, part.detail) == ("ebbtide", "16 tokens for each of 16 requests, 74 MiB")
+    assert part.served_by == "ebbtide"
+    assert part.detail == "16 tokens for each of 16 requests, 75 MiB; states split"
 
 
 def test_a_late_refusal_names_the_log(tmp_path):
@@ -273,9 +275,9 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_cannot_defer_says_why(reason):
     worker = make_worker(make_config(attention_backend="ebbtide"))
-    assert isinstance(deferral.entry_bytes_or_reason(worker), int)
+    assert isinstance(deferral.row_bytes_or_reason(worker), RowBytes)
     REFUSED[reason](worker)
-    assert reason in deferral.entry_bytes_or_reason(worker)
+    assert reason in deferral.row_bytes_or_reason(worker)
 
 
 @pytest.mark.parametrize("name", ["kimi_k3:KimiK3", "glm5next:Glm5Next", "qwen4_exp:Qwen4Exp"])
@@ -286,10 +288,10 @@ def test_a_models_own_runner_state_defers_and_keeps_its_methods(name):
     worker, model = make_worker(config), torch.nn.Module()
     model.specialized_decode_config = model.specialized_decode = None
     worker.model_runner.model_state = state = kind(config, model, None, torch.device("cpu"))
-    assert isinstance(deferral.entry_bytes_or_reason(worker), int)
+    assert isinstance(deferral.row_bytes_or_reason(worker), RowBytes)
     if package == "kimi_k3":
         model.specialized_decode = object()
-        assert "keeps its state in KimiK3ModelState" in deferral.entry_bytes_or_reason(worker)
+        assert "keeps its state in KimiK3ModelState" in deferral.row_bytes_or_reason(worker)
 
     DeferringModelState.adopt(state, LogPlan(1, 1, 1))
     assert type(state).__mro__[1:4] == (DeferringModelState, kind, MambaHybridModelState)
@@ -303,7 +305,7 @@ def test_glms_specialized_steps_are_in_the_table_until_its_policy_drops_them():
     model.specialized_decode_config, model.specialized_decode = None, SimpleNamespace(kda={0: 0})
     config = worker.vllm_config
     worker.model_runner.model_state = Glm5NextModelState(config, model, None, torch.device("cpu"))
-    reason = deferral.entry_bytes_or_reason(worker)
+    reason = deferral.row_bytes_or_reason(worker)
     steps, log, _ = startup.finish(worker, reason)
     assert steps.detail == "vLLM's specialized decode takes the steps of small batches"
     assert log.fallback_reason == reason
@@ -311,7 +313,7 @@ def test_glms_specialized_steps_are_in_the_table_until_its_policy_drops_them():
     remedy = json.loads(re.search("{.*}", reason)[0])
     assert not Policy(remedy["policy"]).enabled("kda")
     model.specialized_decode.kda = {}
-    assert isinstance(deferral.entry_bytes_or_reason(worker), int)
+    assert isinstance(deferral.row_bytes_or_reason(worker), RowBytes)
 
 
 def deferral_rows(config):
@@ -325,7 +327,7 @@ def test_other_layers_cost_ours_only_the_draft_blocks(tmp_path):
     config.compilation_config.static_forward_context["conv"] = object.__new__(ShortConv)
     odd = recurrent_layers(config)["layers.0.gdn"]
     odd.heads = odd.heads._replace(value_heads=2 * odd.heads.value_heads)
-    share = deferral.entry_bytes_or_reason(planner.worker) / planner.report
+    share = deferral.row_bytes_or_reason(planner.worker).entry / planner.report.entry
     assert round(24 * share, 2) == 23
     assert deferral.has_unlogged_layers(planner.worker)
 
@@ -342,6 +344,6 @@ def test_other_layers_cost_ours_only_the_draft_blocks(tmp_path):
 
 def test_a_model_of_other_layers_alone_says_why():
     worker = make_worker(make_config(attention_backend="ebbtide"), layers=0)
-    assert deferral.entry_bytes_or_reason(worker) == "the model has no recurrent layer"
+    assert deferral.row_bytes_or_reason(worker) == "the model has no recurrent layer"
     worker.vllm_config.compilation_config.static_forward_context["conv"] = object.__new__(ShortConv)
-    assert deferral.entry_bytes_or_reason(worker) == "ShortConv runs on vLLM's kernels"
+    assert deferral.row_bytes_or_reason(worker) == "ShortConv runs on vLLM's kernels"

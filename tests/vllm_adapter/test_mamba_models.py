@@ -19,7 +19,7 @@ from ebbtide.engines.vllm import startup
 from ebbtide.engines.vllm.layers.families import choose_layers, recurrent_layers
 from ebbtide.engines.vllm.layers.mamba import EbbtideMambaMixer2
 from ebbtide.engines.vllm.state_log import deferral
-from ebbtide.engines.vllm.state_log.plan import LogPlan
+from ebbtide.engines.vllm.state_log.plan import LogPlan, RowBytes
 
 MAMBA_STEPS, MAMBA_PREFILL = "Mamba-2 decode and verify", "Mamba-2 prefill"
 
@@ -49,7 +49,7 @@ def start(as_on_a_gpu):
                 built = initialize_model(config)
             state = init_model_state(config, built, None, torch.device("cpu"))
         runner = SimpleNamespace(model_state=state)
-        report = deferral.entry_bytes_or_reason(
+        report = deferral.row_bytes_or_reason(
             SimpleNamespace(vllm_config=config, model_runner=runner)
         )
         layers = recurrent_layers(config).values()
@@ -64,7 +64,7 @@ def start(as_on_a_gpu):
 def test_each_family_of_models(architecture, start, tmp_path):
     kinds, report, parts = start(save_config(tmp_path, MODELS[architecture](), architecture))
     assert kinds == [EbbtideMambaMixer2] * 2
-    assert isinstance(report, int), report
+    assert isinstance(report, RowBytes), report
     assert parts[MAMBA_STEPS].served_by == "ebbtide"
     assert parts[MAMBA_PREFILL].served_by == "ebbtide"
 
@@ -73,7 +73,7 @@ def test_each_family_of_models(architecture, start, tmp_path):
 def test_nemotron(speculation, start):
     kinds, report, parts = start(speculative_config=speculation)
     assert kinds == [EbbtideMambaMixer2] * 4
-    assert isinstance(report, int), report
+    assert isinstance(report, RowBytes), report
     assert list(parts)[:3] == [MAMBA_STEPS, DEFERRAL_PART, MAMBA_PREFILL]
 
 

@@ -51,7 +51,7 @@ def test_each_engine_shows_what_serves_it_and_its_log(tmp_path, log):
         ("1", "off", 24),
     ]
     assert "ExampleConnector is unknown" in rows[1].labels["reason"]
-    assert [round(x.value / 2**20) for x in scrape(model, "log_bytes")] == [74, 0]
+    assert [round(x.value / 2**20) for x in scrape(model, "log_bytes")] == [75, 0]
     assert [x.value for x in scrape(model, "log_tokens")] == [16, 0]
     assert "engine 2 has no table" in log[-1]
 

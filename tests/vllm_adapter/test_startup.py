@@ -44,7 +44,7 @@ def start(as_on_a_gpu, single_rank, log):
         as_on_a_gpu(worker.init_device)
         layer = make_gdn(layer_class, config)
         if is_selected(config):
-            report = as_on_a_gpu(deferral.entry_bytes_or_reason, worker)
+            report = as_on_a_gpu(deferral.row_bytes_or_reason, worker)
             decision = report if isinstance(report, str) else LogPlan(8, 16, 2**20)
             as_on_a_gpu(startup.finish, worker, decision)
         return layer, " ".join(" ".join(log).split())
@@ -56,7 +56,7 @@ def test_selected_then_not(start, log):
     layer, table = start(make_config(**FLAG))
     assert type(layer) is gdn_layer.EbbtideGatedDeltaNet
     assert "GDN decode and verify 1 ebbtide deferred state writes 1 ebbtide" in table
-    on_hopper = not rules.prefill_gpu_limit()
+    on_hopper = not rules.hopper_limit()
     assert f"GDN prefill 1 {'ebbtide' if on_hopper else 'vLLM'}" in table
 
     log.clear()
@@ -93,13 +93,15 @@ def test_prefill_alone_can_stay_with_vllm(options, reason, start):
     [("GDN", QWEN, stock.QwenGatedDeltaNetAttention), ("KDA", KIMI, KimiGatedDeltaNetAttention)],
     ids=["gdn", "kda"],
 )
-def test_prefill_needs_hopper(label, model, layer_class, start, monkeypatch):
+def test_prefill_and_split_states_need_hopper(label, model, layer_class, start, monkeypatch):
     gpu = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
-    monkeypatch.setattr(rules, "torch", SimpleNamespace(cuda=gpu, bfloat16=torch.bfloat16))
+    types = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+    monkeypatch.setattr(rules, "torch", SimpleNamespace(cuda=gpu, **types))
     monkeypatch.setattr(rules, "has_warpgroup_mma", lambda gpu: False)
     _, table = start(make_config(model, **FLAG), layer_class)
     assert f"{label} decode and verify 1 ebbtide" in table
     assert f"{label} prefill 1 vLLM needs a Hopper GPU" in table
+    assert "states not split: needs a Hopper GPU" in table
 
 
 def test_kda_selected_then_not(start, any_prefill):

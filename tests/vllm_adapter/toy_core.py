@@ -34,6 +34,7 @@ OPTIONS = {
     "uncached": {"enable_prefix_caching": False},
     "partial": {"prefix_match_unit": 2},  # the cache also hits inside a block
     "deferred": {},
+    "unsplit": {"additional_config": {"ebbtide": {"split_state": False}}},
     "pipeline2": {"stages": 2},
     "pipeline3": {"stages": 3},
     "undeferred": {"additional_config": {"ebbtide": {"deferred_state": False}}},

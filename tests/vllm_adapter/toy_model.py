@@ -69,7 +69,7 @@ class ToyModel(torch.nn.Module):
                 layers["attention"] = FullAttentionManager.layer_config(spec)
             groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
             stages = config.parallel_config.pipeline_parallel_size  # all alike here
-            reports = [deferral.entry_bytes_or_reason(worker)] * stages
+            reports = [deferral.row_bytes_or_reason(worker)] * stages
             is_mixed = deferral.has_unlogged_layers(worker)
             by_stage, memory = [layers] * stages, [blocks * page] * stages
             plan, *rest = deferral.decide(config, by_stage, memory, groups, reports, is_mixed)

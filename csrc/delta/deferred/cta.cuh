@@ -1,4 +1,4 @@
-// The arithmetic of the deferred step. Every kernel uses it, so all give a sequence the same bits.
+// The arithmetic of the CTAs in rounds and in teams, so that both give a sequence the same bits.
 //
 // Each warp multiplies its tile of the checkpoint by the tokens' k and q. What the log and the new
 // tokens add to that needs only the dot products of their keys. KDA's decays differ by channel,
@@ -338,10 +338,11 @@ struct DeferredCta {
     for (unsigned item = kWarps - 1 - warp; item < items(); item += kWarps) {
       const int t = item / kHeads, entry = first_entry + t;
       const log::HeadLog head = log_of(item % kHeads);
-      uint16_t* key = member_of(item) == p.group - 1 ? head.key(entry) : nullptr;
-      const float scale = log::store_normalised<kKeyBlocks>(key, shared.vectors[t].k, p.key_dim) *
-                          log::store_normalised<kColumnBlocks>(head.update(entry),
-                                                               shared.updates[item], p.value_dim);
+      const float scale =
+          log::store_normalised<kKeyBlocks>(head.key(entry), shared.vectors[t].k, p.key_dim,
+                                            member_of(item) == p.group - 1) *
+          log::store_normalised<kColumnBlocks>(head.update(entry), shared.updates[item],
+                                               p.value_dim);
       if (lane() == 0) head.scale(entry) = scale;
       if constexpr (PerChannel) {
         float4* decays = reinterpret_cast<float4*>(head.channel_decays(entry));

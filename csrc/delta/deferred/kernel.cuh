@@ -11,12 +11,6 @@
 
 namespace ebbtide::delta {
 
-// Whether a sequence is padding or too long. A whole cluster gets the same answer.
-__device__ inline bool is_skipped(const Params& p, const Sequence& sequence, int row) {
-  return sequence.first_slot == kNoSlot || row == log::kNoRow ||
-         sequence.length > p.routing.max_length;
-}
-
 template <typename Cta>
 __global__ void __launch_bounds__(log::kThreads, kDeferredCtasPerSm)
     deferred_kernel(Params p, Conv conv, Norm norm, const log::Log log, const DeferredPlan plan) {
@@ -44,7 +38,7 @@ __global__ void __launch_bounds__(log::kThreads, kDeferredCtasPerSm)
     ptx::prefetch_l2_bulk(head, Cta::kHeadBytes / 2);
   }
   log::Cursor::Committed committed{};
-  if (row != log::kNoRow) committed = log.rows.cursors[row].committed;
+  if (row != log::kNoRow) committed = log.rows.cursor(row).committed;
   if (clustered) ptx::cluster_wait();
 
   if (sequence.length == 0) return;

@@ -43,9 +43,15 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
       return p.gates.per_channel ? first_of.template operator()<State, true, kWideKda>()
                                  : first_of.template operator()<State, false, kOlmo, kWide>();
     }
-    return p.gates.per_channel
-               ? first_of.template operator()<State, true, kDecode, kOne, kEight, kGeneral>()
-               : first_of.template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
+    if constexpr (sizeof(State) == 4) {
+      return p.gates.per_channel
+                 ? first_of.template operator()<State, true, kDecode, kOne, kEight, kGeneral>()
+                 : first_of
+                       .template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
+    } else {  // run_in_heads() has the buffered kernels.
+      return p.gates.per_channel ? first_of.template operator()<State, true, kGeneral>()
+                                 : first_of.template operator()<State, false, kLong, kGeneral>();
+    }
   });
 }
 

@@ -91,7 +91,7 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
 
   // Returns whether the step writes back.
   __device__ bool read_cursor() {
-    const log::Cursor::Committed committed = log.rows.cursors[row].committed;
+    const log::Cursor::Committed committed = log.rows.cursor(row).committed;
     logged = log::length_within(committed.length, log);
     return log::writes_back(logged, committed.cut, sequence.length, log.capacity);
   }

@@ -5,14 +5,11 @@
 // all heads of a group share.
 #pragma once
 
-#include "common/conv.cuh"
-#include "mamba/geometry.h"
+#include "mamba/deferred/share.cuh"
 #include "mamba/time_step.cuh"
-#include "state_log/entries.cuh"
 
 namespace ebbtide::mamba {
 
-// A "CTA row" is an index that runs through the state rows of all the CTA's heads.
 template <typename State, DeferredShape Shape>
 struct DeferredShared {
   static constexpr int kKeyBlocks = ceil_div(Shape.dstate, log::kBlockChannels);
@@ -36,7 +33,7 @@ struct DeferredShared {
 };
 
 template <typename State, DeferredShape Shape>
-struct DeferredCta {
+struct DeferredCta : GroupShare {
   using Shared = DeferredShared<State, Shape>;
   using Tile = log::Tile<State>;
   static constexpr DeferredShape kShape = Shape;
@@ -51,36 +48,10 @@ struct DeferredCta {
   static_assert(Shape.tokens % kTokensAtOnce == 0 && Shape.tokens <= log::kMaxEntries);
   static_assert(!Shape.buffered() || Shape.tokens == kTokensAtOnce);
 
-  const Step& p;
-  const Conv& conv;
-  const log::Log& log;
   Shared& shared;
-  const Sequence sequence;
-  const int row, logged;  // the sequence's log row, and its committed entries
-  const int warp;
-  const int first_member, heads;  // the CTA's share of the group
+  const int logged;  // the log row's committed entries
 
-  __device__ static int group() { return blockIdx.y; }
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ int head_of(int own) const {
-    return group() * p.sizes.group_heads + first_member + own;
-  }
-  __device__ int rows() const { return heads * p.sizes.dim; }
-  __device__ ConvStep conv_step() const { return {p.x.dtype, p.verifying}; }
-
-  __device__ log::HeadLog log_of(int own) const {
-    const auto& [groups, group_heads, dim, dstate] = p.sizes;
-    return {log, {groups, group_heads, dstate, dim}, row, group(), first_member + own};
-  }
-
-  // A CTA row as one of the CTA's heads, and a row within that head.
-  struct Position {
-    int own, within;
-  };
-  __device__ Position position_of(unsigned cta_row) const {
-    const int own = p.dim.divide(cta_row);
-    return {own, static_cast<int>(cta_row) - own * p.sizes.dim};
-  }
 
   __device__ Tile tile_at(Position at, int block = 0) const {
     return {p.state.at(sequence.first_slot, head_of(at.own)), p.sizes.dstate, at.within / kTileRows,
@@ -227,7 +198,7 @@ struct DeferredCta {
       const log::HeadLog head = log_of(own);
       const auto& token = shared.tokens[t];
       const float size =
-          log::store_normalised<Shared::kKeyBlocks>(nullptr, token.b, p.sizes.dstate) *
+          log::store_normalised<Shared::kKeyBlocks>(nullptr, token.b, p.sizes.dstate, false) *
           log::store_normalised(head.update(first_entry + t), token.x + own * p.sizes.dim,
                                 p.sizes.dim);
       if (lane() == 0) {
@@ -335,18 +306,6 @@ struct DeferredCta {
     char* out = p.out.at(sequence.first_token + t, head_of(at.own), at.within + log::quad_column());
     store_float(out, p.x.dtype, fmaf(head.d, x.x, y.x));
     store_float(out + p.out.stride[2], p.x.dtype, fmaf(head.d, x.y, y.y));
-  }
-
-  // Fills the outputs of a sequence that is skipped.
-  __device__ void fill_outputs(float value) const {
-#pragma unroll 1
-    for (int cta_row = threadIdx.x; cta_row < rows(); cta_row += kThreads) {
-      const auto [own, within] = position_of(cta_row);
-#pragma unroll 1
-      for (int t = 0; t < sequence.length; ++t) {
-        store_float(p.out.at(sequence.first_token + t, head_of(own), within), p.x.dtype, value);
-      }
-    }
   }
 };
 

@@ -20,14 +20,14 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
     const Sequence sequence = load_sequence(p.routing, blockIdx.z);
     log::Cursor::Committed committed{};
-    if (row != log::kNoRow) committed = log.rows.cursors[row].committed;
+    if (row != log::kNoRow) committed = log.rows.cursor(row).committed;
 
     const int logged = log::length_within(committed.length, log);
     const int first_member = blockIdx.x * plan.heads;
     const int heads = min(plan.heads, p.sizes.group_heads - first_member);
-    const Cta cta{
-        p,    conv,         log,  dynamic_shared<typename Cta::Shared>(), sequence, row, logged,
-        warp, first_member, heads};
+    const Cta cta{{p, conv, log, sequence, row, warp, first_member, heads},
+                  dynamic_shared<typename Cta::Shared>(),
+                  logged};
 
     // All CTAs of a group take these exits together.
     if (sequence.length == 0) return;
@@ -38,17 +38,7 @@ __global__ void __launch_bounds__(log::kThreads, 2)
     cta.stage();
     __syncthreads();
 
-    // Elect the last of the group's CTAs to arrive, which will overwrite what the group shares.
-    // Every read of that has returned by now, so the atomic needs no fence. The last arrival wraps
-    // the count back to zero. If nothing that was read gets overwritten, any CTA will do, and none
-    // counts.
-    const unsigned others = plan.parts - 1;
-    unsigned earlier = 0;
-    if (others > 0 && threadIdx.x == 0) {
-      earlier = log.conv_scratch && logged == 0
-                    ? blockIdx.x
-                    : atomicInc(p.arrivals + blockIdx.z * gridDim.y + blockIdx.y, others);
-    }
+    const unsigned others = plan.parts - 1, earlier = cta.count_earlier_arrivals(others, logged);
     const bool writes_back = log::writes_back(logged, committed.cut, sequence.length, log.capacity);
     const int first_entry = writes_back ? 0 : logged;
     cta.compute_key_dots();
@@ -79,9 +69,12 @@ cudaError_t run_deferred(const Step& p, const Conv& conv, const log::Log& log, c
     const auto general = [&] { return run.template operator()<kGeneralShape>(); };
     const auto specialised = [&]<int DState>() {
       constexpr DeferredShape kShape = specialised_shape(DState);
-      return sizeof(DeferredShared<State, kShape>) <= device.shared_bytes
-                 ? run.template operator()<kShape>()
-                 : general();
+      if constexpr (sizeof(State) == 4 || DState != log::kBlockChannels) {
+        if (sizeof(DeferredShared<State, kShape>) <= device.shared_bytes) {
+          return run.template operator()<kShape>();
+        }
+      }
+      return general();
     };
     return specialisable ? with_specialised_dstate(p.sizes.dstate, specialised, general)
                          : general();

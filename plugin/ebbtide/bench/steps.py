@@ -15,8 +15,10 @@ from torch import Tensor
 from ebbtide import commit_log
 from ebbtide.bench.layers import PEER_ERROR, sharing, state_bytes
 from ebbtide.bench.suite import Call, Contender, Graph, Mismatch, Outcome, Trial
-from ebbtide.checks.draw import Arguments
+from ebbtide.checks.draw import Arguments, Case
+from ebbtide.engines.common.rules import SPLIT_HEAD_SIZE
 from ebbtide.harness.reports import Report
+from ebbtide.ops.library import has_warpgroup_mma
 
 STEPS = 64
 ACCEPTED_SHARE = 0.7
@@ -152,10 +154,18 @@ def accepted_counts(tokens: int, batch: int) -> Tensor:
     return 1 + kept.view(STEPS, batch, tokens - 1).sum(2, dtype=torch.int32)
 
 
+def is_split(case: Case, device: torch.device) -> bool:
+    """Whether an engine would split these states by default."""
+    _, value_dim, key_dim = case.state_shape
+    fits = case.state_dtype == torch.float32 and value_dim <= key_dim == SPLIT_HEAD_SIZE
+    return fits and device.type == "cuda" and has_warpgroup_mma(device.index)
+
+
 def deferred_stack(op: Call, work: Workload) -> Stack:
     """Our op in every layer, with one log for all of them."""
     layers = work.draw(type(work.case).deferred)
-    log = work.case.empty_log(len(layers[0]["log"].cursors), work.device, len(layers))
+    case = replace(work.case, split=is_split(work.case, layers[0]["state"].device))
+    log = case.empty_log(len(layers[0]["log"].cursors), work.device, len(layers))
     layers = [a | {"log": log, "layer": index} for index, a in enumerate(layers)]
     commit = partial(commit_log, log, log_rows=layers[0]["log_rows"])
     return Stack(layers, [partial(op, **a) for a in layers], commit)

@@ -29,6 +29,7 @@ class Case(ABC):
     conv_bias: bool = False
     conv_channels_first: bool = False
     log_capacity: int = MAX_ENTRIES
+    split: bool = False  # whether the log splits its checkpoints, which are drawn plain
     page_padding: int = PAGE_PADDING
     seed: int = 0
 
@@ -57,6 +58,7 @@ class Case(ABC):
             value_dim=value_dim,
             capacity=self.log_capacity,
             channel_decay=self.channel_decay,
+            split=self.split,
             device=device,
         )
 

@@ -39,6 +39,9 @@ _LARGEST = replace(_UNUSUAL, key_heads=1, group=2, key_dim=256, value_dim=256)
 _MAMBA_DECODE = MambaCase(lengths=(1, 1, 1), group=12)
 _MAMBA_VERIFY = replace(_MAMBA_DECODE, lengths=(4, 2, 4, 1), slot_columns=4)
 _MAMBA_UNUSUAL = replace(_MAMBA_VERIFY, group=3, dim=64, dstate=256, state_dtype=torch.float16)
+_NARROW_VERIFY = replace(_VERIFY, state_dtype=torch.bfloat16)
+_NARROW_KDA = replace(_KDA_LONG_VERIFY, state_dtype=torch.float16)
+_NARROW_MAMBA = replace(_MAMBA_VERIFY, state_dtype=torch.float16)
 _STEPS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Arguments]]] = {
     "GDN decode": (fused_delta_step, _DECODE.step),
     "GDN verify": (fused_delta_step, _VERIFY.step),
@@ -52,6 +55,8 @@ _STEPS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Ar
     "KDA deferred decode": (deferred_delta_step, _KDA_DECODE.deferred),
     "KDA deferred verify": (deferred_delta_step, _KDA_VERIFY.deferred),
     "KDA deferred verify, 7 drafts": (deferred_delta_step, _KDA_LONG_VERIFY.deferred),
+    "deferred verify, 16-bit state": (deferred_delta_step, _NARROW_VERIFY.deferred),
+    "KDA deferred verify, 16-bit state": (deferred_delta_step, _NARROW_KDA.deferred),
     "OLMo deferred verify": (deferred_delta_step, _OLMO_VERIFY.deferred),
     "deferred, heads of 256": (deferred_delta_step, _LARGEST.deferred),
     "deferred, other shapes": (deferred_delta_step, _UNUSUAL.deferred),
@@ -63,6 +68,7 @@ _STEPS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[torch.device], Ar
     "Mamba-2, other shapes": (selective_state_update, _MAMBA_UNUSUAL.update),
     "Mamba-2 deferred decode": (deferred_mamba_step, _MAMBA_DECODE.deferred),
     "Mamba-2 deferred verify": (deferred_mamba_step, _MAMBA_VERIFY.deferred),
+    "Mamba-2 deferred, 16-bit state": (deferred_mamba_step, _NARROW_MAMBA.deferred),
     "Mamba-2 deferred, other shapes": (deferred_mamba_step, _MAMBA_UNUSUAL.deferred),
 }
 _PROMPTS = DeltaCase(lengths=(150, 17))

@@ -43,7 +43,7 @@ def tables(stages: list[Stage]) -> list[StageTable]:
     groups = core.get_global_kv_cache_groups(config, layers)
 
     memory = [config.cache_config.kv_cache_memory_bytes or AMPLE_BYTES] * len(stages)
-    reports = on_each(deferral.entry_bytes_or_reason)
+    reports = on_each(deferral.row_bytes_or_reason)
     is_mixed = any(on_each(deferral.has_unlogged_layers))
     decision, *_ = deferral.decide(config, layers, memory, groups, reports, is_mixed)
     return on_each(lambda stage: _finish(stage, decision))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ebbtide.ops.library import register_reference
 from ebbtide.reference import log as reference
-from ebbtide.reference.log import MAX_ENTRIES
+from ebbtide.reference.log import CURSOR_WORDS, MAX_ENTRIES
 
 register_reference("commit_log", reference.commit_log)
 register_reference("write_log_states", reference.write_log_states)
@@ -26,7 +26,8 @@ class StateLog(NamedTuple):
     updates: Tensor  # float16 [layers, rows, value_heads, capacity, V]
     scales: Tensor  # float32 [layers, rows, value_heads, capacity]
     decays: Tensor  # float32 [layers, rows, value_heads, capacity, 1 or K]
-    cursors: Tensor  # int32 [rows, 4]; zeros are an empty log
+    # int32 [rows, 4]; zeros are an empty log. A split log adds a byte for each of its states' rows.
+    cursors: Tensor
 
     @classmethod
     def allocate(
@@ -40,19 +41,27 @@ class StateLog(NamedTuple):
         layers: int = 1,
         capacity: int = MAX_ENTRIES,
         channel_decay: bool = False,
+        split: bool = False,
         device: torch.device | str | None = None,
     ) -> "StateLog":
-        """An empty log for `rows` sequences. `channel_decay` is for KDA's gates."""
+        """An empty log for `rows` sequences.
+
+        Args:
+            channel_decay: For KDA's gates.
+            split: Keeps float32 checkpoints as two planes, of which a step reads one. From a
+                sequence's first step until `flush_log`, only these ops can read its checkpoint.
+        """
         if not 1 <= capacity <= MAX_ENTRIES:
             raise ValueError(f"ebbtide: capacity must be 1 to {MAX_ENTRIES}, got {capacity}")
         entries = (layers, rows, value_heads, capacity)
+        exponent_words = layers * value_heads * value_dim // 4 if split else 0
         narrow, wide = torch.float16, torch.float32
         return cls(
             torch.empty((layers, rows, key_heads, capacity, key_dim), dtype=narrow, device=device),
             torch.empty((*entries, value_dim), dtype=narrow, device=device),
             torch.empty(entries, dtype=wide, device=device),
             torch.empty((*entries, key_dim if channel_decay else 1), dtype=wide, device=device),
-            torch.zeros((rows, 4), dtype=torch.int32, device=device),
+            torch.zeros((rows, CURSOR_WORDS + exponent_words), dtype=torch.int32, device=device),
         )
 
     @property
@@ -65,7 +74,7 @@ class StateLog(NamedTuple):
         return self.cursors[:, 0]
 
     def clear(self, row: int) -> None:
-        """Forgets a row's entries, so that a new sequence can use it."""
+        """Forgets a row's entries, so that a new sequence can use it with a plain checkpoint."""
         self.cursors[row].zero_()
 
 
@@ -94,7 +103,8 @@ def flush_log(
 ) -> None:
     """Brings checkpoints up to the last committed token, and empties their logs.
 
-    The entries of a step that hasn't been committed yet stay in the log.
+    A split checkpoint becomes plain again. The entries of a step that hasn't been committed yet
+    stay in the log.
 
     Args:
         states: Each layer's pool, `[pool_slots, value_heads, V, K]`.
@@ -159,6 +169,8 @@ def fold_step(
         tracks: Slots to export to, for the prefix cache, and the index of the token whose state
             each receives. A negative index exports nothing.
     """
+    if log.cursors.shape[1] != CURSOR_WORDS:
+        raise ValueError("ebbtide: a log that lasts one step can't be split")
     torch.ops.ebbtide._fold_step.default(
         list(states), *log[:-1], slots, last, *tracks or (None, None), null_slot
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ebbtide.reference import delta, log, ssu
+from ebbtide.reference import delta, log, planes, ssu
 from ebbtide.reference.batch import NO_SLOT, Batch
 from ebbtide.reference.conv import convolve_heads
 from ebbtide.reference.rounding import Rounding
@@ -61,10 +61,18 @@ class _Step:
             row = self._rows[sequence]
             entries = log.Entries(*(x[row] for x in self._entries))
             committed = log.committed_length(self._cursors, row, self._capacity)
-            current = entries.fold(self._pool[slot], committed)
+            page, exponents = (
+                self._pool[slot],
+                log.exponents_of(self._cursors, row, layer, self._pool),
+            )
+            if exponents is not None and not exponents.any():
+                planes.split(page, exponents, page.clone())
+            current = entries.fold(planes.read(page, exponents, planes=1), committed)
             first = log.begin_step(self._cursors, row, layer, length, self._capacity)
-            if first < committed:
-                self._pool[slot] = rounding(current, self._pool.dtype)
+            if first < committed and exponents is None:
+                page.copy_(rounding(current, page.dtype))
+            elif first < committed and exponents is not None:
+                planes.split(page, exponents, entries.fold(planes.read(page, exponents), committed))
             yield current, entries, enumerate(range(start, start + length), first)
 
 

@@ -2,7 +2,7 @@
 
 A row's cursor holds four numbers: its committed entries; its cut, by which its first write-back
 comes early, in sixteenths of the capacity; how many layers the pending step has written back; and
-the pending step's tokens.
+the pending step's tokens. In a split log, the exponents of the row's checkpoints follow it.
 """
 
 from collections import Counter
@@ -12,10 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ebbtide.reference import planes
 from ebbtide.reference.batch import is_slot
 from ebbtide.reference.rounding import Rounding
 
 MAX_ENTRIES = 16
+CURSOR_WORDS = 4
 NO_ROW = -1
 # Logs that start at one commit are staggered, so that their write-backs fall in different steps.
 # The kernel ranks them within each warp of sequences, and the cut is the rank, bit-reversed.
@@ -57,13 +59,20 @@ def rows_of(cursors: Tensor, log_rows: Tensor | None) -> list[int]:
     return [row if 0 <= row < len(cursors) else NO_ROW for row in rows]
 
 
+def exponents_of(cursors: Tensor, row: int, layer: int, pool: Tensor) -> Tensor | None:
+    """A view of them as `[heads, V]`, if the log splits its checkpoints."""
+    if cursors.shape[1] == CURSOR_WORDS:
+        return None
+    return cursors[row, CURSOR_WORDS:].view(torch.uint8).view(-1, *pool.shape[1:3])[layer]
+
+
 def committed_length(cursors: Tensor, row: int, capacity: int) -> int:
     return min(max(int(cursors[row, 0]), 0), capacity)
 
 
 def begin_step(cursors: Tensor, row: int, layer: int, tokens: int, capacity: int) -> int:
     """Gives the index of the step's first entry, which is 0 if the log is first written back."""
-    length, (_, cut, folded_layers, _) = committed_length(cursors, row, capacity), cursors[row]
+    length, (cut, folded_layers) = committed_length(cursors, row, capacity), cursors[row, 1:3]
     cursors[row, 3] = tokens
     # The product wraps as the kernel's unsigned one does.
     if length == 0 or length + tokens <= capacity - int(cut) * capacity % 2**32 // MAX_ENTRIES:
@@ -77,7 +86,7 @@ def commit_log(cursors: Tensor, log_rows: Tensor | None, num_accepted: Tensor | 
     for sequence, row in enumerate(rows_of(cursors, log_rows)):
         if row == NO_ROW:
             continue
-        length, cut, folded_layers, pending = cursors[row].tolist()
+        length, cut, folded_layers, pending = cursors[row, :CURSOR_WORDS].tolist()
         if pending <= 0:
             continue
         if length <= 0:
@@ -86,12 +95,12 @@ def commit_log(cursors: Tensor, log_rows: Tensor | None, num_accepted: Tensor | 
         elif folded_layers:
             length = cut = 0
         kept = pending if num_accepted is None else int(num_accepted[sequence].clamp(1, pending))
-        cursors[row] = torch.tensor([length + kept, cut, 0, 0])
+        cursors[row, :CURSOR_WORDS] = torch.tensor([length + kept, cut, 0, 0])
 
 
 def drop_committed(entries: Sequence[Tensor], cursors: Tensor, row: int) -> None:
     """Empties a flushed row, and moves the entries of an uncommitted step to its front."""
-    _, _, folded_layers, pending = cursors[row].tolist()
+    folded_layers, pending = cursors[row, 2:CURSOR_WORDS].tolist()
     first = 0 if folded_layers else committed_length(cursors, row, entries[0].shape[3])
     for array in entries:
         kept = array[:, row, :, first : first + pending].clone()
@@ -129,10 +138,15 @@ def write_log_states(
             source, target = int(sources[layer, sequence]), int(targets[layer, sequence])
             if not (has_source[layer, sequence] and has_target[layer, sequence]):
                 continue
-            if length > 0 if in_place else source != target:
+            exponents = exponents_of(cursors, row, layer, pool)
+            is_split = exponents is not None and bool(exponents.any())
+            if length > 0 or is_split if in_place else source != target:
                 entries = Entries(*(x[layer, row] for x in (keys, updates, scales, decays)))
-                state = rounding(entries.fold(pool[source], length - left_out), pool.dtype)
+                checkpoint = planes.read(pool[source], exponents)
+                state = rounding(entries.fold(checkpoint, length - left_out), pool.dtype)
                 pool[target] = state if length >= left_out else torch.nan
+                if in_place and exponents is not None:
+                    exponents.zero_()
         if in_place and has_source[0, sequence]:
             drop_committed((keys, updates, scales, decays), cursors, row)
 
@@ -150,7 +164,7 @@ def fold_step(
     null_slot: int,
 ) -> None:
     def write(destinations: Tensor | None, entries: Tensor) -> None:
-        cursors = entries.new_zeros(keys.shape[1], 4)
+        cursors = entries.new_zeros(keys.shape[1], CURSOR_WORDS)
         cursors[: len(entries), 0] = entries.clamp(max=keys.shape[3] - 1) + 1
         rows = torch.arange(len(entries), device=entries.device).where(entries >= 0, NO_ROW)
         log = keys, updates, scales, decays, cursors

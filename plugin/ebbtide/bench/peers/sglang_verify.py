@@ -88,9 +88,14 @@ def ours(model: Model) -> Call:
     """On a log of one step, since a graph of one step would miss a lasting log's write-backs."""
     is_kda, rows = model.family == "KDA", len(model.slots)
     cache, scratch = LoggedCache.without_snapshots(model.cache(None), rows, is_kda)
-    sizes = {"layers": len(model.layers), "rows": rows, "capacity": model.tokens}
     entries = StateLog.allocate(
-        **model.heads._asdict(), **sizes, channel_decay=is_kda, device=model.states.device
+        **model.heads._asdict(),
+        layers=len(model.layers),
+        rows=rows,
+        capacity=model.tokens,
+        channel_decay=is_kda,
+        split=False,
+        device=model.states.device,
     )
     log, op = VerifyLog(model.states, entries, scratch), partial(deferred_delta_step)
     if model.family == "Mamba-2":

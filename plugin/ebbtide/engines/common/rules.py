@@ -21,6 +21,7 @@ from ebbtide.ops.delta import (
 from ebbtide.ops.library import has_warpgroup_mma
 
 CHUNKED_HEAD_SIZE = 128
+SPLIT_HEAD_SIZE, MAX_SPLIT_GROUP = 128, 4
 NARROW_HEADS = {16, 32, 64, 128}
 UPDATE_STATE_SIZES = range(8, 256 + 1, 8)  # those of `selective_state_update`
 NO_KERNEL = "ebbtide doesn't serve it"
@@ -34,6 +35,7 @@ class FallbackReasons(NamedTuple):
     verify: str | None = None
     prefill: str | None = None
     log: str | None = None  # deferred state writes
+    split: str | None = None  # reading half of an fp32 state, where there is a log
 
 
 def fallback_reasons(
@@ -62,11 +64,13 @@ def fallback_reasons(
     if not prefill and family.prefill_kernels:
         prefill = self_check.fallback_reason(device, family.prefill_kernels, logger)
     log = from_engine.verify or from_engine.log or _log_limit(layer)
-    return FallbackReasons(None, from_engine.verify, prefill, log)
+    return FallbackReasons(
+        None, from_engine.verify, prefill, log, log or split_reason(layer, settings)
+    )
 
 
 def all_with_engine(reason: str) -> FallbackReasons:
-    return FallbackReasons(reason, reason, reason, reason)
+    return FallbackReasons(reason, reason, reason, reason, reason)
 
 
 def merge(layers: Iterable[FallbackReasons]) -> FallbackReasons:
@@ -104,10 +108,28 @@ def _delta_prefill_limit(layer: RecurrentLayer) -> str | None:
         return f"head sizes {key_dim} and {value_dim} aren't both {CHUNKED_HEAD_SIZE}"
     if layer.dtype != torch.bfloat16:
         return "needs --dtype bfloat16"
-    return prefill_gpu_limit()
+    return hopper_limit()
 
 
-def prefill_gpu_limit() -> str | None:
+def split_reason(layer: RecurrentLayer, settings: Settings) -> str | None:
+    """Why a log for this layer would leave its checkpoints plain."""
+    if layer.pool_dtypes[1:2] != (torch.float32,):
+        return "they aren't fp32"
+    return settings.fallback_reason("split_state") or split_limit(layer)
+
+
+def split_limit(layer: RecurrentLayer) -> str | None:
+    key_heads, value_heads, key_dim, value_dim = layer.heads
+    if key_dim != SPLIT_HEAD_SIZE or (layer.family != MAMBA and value_dim != SPLIT_HEAD_SIZE):
+        return f"there is no kernel for heads of {key_dim} by {value_dim}"
+    if layer.family != MAMBA and value_heads > MAX_SPLIT_GROUP * key_heads:
+        return f"over {MAX_SPLIT_GROUP} value heads share a key head"
+    if (layer.dtype, layer.pool_dtypes[0]) != (torch.bfloat16, torch.bfloat16):
+        return "needs bfloat16 activations and conv histories"
+    return hopper_limit()
+
+
+def hopper_limit() -> str | None:
     if torch.cuda.is_available() and not has_warpgroup_mma(torch.cuda.current_device()):
         return NEEDS_HOPPER
     return None

@@ -26,6 +26,7 @@ class Settings:
     kda_decode: bool = True  # and verify
     kda_prefill: bool = True
     mamba_prefill: bool = True
+    split_state: bool = True  # with deferred_state, steps read half of an fp32 state
     require: tuple[str, ...] = ()  # the parts without which the engine must not start
 
     def fallback_reason(self, switch: str) -> str | None:

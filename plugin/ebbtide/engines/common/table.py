@@ -41,12 +41,13 @@ def recurrent_parts(
     """A recurrent layer's rows. `steps` has a detail for "decode" and "verify", or `ALL_STEPS`."""
     of_step = {"decode": reasons.step, "verify": reasons.verify, ALL_STEPS: reasons.step}
     label, prefill = family.label, reasons.prefill if family.prefill_switch else NO_KERNEL
+    split = f"states not split: {reasons.split}" if reasons.split else "states split"
     return [
         *(
             part_of(engine, f"{label} {step}", family.step_switch, of_step[step], detail)
             for step, detail in steps.items()
         ),
-        deferral_part(reasons.log, log_detail),
+        deferral_part(reasons.log, "; ".join(filter(None, (log_detail, split)))),
         part_of(engine, f"{label} prefill", family.prefill_switch, prefill),
     ]
 

@@ -348,7 +348,7 @@ def check_cuda_graph_backend(phase: str, backend: str) -> bool: ...
 
 
 @defined_in(f"{_SRT}.configs.hybrid_arch")
-def mambaish_config(model_config: ModelConfig) -> object: ...
+def mambaish_config(model_config: ModelConfig) -> RecurrentConfig | None: ...
 
 
 # How arguments are resolved, and how a plugin hooks in
@@ -537,6 +537,7 @@ class HybridAttnBackend:
 @defined_in(f"{_SRT}.configs.mamba_utils")
 class Mamba2StateDType:
     conv: torch.dtype
+    temporal: torch.dtype
 
 
 @defined_in(f"{_SRT}.configs.mamba_utils")

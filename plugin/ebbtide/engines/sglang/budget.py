@@ -17,7 +17,7 @@ from ebbtide.engines.common.table import DEFERRAL_PART, Part
 from ebbtide.engines.sglang import api
 from ebbtide.engines.sglang.layers import delta_choice, mamba_step
 from ebbtide.engines.sglang.selection import current_settings
-from ebbtide.engines.sglang.state_log import deferral, pool_log
+from ebbtide.engines.sglang.state_log import deferral
 from ebbtide.ops.library import unsupported_device_reason
 
 HAS_NO_SNAPSHOTS = "ebbtide_has_no_snapshots"  # the attribute of a runner whose verify needs a log
@@ -33,7 +33,7 @@ def wrap_init_configurator(
     states = configurator.mambaish_config.mamba2_cache_params
     if not (layers := _logged_layers(runner, states, settings)):
         return
-    row_bytes = _row_bytes(layers, states)
+    row_bytes = _row_bytes(layers, states, settings)
     if deferral.verify_tokens():
         configurator.__class__ = _configurator_for(row_bytes)
         configurator.allocate_intermediate_ssm = False
@@ -71,11 +71,12 @@ def _logged_layers(
     return [] if not layers or deferral.fallback_reason(runner, layers, settings, *pool) else layers
 
 
-def _row_bytes(layers: list[RecurrentLayer], states: api.Mamba2CacheParams) -> int:
+def _row_bytes(
+    layers: list[RecurrentLayer], states: api.Mamba2CacheParams, settings: Settings
+) -> int:
     """What a running request has beside its slots: its log, and a conv history for each draft."""
-    sizes = {"layers": len(layers), "rows": 1, "capacity": deferral.capacity()}
     history = math.prod(states.shape.conv[0]) * states.dtype.conv.itemsize
-    log = pool_log.allocate(layers[0], **sizes, device="meta")
+    log = deferral.allocate(layers[0], settings, layers=len(layers), rows=1, device="meta")
     return log.nbytes + len(layers) * deferral.verify_tokens() * history
 
 

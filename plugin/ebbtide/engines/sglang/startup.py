@@ -132,4 +132,5 @@ def _recurrent_parts(
 ) -> list[Part]:
     """Deferral that the user switched off is reported as that, so that the table doesn't warn."""
     reasons = reasons._replace(log=settings.fallback_reason("deferred_state") or reasons.log)
+    reasons = reasons._replace(split=reasons.split or deferral.split_obstacle())
     return recurrent_parts(ENGINE, family, reasons, steps, deferral.detail())

@@ -51,7 +51,7 @@ def finish(worker: api.Worker, decision: LogPlan | str) -> Counter[Part]:
         from ebbtide.engines.vllm.state_log.early_stage import EarlyStageModelState
         from ebbtide.engines.vllm.state_log.model_state import DeferringModelState
 
-        decision = decision.sized(sharing.log_entry_bytes(worker.vllm_config))
+        decision = decision.sized(sharing.log_row_bytes(worker.vllm_config))
         samples = worker.model_runner.is_last_pp_rank
         kind = DeferringModelState if samples else EarlyStageModelState
         kind.adopt(worker.model_runner.model_state, decision)

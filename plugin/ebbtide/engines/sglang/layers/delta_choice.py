@@ -13,7 +13,13 @@ from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api, logger
 from ebbtide.engines.sglang.layers import delta
-from ebbtide.engines.sglang.layers.families import DELTA_LAYERS, LayerClass, class_name, heads_of
+from ebbtide.engines.sglang.layers.families import (
+    DELTA_LAYERS,
+    LayerClass,
+    class_name,
+    heads_of,
+    pool_dtypes_of,
+)
 from ebbtide.engines.sglang.selection import current_named_kernels, current_settings
 from ebbtide.engines.sglang.state_log import deferral
 
@@ -99,7 +105,7 @@ def _describe(
         family=family,
         heads=heads_of(core),
         dtype=runner.dtype,
-        pool_dtypes=(runner.dtype,),  # SGLang's options for a pool's type are all ones we take
+        pool_dtypes=pool_dtypes_of(runner),
         conv_width=core.conv_weights.shape[1],
         conv_activation=core.activation,
     )

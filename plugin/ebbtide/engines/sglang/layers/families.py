@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ebbtide.engines.common.projections import Heads
@@ -15,6 +16,14 @@ Inputs = tuple[Tensor, ...]  # q, k and v before the conv, the raw g and beta, a
 
 def heads_of(core: api.RadixLinearAttention) -> Heads:
     return Heads(core.num_k_heads, core.num_v_heads, core.head_k_dim, core.head_v_dim)
+
+
+def pool_dtypes_of(runner: api.ModelRunner) -> tuple[torch.dtype, ...]:
+    """They are known before the pool is built. A model that gets no pool has none."""
+    if not (config := api.mambaish_config(runner.model_config)):
+        return ()
+    types = config.mamba2_cache_params.dtype
+    return types.conv, types.temporal
 
 
 def _qwen3_5(layer: api.Qwen3_5GatedDeltaNet, hidden: Tensor, batch: api.ForwardBatch) -> Inputs:

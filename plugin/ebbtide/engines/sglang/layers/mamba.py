@@ -16,6 +16,7 @@ from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.common.table import REPLACES
 from ebbtide.engines.sglang import api, logger
 from ebbtide.engines.sglang.api import get_exec
+from ebbtide.engines.sglang.layers.families import pool_dtypes_of
 from ebbtide.engines.sglang.selection import current_settings
 from ebbtide.ops.ssu import selective_state_update
 
@@ -54,7 +55,7 @@ def describe(mixer: api.MambaMixer2, runner: api.ModelRunner) -> RecurrentLayer:
         family=MAMBA,
         heads=heads_of(mixer),
         dtype=dtype,
-        pool_dtypes=(dtype,),  # SGLang's options for a pool's type are all ones we take
+        pool_dtypes=pool_dtypes_of(runner),
         conv_width=mixer.conv1d.weight.shape[2],
         conv_activation=mixer.activation,
     )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ebbtide.engines.common.layers import RecurrentLayer
+from ebbtide.engines.common.rules import split_reason
 from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.sglang import api
-from ebbtide.engines.sglang.state_log import pool_log
 from ebbtide.engines.sglang.state_log.cache import LoggedCache
 from ebbtide.engines.sglang.state_log.pool_log import POOL_LOG, LastingLog, VerifyLog, log_of
-from ebbtide.ops.log import MAX_ENTRIES
+from ebbtide.ops.log import MAX_ENTRIES, StateLog
 
 
 def adopt(
@@ -26,7 +27,7 @@ def adopt(
     if type(pool) is not api.MambaPool:
         return f"the pool is {type(pool).__name__}"
     if not log_of(pool):  # another of the runner's backends may have made it
-        setattr(pool, POOL_LOG, _make_log(runner, pool, layers[0]))
+        setattr(pool, POOL_LOG, _make_log(runner, pool, layers[0], settings))
     return None
 
 
@@ -88,6 +89,21 @@ def capacity() -> int:
     return verify_tokens() if lasting_obstacle() else MAX_ENTRIES
 
 
+def split_obstacle() -> str | None:
+    return "each commit writes them" if lasting_obstacle() else None
+
+
+def allocate(layer: RecurrentLayer, settings: Settings, **sizes: Any) -> StateLog:
+    """A log for layers like this one. `sizes` are the other arguments of `StateLog.allocate`."""
+    return StateLog.allocate(
+        **layer.heads._asdict(),
+        capacity=capacity(),
+        channel_decay=layer.family.has_channel_gate,
+        split=not (split_reason(layer, settings) or split_obstacle()),
+        **sizes,
+    )
+
+
 def detail() -> str:
     """What the start-up table says of a log."""
     if reason := lasting_obstacle():
@@ -95,7 +111,9 @@ def detail() -> str:
     return f"a log of {MAX_ENTRIES} tokens" + (", with no snapshots" if verify_tokens() else "")
 
 
-def _make_log(runner: api.ModelRunner, pool: api.MambaPool, layer: RecurrentLayer) -> VerifyLog:
+def _make_log(
+    runner: api.ModelRunner, pool: api.MambaPool, layer: RecurrentLayer, settings: Settings
+) -> VerifyLog:
     states, scratch = pool.mamba_cache.temporal, None
     rows = len(runner.req_to_token_pool.req_to_token)
     if isinstance(pool.mamba_cache, api.MambaPool.SpeculativeState):
@@ -104,8 +122,7 @@ def _make_log(runner: api.ModelRunner, pool: api.MambaPool, layer: RecurrentLaye
             pool.mamba_cache, rows, channels_last
         )
         pool._intermediate_conv_window_phys = [scratch]  # frees any windows that were replaced
-    sizes = {"layers": len(states), "rows": rows, "capacity": capacity()}
-    entries = pool_log.allocate(layer, **sizes, device=states.device)
+    entries = allocate(layer, settings, layers=len(states), rows=rows, device=states.device)
     log = (VerifyLog if lasting_obstacle() else LastingLog)(states, entries, scratch)
     if isinstance(pool.mamba_cache, LoggedCache):
         pool.mamba_cache.log = log

@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ebbtide.engines.common.layers import RecurrentLayer
 from ebbtide.engines.sglang import api
 from ebbtide.ops.log import StateLog, commit_log, export_states, flush_log, fold_step
 
 NULL_SLOT = 0  # SGLang pads a batch with this slot, and with -1
 POOL_LOG = "ebbtide_log"  # the attribute of a pool that has one
-
-
-def allocate(layer: RecurrentLayer, **sizes: Any) -> StateLog:
-    """A log for layers like this one. `sizes` are the other arguments of `StateLog.allocate`."""
-    has_channel_gate = layer.family.has_channel_gate
-    return StateLog.allocate(**layer.heads._asdict(), channel_decay=has_channel_gate, **sizes)
 
 
 class VerifyLog:

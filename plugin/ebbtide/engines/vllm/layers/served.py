@@ -95,6 +95,7 @@ class ServedLayer(ABC):
             rows=rows,
             capacity=capacity,
             channel_decay=self.description.family.has_channel_gate,
+            split=not self.fallback_reasons.split,
             device=device,
         )
 

@@ -17,7 +17,7 @@ from ebbtide.engines.common.settings import Settings
 from ebbtide.engines.vllm import api, metrics, runner_states, startup, versions
 from ebbtide.engines.vllm.selection import settings_of
 from ebbtide.engines.vllm.state_log import connectors, sharing
-from ebbtide.engines.vllm.state_log.plan import Cache, LogPlan, plan_log
+from ebbtide.engines.vllm.state_log.plan import Cache, LogPlan, RowBytes, plan_log
 
 # vLLM measures an extensible cache again after CUDA graph capture, which may cost it this much.
 GRAPH_BYTES, GRAPH_SHARE = 3 << 30, 0.25
@@ -63,7 +63,7 @@ def wrap_plan_cache(
         return stock(config, layers, memory, groups)
     current = _current_planning.get()
     executor = current.engine.model_executor
-    reports = executor.collective_rpc(entry_bytes_or_reason)
+    reports = executor.collective_rpc(row_bytes_or_reason)
     is_mixed = any(executor.collective_rpc(has_unlogged_layers))
     current.decision, memory, groups = decide(config, layers, memory, groups, reports, is_mixed)
     plan = stock(config, layers, memory, groups)
@@ -77,10 +77,10 @@ def wrap_plan_cache(
     return plan
 
 
-def _log_size(decision: LogPlan | str, entry_bytes: int | str) -> LogSize:
-    if isinstance(decision, str) or not entry_bytes:
+def _log_size(decision: LogPlan | str, row: RowBytes | str) -> LogSize:
+    if isinstance(decision, str) or isinstance(row, str) or not row.entry:
         return LogSize()
-    return LogSize(decision.sized(int(entry_bytes)).nbytes, decision.rows, decision.capacity)
+    return LogSize(decision.sized(row).nbytes, decision.rows, decision.capacity)
 
 
 def decide(
@@ -88,7 +88,7 @@ def decide(
     layers: list[dict[str, api.KVCacheLayerConfig]],
     memory: list[int],
     groups: list[api.KVCacheGroup],
-    reports: list[int | str],
+    reports: list[RowBytes | str],
     is_mixed: bool,
 ) -> tuple[LogPlan | str, list[int], list[api.KVCacheGroup]]:
     """The log or why there is none, and the memory and groups that are then left to plan with.
@@ -98,7 +98,8 @@ def decide(
     if reason := next((report for report in reports if isinstance(report, str)), None):
         return reason, memory, groups
     recurrent = list(filter(api.is_mamba_group, groups))
-    if not recurrent or not any(reports):
+    rows = [report for report in reports if not isinstance(report, str)]
+    if not recurrent or not any(row.entry for row in rows):
         return "this instance keeps no recurrent state", memory, groups
     drafters = {name for own in layers for name, layer in own.items() if layer.is_draft}
     if any(name in drafters for group in recurrent for name in group.layer_names):
@@ -111,17 +112,16 @@ def decide(
     # Pipeline stages differ in their blocks and their entries, but have as many of each.
     block_bytes = [_block_bytes(config, planned, own) for own in layers]
     fitting = min(free // size for free, size in zip(memory, block_bytes, strict=True))
-    entry_bytes = list(map(int, reports))
     plans = [
-        plan_log(_cache(config, planned, fitting, block), entry, drafts, frees_blocks)
-        for block, entry in zip(block_bytes, entry_bytes, strict=True)
-        if entry
+        plan_log(_cache(config, planned, fitting, block), row, drafts, frees_blocks)
+        for block, row in zip(block_bytes, rows, strict=True)
+        if row.entry
     ]
     if not all(plans):
         return "no memory is left for the log; lower max_num_seqs or max_model_len", memory, groups
     log = min(filter(None, plans), key=lambda plan: plan.capacity)
-    left = [free - log.sized(entry).nbytes for free, entry in zip(memory, entry_bytes, strict=True)]
-    return log.sized(max(entry_bytes)), left, planned
+    left = [free - log.sized(row).nbytes for free, row in zip(memory, rows, strict=True)]
+    return log.sized(max(rows)), left, planned
 
 
 def _block_bytes(
@@ -159,11 +159,8 @@ def _without_draft_blocks(group: api.KVCacheGroup) -> api.KVCacheGroup:
     return replace(group, manager_config=policy)
 
 
-def entry_bytes_or_reason(worker: api.Worker) -> int | str:
-    """The bytes that one token takes in this worker's log, or why the worker can't defer.
-
-    A pipeline stage that has no recurrent layer needs 0.
-    """
+def row_bytes_or_reason(worker: api.Worker) -> RowBytes | str:
+    """What a request takes in this worker's log, or why the worker can't defer."""
     config, settings = worker.vllm_config, settings_of(worker.vllm_config)
     assert settings
     reason = (
@@ -173,7 +170,7 @@ def entry_bytes_or_reason(worker: api.Worker) -> int | str:
         or connectors.fallback_reason(config)
         or runner_states.undeferred_reason(worker.model_runner.model_state)
     )
-    return reason or sharing.log_entry_bytes(config)
+    return reason or sharing.log_row_bytes(config)
 
 
 def has_unlogged_layers(worker: api.Worker) -> bool:

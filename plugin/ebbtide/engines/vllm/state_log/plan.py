@@ -1,6 +1,7 @@
 """How large a log an engine can afford. The log's memory comes out of the cache's."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ebbtide.ops.log import MAX_ENTRIES
 
@@ -23,6 +24,13 @@ class Cache:
     unclaimed_blocks: int | None  # if the number of blocks is fixed, how many more would fit
 
 
+class RowBytes(NamedTuple):
+    """What a request takes in all of a worker's layers. Both are 0 if it has no recurrent one."""
+
+    entry: int = 0  # for each token
+    cursor: int = 0
+
+
 @dataclass(frozen=True)
 class LogPlan:
     rows: int
@@ -30,20 +38,19 @@ class LogPlan:
     nbytes: int
     keeps_draft_blocks: bool = False  # whether requests still have vLLM's block for each draft
 
-    def sized(self, entry_bytes: int) -> "LogPlan":
-        """The same rows and capacity, in a worker where a token takes this much."""
-        return replace(self, nbytes=self.rows * self.capacity * entry_bytes)
+    def sized(self, row: RowBytes) -> "LogPlan":
+        """The same rows and capacity, in a worker where a request takes this much."""
+        return replace(self, nbytes=self.rows * (self.capacity * row.entry + row.cursor))
 
 
-def plan_log(cache: Cache, entry_bytes: int, drafts: int, frees_blocks: bool) -> LogPlan | None:
-    """The longest log that leaves vLLM able to start. `entry_bytes` is a token in all layers."""
+def plan_log(cache: Cache, row: RowBytes, drafts: int, frees_blocks: bool) -> LogPlan | None:
+    """The longest log that leaves vLLM able to start."""
     rows = max(1, min(cache.max_num_seqs, (cache.blocks - 1) // cache.fewest_request_blocks))
-    capacity = min(
-        MAX_ENTRIES, _spare_blocks(cache, frees_blocks) * cache.block_bytes // (rows * entry_bytes)
-    )
+    spare = _spare_blocks(cache, frees_blocks) * cache.block_bytes // rows
+    capacity = min(MAX_ENTRIES, (spare - row.cursor) // row.entry)
     if capacity < (drafts + 1 if drafts else FEWEST_DECODE_ENTRIES):
         return None
-    return LogPlan(rows, capacity, rows * capacity * entry_bytes, drafts > 0 and not frees_blocks)
+    return LogPlan(rows, capacity, 0, drafts > 0 and not frees_blocks).sized(row)
 
 
 def _spare_blocks(cache: Cache, frees_blocks: bool) -> int:

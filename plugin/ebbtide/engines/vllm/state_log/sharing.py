@@ -12,6 +12,7 @@ from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.layers.families import fallback_reasons_of, recurrent_layers
 from ebbtide.engines.vllm.layers.served import ServedLayer
 from ebbtide.engines.vllm.selection import is_selected
+from ebbtide.engines.vllm.state_log.plan import RowBytes
 
 # These layers keep only a conv's history, and read it from a request's first block alone.
 ONE_BLOCK_BACKEND = "PLE_SHORT_CONV_ATTN"
@@ -44,10 +45,11 @@ def unlogged_reason(layer: api.MambaBase, settings: Settings) -> str:
     return fallback_reasons_of(layer, settings).log or "the log is for layers of another shape"
 
 
-def log_entry_bytes(config: api.VllmConfig) -> int:
-    """What one token takes in this worker's log."""
-    layers = list(logged_layers(config).values())
-    return layers[0].allocate_log(len(layers), 1, 1, torch.device("meta")).nbytes if layers else 0
+def log_row_bytes(config: api.VllmConfig) -> RowBytes:
+    if not (layers := list(logged_layers(config).values())):
+        return RowBytes()
+    log = layers[0].allocate_log(len(layers), 1, 1, torch.device("meta"))
+    return RowBytes(log.nbytes - log.cursors.nbytes, log.cursors.nbytes)
 
 
 def wrap_one_block_builder(

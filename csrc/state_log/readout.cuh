@@ -1,0 +1,220 @@
+// Multiplies a state, which is a checkpoint and a log, by a step's vectors.
+//
+// Thread n of a CTA stands for its column n, and for channel n of its keys. A warp loads,
+// multiplies and writes back only its own 32 of each, so that few steps need a barrier. The columns
+// may belong to several heads that share their keys.
+#pragma once
+
+#include "common/launch.cuh"
+#include "state_log/buffer.cuh"
+
+namespace ebbtide::log {
+
+constexpr int kChannelWarps = kBlockChannels / kWarpSize;
+
+// It lives in shared memory, and whole warps call its methods.
+template <typename State, int Warps, int Operands>
+class Readout {
+  static constexpr bool kSplit = std::is_same_v<State, Split>;
+  static constexpr int kOperandsAtOnce = 8;  // one to each quad
+
+  using Buffer = CheckpointBuffer<State, Warps>;
+
+  Buffer buffer_;
+  StagedVectors keys_;
+  StagedVectorsOf<Warps * kWarpSize> updates_;
+  // Each warp's share of the vectors' dot products with the logged keys.
+  alignas(16) float key_dots_[kChannelWarps][Operands][kMaxEntries];
+
+  __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+
+  // An operand for each quad, from `first` on. Where there are too few, they repeat.
+  __device__ static int own_operand(int first) { return (first + quad()) % Operands; }
+
+  // A warp copies its part of the entries in two passes, with eight values to each lane.
+  template <typename Staged>
+  __device__ static void copy_entries(Staged& staged, int warp, const uint16_t* own, int size,
+                                      int count) {
+#pragma unroll
+    for (int pass = 0, entry = quad(); pass < 2; ++pass, entry += kMaxEntries / 2) {
+      ptx::copy_async(&staged.entries[entry][copied_index(warp)],
+                      own + (entry < count ? entry * size : 0), entry < count);
+    }
+  }
+
+ public:
+  static constexpr int kTileBytes = Buffer::kTileBytes;
+
+  Vector operands[Operands];
+
+  // The first of the eight channels, or columns, of each entry that this lane copies.
+  __device__ static unsigned copied_index(int warp) { return warp * kWarpSize + quad_lane() * 8; }
+
+  // These two start copies, and wait_for_log() must follow. `own` is that index in entry 0.
+  __device__ void copy_keys(int warp, const uint16_t* own, int count) {
+    copy_entries(keys_, warp, own, kBlockChannels, count);
+  }
+
+  __device__ void copy_updates(int warp, const uint16_t* own, int value_dim, int count) {
+    copy_entries(updates_, warp, own, value_dim, count);
+  }
+
+  __device__ static void wait_for_log() { ptx::wait_for_copies(), __syncwarp(); }
+
+  // Starts the copies of the warp's first `tiles`. place_of(n) gives the CTA's tile number n.
+  template <typename PlaceOf>
+  __device__ void request(int warp, int tiles, PlaceOf place_of) {
+    if (lane() != 0) return;
+    ptx::Mbarrier& barrier = buffer_.barriers[warp];
+    barrier.init();
+    barrier.expect_bytes(tiles * Buffer::kReadBytes);
+#pragma unroll
+    for (int i = 0, tile = warp * kWarpTiles; i < kWarpTiles; ++i, ++tile) {
+      if (i < tiles) buffer_.request(tile, place_of(tile).columns, barrier);
+    }
+  }
+
+  // Brings what only a write-back reads to L2.
+  template <typename PlaceOf>
+  __device__ void expect_write_back(int warp, int tiles, PlaceOf place_of) const {
+    if (lane() != 0) return;
+#pragma unroll
+    for (int i = 0, tile = warp * kWarpTiles; i < kWarpTiles; ++i, ++tile) {
+      if (kSplit && i < tiles)
+        ptx::prefetch_l2_bulk(place_of(tile).columns + sizeof(Plane), sizeof(Plane));
+    }
+  }
+
+  // Waits for those copies, after a barrier. `exponent` is that of the thread's column.
+  template <typename PlaceOf>
+  __device__ void receive(int warp, int tiles, uint32_t exponent, PlaceOf place_of) {
+    buffer_.barriers[warp].wait(0);
+    if constexpr (kSplit) {
+      buffer_.scales[warp * kWarpSize + lane()] = HalfGain{exponent}.inverse();
+      const unsigned plain_columns = __ballot_sync(kAllLanes, exponent == 0);
+      __syncwarp();
+      if (plain_columns) [[unlikely]] {
+        const auto is_plain = [&](int tile) {
+          return plain_columns >> tile % kWarpTiles * kTileColumns & 1;
+        };
+        buffer_.split(warp * kWarpTiles, tiles, is_plain, place_of);
+      }
+    }
+  }
+
+  // Multiplies the warp's channels of the logged keys by those of `count` vectors. A barrier must
+  // follow. `weights` are those that differ by channel.
+  template <bool PerChannel>
+  __device__ void multiply_keys(int warp, const Vector* vectors, int count,
+                                const Weights<PerChannel>& weights) {
+    Fragment keys[2];
+#pragma unroll
+    for (int n = 0, i = 2 * warp; n < 2; ++n, ++i) {
+      keys[n] = keys_.key_fragment(i);
+      if constexpr (PerChannel) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const float* entry = weights.entries[2 * quad() + e];
+          const float4 by = reinterpret_cast<const float4*>(entry)[4 * i + quad_lane()];
+          float (&key)[4] = keys[n].values[e];
+          key[0] *= by.x, key[1] *= by.y, key[2] *= by.z, key[3] *= by.w;
+        }
+      }
+    }
+    for_each_eight(count, [&](int first) {
+      Products products;
+#pragma unroll
+      for (int n = 0, i = 2 * warp; n < 2; ++n, ++i) {
+        products.add<!PerChannel>(keys[n], vectors[own_operand(first)].four(4 * i + quad_lane()));
+      }
+#pragma unroll
+      for (int i = 0, operand = first + 2 * quad_lane(); i < 2; ++i, ++operand) {
+        if (Operands < kOperandsAtOnce && operand >= Operands) break;
+        reinterpret_cast<float2*>(key_dots_[warp][operand])[quad()] = {products[i],
+                                                                       products[i + 2]};
+      }
+    });
+  }
+
+  // Leaves the state times each of `count` operands in results_of(operand)[column], for `Tiles`
+  // tiles. weights_of(n) gives the weights of the CTA's tile number n. If they differ by channel,
+  // the operands already include the checkpoint's.
+  template <int Tiles, typename WeightsOf, typename ResultsOf>
+  __device__ void read(int first_tile, int count, WeightsOf weights_of,
+                       ResultsOf results_of) const {
+    for_each_eight(count, [&](int first) {
+      const int operand = own_operand(first);
+      TileProducts sums[Tiles];
+      buffer_.multiply(first_tile, operands[operand], sums);
+      const float4 dots = key_dots_of(operand);
+#pragma unroll
+      for (int i = 0, tile = first_tile; i < Tiles; ++i, ++tile) {
+        float weight = 1.f;  // the checkpoint's
+        float4 weighted = dots;
+        if constexpr (std::is_same_v<decltype(weights_of(tile)), const Weights<false>&>) {
+          weight = weights_of(tile).checkpoint;
+          weighted =
+              times(dots, reinterpret_cast<const float4*>(weights_of(tile).entries)[quad_lane()]);
+        }
+        TileProducts logged;
+        logged.add(updates_.update_fragment(tile), weighted);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int column = tile * kTileColumns + TileProducts::first_column(half);
+          float2 own = sums[i].columns(half);
+          if constexpr (std::is_same_v<Multiplied<State>, __half>) {
+            own = ptx::mul2(own, {operands[operand].inverse_gain, operands[operand].inverse_gain});
+          }
+          if constexpr (kSplit) {
+            own = ptx::mul2(own, reinterpret_cast<const float2&>(buffer_.scales[column]));
+          }
+          if (Operands >= kOperandsAtOnce || quad() < Operands) {
+            *reinterpret_cast<float2*>(results_of(operand) + column) =
+                ptx::fma2(own, {weight, weight}, logged.columns(half));
+          }
+        }
+      }
+    });
+    __syncwarp();
+  }
+
+  // Folds the log into some tiles.
+  template <typename PlaceOf, typename WeightsOf>
+  __device__ void write_back(int first_tile, int tiles, PlaceOf place_of, WeightsOf weights_of,
+                             const Rounding& rounding = {}) {
+    const auto fold_of = [&](int tile) { return Fold(keys_, updates_, weights_of(tile), tile); };
+    buffer_.write_back(first_tile, tiles, place_of, fold_of, rounding);
+  }
+
+ private:
+  template <typename Visit>
+  __device__ static void for_each_eight(int count, Visit visit) {
+#pragma unroll 1
+    for (int first = 0;;) {
+      visit(first);
+      first += kOperandsAtOnce;
+      if (Operands <= kOperandsAtOnce || first >= count) break;
+    }
+  }
+
+  // The operand's dot products with the lane's four logged keys.
+  __device__ float4 key_dots_of(int operand) const {
+    float4 sum = reinterpret_cast<const float4*>(key_dots_[0][operand])[quad_lane()];
+#pragma unroll
+    for (int warp = 1; warp < kChannelWarps; ++warp) {
+      const float4 term = reinterpret_cast<const float4*>(key_dots_[warp][operand])[quad_lane()];
+      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+    }
+    return sum;
+  }
+};
+
+// Calls run.operator()<State>() if a step's checkpoints are split, or of 16 bits.
+template <typename Run>
+void with_checkpoint_type(DType dtype, const Log& log, Run run) {
+  if (log.exponents) run.template operator()<Split>();
+  if (dtype == DType::kFloat16) run.template operator()<__half>();
+  if (dtype == DType::kBFloat16) run.template operator()<__nv_bfloat16>();
+}
+
+}  // namespace ebbtide::log
