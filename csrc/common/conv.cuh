@@ -115,6 +115,27 @@ class ConvChannelFor {
     }
   }
 
+  // Writes the history as run() does, with no branch.
+  __device__ void write_history(ConvStep step, const Conv& conv, int length) const {
+    static_assert(kBatch == MaxLength);
+    const int64_t column_stride = conv.state.stride[2];
+    int column = 1 - unused_taps(conv) - (step.verifying ? 1 : length);
+    char* history = history_ + column * column_stride;
+#pragma unroll
+    for (int i = 1; i < kHistory; ++i, ++column, history += column_stride) {
+      if (column >= 0) past_[i].store(history, conv.state.dtype);
+    }
+#pragma unroll
+    for (int t = 0; t < MaxLength; ++t, ++column, history += column_stride) {
+      if (column < 0 || t >= length) continue;
+      if (step.input_dtype == conv.state.dtype) {
+        inputs_[t].store(history, conv.state.dtype);
+      } else {
+        store_float(history, conv.state.dtype, inputs_[t].value(step.input_dtype));
+      }
+    }
+  }
+
  private:
   static constexpr int kHistory = kMaxConvWidth - 1;
   static constexpr int kBatch = MaxLength <= 16 ? MaxLength : 4;  // inputs in flight

@@ -27,6 +27,12 @@ class Scalar {
     return dtype == DType::kFloat16 ? half : __uint_as_float(wide_ | narrow_ << 16);
   }
 
+  // Stores the bits that were fetched.
+  __device__ void store(char* address, DType dtype) const {
+    if (dtype == DType::kFloat32) *reinterpret_cast<uint32_t*>(address) = wide_;
+    if (dtype != DType::kFloat32) *reinterpret_cast<uint16_t*>(address) = narrow_;
+  }
+
   // Returns a copy that the compiler can't see through. It would otherwise hoist value() up to a
   // conditional fetch, and stall there on the load.
   __device__ Scalar opaque() const {

@@ -187,7 +187,7 @@ struct DeferredShape {
   EBBTIDE_HOST_DEVICE constexpr int longest() const { return decodes ? 1 : tokens; }
 
   // Whether the state is bulk-copied to shared memory, where a long step leaves no room for it.
-  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= 2 * kShortStep; }
+  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }
   // Whether the CTA has a second team of warps. With the state in a buffer, and no next head to
   // fetch into it, a thread needs only half the registers.
   EBBTIDE_HOST_DEVICE constexpr bool in_teams() const { return buffered() && heads == 1; }
@@ -219,8 +219,7 @@ constexpr DeferredPlan deferred_plan(const Problem& problem, int heads_at_once,
   return {cluster, problem.group / cluster, key_share(problem, cluster), many_waves};
 }
 
-// The deferred step of a 16-bit or split state: a CTA takes one value head, in one team of four
-// warps or in two.
+// The deferred step in which a CTA takes one value head, with one team of four warps or two.
 struct HeadShape {
   int tokens;
   int teams;
@@ -239,20 +238,32 @@ constexpr bool fits_head_ctas(const Problem& problem, const Device& device) {
 
 // Whether a thread of two teams needs so few registers that three such CTAs fit on an SM, where
 // shared memory has room for no more.
-EBBTIDE_HOST_DEVICE constexpr bool fits_three_in_teams(int tokens, int state_bytes,
+EBBTIDE_HOST_DEVICE constexpr bool fits_three_in_teams(int tokens, log::Form form,
                                                        bool per_channel) {
-  return tokens == 8 && state_bytes == 2 && !per_channel;
+  return tokens == 8 && form == log::Form::k16Bit && !per_channel;
 }
 
 // A second team shortens a CTA's chain, but repeats some instructions. That pays where the batch,
-// or a long step's shared memory, leaves an SM with few CTAs.
-constexpr HeadShape head_shape(const Problem& problem, bool per_channel, bool specialised,
-                               const Device& device) {
+// or shared memory, leaves an SM with few CTAs.
+constexpr bool needs_two_teams(int tokens, log::Form form, bool per_channel) {
+  return tokens > 8 || form == log::Form::kFp32 || fits_three_in_teams(tokens, form, per_channel);
+}
+
+constexpr HeadShape head_shape(const Problem& problem, log::Form form, bool per_channel,
+                               bool specialised, const Device& device) {
   const int tokens = log::tokens_to_stage(problem.max_length, specialised);
-  const bool has_few_ctas = problem.heads() <= (tokens < 8 ? 2 : 4) * device.multiprocessors ||
-                            tokens > 8 ||
-                            fits_three_in_teams(tokens, problem.state_bytes, per_channel);
-  return {tokens, has_few_ctas || !specialised ? 2 : 1, specialised};
+  const bool is_small = problem.heads() <= (tokens < 8 ? 2 : 4) * device.multiprocessors;
+  const bool has_two = is_small || !specialised || needs_two_teams(tokens, form, per_channel);
+  return {tokens, has_two ? 2 : 1, specialised};
+}
+
+// A split state has no other kernel. A plain fp32 one leaves room for fewer of these CTAs, so they
+// take only the lengths at which they are faster.
+constexpr bool is_compiled(HeadShape shape, log::Form form, bool per_channel) {
+  if (shape.teams == 1 && needs_two_teams(shape.tokens, form, per_channel)) return false;
+  if (form == log::Form::kSplit) return true;
+  const bool is_faster = shape.tokens == 8 || (shape.tokens > 8 && per_channel);
+  return shape.specialised && (form == log::Form::k16Bit || is_faster);
 }
 
 }  // namespace ebbtide::delta

@@ -31,7 +31,7 @@ cudaError_t run_prompt_norm(const Params& p, const View<4>& input, const Norm& n
 cudaError_t run_step(const Params& p, const Conv& conv, const Norm& norm, const Device& device,
                      cudaStream_t stream);
 
-// The deferred step of a 16-bit or split state. It gives nothing if it has no kernel for these
+// The deferred step with a CTA for each value head. It gives nothing if it has no kernel for these
 // arguments on this GPU.
 std::optional<cudaError_t> run_in_heads(const Params& p, const Conv& conv, const Norm& norm,
                                         const log::Log& log, const Device& device,

@@ -126,8 +126,7 @@ constexpr DeferredPlan deferred_plan(const Problem& problem, DeferredShape shape
   return deferred_plan_with(problem.sizes, std::min(filling_heads(problem, device), fitting));
 }
 
-// The deferred step of a 16-bit or split state: a CTA takes whole heads, with a thread for each
-// row.
+// The deferred step in which a CTA takes whole heads, with a thread for each row.
 struct RowShape {
   int tokens;
   int warps;
@@ -143,6 +142,12 @@ constexpr RowShape kRowShapes[] = {{1, 4}, {4, 4}, {8, 4},  {16, 4},       {1, 5
 constexpr RowShape row_shape(const Sizes& sizes, int max_length, bool specialised) {
   return {log::tokens_to_stage(max_length, specialised), sizes.dim == 80 || !specialised ? 5 : 4,
           specialised};
+}
+
+// A split state has no other kernel. For a plain fp32 one, a short step is faster in turns.
+constexpr bool is_compiled(RowShape shape, log::Form form) {
+  if (form == log::Form::kSplit) return true;
+  return shape.specialised && (form == log::Form::k16Bit || shape.tokens > kShortStep);
 }
 
 // A warp stages each head's scalars.

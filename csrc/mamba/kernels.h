@@ -16,7 +16,7 @@ cudaError_t run_simple(const Update& p, cudaStream_t stream);
 cudaError_t run_vertical(const Update& p, cudaStream_t stream);
 cudaError_t run_horizontal(const Update& p, cudaStream_t stream);
 
-// The deferred step of a 16-bit or split state. It gives nothing if it has no kernel for these
+// The deferred step with a thread for each row. It gives nothing if it has no kernel for these
 // arguments on this GPU.
 std::optional<cudaError_t> run_in_rows(const Step& p, const Conv& conv, const log::Log& log,
                                        const Device& device, cudaStream_t stream);

@@ -1,4 +1,4 @@
-// A CTA's tiles of a 16-bit or split checkpoint in shared memory, for keys of one block.
+// A CTA's tiles of a checkpoint in shared memory, for keys of one block.
 //
 // A warp has two neighbouring tiles. Their methods take the number of the first, and a function
 // that gives the TilePlace of a tile's number.
@@ -57,16 +57,35 @@ class alignas(32) CheckpointBuffer {
   }
 
   template <int Tiles>
-  __device__ void multiply(int first, const Vector& own, TileProducts (&sums)[Tiles]) const {
+  __device__ void multiply(int first, const Operand<State>& own,
+                           TileProducts (&sums)[Tiles]) const {
 #pragma unroll
     for (int i = 0, eight = quad_lane(); i < kFragments / 2; ++i, eight += 4) {
       const uint4 earlier = own.parts(2 * eight), later = own.parts(2 * eight + 1);
 #pragma unroll
       for (int n = 0; n < 2 * Tiles; ++n) {
         const uint4 words = reinterpret_cast<const uint4*>(column(first + n / 2, n % 2))[eight];
-        sums[n / 2].template add<State>(n % 2, earlier, {words.x, words.y});
-        sums[n / 2].template add<State>(n % 2, later, {words.z, words.w});
+        const auto add = [&](uint4 earlier, uint4 later) {
+          sums[n / 2].template add<State>(n % 2, earlier, {words.x, words.y});
+          sums[n / 2].template add<State>(n % 2, later, {words.z, words.w});
+        };
+        add(earlier, later);
+        if constexpr (std::is_same_v<State, __nv_bfloat16>) {
+          add(own.third_parts[2 * eight], own.third_parts[2 * eight + 1]);
+        }
       }
+    }
+  }
+
+  template <int Tiles>
+    requires std::is_same_v<State, float>
+  __device__ void multiply(int first, const Operand<State>& own,
+                           TileProducts (&sums)[Tiles]) const {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const float4 x = own.four(4 * i + quad_lane());
+#pragma unroll
+      for (int n = 0; n < Tiles; ++n) sums[n].template add<false>(fragment(first + n, i), x);
     }
   }
 

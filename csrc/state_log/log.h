@@ -44,6 +44,9 @@ EBBTIDE_HOST_DEVICE constexpr bool writes_back(int length, unsigned cut, int tok
   return length > 0 && length + tokens > static_cast<int>(capacity - cut * capacity / kMaxEntries);
 }
 
+// How a step finds its checkpoints.
+enum class Form { kFp32, kSplit, k16Bit };
+
 // The kernels with a thread for each column are compiled for steps of up to this many tokens.
 constexpr int tokens_to_stage(int length, bool specialised) {
   if (length > (specialised ? 8 : 4)) return kMaxEntries;

@@ -1,7 +1,8 @@
-// The vectors that multiply a 16-bit checkpoint.
+// The vectors that multiply a checkpoint in shared memory.
 //
-// Such a checkpoint is exact in a 16-bit MMA, so only the vectors are split into two parts. Eight
-// vectors' leading parts are the upper rows of the A operand, and their remainders the lower ones.
+// A 16-bit checkpoint is exact in a 16-bit MMA, so only the vectors are split into parts: two of
+// fp16, or three of bf16. Eight vectors' first parts are the upper rows of the A operand, and their
+// second parts the lower ones. A plain fp32 checkpoint is multiplied in TF32.
 #pragma once
 
 #include "state_log/planes.cuh"
@@ -23,23 +24,32 @@ struct alignas(16) Vector {
   }
 };
 
+template <typename State>
+struct Operand : Vector {};
+
+// Two parts of bf16 keep only 16 bits, which would show in a bf16 output.
+template <>
+struct Operand<__nv_bfloat16> : Vector {
+  uint4 third_parts[kBlockChannels / 4];  // as the upper rows, above zeros
+};
+
 // The type in which a state is multiplied.
 template <typename State>
 using Multiplied = std::conditional_t<std::is_same_v<State, Split>, __half, State>;
 
-// Two values as a word of fp16 or bf16, and what their rounding leaves as another.
+// Rounds four values to fp16 or bf16, and leaves in them what that loses.
 template <typename T>
-__device__ inline uint2 split_pair(float first, float second) {
-  float pair[2] = {first, second};
-  const uint32_t leading = pack<T>(pair);
-  unpack<T>(leading, pair);
-  pair[0] = first - pair[0], pair[1] = second - pair[1];
-  return {leading, pack<T>(pair)};
+__device__ inline uint2 take_part(float4& x) {
+  float pairs[2][2] = {{x.x, x.y}, {x.z, x.w}};
+  const uint2 part = {pack<T>(pairs[0]), pack<T>(pairs[1])};
+  unpack<T>(part.x, pairs[0]), unpack<T>(part.y, pairs[1]);
+  x = {x.x - pairs[0][0], x.y - pairs[0][1], x.z - pairs[1][0], x.w - pairs[1][1]};
+  return part;
 }
 
 // A warp makes an operand for such a state from a vector, of which each lane gives four channels.
 template <typename State>
-__device__ inline void make_operand(Vector& operand, float4 x) {
+__device__ inline void make_operand(Operand<State>& operand, float4 x) {
   using T = Multiplied<State>;
   const int lane = threadIdx.x % kWarpSize;
   if constexpr (std::is_same_v<T, __half>) {
@@ -47,8 +57,16 @@ __device__ inline void make_operand(Vector& operand, float4 x) {
     x = times(x, {gain.value(), gain.value(), gain.value(), gain.value()});
     if (lane == 0) operand.inverse_gain = gain.inverse();
   }
-  const uint2 first = split_pair<T>(x.x, x.y), second = split_pair<T>(x.z, x.w);
-  reinterpret_cast<uint4&>(operand.four(lane)) = {first.x, first.y, second.x, second.y};
+  if constexpr (std::is_same_v<T, float>) {
+    operand.four(lane) = x;
+  } else {
+    const uint2 first = take_part<T>(x), second = take_part<T>(x);
+    reinterpret_cast<uint4&>(operand.four(lane)) = {first.x, second.x, first.y, second.y};
+  }
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    const uint2 third = take_part<T>(x);
+    operand.third_parts[lane] = {third.x, 0, third.y, 0};
+  }
 }
 
 // Accumulates a tile's products with eight vectors, of which each quad supplies one and gets its
@@ -66,7 +84,9 @@ class TileProducts {
     }
   }
 
-  // The same in TF32, for a fragment of 16-bit values and the lane's four channels of its vector.
+  // The same in TF32, for a fragment and the lane's four channels of its vector. A fragment of
+  // 16-bit values is exact in TF32.
+  template <bool ExactFragment>
   __device__ void add(const Fragment& fragment, float4 x) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
@@ -74,7 +94,14 @@ class TileProducts {
       const float operand[4] = {parts.high[0], parts.low[0], parts.high[1], parts.low[1]};
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        ptx::mma_tf32(sums_[c], operand, {fragment.values[c][i], fragment.values[c][i + 1]});
+        const float pair[2] = {fragment.values[c][i], fragment.values[c][i + 1]};
+        if constexpr (ExactFragment) {
+          ptx::mma_tf32(sums_[c], operand, pair);
+        } else {
+          const SplitTf32<2> column(pair);
+          ptx::mma_tf32(sums_[c], operand, column.high);
+          ptx::mma_tf32(sums_[c], operand, column.low);
+        }
       }
     }
   }

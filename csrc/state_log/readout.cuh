@@ -5,6 +5,8 @@
 // may belong to several heads that share their keys.
 #pragma once
 
+#include <concepts>
+
 #include "common/launch.cuh"
 #include "state_log/buffer.cuh"
 
@@ -45,7 +47,7 @@ class Readout {
  public:
   static constexpr int kTileBytes = Buffer::kTileBytes;
 
-  Vector operands[Operands];
+  Operand<State> operands[Operands];
 
   // The first of the eight channels, or columns, of each entry that this lane copies.
   __device__ static unsigned copied_index(int warp) { return warp * kWarpSize + quad_lane() * 8; }
@@ -85,10 +87,10 @@ class Readout {
     }
   }
 
-  // Waits for those copies, after a barrier. `exponent` is that of the thread's column.
+  // Leaves the scales of split tiles, and splits those that are still plain. It follows a barrier
+  // after the request. `exponent` is that of the thread's column.
   template <typename PlaceOf>
-  __device__ void receive(int warp, int tiles, uint32_t exponent, PlaceOf place_of) {
-    buffer_.barriers[warp].wait(0);
+  __device__ void stage_scales(int warp, int tiles, uint32_t exponent, PlaceOf place_of) {
     if constexpr (kSplit) {
       buffer_.scales[warp * kWarpSize + lane()] = HalfGain{exponent}.inverse();
       const unsigned plain_columns = __ballot_sync(kAllLanes, exponent == 0);
@@ -97,6 +99,7 @@ class Readout {
         const auto is_plain = [&](int tile) {
           return plain_columns >> tile % kWarpTiles * kTileColumns & 1;
         };
+        buffer_.barriers[warp].wait(0);
         buffer_.split(warp * kWarpTiles, tiles, is_plain, place_of);
       }
     }
@@ -105,7 +108,7 @@ class Readout {
   // Multiplies the warp's channels of the logged keys by those of `count` vectors. A barrier must
   // follow. `weights` are those that differ by channel.
   template <bool PerChannel>
-  __device__ void multiply_keys(int warp, const Vector* vectors, int count,
+  __device__ void multiply_keys(int warp, const std::derived_from<Vector> auto* vectors, int count,
                                 const Weights<PerChannel>& weights) {
     Fragment keys[2];
 #pragma unroll
@@ -128,20 +131,22 @@ class Readout {
         products.add<!PerChannel>(keys[n], vectors[own_operand(first)].four(4 * i + quad_lane()));
       }
 #pragma unroll
-      for (int i = 0, operand = first + 2 * quad_lane(); i < 2; ++i, ++operand) {
-        if (Operands < kOperandsAtOnce && operand >= Operands) break;
-        reinterpret_cast<float2*>(key_dots_[warp][operand])[quad()] = {products[i],
-                                                                       products[i + 2]};
+      for (int i = 0; i < 2; ++i) {
+        const int operand = first + 2 * quad_lane() + i;
+        const float2 dots = {products[i], products[i + 2]};
+        if (Operands >= kOperandsAtOnce || operand < Operands) {
+          reinterpret_cast<float2*>(key_dots_[warp][operand])[quad()] = dots;
+        }
       }
     });
   }
 
-  // Leaves the state times each of `count` operands in results_of(operand)[column], for `Tiles`
-  // tiles. weights_of(n) gives the weights of the CTA's tile number n. If they differ by channel,
-  // the operands already include the checkpoint's.
+  // Waits for `Tiles` tiles of one request, and leaves their products with each of `count` operands
+  // in results_of(operand)[column]. weights_of(n) gives the weights of the CTA's tile number n. If
+  // they differ by channel, the operands already include the checkpoint's.
   template <int Tiles, typename WeightsOf, typename ResultsOf>
-  __device__ void read(int first_tile, int count, WeightsOf weights_of,
-                       ResultsOf results_of) const {
+  __device__ void read(int first_tile, int count, WeightsOf weights_of, ResultsOf results_of) {
+    buffer_.barriers[first_tile / kWarpTiles].wait(0);
     for_each_eight(count, [&](int first) {
       const int operand = own_operand(first);
       TileProducts sums[Tiles];
@@ -157,7 +162,7 @@ class Readout {
               times(dots, reinterpret_cast<const float4*>(weights_of(tile).entries)[quad_lane()]);
         }
         TileProducts logged;
-        logged.add(updates_.update_fragment(tile), weighted);
+        logged.add<true>(updates_.update_fragment(tile), weighted);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int column = tile * kTileColumns + TileProducts::first_column(half);
@@ -209,10 +214,16 @@ class Readout {
   }
 };
 
-// Calls run.operator()<State>() if a step's checkpoints are split, or of 16 bits.
+template <typename State>
+constexpr Form kFormOf = std::is_same_v<State, Split> ? Form::kSplit
+                         : sizeof(State) == 4         ? Form::kFp32
+                                                      : Form::k16Bit;
+
+// Calls run.operator()<State>() for the type of a step's checkpoints.
 template <typename Run>
 void with_checkpoint_type(DType dtype, const Log& log, Run run) {
-  if (log.exponents) run.template operator()<Split>();
+  if (log.exponents) return run.template operator()<Split>();
+  if (dtype == DType::kFloat32) run.template operator()<float>();
   if (dtype == DType::kFloat16) run.template operator()<__half>();
   if (dtype == DType::kBFloat16) run.template operator()<__nv_bfloat16>();
 }

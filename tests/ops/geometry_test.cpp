@@ -61,11 +61,17 @@ static_assert(arch_for(80).max_cluster == 1);
 void check_head_shapes() {
   const Device h100{90, 132, 8, 227 << 10, true};
   for (int length = 1; length <= log::kMaxEntries; ++length) {
-    for (int kind = 0; kind < 16; ++kind) {
-      const Problem problem{kind & 1 ? 128 : 1, 16,         2,     128, 128,
-                            kind & 2 ? 4 : 2,   length > 1, length};
-      const HeadShape shape = head_shape(problem, kind & 4, kind & 8, h100);
+    for (int kind = 0; kind < 24; ++kind) {
+      const auto form = static_cast<log::Form>(kind / 8);
+      const bool per_channel = kind & 2, specialised = kind & 4;
+      const int sequences = kind & 1 ? 128 : 1, bytes = form == log::Form::k16Bit ? 2 : 4;
+      const Problem problem{sequences, 16, 2, 128, 128, bytes, length > 1, length};
+      const HeadShape shape = head_shape(problem, form, per_channel, specialised, h100);
       EXPECT(shape.tokens >= length && std::ranges::count(kHeadShapes, shape) == 1);
+      const bool is_wanted =
+          form == log::Form::kSplit ||
+          (specialised && (bytes == 2 || (length > 4 && length <= (per_channel ? 16 : 8))));
+      EXPECT(is_compiled(shape, form, per_channel) == is_wanted);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The deferred step for a 16-bit or split state in heads of 128 by 128.
+// The deferred step in heads of 128 by 128.
 //
 // Grid: (a key head's value heads, which are a cluster; key heads; sequences).
 #include <iterator>
@@ -37,14 +37,12 @@ std::optional<cudaError_t> run_in_heads(const Params& p, const Conv& conv, const
   const Problem problem = problem_of(p);
   const bool is_specialised = can_specialise(p, conv, norm, HeadSizes{});
   if (!fits_head_ctas(problem, device)) return std::nullopt;
-  const HeadShape wanted = head_shape(problem, p.gates.per_channel, is_specialised, device);
 
   std::optional<cudaError_t> status;
   const auto attempt = [&]<typename State, bool PerChannel, HeadShape Shape>() {
-    // A plain state in another layout has the general kernel in rounds.
-    constexpr bool kIsWanted =
-        Shape.teams > 1 || !fits_three_in_teams(Shape.tokens, sizeof(State), PerChannel);
-    if constexpr (kIsWanted && (Shape.specialised || std::is_same_v<State, log::Split>)) {
+    constexpr log::Form kForm = log::kFormOf<State>;
+    if constexpr (is_compiled(Shape, kForm, PerChannel)) {
+      const HeadShape wanted = head_shape(problem, kForm, PerChannel, is_specialised, device);
       using Cta = HeadCta<State, PerChannel, Shape>;
       constexpr int kBytes = sizeof(typename Cta::Shared);
       if (Shape != wanted || PerChannel != p.gates.per_channel || kBytes > device.shared_bytes)

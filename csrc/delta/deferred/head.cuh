@@ -47,9 +47,9 @@ struct HeadCta {
   static constexpr int kThreads = kWarps * kWarpSize, kTiles = log::kWarpTiles / kTeams;
   static constexpr int kCtasPerSm =
       std::min(hopper_ctas_per_sm(sizeof(Shared)),
-               kTeams == 1                                               ? 5
-               : fits_three_in_teams(kTokens, sizeof(State), PerChannel) ? 3
-                                                                         : 2);
+               kTeams == 1                                                     ? 5
+               : fits_three_in_teams(kTokens, log::kFormOf<State>, PerChannel) ? 3
+                                                                               : 2);
   static constexpr int kTurns = ceil_div(kTokens, kWarps);  // a warp's tokens in each of its jobs
 
   // The warp that has each of the first token's jobs. A decode's go to different warps. With two
@@ -107,8 +107,8 @@ struct HeadCta {
     channel.use_scratch(log.conv_scratch, row, input.channel);
   }
 
-  __device__ void write_history(Channel& channel) const {
-    channel.template run<ConvResults::kHistory>(conv_step(p), conv, sequence.length, nullptr, 0);
+  __device__ void write_history(const Channel& channel) const {
+    channel.write_history(conv_step(p), conv, sequence.length);
   }
 
   // Takes the dot products of token t's k and q with the step's keys up to its own. It goes
@@ -150,12 +150,12 @@ struct HeadCta {
   __device__ void make_operands(int t) const {
 #pragma unroll
     for (int i = 2 * t, n = 0; n < 2; ++i, ++n) {
-      log::Vector& operand = shared.readout.operands[i];
-      float4 x = (PerChannel ? operand : shared.vectors[i]).four(lane());
+      auto& operand = shared.readout.operands[i];
+      float4 x = PerChannel ? operand.four(lane()) : shared.vectors[i].four(lane());
       if constexpr (PerChannel) {
         x = times(x, reinterpret_cast<const float4*>(shared.weights.checkpoint)[lane()]);
       }
-      log::make_operand<State>(operand, x);
+      log::make_operand(operand, x);
     }
   }
 
@@ -180,17 +180,20 @@ struct HeadCta {
     }
   }
 
-  // Leaves k and q for the later jobs, and multiplies the logged keys by them.
-  __device__ void stage_keys(const Channel& q, const Channel& k) const {
-    auto& readout = shared.readout;
-    float queries[kTokens], keys[kTokens];
+  // Leaves k and q for the later jobs.
+  __device__ void stage_keys(const Channel& q, const Channel& k, float (&queries)[kTokens],
+                             float (&keys)[kTokens]) const {
     q.convolve(conv_step(p), conv, queries), k.convolve(conv_step(p), conv, keys);
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       shared.vectors[2 * t].channels[own()] = keys[t];
       shared.vectors[2 * t + 1].channels[own()] = queries[t];
     }
-    if (kTeams > 1) ptx::named_barrier(1, kThreads);
+  }
+
+  __device__ void multiply_logged_keys(const float (&queries)[kTokens],
+                                       const float (&keys)[kTokens]) const {
+    auto& readout = shared.readout;
     if constexpr (PerChannel) {
       float so_far = 1.f;
 #pragma unroll
@@ -201,8 +204,11 @@ struct HeadCta {
       }
     }
     readout.wait_for_log();
-    readout.multiply_keys(team_warp(), PerChannel ? readout.operands : shared.vectors,
-                          2 * sequence.length, shared.weights);
+    if constexpr (PerChannel) {
+      readout.multiply_keys(team_warp(), readout.operands, 2 * sequence.length, shared.weights);
+    } else {
+      readout.multiply_keys(team_warp(), shared.vectors, 2 * sequence.length, shared.weights);
+    }
   }
 
   // Leaves the decays of the thread's channel, appends them to the log, and weighs the old entries.
@@ -270,13 +276,18 @@ struct HeadCta {
     const int logged = log::length_within(committed.length, log);
     const bool writes_back = log::writes_back(logged, committed.cut, sequence.length, log.capacity);
     const int first_entry = writes_back ? 0 : logged;
-    float values[kTokens];
+    float queries[kTokens], keys[kTokens], values[kTokens];
     if (has_column()) {
       v.convolve(conv_step(p), conv, values);
       if constexpr (PerChannel) stage_decays(channel_decays, weights, logged, first_entry);
-      if constexpr (kTeams > 1) readout.wait_for_log(), ptx::arrive_at_barrier(1, kThreads);
-      write_history(v);
+      if constexpr (kTeams > 1) readout.wait_for_log();
     }
+    if constexpr (kTeams > 1) {
+      // Racecheck misreads later barriers if the second team only arrives at this one.
+      if (has_channel()) stage_keys(q, k, queries, keys);
+      __syncthreads();
+    }
+    if (has_column()) write_history(v);
     if (has_gate) {
       const GateValues own = gate.values(p.gates);
       shared.factors[lane()].beta = own.beta * p.gates.beta_scale;
@@ -285,7 +296,8 @@ struct HeadCta {
     if constexpr (!PerChannel) {
       if (has_weights) weights.stage(shared.weights);
     }
-    if (has_channel()) stage_keys(q, k);
+    if constexpr (kTeams == 1) stage_keys(q, k, queries, keys);
+    if (has_channel()) multiply_logged_keys(queries, keys);
     __syncthreads();
     if (p.group > 1) ptx::cluster_arrive_relaxed();
     if (writes_back && has_column())
@@ -306,7 +318,7 @@ struct HeadCta {
       if (lane() == 0) shared.key_sizes[t] = size;
     });
     if (kTeams == 1 && writes_keys()) write_history(q), write_history(k);
-    if (has_column()) readout.receive(team_warp(), log::kWarpTiles, exponent, places);
+    if (has_column()) readout.stage_scales(team_warp(), log::kWarpTiles, exponent, places);
     __syncthreads();
 
     readout.template read<kTiles>(warp * kTiles, 2 * sequence.length, weights_of,

@@ -1,4 +1,4 @@
-// The deferred Mamba-2 step for a 16-bit or split state with a dstate of 128.
+// The deferred Mamba-2 step for a dstate of 128.
 //
 // Grid: (parts of a group, groups, sequences).
 #include <iterator>
@@ -48,11 +48,9 @@ std::optional<cudaError_t> run_in_rows(const Step& p, const Conv& conv, const lo
 
   std::optional<cudaError_t> status;
   const auto attempt = [&]<typename State, RowShape Shape>() {
-    // A plain state in another layout has the general kernel in turns.
-    if constexpr (Shape.specialised || std::is_same_v<State, log::Split>) {
+    if constexpr (is_compiled(Shape, log::kFormOf<State>)) {
       using Cta = RowCta<State, Shape>;
-      static_assert(sizeof(typename Cta::Shared) <= kPortableSharedBytes);
-      if (Shape != wanted) return;
+      if (Shape != wanted || sizeof(typename Cta::Shared) > device.shared_bytes) return;
       const Launch shape{dim3(plan.parts, p.sizes.groups, p.routing.sequences), Cta::kThreads, 1,
                          sizeof(typename Cta::Shared)};
       status = launch(deferred_kernel<Cta>, shape, stream, p, conv, log, plan.heads);

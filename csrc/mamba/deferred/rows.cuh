@@ -66,8 +66,8 @@ struct RowCta : GroupShare {
     channel.use_scratch(log.conv_scratch, row, input.channel);
   }
 
-  __device__ void write_history(Channel& channel) const {
-    channel.template run<ConvResults::kHistory>(conv_step(), conv, sequence.length, nullptr, 0);
+  __device__ void write_history(const Channel& channel) const {
+    channel.write_history(conv_step(), conv, sequence.length);
   }
 
   // Multiplies token t's C by the step's B up to its own, and then makes it an operand.
@@ -83,7 +83,7 @@ struct RowCta : GroupShare {
       if (lane() % kRun == 0) shared.key_dots[t][first + lane() / kRun] = sum;
       if (kTokens <= kAtOnce) break;
     }
-    log::make_operand<State>(shared.readout.operands[t], c);
+    log::make_operand(shared.readout.operands[t], c);
   }
 
   // Appends the step's updates, scales and decays to the log. A warp takes one token of one head at
@@ -196,7 +196,7 @@ struct RowCta : GroupShare {
     append_updates(first_entry);
     __syncthreads();
 
-    readout.receive(warp, tiles(), exponent, places);
+    readout.stage_scales(warp, tiles(), exponent, places);
     if (tiles() > 0) {
       readout.template read<log::kWarpTiles>(warp * log::kWarpTiles, sequence.length,
                                              weights_of_tile,
