@@ -165,7 +165,7 @@ class Workload {
       length += std::max(1, (7 * c.tokens + row % 5 * 2 + 1) / 10);
     }
     const size_t keys = c.batch * c.key_heads * c.log_entries, entries = keys * c.group;
-    return {{upload(cursors), {upload(rows), {4}}, c.batch, sizeof(log::Cursor)},
+    return {{reinterpret_cast<log::Cursor*>(upload(cursors)), {upload(rows), {4}}, c.batch, 1},
             reinterpret_cast<uint16_t*>(random(keys * 128 * 2)),
             reinterpret_cast<uint16_t*>(random(entries * 128 * 2)),
             reinterpret_cast<float*>(random(entries * 4)),

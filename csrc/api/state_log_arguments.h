@@ -16,10 +16,10 @@ inline Rows rows_of(const Tensor& cursors, const OptionalArgument& log_rows, int
   require(bytes > 0 && bytes % sizeof(Cursor) == 0 && bytes <= INT_MAX,
           "log.cursors must have shape [rows, 4], or a multiple of 4 columns for a split log, got ",
           all.size(1), " columns");
-  Rows rows{all.dense().data<char>(),
+  Rows rows{all.dense().data<Cursor>(),
             {},
             static_cast<int>(std::min<int64_t>(all.size(0), INT_MAX)),
-            static_cast<unsigned>(bytes)};
+            static_cast<unsigned>(bytes / sizeof(Cursor))};
   if (log_rows) {
     rows.of_sequence = log_rows->int32().shaped({sequences}).view<1>();
     sequences = log_rows->size(0);
@@ -97,14 +97,14 @@ struct Tensors {
             index);
 
     uint8_t* exponents = nullptr;
-    if (rows.stride > sizeof(Cursor)) {
+    if (rows.stride > 1) {
       const int64_t each = int64_t{heads.key_heads} * heads.group * heads.value_dim;
       const int64_t columns = (sizeof(Cursor) + layers() * each) / sizeof(int);
-      require(rows.stride == columns * sizeof(int), "log.cursors must have 4 columns, or ", columns,
-              " for a split log, got ", rows.stride / sizeof(int));
+      require(rows.row_bytes() == columns * sizeof(int), "log.cursors must have 4 columns, or ",
+              columns, " for a split log, got ", rows.row_bytes() / sizeof(int));
       require(anchor.scalar_type() == ScalarType::Float, "a split log needs a float32 state, got ",
               anchor.scalar_type());
-      exponents = reinterpret_cast<uint8_t*>(rows.cursors) + sizeof(Cursor) + index * each;
+      exponents = reinterpret_cast<uint8_t*>(rows.cursors + 1) + index * each;
     }
 
     const auto start = [&](const Tensor& tensor) { return tensor.numel() / layers() * index; };

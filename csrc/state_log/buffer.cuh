@@ -56,36 +56,27 @@ class alignas(32) CheckpointBuffer {
     barrier.bulk_copy(second_halves_[tile], columns + kHalfBytes, kHalfBytes);
   }
 
-  template <int Tiles>
-  __device__ void multiply(int first, const Operand<State>& own,
-                           TileProducts (&sums)[Tiles]) const {
+  // fours_at(n) gives the quad's operands in the four channels from 4n on.
+  template <typename FoursAt, typename Sums, int Tiles>
+  __device__ void multiply(int first, FoursAt fours_at, Sums (&sums)[Tiles]) const {
+    if constexpr (std::is_same_v<State, float>) {
 #pragma unroll
-    for (int i = 0, eight = quad_lane(); i < kFragments / 2; ++i, eight += 4) {
-      const uint4 earlier = own.parts(2 * eight), later = own.parts(2 * eight + 1);
+      for (int i = 0; i < kFragments; ++i) {
+        const auto fours = fours_at(4 * i + quad_lane());
 #pragma unroll
-      for (int n = 0; n < 2 * Tiles; ++n) {
-        const uint4 words = reinterpret_cast<const uint4*>(column(first + n / 2, n % 2))[eight];
-        const auto add = [&](uint4 earlier, uint4 later) {
-          sums[n / 2].template add<State>(n % 2, earlier, {words.x, words.y});
-          sums[n / 2].template add<State>(n % 2, later, {words.z, words.w});
-        };
-        add(earlier, later);
-        if constexpr (std::is_same_v<State, __nv_bfloat16>) {
-          add(own.third_parts[2 * eight], own.third_parts[2 * eight + 1]);
+        for (int n = 0; n < Tiles; ++n) sums[n].add(fours, fragment(first + n, i));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0, eight = quad_lane(); i < kFragments / 2; ++i, eight += 4) {
+        const auto earlier = fours_at(2 * eight), later = fours_at(2 * eight + 1);
+#pragma unroll
+        for (int n = 0; n < 2 * Tiles; ++n) {
+          const uint4 words = reinterpret_cast<const uint4*>(column(first + n / 2, n % 2))[eight];
+          sums[n / 2].add(n % 2, earlier, {words.x, words.y});
+          sums[n / 2].add(n % 2, later, {words.z, words.w});
         }
       }
-    }
-  }
-
-  template <int Tiles>
-    requires std::is_same_v<State, float>
-  __device__ void multiply(int first, const Operand<State>& own,
-                           TileProducts (&sums)[Tiles]) const {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const float4 x = own.four(4 * i + quad_lane());
-#pragma unroll
-      for (int n = 0; n < Tiles; ++n) sums[n].template add<false>(fragment(first + n, i), x);
     }
   }
 
@@ -189,16 +180,16 @@ class alignas(32) CheckpointBuffer<Split, Warps> {
     }
   }
 
-  template <int Tiles>
-  __device__ void multiply(int first, const Vector& own, TileProducts (&sums)[Tiles]) const {
+  template <typename FoursAt, typename Sums, int Tiles>
+  __device__ void multiply(int first, FoursAt fours_at, Sums (&sums)[Tiles]) const {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const uint4 parts = own.parts(4 * i + quad_lane());
+      const auto fours = fours_at(4 * i + quad_lane());
 #pragma unroll
       for (int n = 0; n < Tiles; ++n) {
         const auto [words] = high(first + n, i);
-        sums[n].template add<__half>(0, parts, {words[0], words[1]});
-        sums[n].template add<__half>(1, parts, {words[2], words[3]});
+        sums[n].add(0, fours, {words[0], words[1]});
+        sums[n].add(1, fours, {words[2], words[3]});
       }
     }
   }

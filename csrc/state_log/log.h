@@ -55,14 +55,13 @@ constexpr int tokens_to_stage(int length, bool specialised) {
 
 // Which row of the log belongs to each sequence.
 struct Rows {
-  char* cursors;
+  Cursor* cursors;
   View<1> of_sequence;  // without it, sequence n uses row n
   int count;
-  unsigned stride;  // in bytes, since a split log's exponents follow each cursor
+  unsigned stride;  // more than 1 where a split log's exponents follow each cursor
 
-  EBBTIDE_HOST_DEVICE Cursor& cursor(unsigned row) const {
-    return *reinterpret_cast<Cursor*>(cursors + uint64_t{stride} * row);
-  }
+  EBBTIDE_HOST_DEVICE Cursor& cursor(unsigned row) const { return cursors[uint64_t{stride} * row]; }
+  EBBTIDE_HOST_DEVICE unsigned row_bytes() const { return stride * sizeof(Cursor); }
 };
 
 // One layer's entries, in dense arrays.
@@ -81,7 +80,7 @@ struct Log {
   View<2> conv_scratch;
 
   EBBTIDE_HOST_DEVICE uint8_t* exponents_of(unsigned row, unsigned column) const {
-    return exponents + (uint64_t{rows.stride} * row + column);
+    return exponents + (uint64_t{rows.row_bytes()} * row + column);
   }
 };
 

@@ -1,9 +1,12 @@
 // The vectors that multiply a checkpoint in shared memory.
 //
 // A 16-bit checkpoint is exact in a 16-bit MMA, so only the vectors are split into parts: two of
-// fp16, or three of bf16. Eight vectors' first parts are the upper rows of the A operand, and their
-// second parts the lower ones. A plain fp32 checkpoint is multiplied in TF32.
+// fp16, or three of bf16. Eight vectors' first parts are the upper rows of an A operand, and their
+// second parts the lower ones. Sixteen vectors' third parts fill another. A plain fp32 checkpoint
+// is multiplied in TF32.
 #pragma once
+
+#include <bit>
 
 #include "state_log/planes.cuh"
 
@@ -18,19 +21,6 @@ struct alignas(16) Vector {
   __device__ const float4& four(int index) const {
     return reinterpret_cast<const float4*>(channels)[index];
   }
-  // Four channels of an operand.
-  __device__ uint4 parts(int index) const {
-    return reinterpret_cast<const uint4*>(channels)[index];
-  }
-};
-
-template <typename State>
-struct Operand : Vector {};
-
-// Two parts of bf16 keep only 16 bits, which would show in a bf16 output.
-template <>
-struct Operand<__nv_bfloat16> : Vector {
-  uint4 third_parts[kBlockChannels / 4];  // as the upper rows, above zeros
 };
 
 // The type in which a state is multiplied.
@@ -47,27 +37,7 @@ __device__ inline uint2 take_part(float4& x) {
   return part;
 }
 
-// A warp makes an operand for such a state from a vector, of which each lane gives four channels.
-template <typename State>
-__device__ inline void make_operand(Operand<State>& operand, float4 x) {
-  using T = Multiplied<State>;
-  const int lane = threadIdx.x % kWarpSize;
-  if constexpr (std::is_same_v<T, __half>) {
-    const HalfGain gain = HalfGain::for_largest(warp_max(largest_magnitude(x)));
-    x = times(x, {gain.value(), gain.value(), gain.value(), gain.value()});
-    if (lane == 0) operand.inverse_gain = gain.inverse();
-  }
-  if constexpr (std::is_same_v<T, float>) {
-    operand.four(lane) = x;
-  } else {
-    const uint2 first = take_part<T>(x), second = take_part<T>(x);
-    reinterpret_cast<uint4&>(operand.four(lane)) = {first.x, second.x, first.y, second.y};
-  }
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    const uint2 third = take_part<T>(x);
-    operand.third_parts[lane] = {third.x, 0, third.y, 0};
-  }
-}
+__device__ inline float2 plus(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
 // Accumulates a tile's products with eight vectors, of which each quad supplies one and gets its
 // results. For the tile's values, a quad supplies two columns, as in a Fragment.
@@ -108,12 +78,95 @@ class TileProducts {
 
   // The lane has two adjacent columns in each half of the tile.
   __device__ static int first_column(int half) { return half * kTileColumns / 2 + 2 * quad_lane(); }
-  __device__ float2 columns(int half) const {
-    return {sums_[0][half] + sums_[0][half + 2], sums_[1][half] + sums_[1][half + 2]};
+  __device__ float2 columns(int half, int lower) const {
+    return {sums_[0][half + 2 * lower], sums_[1][half + 2 * lower]};
   }
+  __device__ float2 columns(int half) const { return plus(columns(half, 0), columns(half, 1)); }
 
  private:
   float sums_[2][4] = {};
+};
+
+// A step's vectors in shared memory. A quad multiplies one from each of kEights eights at once.
+template <typename State, int Count>
+class Operands {
+  using T = Multiplied<State>;
+  // Two parts of bf16 keep only 16 bits, which would show in a bf16 output.
+  static constexpr bool kHasThirds = std::is_same_v<T, __nv_bfloat16>;
+
+ public:
+  static constexpr int kEights = Count > 8 ? 2 : 1;
+
+  // They are plain until they have been made.
+  Vector vectors[Count];
+
+  // The quad's operand from `first` on. Where there are too few, they repeat.
+  __device__ static int own(int first) { return (first + quad()) % Count; }
+
+  // A warp makes operand n from a vector, of which each lane gives four channels.
+  __device__ void make(int n, float4 x) {
+    const int lane = threadIdx.x % kWarpSize;
+    if constexpr (std::is_same_v<T, __half>) {
+      const HalfGain gain = HalfGain::for_largest(warp_max(largest_magnitude(x)));
+      x = times(x, {gain.value(), gain.value(), gain.value(), gain.value()});
+      if (lane == 0) vectors[n].inverse_gain = gain.inverse();
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      vectors[n].four(lane) = x;
+    } else {
+      const uint2 first = take_part<T>(x), second = take_part<T>(x);
+      reinterpret_cast<uint4&>(vectors[n].four(lane)) = {first.x, second.x, first.y, second.y};
+    }
+    if constexpr (kHasThirds) {
+      const uint2 third = take_part<T>(x);
+      uint32_t* words = reinterpret_cast<uint32_t*>(&thirds_[pair_of(n)].four(lane)) + n / 8 % 2;
+      words[0] = third.x, words[2] = third.y;
+    }
+  }
+
+  // Four channels of the quad's operands.
+  struct Fours {
+    float4 of[kEights + kHasThirds];
+  };
+
+  __device__ Fours fours(int first, int index) const {
+    Fours fours;
+#pragma unroll
+    for (int e = 0; e < kEights; ++e) fours.of[e] = vectors[own(first + 8 * e)].four(index);
+    if constexpr (kHasThirds) fours.of[kEights] = thirds_[pair_of(own(first))].four(index);
+    return fours;
+  }
+
+  // Accumulates their products with a tile.
+  class Sums {
+   public:
+    __device__ void add(int c, const Fours& fours, uint2 column) {
+#pragma unroll
+      for (int i = 0; i < kEights + kHasThirds; ++i) {
+        products_[i].template add<T>(c, std::bit_cast<uint4>(fours.of[i]), column);
+      }
+    }
+
+    __device__ void add(const Fours& fours, const Fragment& fragment) {
+#pragma unroll
+      for (int e = 0; e < kEights; ++e) products_[e].template add<false>(fragment, fours.of[e]);
+    }
+
+    __device__ float2 columns(int eight, int half) const {
+      const float2 sum = products_[eight].columns(half);
+      return kHasThirds ? plus(sum, products_[kEights + kHasThirds - 1].columns(half, eight)) : sum;
+    }
+
+   private:
+    TileProducts products_[kEights + kHasThirds];
+  };
+
+ private:
+  // Operands that are eight apart share a vector of third parts.
+  __device__ static int pair_of(int n) { return n / 16 * 8 + n % 8; }
+
+  struct Nothing {};
+  [[no_unique_address]] std::conditional_t<kHasThirds, Vector[Count / kEights], Nothing> thirds_;
 };
 
 }  // namespace ebbtide::log

@@ -5,8 +5,6 @@
 // may belong to several heads that share their keys.
 #pragma once
 
-#include <concepts>
-
 #include "common/launch.cuh"
 #include "state_log/buffer.cuh"
 
@@ -15,23 +13,20 @@ namespace ebbtide::log {
 constexpr int kChannelWarps = kBlockChannels / kWarpSize;
 
 // It lives in shared memory, and whole warps call its methods.
-template <typename State, int Warps, int Operands>
+template <typename State, int Warps, int Count>
 class Readout {
   static constexpr bool kSplit = std::is_same_v<State, Split>;
-  static constexpr int kOperandsAtOnce = 8;  // one to each quad
 
   using Buffer = CheckpointBuffer<State, Warps>;
+  using OwnOperands = Operands<State, Count>;
 
   Buffer buffer_;
   StagedVectors keys_;
   StagedVectorsOf<Warps * kWarpSize> updates_;
   // Each warp's share of the vectors' dot products with the logged keys.
-  alignas(16) float key_dots_[kChannelWarps][Operands][kMaxEntries];
+  alignas(16) float key_dots_[kChannelWarps][Count][kMaxEntries];
 
   __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
-
-  // An operand for each quad, from `first` on. Where there are too few, they repeat.
-  __device__ static int own_operand(int first) { return (first + quad()) % Operands; }
 
   // A warp copies its part of the entries in two passes, with eight values to each lane.
   template <typename Staged>
@@ -47,7 +42,7 @@ class Readout {
  public:
   static constexpr int kTileBytes = Buffer::kTileBytes;
 
-  Operand<State> operands[Operands];
+  OwnOperands operands;
 
   // The first of the eight channels, or columns, of each entry that this lane copies.
   __device__ static unsigned copied_index(int warp) { return warp * kWarpSize + quad_lane() * 8; }
@@ -108,7 +103,7 @@ class Readout {
   // Multiplies the warp's channels of the logged keys by those of `count` vectors. A barrier must
   // follow. `weights` are those that differ by channel.
   template <bool PerChannel>
-  __device__ void multiply_keys(int warp, const std::derived_from<Vector> auto* vectors, int count,
+  __device__ void multiply_keys(int warp, const Vector* vectors, int count,
                                 const Weights<PerChannel>& weights) {
     Fragment keys[2];
 #pragma unroll
@@ -124,17 +119,17 @@ class Readout {
         }
       }
     }
-    for_each_eight(count, [&](int first) {
+    for_each_group<8>(count, [&](int first) {
       Products products;
 #pragma unroll
       for (int n = 0, i = 2 * warp; n < 2; ++n, ++i) {
-        products.add<!PerChannel>(keys[n], vectors[own_operand(first)].four(4 * i + quad_lane()));
+        products.add<!PerChannel>(keys[n], vectors[operands.own(first)].four(4 * i + quad_lane()));
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int operand = first + 2 * quad_lane() + i;
         const float2 dots = {products[i], products[i + 2]};
-        if (Operands >= kOperandsAtOnce || operand < Operands) {
+        if (Count >= 8 || operand < Count) {
           reinterpret_cast<float2*>(key_dots_[warp][operand])[quad()] = dots;
         }
       }
@@ -147,36 +142,17 @@ class Readout {
   template <int Tiles, typename WeightsOf, typename ResultsOf>
   __device__ void read(int first_tile, int count, WeightsOf weights_of, ResultsOf results_of) {
     buffer_.barriers[first_tile / kWarpTiles].wait(0);
-    for_each_eight(count, [&](int first) {
-      const int operand = own_operand(first);
-      TileProducts sums[Tiles];
-      buffer_.multiply(first_tile, operands[operand], sums);
-      const float4 dots = key_dots_of(operand);
+    for_each_group<8 * OwnOperands::kEights>(count, [&](int first) {
+      typename OwnOperands::Sums sums[Tiles];
+      buffer_.multiply(first_tile, [&](int index) { return operands.fours(first, index); }, sums);
 #pragma unroll
-      for (int i = 0, tile = first_tile; i < Tiles; ++i, ++tile) {
-        float weight = 1.f;  // the checkpoint's
-        float4 weighted = dots;
-        if constexpr (std::is_same_v<decltype(weights_of(tile)), const Weights<false>&>) {
-          weight = weights_of(tile).checkpoint;
-          weighted =
-              times(dots, reinterpret_cast<const float4*>(weights_of(tile).entries)[quad_lane()]);
-        }
-        TileProducts logged;
-        logged.add<true>(updates_.update_fragment(tile), weighted);
+      for (int eight = 0; eight < OwnOperands::kEights; ++eight) {
+        const int operand = operands.own(first + 8 * eight);
+        const float4 dots = key_dots_of(operand);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int column = tile * kTileColumns + TileProducts::first_column(half);
-          float2 own = sums[i].columns(half);
-          if constexpr (std::is_same_v<Multiplied<State>, __half>) {
-            own = ptx::mul2(own, {operands[operand].inverse_gain, operands[operand].inverse_gain});
-          }
-          if constexpr (kSplit) {
-            own = ptx::mul2(own, reinterpret_cast<const float2&>(buffer_.scales[column]));
-          }
-          if (Operands >= kOperandsAtOnce || quad() < Operands) {
-            *reinterpret_cast<float2*>(results_of(operand) + column) =
-                ptx::fma2(own, {weight, weight}, logged.columns(half));
-          }
+        for (int i = 0, tile = first_tile; i < Tiles; ++i, ++tile) {
+          const auto products_of = [&](int half) { return sums[i].columns(eight, half); };
+          add_log(tile, operand, products_of, dots, weights_of(tile), results_of(operand));
         }
       }
     });
@@ -192,13 +168,43 @@ class Readout {
   }
 
  private:
-  template <typename Visit>
-  __device__ static void for_each_eight(int count, Visit visit) {
+  template <int Size, typename Visit>
+  __device__ static void for_each_group(int count, Visit visit) {
 #pragma unroll 1
     for (int first = 0;;) {
       visit(first);
-      first += kOperandsAtOnce;
-      if (Operands <= kOperandsAtOnce || first >= count) break;
+      first += Size;
+      if (Count <= Size || first >= count) break;
+    }
+  }
+
+  // Weighs an operand's products with a tile of the checkpoint, adds the log's, and stores the
+  // sums.
+  template <typename ProductsOf, bool PerChannel>
+  __device__ void add_log(int tile, int operand, ProductsOf products_of, float4 dots,
+                          const Weights<PerChannel>& weights, float* results) const {
+    float weight = 1.f;  // the checkpoint's
+    if constexpr (!PerChannel) {
+      weight = weights.checkpoint;
+      dots = times(dots, reinterpret_cast<const float4*>(weights.entries)[quad_lane()]);
+    }
+    TileProducts logged;
+    logged.add<true>(updates_.update_fragment(tile), dots);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int column = tile * kTileColumns + TileProducts::first_column(half);
+      float2 own = products_of(half);
+      if constexpr (std::is_same_v<Multiplied<State>, __half>) {
+        const float scale = operands.vectors[operand].inverse_gain;
+        own = ptx::mul2(own, {scale, scale});
+      }
+      if constexpr (kSplit) {
+        own = ptx::mul2(own, reinterpret_cast<const float2&>(buffer_.scales[column]));
+      }
+      if (Count >= 8 || quad() < Count) {
+        *reinterpret_cast<float2*>(results + column) =
+            ptx::fma2(own, {weight, weight}, logged.columns(half));
+      }
     }
   }
 

@@ -51,6 +51,8 @@ struct HeadCta {
                : fits_three_in_teams(kTokens, log::kFormOf<State>, PerChannel) ? 3
                                                                                : 2);
   static constexpr int kTurns = ceil_div(kTokens, kWarps);  // a warp's tokens in each of its jobs
+  // The first team is idle during the solve, so it writes its history then if it has the registers.
+  static constexpr bool kWritesLate = kTeams > 1 && kTokens < 8;
 
   // The warp that has each of the first token's jobs. A decode's go to different warps. With two
   // teams, one has the dot products, which take longest.
@@ -147,15 +149,19 @@ struct HeadCta {
     }
   }
 
+  // What multiplies the state before the step.
+  __device__ const log::Vector* multiplied() const {
+    return PerChannel ? shared.readout.operands.vectors : shared.vectors;
+  }
+
   __device__ void make_operands(int t) const {
 #pragma unroll
     for (int i = 2 * t, n = 0; n < 2; ++i, ++n) {
-      auto& operand = shared.readout.operands[i];
-      float4 x = PerChannel ? operand.four(lane()) : shared.vectors[i].four(lane());
+      float4 x = multiplied()[i].four(lane());
       if constexpr (PerChannel) {
         x = times(x, reinterpret_cast<const float4*>(shared.weights.checkpoint)[lane()]);
       }
-      log::make_operand(operand, x);
+      shared.readout.operands.make(i, x);
     }
   }
 
@@ -199,16 +205,12 @@ struct HeadCta {
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         so_far *= shared.decays[t][own()];
-        readout.operands[2 * t].channels[own()] = keys[t] * so_far;
-        readout.operands[2 * t + 1].channels[own()] = queries[t] * so_far;
+        readout.operands.vectors[2 * t].channels[own()] = keys[t] * so_far;
+        readout.operands.vectors[2 * t + 1].channels[own()] = queries[t] * so_far;
       }
     }
     readout.wait_for_log();
-    if constexpr (PerChannel) {
-      readout.multiply_keys(team_warp(), readout.operands, 2 * sequence.length, shared.weights);
-    } else {
-      readout.multiply_keys(team_warp(), shared.vectors, 2 * sequence.length, shared.weights);
-    }
+    readout.multiply_keys(team_warp(), multiplied(), 2 * sequence.length, shared.weights);
   }
 
   // Leaves the decays of the thread's channel, appends them to the log, and weighs the old entries.
@@ -248,7 +250,10 @@ struct HeadCta {
         weights.fetch(entries, logged);
       }
     }
-    Channel q, k, v;
+    // With two teams, a thread has either k or v, and they take the same registers.
+    Channel q, k, own_v, &v = kTeams > 1 ? k : own_v;
+    float queries[kTokens], keys[kTokens], own_values[kTokens];
+    auto& values = kTeams > 1 ? keys : own_values;
     ChannelDecays<kTokens> channel_decays;
     uint32_t exponent = 0;
     if (has_channel()) {
@@ -276,7 +281,6 @@ struct HeadCta {
     const int logged = log::length_within(committed.length, log);
     const bool writes_back = log::writes_back(logged, committed.cut, sequence.length, log.capacity);
     const int first_entry = writes_back ? 0 : logged;
-    float queries[kTokens], keys[kTokens], values[kTokens];
     if (has_column()) {
       v.convolve(conv_step(p), conv, values);
       if constexpr (PerChannel) stage_decays(channel_decays, weights, logged, first_entry);
@@ -317,7 +321,7 @@ struct HeadCta {
           entries.key(first_entry + t), shared.vectors[2 * t].channels, kBlockWidth, writes_keys());
       if (lane() == 0) shared.key_sizes[t] = size;
     });
-    if (kTeams == 1 && writes_keys()) write_history(q), write_history(k);
+    if (!kWritesLate && has_channel() && writes_keys()) write_history(q), write_history(k);
     if (has_column()) readout.stage_scales(team_warp(), log::kWarpTiles, exponent, places);
     __syncthreads();
 
@@ -326,7 +330,7 @@ struct HeadCta {
     if (kTeams > 1) __syncthreads();
     if (has_column()) {
       solve(values);
-    } else if (writes_keys()) {
+    } else if (kWritesLate && writes_keys()) {
       write_history(q), write_history(k);
     }
     __syncthreads();

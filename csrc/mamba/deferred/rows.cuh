@@ -73,7 +73,7 @@ struct RowCta : GroupShare {
   // Multiplies token t's C by the step's B up to its own, and then makes it an operand.
   __device__ void use_c(int t) const {
     constexpr int kAtOnce = kTokens < 4 ? kTokens : 4, kRun = kWarpSize / kAtOnce;
-    const float4 c = shared.readout.operands[t].four(lane());
+    const float4 c = shared.readout.operands.vectors[t].four(lane());
 #pragma unroll 1
     for (int first = 0; first <= t; first += kAtOnce) {
       float sums[kAtOnce];
@@ -83,7 +83,7 @@ struct RowCta : GroupShare {
       if (lane() % kRun == 0) shared.key_dots[t][first + lane() / kRun] = sum;
       if (kTokens <= kAtOnce) break;
     }
-    log::make_operand(shared.readout.operands[t], c);
+    shared.readout.operands.make(t, c);
   }
 
   // Appends the step's updates, scales and decays to the log. A warp takes one token of one head at
@@ -179,12 +179,13 @@ struct RowCta : GroupShare {
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         shared.b[t].channels[threadIdx.x] = bs[t];
-        readout.operands[t].channels[threadIdx.x] = cs[t];
+        readout.operands.vectors[t].channels[threadIdx.x] = cs[t];
       }
     }
     readout.wait_for_log();
     if (has_channel()) {
-      readout.multiply_keys(warp, readout.operands, sequence.length, shared.heads[0].weights);
+      readout.multiply_keys(warp, readout.operands.vectors, sequence.length,
+                            shared.heads[0].weights);
     }
     __syncthreads();
 
