@@ -165,8 +165,8 @@ class Operands {
   // Operands that are eight apart share a vector of third parts.
   __device__ static int pair_of(int n) { return n / 16 * 8 + n % 8; }
 
-  struct Nothing {};
-  [[no_unique_address]] std::conditional_t<kHasThirds, Vector[Count / kEights], Nothing> thirds_;
+  // With [[no_unique_address]] here, nvcc 13.0's device code puts later members past sizeof.
+  std::conditional_t<kHasThirds, Vector[Count / kEights], char> thirds_;
 };
 
 }  // namespace ebbtide::log

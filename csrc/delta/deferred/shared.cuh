@@ -40,11 +40,10 @@ struct DeferredShared {
     float q_scale, k_scale, beta;
     float decay;  // the decay since the step began; 1 where it differs by channel
   };
-  struct Nothing {};
   using Columns = float[kValueDim + 8];
 
   Vectors vectors[Shape.tokens];
-  [[no_unique_address]] std::conditional_t<PerChannel, Decayed, Nothing> decayed;
+  std::conditional_t<PerChannel, Decayed, char> decayed;
   // The partial dot products of a token's k or q with the logged keys.
   alignas(16) float logged[kLoggedParts][2 * Shape.tokens][log::kMaxEntries];
   typename PlainGates<PerChannel>::Gates gates[kItems];
