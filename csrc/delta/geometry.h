@@ -187,7 +187,7 @@ struct DeferredShape {
   EBBTIDE_HOST_DEVICE constexpr int longest() const { return decodes ? 1 : tokens; }
 
   // Whether the state is bulk-copied to shared memory, where a long step leaves no room for it.
-  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= kShortStep; }
+  EBBTIDE_HOST_DEVICE constexpr bool buffered() const { return tokens <= 2 * kShortStep; }
   // Whether the CTA has a second team of warps. With the state in a buffer, and no next head to
   // fetch into it, a thread needs only half the registers.
   EBBTIDE_HOST_DEVICE constexpr bool in_teams() const { return buffered() && heads == 1; }
@@ -244,9 +244,9 @@ EBBTIDE_HOST_DEVICE constexpr bool fits_three_in_teams(int tokens, log::Form for
 }
 
 // A second team shortens a CTA's chain, but repeats some instructions. That pays where the batch,
-// or shared memory, leaves an SM with few CTAs.
+// or a long step's shared memory, leaves an SM with few CTAs.
 constexpr bool needs_two_teams(int tokens, log::Form form, bool per_channel) {
-  return tokens > 8 || form == log::Form::kFp32 || fits_three_in_teams(tokens, form, per_channel);
+  return tokens > 8 || fits_three_in_teams(tokens, form, per_channel);
 }
 
 constexpr HeadShape head_shape(const Problem& problem, log::Form form, bool per_channel,
@@ -257,13 +257,11 @@ constexpr HeadShape head_shape(const Problem& problem, log::Form form, bool per_
   return {tokens, has_two ? 2 : 1, specialised};
 }
 
-// A split state has no other kernel. A plain fp32 one leaves room for fewer of these CTAs, so they
-// take only the lengths at which they are faster.
+// A split state has no other kernel. A plain fp32 one is slower here in short steps, and keeps the
+// other kernels for long ones too, so that a sequence's bits don't depend on its batch.
 constexpr bool is_compiled(HeadShape shape, log::Form form, bool per_channel) {
   if (shape.teams == 1 && needs_two_teams(shape.tokens, form, per_channel)) return false;
-  if (form == log::Form::kSplit) return true;
-  const bool is_faster = shape.tokens == 8 || (shape.tokens > 8 && per_channel);
-  return shape.specialised && (form == log::Form::k16Bit || is_faster);
+  return form == log::Form::kSplit || (form == log::Form::k16Bit && shape.specialised);
 }
 
 }  // namespace ebbtide::delta

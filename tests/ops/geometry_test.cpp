@@ -68,9 +68,7 @@ void check_head_shapes() {
       const Problem problem{sequences, 16, 2, 128, 128, bytes, length > 1, length};
       const HeadShape shape = head_shape(problem, form, per_channel, specialised, h100);
       EXPECT(shape.tokens >= length && std::ranges::count(kHeadShapes, shape) == 1);
-      const bool is_wanted =
-          form == log::Form::kSplit ||
-          (specialised && (bytes == 2 || (length > 4 && length <= (per_channel ? 16 : 8))));
+      const bool is_wanted = form == log::Form::kSplit || (specialised && bytes == 2);
       EXPECT(is_compiled(shape, form, per_channel) == is_wanted);
     }
   }

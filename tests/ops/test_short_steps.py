@@ -57,13 +57,9 @@ def test_the_kernel_for_long_steps_gives_the_same_bits(
     )
     a = case.deferred("cuda")
     before, written = snapshot(a), oracle.expected(deferred_delta_step, a)
-    long = {"cu_seqlens": ints(range(0, sum(lengths) + 1, lengths[0]), "cuda")}
-    if state_dtype == torch.float32 and "decay" in layout and lengths[0] <= 4:
-        # Such a step shares its arithmetic with the general kernel, which a stride selects.
-        long["norm_weight"] = a["norm_weight"].repeat_interleave(2)[::2]
     results = []
-    for changes in ({}, long):
+    for starts in (None, ints(range(0, sum(lengths) + 1, lengths[0]), "cuda")):
         restore(a, before)
-        deferred_delta_step(**a | changes)
+        deferred_delta_step(**a, cu_seqlens=starts)
         results.append({name: oracle.by_name(a)[name].clone() for name in written})
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-// The deferred step in heads of 128 by 128.
+// The deferred step for a 16-bit or split state in heads of 128 by 128.
 //
 // Grid: (a key head's value heads, which are a cluster; key heads; sequences).
 #include <iterator>

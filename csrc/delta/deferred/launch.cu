@@ -29,6 +29,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
   constexpr DeferredShape kThree{3, kShortStep, true}, kTwo{2, kShortStep, true};
   constexpr DeferredShape kOne{1, kShortStep, true}, kLong{1, log::kMaxEntries, true};
   constexpr DeferredShape kDecode{1, kShortStep, true, {}, true};
+  constexpr DeferredShape kEight{1, 2 * kShortStep, true};
   constexpr DeferredShape kOlmo{1, kShortStep, true, kOlmoHeads};
   constexpr DeferredShape kGeneral{1, log::kMaxEntries, false};
   constexpr DeferredShape kWide{1, log::kMaxEntries, false, kLargestHeads};
@@ -44,7 +45,7 @@ cudaError_t run_deferred(const Params& p, const Conv& conv, const Norm& norm, co
     }
     if constexpr (sizeof(State) == 4) {
       return p.gates.per_channel
-                 ? first_of.template operator()<State, true, kDecode, kOne, kGeneral>()
+                 ? first_of.template operator()<State, true, kDecode, kOne, kEight, kGeneral>()
                  : first_of
                        .template operator()<State, false, kThree, kTwo, kOne, kLong, kGeneral>();
     } else {  // run_in_heads() has the buffered kernels.

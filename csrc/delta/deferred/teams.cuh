@@ -51,7 +51,7 @@ class GateLoader {
 
   const Sequence& sequence_;
   const unsigned first_;
-  GateChannel<PlainGates<PerChannel>> gates_[Count];
+  GateChannel<PlainGates<PerChannel>> gates_[std::max(Count, 1)];
 };
 
 template <typename State, bool PerChannel, DeferredShape Shape>
@@ -65,15 +65,19 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
   using Channel = ConvChannelFor<Shape.longest()>;
 
   static constexpr int kKeys = 2 * Shared::kKeyDim, kInputs = kKeys + Shared::kValueDim;
-  // These threads of the token team have no second channel to convolve. They take the gates.
+  // These threads of the token team have no second channel to convolve. They take the gates of the
+  // first four tokens, and the log team takes the rest.
   static constexpr int kSpareThreads = 2 * kThreads - kInputs;
-  static constexpr int kSpareGates = ceil_div(Shape.longest() * kGateChannels, kSpareThreads);
+  static constexpr int kSpareGates =
+      ceil_div(std::min(Shape.longest(), kTokensAtOnce) * kGateChannels, kSpareThreads);
+  static constexpr int kLaterGates =
+      PerChannel ? (Shape.tokens - kTokensAtOnce) * kGateChannels / kThreads : 0;
   // Every CTA of a cluster convolves all of q | k, so the history of a thread's first channel is
   // left to write_history(). A CTA with no peers writes it at once, which frees its registers.
   static constexpr ConvResults kStagingResults =
       Shape.decodes ? ConvResults::kBoth : ConvResults::kOutputs;
 
-  static_assert(Shape.in_teams() && Shape.tokens == kTokensAtOnce && kKeys <= kThreads);
+  static_assert(Shape.in_teams() && Shape.tokens <= kWarps && kKeys <= kThreads);
   static_assert(kSpareThreads == kBlockWidth && Shared::kValueDim >= kBlockWidth);
   static_assert(kColumnBlocks == 1 ||
                 (!PerChannel &&
@@ -100,11 +104,15 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
     shared.logged_keys[0].copy(log_of(0).key(0), p.key_dim, logged);
 #pragma unroll
     for (int block = 0; block < kColumnBlocks; ++block) this->copy_logged_updates(0, block);
+    GateLoader<PerChannel, kLaterGates, kThreads> gates(sequence,
+                                                        kTokensAtOnce * kGateChannels + thread());
+    gates.fetch(p, key_head(), first_member);
 #pragma unroll
     for (int block = 0; block < kColumnBlocks; ++block) {
       if (has_tile(block)) tile_of(0, block).copy_to(shared.tiles[tile_index(block)], 0);
     }
     if (has_weights) weight_loader.stage(shared.weights[0]);
+    gates.stage(p, shared.gates);
     ptx::wait_for_copies();
   }
 
@@ -189,9 +197,11 @@ struct CtaInTeams : DeferredCta<State, PerChannel, Shape> {
   __device__ void run_tile(int block) const {
     auto& tile = shared.tiles[tile_index(block)];
     tile.barrier.wait(0);
-    const log::Products own = this->multiply_checkpoint(tile, 0, block, 0);
-    end_products();
-    this->solve(this->add_log(own, 0, block, 0), 0, block, 0);
+    this->for_each_four_tokens([&](int first) {
+      const log::Products own = this->multiply_checkpoint(tile, 0, block, first);
+      if (first == 0) end_products();
+      this->solve(this->add_log(own, 0, block, first), 0, block, first);
+    });
   }
 
   // Both of these return whether the step writes back.

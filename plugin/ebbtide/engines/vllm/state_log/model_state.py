@@ -59,6 +59,7 @@ class DeferringModelState(MambaHybridModelState):
         live_columns = self._mamba_state_idx_gpu if self.prefix_caching else None
         self._pages = Pages(layers, self._log, kv_cache_config, block_tables, live_columns)
         self._rows = LogRows(plan.rows, self.max_num_reqs)
+        # A row's first step adds an entry, so this also covers every page that is split.
         self._may_have_entries = np.zeros(plan.rows, np.bool_)
         # The log rows of a batch's steps: in their places in the batch, and packed for the kernels.
         self._sent_rows = np.full((2, self.max_num_reqs), SKIP, np.int32)
