@@ -110,6 +110,7 @@ def flush_log(
         states: Each layer's pool, `[pool_slots, value_heads, V, K]`.
         log_rows: int32 `[sequences]`; a negative one is skipped. By default, every row.
         slots: int32 `[sequences]` or `[layers, sequences]`. By default, sequence n uses slot n.
+            A sequence must be padding in all layers or in none.
         rand_seed: One int64. Rounds 16-bit states stochastically, with `philox_rounds`.
     """
     torch.ops.ebbtide.write_log_states.default(
