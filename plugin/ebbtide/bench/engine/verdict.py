@@ -34,10 +34,10 @@ def _never_slower(scenario: Scenario, stock: Contender = Contender.VLLM) -> Targ
 
 _IN_VLLM: dict[str, Targets] = {
     "qwen3.5-9b": {
-        (Scenario.PLAIN, Figure.SPEED, Contender.VLLM): (1.15, 1.25),
-        (Scenario.PLAIN, Figure.SPEED, Contender.REPLAYSSM): (1.03, 1.08),
-        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.22, 1.35),
-        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.07, 1.15),
+        (Scenario.PLAIN, Figure.SPEED, Contender.VLLM): (1.28, 1.45),
+        (Scenario.PLAIN, Figure.SPEED, Contender.REPLAYSSM): (1.1, 1.22),
+        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.28, 1.4),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.13, 1.22),
         (Scenario.MTP, Figure.CAPACITY, Contender.VLLM): (1.6, 2.5),
         (Scenario.PROMPT, Figure.SPEED, Contender.VLLM): (0.99, None),
         **{(x, Figure.SPEED, Contender.VLLM): (1.2, 1.35) for x in CONNECTORS},
@@ -45,8 +45,8 @@ _IN_VLLM: dict[str, Targets] = {
         **_never_slower(Scenario.MTP),
     },
     "nemotron-3-nano-4b": {
-        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.4, 1.8),
-        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.15, 1.4),
+        (Scenario.MTP, Figure.SPEED, Contender.VLLM): (1.55, 2.2),
+        (Scenario.MTP, Figure.SPEED, Contender.REPLAYSSM): (1.3, 1.7),
         **_never_slower(Scenario.MTP),
         (Scenario.MTP, Figure.PROMPTS, Contender.VLLM): (1.1, 1.2),
     },
