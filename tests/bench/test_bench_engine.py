@@ -86,10 +86,10 @@ def test_the_report(engines):
 @pytest.mark.parametrize(
     ("name", "missing", "meeting", "target"),
     [
-        ("plain vLLM", a_run(0.574), a_run(0.576), "plain tokens_per_second vLLM"),
-        ("plain ReplaySSM", a_run(0.514), a_run(0.516), "plain tokens_per_second ReplaySSM"),
-        ("mtp vLLM", a_run(0.609), a_run(0.611), "mtp tokens_per_second vLLM"),
-        ("mtp ReplaySSM", a_run(0.534), a_run(0.536), "mtp tokens_per_second ReplaySSM"),
+        ("plain vLLM", a_run(0.639), a_run(0.641), "plain tokens_per_second vLLM"),
+        ("plain ReplaySSM", a_run(0.549), a_run(0.551), "plain tokens_per_second ReplaySSM"),
+        ("mtp vLLM", a_run(0.639), a_run(0.641), "mtp tokens_per_second vLLM"),
+        ("mtp ReplaySSM", a_run(0.564), a_run(0.566), "mtp tokens_per_second ReplaySSM"),
         ("mtp ebbtide", ours(alone=0.405), ours(alone=0.404), f"mtp {Figure.ONE_REQUEST} vLLM"),
         ("plain ebbtide", ours(prompts=0.304), ours(prompts=0.303), f"plain {Figure.PROMPTS} vLLM"),
         ("plain ebbtide", ours(host=901), ours(host=899), "plain host_microseconds vLLM"),
@@ -108,10 +108,10 @@ def test_each_must(name, missing, meeting, target, engines):
 @pytest.mark.parametrize(
     ("vllm", "replayssm", "prompts", "missed"),
     [
-        (0.701, 0.576, 0.331, []),
-        (0.699, 0.576, 0.331, ["mtp tokens_per_second vLLM"]),
-        (0.701, 0.574, 0.331, ["mtp tokens_per_second ReplaySSM"]),
-        (0.701, 0.576, 0.329, [f"mtp {Figure.PROMPTS} vLLM"]),
+        (0.776, 0.651, 0.331, []),
+        (0.774, 0.651, 0.331, ["mtp tokens_per_second vLLM"]),
+        (0.776, 0.649, 0.331, ["mtp tokens_per_second ReplaySSM"]),
+        (0.776, 0.651, 0.329, [f"mtp {Figure.PROMPTS} vLLM"]),
     ],
 )
 def test_nemotron_has_its_own_musts(vllm, replayssm, prompts, missed, engines):
@@ -329,8 +329,8 @@ def test_a_side_that_failed_gets_no_further_turn(engines):
     [
         ("qwen3.5-9b", "plain SGLang", a_run(0.549), a_run(0.551)),
         ("qwen3.5-9b", "plain ReplaySSM", a_run(0.499), a_run(0.501)),
-        ("qwen3.5-9b", "mtp SGLang", a_run(0.534), a_run(0.536)),
-        ("qwen3.5-9b", "mtp ReplaySSM", a_run(0.514), a_run(0.516)),
+        ("qwen3.5-9b", "mtp SGLang", a_run(0.564), a_run(0.566)),
+        ("qwen3.5-9b", "mtp ReplaySSM", a_run(0.549), a_run(0.551)),
         ("qwen3.5-9b", "mtp ebbtide", ours(alone=0.405), ours(alone=0.404)),
         ("nemotron-3-nano-4b", "plain SGLang", a_run(0.574), a_run(0.576)),
         ("nemotron-3-nano-4b", "mtp SGLang", a_run(0.799), a_run(0.801)),
