@@ -7,6 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from ebbtide.checks import kernels
+from ebbtide.doctor import install
 from ebbtide.engines.common.engine import Engine
 from ebbtide.reference import delta
 from ebbtide_entry.command import app
@@ -68,3 +69,10 @@ def test_an_engine_that_cannot_be_imported_fails(monkeypatch):
 
     monkeypatch.setattr(Engine, "version", broken)
     assert "OSError: libcudart.so.13 is missing" in failures("--cpu")["vLLM"]
+
+
+def test_split_states_are_checked_only_where_engines_use_them(monkeypatch):
+    monkeypatch.setattr(kernels, "error", lambda name, device: 0.5)
+    for is_hopper, status in ((True, "ok"), (False, "note")):
+        monkeypatch.setattr(install, "has_warpgroup_mma", lambda index, answer=is_hopper: answer)
+        assert install._check_kernel("split decode", torch.device("cuda", 0)).status == status

@@ -20,7 +20,13 @@ from ebbtide import (
     recurrent_delta_rule,
     selective_state_update,
 )
-from ebbtide.checks import attention_oracle, mamba_prefill_oracle, oracle, prefill_oracle
+from ebbtide.checks import (
+    attention_oracle,
+    mamba_prefill_oracle,
+    oracle,
+    prefill_oracle,
+    split_oracle,
+)
 from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import NULL_SLOT, Arguments
@@ -104,8 +110,19 @@ _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
     "KDA verify and fold": _KDA_VERIFY.deferred,
     "Mamba-2 verify and fold": _MAMBA_VERIFY.deferred,
 }
+# These sequences' logs have every length, so some write back.
+_DECODES, _VERIFIES = (tuple((n + 1) % (most + 1) for n in range(17)) for most in (1, 3))
+_SPLIT_GDN = DeltaCase(_VERIFIES, key_heads=1, slot_columns=3, split=True)
+_SPLIT_MAMBA = MambaCase(_VERIFIES, groups=1, group=3, slot_columns=3, split=True)
+SPLIT_STEPS: dict[str, Callable[[torch.device], Arguments]] = {
+    "split decode": replace(_SPLIT_GDN, lengths=_DECODES, slot_columns=1).deferred,
+    "split verify": _SPLIT_GDN.deferred,
+    "KDA split verify": replace(_SPLIT_GDN, key_heads=2, group=1, decay="bounded").deferred,
+    "Mamba-2 split decode": replace(_SPLIT_MAMBA, lengths=_DECODES, slot_columns=1).deferred,
+    "Mamba-2 split verify": _SPLIT_MAMBA.deferred,
+}
 _PORTABLE = (*_STEPS, *_FLUSHES, *_FOLDS)
-NAMES = (*_PORTABLE, *_PREFILLS, *_MAMBA_PREFILLS, *ATTENTION)
+NAMES = (*_PORTABLE, *SPLIT_STEPS, *_PREFILLS, *_MAMBA_PREFILLS, *ATTENTION)
 _WIDE = [name for name in _PORTABLE if name.startswith("OLMo") or name.endswith("heads of 256")]
 _MAMBA = [name for name in _PORTABLE if name.startswith("Mamba-2")]
 # The checks that an engine runs at start-up. A failure costs only the layers of that family.
@@ -125,6 +142,8 @@ def error(name: str, device: torch.device) -> float:
         return prefill_oracle.error(_PREFILLS[name](device))
     if name in _MAMBA_PREFILLS:
         return mamba_prefill_oracle.error(_MAMBA_PREFILLS[name].prefill(device))
+    if name in SPLIT_STEPS:
+        return _split_error(SPLIT_STEPS[name](device))
     if name in _FLUSHES:
         return _flush_error(_FLUSHES[name](device))
     if name in _FOLDS:
@@ -135,6 +154,13 @@ def error(name: str, device: torch.device) -> float:
 
 def _deferred_op(a: Arguments) -> Callable[..., torch.Tensor]:
     return deferred_delta_step if "q" in a else deferred_mamba_step
+
+
+def _split_error(a: Arguments) -> float:
+    """The first step splits the checkpoints, and the second finds them split."""
+    first = split_oracle.error(_deferred_op(a), a)
+    commit_log(a["log"], log_rows=a["log_rows"], num_accepted=a.get("num_accepted"))
+    return max(first, split_oracle.error(_deferred_op(a), a))
 
 
 def _flush_error(a: Arguments) -> float:

@@ -14,7 +14,12 @@ from ebbtide.engines.sglang.versions import SGLANG
 from ebbtide.engines.vllm.versions import VLLM
 from ebbtide.harness.child import Announce
 from ebbtide.harness.reports import Report, installed_version
-from ebbtide.ops.library import ARCHITECTURES, has_float8, unsupported_device_reason
+from ebbtide.ops.library import (
+    ARCHITECTURES,
+    has_float8,
+    has_warpgroup_mma,
+    unsupported_device_reason,
+)
 
 NO_GPU = "none found; check nvidia-smi and CUDA_VISIBLE_DEVICES, or add --cpu to check without one"
 STAGES = 1 + len(kernels.NAMES)  # The engines, and then each kernel.
@@ -85,8 +90,11 @@ def _check_engine(engine: Engine, group: str, allow_list: str) -> Iterator[Check
 
 
 def _check_kernel(name: str, device: torch.device) -> Check:
-    if name in kernels.ATTENTION and device.type == "cuda" and not has_float8(device.index):
+    on_gpu = device.type == "cuda"
+    if name in kernels.ATTENTION and on_gpu and not has_float8(device.index):
         return Check(name, "note", "needs a GPU, and a build, of compute capability 8.9 or newer")
+    if name in kernels.SPLIT_STEPS and on_gpu and not has_warpgroup_mma(device.index):
+        return Check(name, "note", "engines split states only on Hopper, with a build for it")
     try:
         error = kernels.error(name, device)
     except RuntimeError as failure:
