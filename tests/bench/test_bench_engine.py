@@ -329,8 +329,8 @@ def test_a_side_that_failed_gets_no_further_turn(engines):
     [
         ("qwen3.5-9b", "plain SGLang", a_run(0.549), a_run(0.551)),
         ("qwen3.5-9b", "plain ReplaySSM", a_run(0.499), a_run(0.501)),
-        ("qwen3.5-9b", "mtp SGLang", a_run(0.564), a_run(0.566)),
-        ("qwen3.5-9b", "mtp ReplaySSM", a_run(0.549), a_run(0.551)),
+        ("qwen3.5-9b", "mtp SGLang", a_run(0.534), a_run(0.536)),
+        ("qwen3.5-9b", "mtp ReplaySSM", a_run(0.514), a_run(0.516)),
         ("qwen3.5-9b", "mtp ebbtide", ours(alone=0.405), ours(alone=0.404)),
         ("nemotron-3-nano-4b", "plain SGLang", a_run(0.574), a_run(0.576)),
         ("nemotron-3-nano-4b", "mtp SGLang", a_run(0.799), a_run(0.801)),
