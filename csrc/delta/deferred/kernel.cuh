@@ -1,7 +1,7 @@
 // A layer's decode or verify step that reads the state once and appends to a log.
 //
-// Grid: (cluster, key heads, sequences). Each CTA takes whole value heads. There is one kernel for
-// each kind of CTA, and a profile shows both under the same name.
+// Grid: (cluster, key heads, sequences). Each CTA takes whole value heads. These are the kernels
+// in rounds and in teams, and head.cu has a third kind. A profile shows all under the same name.
 #pragma once
 
 #include "common/launch.cuh"

@@ -1,4 +1,4 @@
-// What a CTA of the deferred step keeps in shared memory.
+// What a deferred CTA in rounds or in teams keeps in shared memory.
 #pragma once
 
 #include "delta/tile.cuh"

@@ -1,4 +1,4 @@
-// The phases of a CTA of the deferred Mamba-2 step.
+// The phases of a deferred Mamba-2 CTA whose warps take tiles in turns. rows.cuh has another kind.
 //
 // A token's output is linear in the checkpoint, the logged entries and the new tokens. The tensor
 // cores multiply the checkpoint by C. The others need only C's dot products with their keys, which

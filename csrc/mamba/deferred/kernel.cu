@@ -1,7 +1,7 @@
 // A Mamba-2 layer's decode or verify step that reads the state once and appends to a log.
 //
 // Grid: (parts of a group, groups, sequences). Each CTA takes whole heads, and convolves the
-// group's B and C for itself.
+// group's B and C for itself. This is the kernel in turns, and rows.cu has the other.
 #include "common/launch.cuh"
 #include "mamba/deferred/cta.cuh"
 #include "mamba/kernels.h"
