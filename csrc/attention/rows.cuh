@@ -95,12 +95,6 @@ __device__ inline void store_output(const Params& p, char* address, float4 value
                    {pack_output(p, values.x, values.y), pack_output(p, values.z, values.w)});
 }
 
-__device__ inline float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
-
-__device__ inline float4 plus(float4 a, float4 b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
-
 template <typename T>
 __device__ inline T warp_inclusive_sum(T value) {
 #pragma unroll

@@ -104,6 +104,12 @@ __device__ inline float inverse_length(float squares) {
   return fmaf(0.f, squares, rsqrtf(squares + kL2Epsilon));
 }
 
+// What a deferred step's solve needs of a token.
+struct alignas(16) TokenFactors {
+  float q_scale, k_scale, beta;
+  float decay;  // since the step began; 1 where it differs by channel
+};
+
 // What q and k are multiplied by, given their sums of squares.
 __device__ inline float q_scale_of(const Params& p, float squares) {
   return p.l2_norm ? p.scale * inverse_length(squares) : p.scale;

@@ -37,8 +37,6 @@ __device__ inline uint2 take_part(float4& x) {
   return part;
 }
 
-__device__ inline float2 plus(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
-
 // Accumulates a tile's products with eight vectors, of which each quad supplies one and gets its
 // results. For the tile's values, a quad supplies two columns, as in a Fragment.
 class TileProducts {
@@ -108,7 +106,7 @@ class Operands {
     const int lane = threadIdx.x % kWarpSize;
     if constexpr (std::is_same_v<T, __half>) {
       const HalfGain gain = HalfGain::for_largest(warp_max(largest_magnitude(x)));
-      x = times(x, {gain.value(), gain.value(), gain.value(), gain.value()});
+      x = times(x, gain.value());
       if (lane == 0) vectors[n].inverse_gain = gain.inverse();
     }
     if constexpr (std::is_same_v<T, float>) {

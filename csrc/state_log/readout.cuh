@@ -113,9 +113,7 @@ class Readout {
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           const float* entry = weights.entries[2 * quad() + e];
-          const float4 by = reinterpret_cast<const float4*>(entry)[4 * i + quad_lane()];
-          float (&key)[4] = keys[n].values[e];
-          key[0] *= by.x, key[1] *= by.y, key[2] *= by.z, key[3] *= by.w;
+          keys[n].multiply_column(e, reinterpret_cast<const float4*>(entry)[4 * i + quad_lane()]);
         }
       }
     }

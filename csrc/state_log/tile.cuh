@@ -32,8 +32,11 @@ struct Fragment {
   }
 
   __device__ Fragment times(float2 by) const {
-    return of(ebbtide::times(column(0), {by.x, by.x, by.x, by.x}),
-              ebbtide::times(column(1), {by.y, by.y, by.y, by.y}));
+    return of(ebbtide::times(column(0), by.x), ebbtide::times(column(1), by.y));
+  }
+
+  __device__ void multiply_column(int c, float4 by) {
+    values[c][0] *= by.x, values[c][1] *= by.y, values[c][2] *= by.z, values[c][3] *= by.w;
   }
 
   __device__ float4 column(int c) const {

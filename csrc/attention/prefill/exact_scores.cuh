@@ -42,8 +42,7 @@ __device__ bool has_large_product(const QueryTile& queries, const KeyTile& keys,
     const uint2 four = four_of(keys, key, (first + lane / 4) % kChunks);
     tops[0] = larger_magnitudes<__half>(tops[0], larger_magnitudes<__half>(four.x, four.y));
   }
-  const float top =
-      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(larger_half<__half>(tops[0]))));
+  const float top = warp_max(larger_half<__half>(tops[0]));
   if (!is_large(448 * top, 448 * top)) return false;
 
   // A quarter of the key keeps the products within fp16.

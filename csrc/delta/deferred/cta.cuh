@@ -210,9 +210,7 @@ struct DeferredCta {
         log::Fragment keys = shared.logged_keys[0].key_fragment(i);
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const float4 by = channels_of(shared.weights[0].entries[2 * log::quad() + e], i);
-          float (&key)[4] = keys.values[e];
-          key[0] *= by.x, key[1] *= by.y, key[2] *= by.z, key[3] *= by.w;
+          keys.multiply_column(e, channels_of(shared.weights[0].entries[2 * log::quad() + e], i));
         }
         products.add<false>(keys, vector_fragment(first, i));
       }

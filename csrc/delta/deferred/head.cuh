@@ -19,17 +19,12 @@ namespace ebbtide::delta {
 
 template <typename State, bool PerChannel, int Tokens>
 struct HeadShared {
-  struct alignas(16) Factors {
-    float q_scale, k_scale, beta;
-    float decay;  // since the step began; 1 where it differs by channel
-  };
-
   // Operand 2t is token t's k, and the next one its q. KDA's include the decay up to that token.
   log::Readout<State, log::kChannelWarps, 2 * Tokens> readout;
   log::Weights<PerChannel> weights;
   // The plain k and q in that order, then the state's products with them, then the update and o.
   log::Vector vectors[2 * Tokens];
-  Factors factors[Tokens];
+  TokenFactors factors[Tokens];
   // [t][s]: the dot products of token t's k and q with token s's decayed k.
   alignas(16) float2 key_dots[Tokens][Tokens];
   alignas(16) float decays[Tokens][PerChannel ? kBlockWidth : 1];

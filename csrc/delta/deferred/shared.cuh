@@ -1,6 +1,7 @@
 // What a deferred CTA in rounds or in teams keeps in shared memory.
 #pragma once
 
+#include "delta/gates.cuh"
 #include "delta/tile.cuh"
 #include "state_log/entries.cuh"
 
@@ -36,10 +37,6 @@ struct DeferredShared {
   struct alignas(16) Decayed {
     float q[Shape.in_teams() ? 1 : Shape.tokens][kKeyDim], padding[16], k[Shape.tokens][kKeyDim];
   };
-  struct alignas(16) Factors {
-    float q_scale, k_scale, beta;
-    float decay;  // the decay since the step began; 1 where it differs by channel
-  };
   using Columns = float[kValueDim + 8];
 
   Vectors vectors[Shape.tokens];
@@ -47,7 +44,7 @@ struct DeferredShared {
   // The partial dot products of a token's k or q with the logged keys.
   alignas(16) float logged[kLoggedParts][2 * Shape.tokens][log::kMaxEntries];
   typename PlainGates<PerChannel>::Gates gates[kItems];
-  Factors factors[kItems];
+  TokenFactors factors[kItems];
   // [t][s]: the dot products of token t's k and q with token s's decayed k.
   float2 key_dots[kItems][Shape.tokens + 1];
   alignas(16) Columns values[kItems];  // v, which solve() replaces with o

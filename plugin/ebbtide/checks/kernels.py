@@ -31,7 +31,7 @@ from ebbtide.checks.attention_cases import AttentionCase
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.draw import NULL_SLOT, Arguments
 from ebbtide.checks.mamba_cases import MambaCase
-from ebbtide.ops.log import fold_step
+from ebbtide.ops.log import MAX_ENTRIES, fold_step
 from ebbtide.reference import log as reference_log
 
 _DECODE = DeltaCase(lengths=(1,), key_heads=16)
@@ -111,7 +111,9 @@ _FOLDS: dict[str, Callable[[torch.device], Arguments]] = {
     "Mamba-2 verify and fold": _MAMBA_VERIFY.deferred,
 }
 # These sequences' logs have every length, so some write back.
-_DECODES, _VERIFIES = (tuple((n + 1) % (most + 1) for n in range(17)) for most in (1, 3))
+_DECODES, _VERIFIES = (
+    tuple((n + 1) % (most + 1) for n in range(MAX_ENTRIES + 1)) for most in (1, 3)
+)
 _SPLIT_GDN = DeltaCase(_VERIFIES, key_heads=1, slot_columns=3, split=True)
 _SPLIT_MAMBA = MambaCase(_VERIFIES, groups=1, group=3, slot_columns=3, split=True)
 SPLIT_STEPS: dict[str, Callable[[torch.device], Arguments]] = {

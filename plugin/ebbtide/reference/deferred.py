@@ -61,10 +61,8 @@ class _Step:
             row = self._rows[sequence]
             entries = log.Entries(*(x[row] for x in self._entries))
             committed = log.committed_length(self._cursors, row, self._capacity)
-            page, exponents = (
-                self._pool[slot],
-                log.exponents_of(self._cursors, row, layer, self._pool),
-            )
+            page = self._pool[slot]
+            exponents = log.exponents_of(self._cursors, row, layer, self._pool)
             if exponents is not None and not exponents.any():
                 planes.split(page, exponents, page.clone())
             current = entries.fold(planes.read(page, exponents, planes=1), committed)
