@@ -163,7 +163,7 @@ def test_what_cannot_defer_starts_and_says_why(folder, reason):
     served = part == "GDN decode and verify" or speculation("mtp") in FALLBACKS[reason]
     assert parts[part].served_by == ("ebbtide" if served else "vLLM")
     assert reason in parts[DEFERRAL_PART if served else part].fallback_reason
-    assert f"{namespace}deferred_kernel" not in launches
+    assert not any("deferred_kernel" in name for name in launches)
     assert (namespace + undeferred in launches) == (served and reason != "pooling")
 
 
@@ -179,4 +179,4 @@ def test_the_27b_shape_shrinks_its_log_to_start(tmp_path):
     print(parts[DEFERRAL_PART].detail, blocks)
     assert blocks >= 41
     assert 4 <= int(parts[DEFERRAL_PART].detail.split()[0]) < 16
-    assert "ebbtide::delta::deferred_kernel" in launches
+    assert any("ebbtide::delta::deferred_kernel" in name for name in launches)

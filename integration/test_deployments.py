@@ -17,6 +17,7 @@ from ebbtide.parity import models
 from servers import FLAG, assert_likely, complete, serving
 from servers import SMALL as SMALL_SERVER
 from test_deferred import EVENTS, NGRAM, SMALL, figures
+from test_parity import on_hopper
 from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -52,6 +53,7 @@ def check(model, options, names, reference=None, **fields):
         for event, least in EVENTS.get(name, {}).items():
             assert record.seen[event] >= least, (name, event)
     assert all(record.seen["workers with entries"] for record in records.values())
+    assert all(bool(x.seen["workers with split states"]) == on_hopper() for x in records.values())
     return records
 
 

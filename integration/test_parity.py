@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import checkpoints
 import untrained
 from checkpoints import NEMOTRON, QWEN
+from ebbtide.harness.expectations import SPLIT_SUFFIX
 from ebbtide.harness.reports import CommandError
 from ebbtide.ops.library import has_warpgroup_mma
 from ebbtide.parity import in_transformers, models
@@ -98,6 +99,11 @@ def on_hopper():
     return has_warpgroup_mma(torch.cuda.current_device())
 
 
+def check_split(ours):
+    """On Hopper, an fp32 state of the usual sizes is split."""
+    assert bool(kernels(ours, f"deferred_kernel{SPLIT_SUFFIX}")) == on_hopper()
+
+
 def check_prefill(stock, ours):
     """On Hopper prompts run in our chunks, with no states gathered or scattered."""
     assert kernels(stock, STOCK_PREFILL_KERNELS)
@@ -116,11 +122,8 @@ def check_steps(stock, ours, scenario):
     assert kernels(stock, STOCK_STEP_KERNELS)
     assert not kernels(ours, STOCK_STEP_KERNELS)
     assert not stock["ebbtide_launches"]
-    steps = {name.rpartition("::")[2] for name in ours["kernels"]} & {
-        "step_kernel",
-        "deferred_kernel",
-    }
-    assert steps == {"step_kernel" if "undeferred" in scenario else "deferred_kernel"}
+    assert bool(kernels(ours, "::step_kernel$")) == ("undeferred" in scenario)
+    assert bool(kernels(ours, "::deferred_kernel")) != ("undeferred" in scenario)
 
 
 def check_fault_is_caught(report):
@@ -174,6 +177,8 @@ def test_vllm(scenario, parity, tmp_path):
     check_report(report, scenario)
     check_prefill(stock, ours)
     check_steps(stock, ours, scenario)
+    if not convert and "undeferred" not in scenario:
+        check_split(ours)
     if scenario == "static_fp8":
         quantising = [
             sum(n for k, n in r["kernels"].items() if "quant" in k) for r in (stock, ours)
@@ -189,6 +194,7 @@ def test_vllm_with_kda(scenario, parity, kimi):
     check_report(report, scenario)
     check_prefill(stock, ours)
     check_steps(stock, ours, scenario)
+    check_split(ours)
 
 
 @pytest.mark.gpu
@@ -205,9 +211,10 @@ def test_vllm_with_mamba(scenario, parity, tmp_path):
     steps = kernels(ours, "ebbtide::mamba::(?!prefill::)")
     if "undeferred" in scenario:
         assert steps
-        assert "ebbtide::mamba::deferred_kernel" not in steps
+        assert not kernels(ours, "deferred_kernel")
     else:
-        assert steps == {"ebbtide::mamba::deferred_kernel"}
+        is_split = on_hopper() and not make  # The other models' states aren't fp32.
+        assert steps == {"ebbtide::mamba::deferred_kernel" + SPLIT_SUFFIX * is_split}
         assert not kernels(ours, "causal_conv1d_update")
 
 

@@ -18,7 +18,7 @@ from ebbtide.bench.engine.records import Figure
 from ebbtide.parity import models
 from ebbtide.parity.records import Sample
 from servers import FLAG, assert_likely, serving
-from test_parity import CHUNK_KERNEL, check_report, kernels, on_hopper
+from test_parity import CHUNK_KERNEL, check_report, check_split, kernels, on_hopper
 from workloads import text_for
 
 pytestmark = [
@@ -70,6 +70,8 @@ def run(parity, model, scenario, *extra):
     assert bool(kernels(ours, "ebbtide::attention::prefill")) == (served and "pages" in scenario)
     is_logged = "undeferred" not in scenario and scenario != "tree"
     assert bool(kernels(ours, "ebbtide::log::.*write_out_kernel")) == is_logged
+    if is_logged and model in (QWEN, NEMOTRON):
+        check_split(ours)
     return stock, ours
 
 
@@ -108,12 +110,15 @@ def test_sglang_nemotron_h(scenario, parity):
 def test_sglang_other_layers(make, parity, tmp_path):
     report = run(parity, make(tmp_path), "retracted", "--attention-backend=triton")
     check_delta_kernels(*report, "retracted")
+    if make is untrained.kimi_linear:
+        check_split(report[1])
 
 
 def test_sglang_kda_with_drafts(parity, tmp_path):
     model = untrained.kimi_linear(tmp_path)
     report = run(parity, model, "retracted", "--attention-backend=triton", *NGRAM)
     check_delta_kernels(*report, "retracted")
+    check_split(report[1])
 
 
 @pytest.mark.parametrize("model", [QWEN, NEMOTRON], ids=lambda folder: folder.name)

@@ -15,9 +15,11 @@ import torch
 
 import test_sglang
 from checkpoints import NEMOTRON, QWEN
+from ebbtide.engines.common.table import STATES_SPLIT
 from ebbtide.parity import models, verdict
 from ebbtide.parity.records import Run, Sample
 from servers import FLAG, Server
+from test_parity import on_hopper
 from test_sglang import MTP, RETRACTIONS, SMALL
 from workloads import text_for
 
@@ -92,5 +94,6 @@ def test_sglang_soak(folder, options, tmp_path):
     print(dict(seen), stock, ours, sep="\n")
 
     assert all(seen[event] >= least for event, least in EVENTS.items())
+    assert (STATES_SPLIT in (tmp_path / "log").read_text()) == on_hopper()
     for figure in ("mean_error", "p99.9_error", "max_error"):
         assert ours[figure] <= verdict.LIMITS[figure] * stock[figure], figure

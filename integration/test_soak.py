@@ -9,6 +9,7 @@ import soak
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.parity import models, verdict
 from ebbtide.parity.records import Run
+from test_parity import on_hopper
 from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -38,6 +39,7 @@ def test_soak(folder):
     print(dict(result.seen), early, last, stock, ours, sep="\n")
 
     assert all(result.seen[event] >= least for event, least in EVENTS.items())
+    assert bool(result.seen["rounds with split states"]) == on_hopper()
     assert all(last[kind] - early[kind] <= most for kind, most in MOST_GROWTH.items())
     for figure in ("mean_error", "p99.9_error", "max_error"):
         assert ours[figure] <= verdict.LIMITS[figure] * stock[figure], figure

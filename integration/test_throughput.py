@@ -14,6 +14,8 @@ import throughput
 from ebbtide.bench import gpu
 from ebbtide.bench.engine.model_shapes import SHAPES
 from ebbtide.bench.engine.records import Contender, Scenario, contenders
+from ebbtide.engines.common.table import STATES_SPLIT
+from test_parity import on_hopper
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +35,7 @@ def test_serving(shape, scenario, tmp_path):
         runs[contender] = throughput.measure(model, scenario, contender, log)
         is_deferred = re.search(r"deferred state writes +\d+ +ebbtide", log.read_text())
         assert bool(is_deferred) == (contender is Contender.EBBTIDE)
+        assert (STATES_SPLIT in log.read_text()) == (bool(is_deferred) and on_hopper())
     report = {
         "shape": shape,
         "scenario": scenario,

@@ -16,6 +16,7 @@ from ebbtide.harness import child, probe, vllm_engine
 from ebbtide.parity import models
 from ebbtide.parity.records import Sample
 from ebbtide.parity.text import read_text
+from ebbtide.reference.log import CURSOR_WORDS
 
 CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 # vLLM's own class, which a module's path makes a stranger's as far as ebbtide can tell.
@@ -78,6 +79,7 @@ def run(job, announce):
         globals()[name](driver)
         driver.finish()
         driver.record.seen["workers with entries"] = sum(driver.in_workers(has_entries))
+        driver.record.seen["workers with split states"] = sum(driver.in_workers(has_split_states))
     return records
 
 
@@ -111,6 +113,12 @@ def log_of(worker):
 def has_entries(worker):
     log = log_of(worker)
     return log is not None and bool(log.lengths.any())
+
+
+def has_split_states(worker):
+    """A step leaves a nonzero exponent for each row of a state that it splits."""
+    log = log_of(worker)
+    return log is not None and bool(log.cursors[:, CURSOR_WORDS:].any())
 
 
 @torch.inference_mode()

@@ -10,6 +10,8 @@ from ebbtide import StateLog, commit_log, export_states, flush_log
 from ebbtide.checks import oracle, split_oracle
 from ebbtide.checks.delta_cases import DeltaCase
 from ebbtide.checks.mamba_cases import MambaCase
+from ebbtide.harness.expectations import SPLIT_SUFFIX
+from ebbtide.harness.probe import kernel_name
 from ebbtide.ops.log import fold_step
 from ebbtide.reference import log as reference
 from ebbtide.reference import planes
@@ -41,6 +43,19 @@ def assert_steps_are_correct(op, a):
     for _ in range(3):
         assert split_oracle.error(op, a) <= 1
         commit_log(a["log"], log_rows=a["log_rows"], num_accepted=a.get("num_accepted"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", [True, False])
+@each_family
+def test_a_profile_shows_whether_a_step_was_split(case, split):
+    op, a = on("cuda", case, split=split)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        op(**a)
+        torch.cuda.synchronize()
+    names = [kernel_name(event.key) for event in profile.key_averages()]
+    (step,) = (name for name in names if "deferred_kernel" in name)
+    assert step.endswith("::deferred_kernel" + SPLIT_SUFFIX * split)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1.0, 3e37])

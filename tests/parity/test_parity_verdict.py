@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from ebbtide.engines.common.layers import GDN
+from ebbtide.engines.common.rules import FallbackReasons
 from ebbtide.engines.common.settings import PARTS
-from ebbtide.engines.common.table import Part, deferral_part, part_of
+from ebbtide.engines.common.table import ALL_STEPS, Part, deferral_part, part_of, recurrent_parts
 from ebbtide.harness import expectations
 from ebbtide.parity import verdict
 from ebbtide.parity.records import Run, Sample
@@ -116,6 +118,16 @@ def test_each_part_needs_its_own_kernel(lost, parts):
     report = judge({"kernels": [name for name in KERNELS if name != lost]})
     assert failures(report) == {"promised_kernels"}
     assert report["checks"]["promised_kernels"]["cause"].endswith(f"for: {parts}.")
+
+
+@pytest.mark.parametrize("ran_split", [True, False])
+@pytest.mark.parametrize("reason", [None, "they aren't fp32"])
+def test_the_table_says_whether_states_are_split(reason, ran_split):
+    reasons = FallbackReasons(None, None, None, None, reason)
+    table = recurrent_parts("vLLM", GDN, reasons, {ALL_STEPS: ""}, "a log")
+    step = KERNELS[0] + expectations.SPLIT_SUFFIX * ran_split
+    report = judge({"kernels": [step, *KERNELS[1:]]}, table=table)
+    assert report["passed"] == (ran_split == (reason is None))
 
 
 def test_a_part_that_the_batches_need_not_reach_is_shown_as_unmeasured():

@@ -4,9 +4,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ebbtide.engines.common.table import Part
+from ebbtide.engines.common.table import STATES_SPLIT, Part
 from ebbtide.harness.reports import Report
 
+# A profile's names lose their template arguments, but a kernel for split states gets this suffix.
+SPLIT_SUFFIX = "<Split>"
+_DEFERRED_STEP, _LOG = "ebbtide::(delta|mamba)::deferred_kernel", "ebbtide::log::"
 _DELTA_STEP = ("ebbtide::delta::(step|deferred|recurrent|single_token)_kernel",)
 # A prompt that is too short for the chunked kernel is recognised by the prefill's conv kernel.
 _DELTA_PREFILL = ("ebbtide::delta::(chunk::chunk|conv)_kernel",)
@@ -18,9 +21,10 @@ KERNELS = {
     "kda_prefill": _DELTA_PREFILL,
     "mamba_decode": ("ebbtide::mamba::(?!prefill::)",),
     "mamba_prefill": ("ebbtide::mamba::prefill::scan_kernel",),
-    "deferred_state": ("ebbtide::(delta|mamba)::deferred_kernel", "ebbtide::log::"),
+    "deferred_state": (f"{_DEFERRED_STEP}$", _LOG),
     "fp8_attention": ("ebbtide::attention::(decode|prefill)_kernel",),
 }
+_SPLIT_KERNELS = (_DEFERRED_STEP + SPLIT_SUFFIX, _LOG)
 
 
 class Expectation(NamedTuple):
@@ -45,7 +49,7 @@ def from_table(parts: Iterable[Part], unreached: Mapping[str, str]) -> list[Expe
     return [
         Expectation(
             part.name,
-            KERNELS[part.switch],
+            _SPLIT_KERNELS if part.detail.endswith(STATES_SPLIT) else KERNELS[part.switch],
             unreached.get(part.switch) or unreached.get(part.name, ""),
         )
         for part in parts

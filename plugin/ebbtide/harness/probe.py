@@ -14,7 +14,7 @@ from ebbtide.harness import expectations
 
 
 class Profile(NamedTuple):
-    """Launch counts and GPU time, keyed by kernel name without template arguments."""
+    """Launch counts and GPU time, keyed by `kernel_name`."""
 
     launches: dict[str, int]
     microseconds: dict[str, float]
@@ -22,7 +22,8 @@ class Profile(NamedTuple):
 
 def kernel_name(signature: str) -> str:
     name = signature.removeprefix("void ").replace("(anonymous namespace)::", "")
-    return name.partition("<")[0].partition("(")[0]
+    suffix = expectations.SPLIT_SUFFIX if "ebbtide::log::Split" in name else ""
+    return name.partition("<")[0].partition("(")[0] + suffix
 
 
 class Probe:

@@ -12,6 +12,7 @@ from ebbtide.engines.common.settings import SWITCHED_OFF
 ALL_STEPS = "decode and verify"
 DEFERRAL_PART = "deferred state writes"
 REPLACES = "replaces {}"
+STATES_SPLIT = "states split"  # It ends the detail of the deferral's row.
 
 
 class Part(NamedTuple):
@@ -41,7 +42,7 @@ def recurrent_parts(
     """A recurrent layer's rows. `steps` has a detail for "decode" and "verify", or `ALL_STEPS`."""
     of_step = {"decode": reasons.step, "verify": reasons.verify, ALL_STEPS: reasons.step}
     label, prefill = family.label, reasons.prefill if family.prefill_switch else NO_KERNEL
-    split = f"states not split: {reasons.split}" if reasons.split else "states split"
+    split = f"states not split: {reasons.split}" if reasons.split else STATES_SPLIT
     return [
         *(
             part_of(engine, f"{label} {step}", family.step_switch, of_step[step], detail)
