@@ -15,9 +15,9 @@ __device__ inline int row_of(const Rows& rows, int sequence) {
 }
 
 // A cursor's load depends on the load of its row. Prefetching all cursors saves a small batch that
-// second trip to DRAM.
-__device__ inline void prefetch_cursors(const Rows& rows) {
-  const unsigned row = blockIdx.y * blockDim.x + threadIdx.x;
+// second trip to DRAM. Call this after the routing's loads, which it would otherwise delay.
+__device__ inline void prefetch_cursors(const Rows& rows, int cta_threads) {
+  const unsigned row = blockIdx.y * cta_threads + threadIdx.x;
   if (blockIdx.z == 0 && row < rows.count) ptx::prefetch_l2(&rows.cursor(row));
 }
 
@@ -327,20 +327,15 @@ class Fold {
   float2 scales_ = {1.f, 1.f};
 };
 
-// A warp divides a vector in shared memory by its largest magnitude and stores it as fp16. Returns
-// that magnitude. Unless it `stores`, it only measures.
-template <int Blocks = 1>
-__device__ inline float store_normalised(uint16_t* destination, const float* vector, int size,
-                                         bool stores = true) {
+// A warp divides a vector by its largest magnitude and stores it as fp16. Returns that magnitude.
+// Unless it `stores`, it only measures. A lane has four values of each block, or zeros past `size`.
+template <int Blocks>
+__device__ inline float store_normalised(uint16_t* destination, const float4 (&fours)[Blocks],
+                                         int size, bool stores) {
   const int first = threadIdx.x % kWarpSize * 4;
-  float4 fours[Blocks];
-  float own;
+  float own = largest_magnitude(fours[0]);
 #pragma unroll
-  for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
-    const float4 x = fours[i] =
-        index < size ? reinterpret_cast<const float4&>(vector[index]) : float4{};
-    own = i ? fmaxf(own, largest_magnitude(x)) : largest_magnitude(x);
-  }
+  for (int i = 1; i < Blocks; ++i) own = fmaxf(own, largest_magnitude(fours[i]));
   const float largest = warp_max(fmaxf(own, FLT_MIN));
 #pragma unroll
   for (int i = 0, index = first; i < Blocks; ++i, index += kBlockChannels) {
@@ -351,6 +346,18 @@ __device__ inline float store_normalised(uint16_t* destination, const float* vec
     }
   }
   return largest;
+}
+
+// The same, for a vector in shared memory.
+template <int Blocks = 1>
+__device__ inline float store_normalised(uint16_t* destination, const float* vector, int size,
+                                         bool stores = true) {
+  float4 fours[Blocks];
+#pragma unroll
+  for (int i = 0, index = threadIdx.x % kWarpSize * 4; i < Blocks; ++i, index += kBlockChannels) {
+    fours[i] = index < size ? reinterpret_cast<const float4&>(vector[index]) : float4{};
+  }
+  return store_normalised(destination, fours, size, stores);
 }
 
 }  // namespace ebbtide::log

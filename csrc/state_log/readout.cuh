@@ -211,8 +211,7 @@ class Readout {
     float4 sum = reinterpret_cast<const float4*>(key_dots_[0][operand])[quad_lane()];
 #pragma unroll
     for (int warp = 1; warp < kChannelWarps; ++warp) {
-      const float4 term = reinterpret_cast<const float4*>(key_dots_[warp][operand])[quad_lane()];
-      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+      sum = plus(sum, reinterpret_cast<const float4*>(key_dots_[warp][operand])[quad_lane()]);
     }
     return sum;
   }

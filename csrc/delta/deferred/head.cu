@@ -16,10 +16,10 @@ __global__ void __launch_bounds__(Cta::kThreads, Cta::kCtasPerSm)
     p.gates.per_channel = Cta::kPerChannel, p.key_dim = p.value_dim = kBlockWidth;
     if constexpr (kShape.specialised) specialise(p, conv, norm, HeadSizes{});
     __builtin_assume(threadIdx.x < Cta::kThreads);
-    log::prefetch_cursors(log.rows);
     const unsigned warp = warp_index() & (Cta::kWarps - 1);
     const int row = log::row_of(log.rows, blockIdx.z);
     Sequence sequence = load_sequence(p.routing, blockIdx.z);
+    log::prefetch_cursors(log.rows, Cta::kThreads);
     if (sequence.length == 0) return;
     if (is_skipped(p, sequence, row)) {
       return fill_skipped(p, sequence, Cta::key_head(), Cta::member(), 0, p.value_dim);

@@ -48,6 +48,8 @@ struct HeadCta {
   static constexpr int kTurns = ceil_div(kTokens, kWarps);  // a warp's tokens in each of its jobs
   // The first team is idle during the solve, so it writes its history then if it has the registers.
   static constexpr bool kWritesLate = kTeams > 1 && kTokens < 8;
+  // It appends a verify's keys then too. A decode has a spare warp for its key, earlier.
+  static constexpr bool kAppendsLate = kWritesLate && kTokens > 1;
 
   // The warp that has each of the first token's jobs. A decode's go to different warps. With two
   // teams, one has the dot products, which take longest.
@@ -55,7 +57,9 @@ struct HeadCta {
     kDots = 0,
     kUpdate = 0,
     kOperands = kTokens == 1 ? 1 : kWarps / 2,
-    kKey = kTokens == 1 ? 2 : kWarps / 2,
+    kKey = kTokens == 1 ? 2
+    : kAppendsLate      ? 0
+                        : kWarps / 2,
     kOutput = kTokens == 1 ? 3 : kWarps / 2,
   };
 
@@ -224,6 +228,18 @@ struct HeadCta {
     weights.stage(shared.weights, own(), logged);
   }
 
+  // Afterwards, all of the key head's CTAs have read its conv history and its logged keys.
+  __device__ void wait_for_peers() const {
+    if (p.group > 1) ptx::cluster_wait();
+  }
+
+  // `key` is the lane's four channels of token t's k.
+  __device__ void append_key(int t, int first_entry, float4 key) const {
+    const float size = log::store_normalised<1>(head_log().key(first_entry + t), {key}, kBlockWidth,
+                                                writes_keys());
+    if (lane() == 0) shared.key_sizes[t] = size;
+  }
+
   __device__ void run(log::Cursor::Committed committed) const {
     auto& readout = shared.readout;
     const auto places = [&](int tile) { return place_of(tile); };
@@ -286,7 +302,7 @@ struct HeadCta {
       if (has_channel()) stage_keys(q, k, queries, keys);
       __syncthreads();
     }
-    if (has_column()) write_history(v);
+    if (!kAppendsLate && has_column()) write_history(v);
     if (has_gate) {
       const GateValues own = gate.values(p.gates);
       shared.factors[lane()].beta = own.beta * p.gates.beta_scale;
@@ -309,12 +325,12 @@ struct HeadCta {
     for_each_token(kOutput, [&](int, int turn) {
       gates[turn] = out_gates[turn].template value<fast_sigmoid>(p, norm);
     });
-    // From here on, all of the key head's CTAs have read its conv history and its logged keys.
-    if (p.group > 1) ptx::cluster_wait();
-    for_each_token(kKey, [&](int t, int) {
-      const float size = log::store_normalised(
-          entries.key(first_entry + t), shared.vectors[2 * t].channels, kBlockWidth, writes_keys());
-      if (lane() == 0) shared.key_sizes[t] = size;
+    if (kAppendsLate && has_column()) write_history(v);
+    float4 step_keys[kTurns];  // The state's products are about to replace them.
+    if constexpr (!kAppendsLate) wait_for_peers();
+    for_each_token(kKey, [&](int t, int turn) {
+      step_keys[turn] = shared.vectors[2 * t].four(lane());
+      if constexpr (!kAppendsLate) append_key(t, first_entry, step_keys[turn]);
     });
     if (!kWritesLate && has_channel() && writes_keys()) write_history(q), write_history(k);
     if (has_column()) readout.stage_scales(team_warp(), log::kWarpTiles, exponent, places);
@@ -322,11 +338,15 @@ struct HeadCta {
 
     readout.template read<kTiles>(warp * kTiles, 2 * sequence.length, weights_of,
                                   [&](int operand) { return shared.vectors[operand].channels; });
+    if constexpr (kAppendsLate) wait_for_peers();
     if (kTeams > 1) __syncthreads();
     if (has_column()) {
       solve(values);
-    } else if (kWritesLate && writes_keys()) {
-      write_history(q), write_history(k);
+    } else if constexpr (kWritesLate) {
+      if constexpr (kAppendsLate) {
+        for_each_token(kKey, [&](int t, int turn) { append_key(t, first_entry, step_keys[turn]); });
+      }
+      if (writes_keys()) write_history(q), write_history(k);
     }
     __syncthreads();
 

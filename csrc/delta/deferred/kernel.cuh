@@ -28,9 +28,9 @@ __global__ void __launch_bounds__(log::kThreads, kDeferredCtasPerSm)
     ptx::cluster_arrive_relaxed();
   }
 
-  log::prefetch_cursors(log.rows);
   const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
   const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  log::prefetch_cursors(log.rows, log::kThreads);
   const int begin_member = blockIdx.x * plan.heads, end_member = begin_member + plan.heads;
   if (kShape.buffered() && plan.early_prefetch && threadIdx.x == 0 &&
       sequence.first_slot != kNoSlot) {
@@ -107,10 +107,10 @@ __global__ void __launch_bounds__(kTeams* log::kThreads, kDeferredCtasPerSm)
   specialise(p, conv, norm, kShape.sizes);
   auto& shared = dynamic_shared<typename Cta::Shared>();
 
-  log::prefetch_cursors(log.rows);
   const int team = warp_index() / Cta::kWarps % kTeams, warp = warp_index() & (Cta::kWarps - 1);
   const int member = kShape.decodes ? 0 : blockIdx.x, row = log::row_of(log.rows, blockIdx.z);
   Sequence sequence = load_sequence(p.routing, blockIdx.z);
+  log::prefetch_cursors(log.rows, kTeams * log::kThreads);
   if (sequence.length == 0) return;
   if (is_skipped(p, sequence, row)) {
     return fill_skipped(p, sequence, Cta::key_head(), member, 0, p.value_dim);

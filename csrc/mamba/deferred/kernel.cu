@@ -16,9 +16,9 @@ __global__ void __launch_bounds__(log::kThreads, 2)
   if constexpr (!kShape.buffered() || arch_for(kCompiledCompute).bulk_copies) {
     if constexpr (kShape.specialised) specialise(p, conv), p.sizes.dstate = kShape.dstate;
     __builtin_assume(threadIdx.x < log::kThreads);
-    log::prefetch_cursors(log.rows);
     const int warp = warp_index() & (Cta::kWarps - 1), row = log::row_of(log.rows, blockIdx.z);
     const Sequence sequence = load_sequence(p.routing, blockIdx.z);
+    log::prefetch_cursors(log.rows, log::kThreads);
     log::Cursor::Committed committed{};
     if (row != log::kNoRow) committed = log.rows.cursor(row).committed;
 

@@ -17,10 +17,10 @@ __global__ void __launch_bounds__(Cta::kThreads, Cta::kCtasPerSm)
     if constexpr (kShape.specialised) specialise(p, conv);
     p.sizes.dstate = log::kBlockChannels;
     __builtin_assume(threadIdx.x < Cta::kThreads);
-    log::prefetch_cursors(log.rows);
     const int warp = warp_index(), row = log::row_of(log.rows, blockIdx.z);
     __builtin_assume(warp >= 0 && warp < kShape.warps);
     Sequence sequence = load_sequence(p.routing, blockIdx.z);
+    log::prefetch_cursors(log.rows, Cta::kThreads);
     const int first_member = blockIdx.x * heads_each;
     const int heads = min(heads_each, p.sizes.group_heads - first_member);
     const auto cta = [&] {
