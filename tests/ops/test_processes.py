@@ -52,7 +52,8 @@ def test_the_first_call_compiles_nothing(script, tmp_path):
 def test_compute_sanitizer(script, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    command = ["timeout", "--signal=KILL", "900"]  # This also ends a hung kernel's process.
+    command += ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     if tool != "initcheck":  # which has to see what torch's kernels write
         command += ["--kernel-name", "kns=ebbtide"]
     command += [sys.executable, HERE / script]

@@ -50,6 +50,7 @@ struct HeadCta {
   static constexpr bool kWritesLate = kTeams > 1 && kTokens < 8;
   // It appends a verify's keys then too. A decode has a spare warp for its key, earlier.
   static constexpr bool kAppendsLate = kWritesLate && kTokens > 1;
+  static_assert(!kAppendsLate || kTokens <= kTeamWarps);
 
   // The warp that has each of the first token's jobs. A decode's go to different warps. With two
   // teams, one has the dot products, which take longest.
@@ -57,9 +58,7 @@ struct HeadCta {
     kDots = 0,
     kUpdate = 0,
     kOperands = kTokens == 1 ? 1 : kWarps / 2,
-    kKey = kTokens == 1 ? 2
-    : kAppendsLate      ? 0
-                        : kWarps / 2,
+    kKey = kTokens == 1 ? 2 : (kAppendsLate ? 0 : kWarps / 2),
     kOutput = kTokens == 1 ? 3 : kWarps / 2,
   };
 
@@ -338,6 +337,7 @@ struct HeadCta {
 
     readout.template read<kTiles>(warp * kTiles, 2 * sequence.length, weights_of,
                                   [&](int operand) { return shared.vectors[operand].channels; });
+    // Only the first team needs this wait, but racecheck hangs on a kernel in which it waits alone.
     if constexpr (kAppendsLate) wait_for_peers();
     if (kTeams > 1) __syncthreads();
     if (has_column()) {
