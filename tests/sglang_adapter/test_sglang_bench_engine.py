@@ -108,12 +108,16 @@ class ToyEngine:
 
     def start(self, server_args):
         server_args.resolve_once()
-        self.arguments, self.kernels = server_args, []
+        self.arguments, self.kernels, self.is_frozen = server_args, [], False
         model_config = ModelConfig.from_server_args(server_args)
         self.tokenizer_manager = SimpleNamespace(model_config=model_config)
         pickle.loads(pickle.dumps(self.run_scheduler_process_func))()
 
+    def freeze_gc(self):
+        self.is_frozen = True
+
     def generate(self, input_ids, sampling_params, rid=None):
+        assert self.is_frozen  # as a server's heap is
         request = GenerateReqInput(input_ids=input_ids, sampling_params=sampling_params, rid=rid)
         request.normalize_batch_and_arguments()
         requests = [request[i] for i in range(len(input_ids))]
@@ -148,7 +152,7 @@ def no_scheduler():
 
 @pytest.fixture
 def toy_engine(monkeypatch):
-    for name in ("generate", "start_profile", "stop_profile", "get_server_info"):
+    for name in ("freeze_gc", "generate", "start_profile", "stop_profile", "get_server_info"):
         monkeypatch.setattr(Engine, name, getattr(ToyEngine, name))
     for name in ("missing", "cached"):
         monkeypatch.setattr(Engine, name, 0, raising=False)

@@ -127,6 +127,7 @@ class _Server:
     def __init__(self, engine: Any, job: Job) -> None:
         self._engine, self._job = engine, job
         self._requests = Requests(job.text, engine.tokenizer_manager.model_config.vocab_size)
+        engine.freeze_gc()  # SGLang's server does this too, so that no full collection stalls it.
 
     def time_batch(self, workload: Workload, ids: list[str] | None = None) -> float:
         prompts = [self._requests.draw(workload.input_tokens)[0] for _ in range(workload.requests)]
