@@ -9,7 +9,6 @@ import psutil
 import torch
 
 import workloads
-from workloads import has_split_states
 
 ROUNDS = 15  # each ends with an idle engine, whose memory is measured
 SAMPLED_REQUESTS = 360
@@ -35,7 +34,9 @@ def run(job, announce):
         announce(f"round {number + 1} of {ROUNDS}")
         driver.record = workloads.Record(seen=result.seen)
         _round(driver, time.monotonic() + job.seconds / ROUNDS)
-        result.seen["rounds with split states"] += any(driver.in_workers(has_split_states))
+        result.seen["rounds with split states"] += any(
+            driver.in_workers(workloads.has_split_states)
+        )
         answered = [sample for sample in driver.record.samples if sample.tokens]
         assert all(math.isfinite(x) for sample in answered for x in sample.logprobs)
         result.seen.update(requests=len(answered), tokens=sum(len(x.tokens) for x in answered))

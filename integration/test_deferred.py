@@ -9,7 +9,9 @@ import workloads
 from checkpoints import NEMOTRON, QWEN
 from ebbtide.bench.engine import model_shapes
 from ebbtide.engines.common.table import DEFERRAL_PART
+from ebbtide.harness.expectations import SPLIT_SUFFIX
 from ebbtide.parity import models
+from test_parity import on_hopper
 from workloads import in_child, speculation, text_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -179,4 +181,4 @@ def test_the_27b_shape_shrinks_its_log_to_start(tmp_path):
     print(parts[DEFERRAL_PART].detail, blocks)
     assert blocks >= 41
     assert 4 <= int(parts[DEFERRAL_PART].detail.split()[0]) < 16
-    assert any("ebbtide::delta::deferred_kernel" in name for name in launches)
+    assert "ebbtide::delta::deferred_kernel" + SPLIT_SUFFIX * on_hopper() in launches
