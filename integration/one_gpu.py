@@ -8,7 +8,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from vllm.config import ParallelConfig
+from vllm.config import ParallelConfig, PassConfig
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker
@@ -76,6 +76,7 @@ class Worker(gpu_worker.Worker):
         os.environ.update(WITHOUT_NCCL)
         ParallelConfig.get_local_gpu_index = lambda *args, **kwargs: 0
         type(current_platform).dist_backend = "gloo"
+        PassConfig.default_fi_allreduce_fusion_max_size_mb = dict  # No all-reduce joins a norm.
         dist.isend, dist.irecv = through_the_host(send), through_the_host(receive)
         CudaCommunicator.all_gatherv = gather_tokens
         CudaCommunicator._reduce_scatterv = scatter_sums
