@@ -198,6 +198,7 @@ class ParallelConfig:
 @defined_in("vllm.config.scheduler")
 class SchedulerConfig:
     async_scheduling: bool | None
+    max_num_batched_tokens: int
     max_num_seqs: int
 
 
@@ -1028,10 +1029,25 @@ class FlashAttentionBackend(AttentionBackend):
 class FlashAttentionMetadata:
     block_table: Tensor
     causal: bool | Tensor
+    max_num_splits: int
     max_query_len: int
     max_seq_len: int
+    num_actual_tokens: int
     query_start_loc: Tensor
+    scheduler_metadata: Tensor | None
     seq_lens: Tensor
+
+
+@defined_in(f"{_BACKENDS}.flash_attn")
+class FlashAttentionMetadataBuilder:
+    aot_schedule: bool  # Only FlashAttention-3 has it.
+    device: torch.device
+    headdim: int
+    num_heads_kv: int
+    num_heads_q: int
+    vllm_config: VllmConfig
+
+    def build(self, *args: object, **kwargs: object) -> FlashAttentionMetadata: ...
 
 
 @defined_in(f"{_BACKENDS}.flash_attn")

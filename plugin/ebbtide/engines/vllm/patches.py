@@ -24,7 +24,7 @@ from ebbtide.engines.vllm import (
     streaming,
     versions,
 )
-from ebbtide.engines.vllm.attention import choice
+from ebbtide.engines.vllm.attention import choice, splits
 from ebbtide.engines.vllm.layers import families
 from ebbtide.engines.vllm.state_log import connectors, deferral, sharing, steps
 
@@ -78,6 +78,11 @@ def table(release: versions.Release) -> list[Patch]:
             "PleShortConvAttentionMetadataBuilder.__init__",
             sharing.wrap_one_block_builder,
             in_worker=versions.verified_drafts,
+        ),
+        Patch(
+            "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder.build",
+            splits.wrap_build,
+            in_worker=selection.is_selected,
         ),
         Patch(f"{runner}.sample", steps.wrap_sample, in_worker=selection.is_selected),
         Patch(f"{runner}.execute_model", steps.wrap_execute, in_worker=_has_pipeline),

@@ -1,1 +1,1 @@
-"""Attention over an FP8 cache, beside vLLM's FlashAttention."""
+"""Our attention over an FP8 cache, and the memory of vLLM's FlashAttention."""
