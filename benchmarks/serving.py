@@ -96,17 +96,18 @@ def plot(reports: list[Report]) -> Figure:
     loads = list(reports[0]["loads"])
     figure = Figure(figsize=(3.2 * len(reports), 2.8 * len(loads)), layout="constrained")
     panels = figure.subplots(len(loads), len(reports), squeeze=False)
+    lines = {}
     for load, row in zip(loads, panels, strict=True):
         for report, panel in zip(reports, row, strict=True):
             for name, run in report["runs"].items():
                 x, y = ([p[key] for p in run["loads"][load]] for key in ("median_tpot_ms", SPEED))
-                panel.plot(x, y, "o-", label=name, zorder=3 if name == OURS else 2)
+                (lines[name],) = panel.plot(x, y, "o-", zorder=3 if name == OURS else 2)
             panel.set(title=f"{title(report)}\n{load}", xscale="log")
             panel.title.set_fontsize(10)
             panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             panel.xaxis.set_major_formatter(ScalarFormatter())
             panel.xaxis.set_minor_formatter(NullFormatter())
-            panel.legend(frameon=False)
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=3, frameon=False)
     figure.supxlabel("Median time per token, ms")
     figure.supylabel("Output tokens/s")
     return figure
