@@ -138,4 +138,4 @@ def test_the_workspace_is_bounded_and_the_output_is_stocks(shape, build):
         assert our_bytes <= most_bytes, (query, tokens)
         assert relative_error(ours, stocks.double()) < 2**-7, (query, tokens)
         stocks_most = max(stocks_most, stocks_bytes)
-    assert stocks_most > most_bytes
+    assert stocks_most > 3 * most_bytes
