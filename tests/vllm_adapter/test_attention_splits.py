@@ -17,6 +17,7 @@ from ebbtide.ops.library import has_warpgroup_mma
 
 TOKENS, PAGE, PAGES = 8192, 64, 512
 QWEN_9B, NEMOTRON_4B, FALCON = (16, 4, 256), (40, 8, 128), (8, 2, 64)
+FULL, MIXED = [(-1, -1)], [(-1, -1), (2047, 0)]  # the layers' sliding windows
 # Batches, as (new tokens, all keys) for each request.
 CHATS = [(383, 383)] * 21 + [(1, 400)] * 40
 FOLLOW_UPS = [(32, 500)] * 255 + [(32, 32_000)]
@@ -37,9 +38,10 @@ def build(monkeypatch):
     sizes = {"max_num_seqs": 256, "max_num_batched_tokens": TOKENS}
     configs = {True: make_config(**sizes, **FLAG), False: make_config(**sizes)}
 
-    def run(requests, shape=QWEN_9B, selected=True, version=3, **attributes):
+    def run(requests, shape=QWEN_9B, selected=True, version=3, windows=FULL, **attributes):
         heads, kv_heads, head_size = shape
         monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: version)
+        monkeypatch.setattr(flash_attn, "_get_sliding_window_configs", lambda _: set(windows))
         spec = AttentionSpec(PAGE, num_kv_heads=kv_heads, head_size=head_size, dtype=torch.bfloat16)
         builder = kind(spec, [], configs[selected], torch.device(device))
         vars(builder).update({"num_heads_q": heads, "use_full_cuda_graph": False} | attributes)
@@ -57,6 +59,7 @@ def build(monkeypatch):
             block_table_tensor=torch.stack([pages.roll(n) for n in range(len(requests))]),
             slot_mapping=pages.new_zeros(sum(tokens)),
         )
+        builder.build(0, common)  # A builder learns of the windows in its first batch.
         return builder.build(0, common)
 
     return run
@@ -65,8 +68,9 @@ def build(monkeypatch):
 @pytest.mark.parametrize(
     ("requests", "limit"), [(CHATS, 2), (FOLLOW_UPS, 2), (FOLLOW_UPS[-64:], 8)]
 )
-def test_many_short_queries_get_a_limit_and_no_schedule(requests, limit, build):
-    batch = build(requests)
+@pytest.mark.parametrize("windows", [FULL, MIXED], ids=["full", "mixed"])
+def test_many_short_queries_get_a_limit_and_no_schedule(requests, limit, windows, build):
+    batch = build(requests, windows=windows)
     assert (batch.max_num_splits, batch.scheduler_metadata) == (limit, None)
 
 
@@ -96,7 +100,7 @@ def test_a_batch_in_a_cuda_graph_keeps_vllms_limit_and_schedule(build):
     assert batch.scheduler_metadata.data_ptr() == schedule.data_ptr()
 
 
-def attend(batch, q, cache):
+def attend(batch, q, cache, window):
     """FlashAttention-3's output, and the bytes that it allocated."""
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
@@ -113,6 +117,7 @@ def attend(batch, q, cache):
         max_seqlen_k=batch.max_seq_len,
         block_table=batch.block_table,
         causal=True,
+        window_size=window,
         scheduler_metadata=batch.scheduler_metadata,
         num_splits=batch.max_num_splits,
         fa_version=3,
@@ -122,7 +127,8 @@ def attend(batch, q, cache):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [QWEN_9B, NEMOTRON_4B, FALCON], ids=str)
-def test_the_workspace_is_bounded_and_the_output_is_stocks(shape, build):
+@pytest.mark.parametrize("windows", [FULL, MIXED], ids=["full", "mixed"])
+def test_the_workspace_is_bounded_and_the_output_is_stocks(shape, windows, build):
     if not has_warpgroup_mma(0):
         pytest.skip("FlashAttention-3 needs Hopper")
     heads, kv_heads, head_size = shape
@@ -133,9 +139,12 @@ def test_the_workspace_is_bounded_and_the_output_is_stocks(shape, build):
     stocks_most = 0
     for query, tokens in itertools.product((4, 32, 100, 250, 383, 550, 900, 2000), (2048, TOKENS)):
         requests = [(query, 32_000)] + [(query, query + 300)] * min(tokens // query - 1, 255)
-        ours, our_bytes = attend(build(requests, shape), q, cache)
-        stocks, stocks_bytes = attend(build(requests, shape, selected=False), q, cache)
-        assert our_bytes <= most_bytes, (query, tokens)
-        assert relative_error(ours, stocks.double()) < 2**-7, (query, tokens)
-        stocks_most = max(stocks_most, stocks_bytes)
+        batches = [build(requests, shape, selected, windows=windows) for selected in (True, False)]
+        for window in windows:
+            (ours, our_bytes), (stocks, stocks_bytes) = (
+                attend(batch, q, cache, window) for batch in batches
+            )
+            assert our_bytes <= most_bytes, (query, tokens, window)
+            assert relative_error(ours, stocks.double()) < 2**-7, (query, tokens, window)
+            stocks_most = max(stocks_most, stocks_bytes)
     assert stocks_most > 3 * most_bytes

@@ -1040,7 +1040,7 @@ class FlashAttentionMetadata:
 
 @defined_in(f"{_BACKENDS}.flash_attn")
 class FlashAttentionMetadataBuilder:
-    aot_schedule: bool  # Only FlashAttention-3 has it.
+    aot_schedule: bool
     device: torch.device
     headdim: int
     num_heads_kv: int

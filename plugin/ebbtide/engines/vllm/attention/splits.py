@@ -15,6 +15,7 @@ import torch
 from ebbtide.engines.vllm import api
 from ebbtide.engines.vllm.selection import is_selected
 
+IS_VERSION_3 = "ebbtide_is_version_3"  # an attribute of a builder
 OWN_CHOICE = 0  # As a number of splits, it leaves the choice to FlashAttention-3.
 FULL_BATCH_SPLITS = 2  # Their workspace is about as large as a layer's other activations.
 # FlashAttention-3 doesn't split a query whose tiles fill this share of the GPU. For any other, it
@@ -29,8 +30,10 @@ def wrap_build(
     **kwargs: object,
 ) -> api.FlashAttentionMetadata:
     """vLLM has its own limit for the batches that fit its CUDA graphs."""
+    # Only version 3 starts with a schedule. The first batch drops it if the layers' windows differ.
+    is_version_3 = vars(builder).setdefault(IS_VERSION_3, builder.aot_schedule)
     batch = stock(builder, *args, **kwargs)
-    is_unlimited = builder.aot_schedule and batch.max_num_splits == OWN_CHOICE
+    is_unlimited = is_version_3 and batch.max_num_splits == OWN_CHOICE
     if is_unlimited and is_selected(builder.vllm_config):
         batch.max_num_splits = split_limit(builder, batch.num_actual_tokens, batch.max_query_len)
         if batch.max_num_splits != OWN_CHOICE:
