@@ -31,7 +31,8 @@ def wrap_build(
 ) -> api.FlashAttentionMetadata:
     """vLLM has its own limit for the batches that fit its CUDA graphs."""
     # Only version 3 starts with a schedule. The first batch drops it if the layers' windows differ.
-    is_version_3 = vars(builder).setdefault(IS_VERSION_3, builder.aot_schedule)
+    is_version_3 = getattr(builder, IS_VERSION_3, builder.aot_schedule)
+    setattr(builder, IS_VERSION_3, is_version_3)
     batch = stock(builder, *args, **kwargs)
     is_unlimited = is_version_3 and batch.max_num_splits == OWN_CHOICE
     if is_unlimited and is_selected(builder.vllm_config):
