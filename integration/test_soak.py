@@ -23,6 +23,16 @@ WARM_UP_ROUNDS = 5
 MOST_GROWTH = {"allocated": 2**20, "reserved": 64 * 2**20, "host": 64 * 2**20}
 
 
+def figures(model, samples):
+    """Also prints the worst request. A wrong state shows there as a run of large errors."""
+    exact = models.score(model, samples)
+    parts = exact.split([len(sample.tokens) for sample in samples])
+    errors = [torch.tensor(x.logprobs) - part for x, part in zip(samples, parts, strict=True)]
+    worst = max(range(len(samples)), key=lambda n: errors[n].abs().max())
+    print(samples[worst], errors[worst].round(decimals=2), sep="\n")
+    return verdict.figures(Run(samples, [0.0]), exact)
+
+
 @pytest.mark.parametrize("folder", [QWEN, NEMOTRON], ids=lambda folder: folder.name)
 def test_soak(folder):
     text, runs = text_for(folder), ((True, SECONDS), (False, STOCK_SECONDS))
@@ -30,10 +40,7 @@ def test_soak(folder):
     with ThreadPoolExecutor() as pool:
         running = [pool.submit(in_child, soak.run, job) for job in jobs]
         model = models.load(str(folder), torch.float32)
-        stock, ours = (
-            verdict.figures(Run(x.samples, [0.0]), models.score(model, x.samples))
-            for x in (each.result() for each in reversed(running))
-        )
+        stock, ours = (figures(model, each.result().samples) for each in reversed(running))
     result = running[0].result()
     early, last = result.memory[WARM_UP_ROUNDS], result.memory[-1]
     print(dict(result.seen), early, last, stock, ours, sep="\n")
