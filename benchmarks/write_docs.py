@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 COMMANDS = {  # by the name of the report
     "engine": "ebbtide bench engine",
-    "h100_engine": "ebbtide bench engine --scenario plain",
+    "h100_engine": "ebbtide bench engine",
     "offloading_engine": "ebbtide bench engine --scenario offloading",
     "decode_server_engine": "ebbtide bench engine --scenario decode-server",
     "deferred": "ebbtide bench deferred",
