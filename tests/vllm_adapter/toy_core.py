@@ -133,7 +133,7 @@ class Engine:
         self.seen["hits"] += sum(new.num_computed_tokens > 0 for new in work.scheduled_new_reqs)
         self.seen["copies"] += len(work.kv_cache_block_copies or ())
         output = self.worker.run(work, accepts, pad)
-        output.kv_connector_output = received
+        output.kv_connector_output = received or output.kv_connector_output
         self.in_flight.append((work, output))
         if log:
             self.seen["steps far from a boundary"] += not self.worker.state._vllm_copies
